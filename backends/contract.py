@@ -1,0 +1,84 @@
+"""What a backend does. It knows headers and bytes, never events, and raises nothing but `TurnlogError`.
+
+A log is a header line and rows, each ended by LF. A *block* is one or more whole rows, about 1 MiB at most unless one
+row is longer. Bytes come back exactly as they went in. Threads share a `Backend`; a `Claim` has one at a time.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+
+from turnlog.backends.reader import LogReader
+from turnlog.backends.records import Change, Entry, StoredLog
+from turnlog.format.header import Header
+
+
+class Claim(ABC):
+    """The right to write one session. Whatever returns is durable; a crash leaves the old state or the new."""
+
+    @abstractmethod
+    def append(self, rows: bytes, at: str) -> str:
+        """Add a batch to a live log without a torn tail; return its revision. `WriteConflictError` unless at `at`."""
+
+    @abstractmethod
+    def stage(self, header_line: bytes, blocks: Iterable[bytes]) -> StoredLog:
+        """Store a whole log where nobody sees it. An error from `blocks` passes through unchanged."""
+
+    @abstractmethod
+    def read_staged(self, log: StoredLog) -> LogReader:
+        """Read a staged log back from storage."""
+
+    @abstractmethod
+    def commit(self, change: Change) -> None:
+        """Apply it in one atomic step. `SessionExistsError` or `WriteConflictError` if `expected` does not hold."""
+
+    def cut_tail(self, at: str) -> str:
+        """Save the live log's torn tail, cut it off, and return the revision. Only for backends that can tear."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def delete(self) -> None:
+        """Destroy the session, readable or not, with its backups. No backup becomes live on the way."""
+
+    @abstractmethod
+    def release(self) -> None:
+        """Give up the lock and whatever is still staged. Never raises, and may be called twice."""
+
+
+class Backend(ABC):
+    """Opening one touches nothing. Reading never writes or waits for a writer: `ConfigError` if there is no store."""
+
+    location: str  # For messages, and never with a password.
+
+    @abstractmethod
+    def exists(self) -> bool:
+        """Whether the store has come into being."""
+
+    @abstractmethod
+    def list(self) -> Sequence[Entry]:
+        """Every session, the unreadable ones too, in any order."""
+
+    @abstractmethod
+    def stat(self, session_id: str) -> Entry:
+        """One session, or `SessionNotFoundError`."""
+
+    def children(self, session_id: str) -> Sequence[Entry]:
+        """The sessions whose header makes them subagents of this one. Override it if there is an index."""
+        return [e for e in self.list() if e.inspection.header and e.inspection.header.subagent_of == session_id]
+
+    @abstractmethod
+    def read(self, session_id: str, *, backup: str | None = None, after: str | None = None) -> LogReader:
+        """The live log, or a backup by name, as it is now. `after` skips the rows that an earlier revision without
+        a torn tail held, at no cost for them; `WriteConflictError` if the live log does not continue that one."""
+
+    @abstractmethod
+    def read_tail(self, session_id: str, name: str) -> bytes:
+        """A saved torn tail."""
+
+    @abstractmethod
+    def claim(self, session_id: str, *, creating: Header | None = None) -> Claim:
+        """Take the write lock without waiting, or raise `SessionLockedError`. With `creating`, the id must be free
+        (`SessionExistsError`) and the store is made if need be; without, it must exist (`SessionNotFoundError`)."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Let go of connections. May be called twice."""

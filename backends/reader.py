@@ -1,0 +1,76 @@
+"""Reading one log: the refusal that comes before any row, and cutting a stream of bytes into whole rows."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterable, Iterator
+from typing import Self
+
+from turnlog.backends.records import StoredLog
+from turnlog.format.errors import UnsupportedFormatError, about
+from turnlog.format.header import BYTE_ORDER_MARK, inspect_header
+from turnlog.format.limits import MAX_HEADER_BYTES, MAX_ROW_BYTES, MIB
+
+BLOCK_BYTES = 1 * MIB
+
+
+class LogReader(ABC):
+    """One log as it was when opened, whatever is appended or replaced meanwhile.
+
+    Making one inspects the header, so no backend can hand out a row of a foreign version.
+    """
+
+    def __init__(self, session_id: str, log: StoredLog, header_line: bytes) -> None:
+        with about(session_id, log.location):
+            self.header = inspect_header(header_line).require()
+        self.log = log
+        self.header_line = header_line
+        # These two are complete once `blocks` has run out.
+        self.torn_tail = b""  # The unfinished end, as stored.
+        self.quirks: list[str] = []  # What is read past here that the harness would refuse, each as a short phrase.
+
+    @abstractmethod
+    def blocks(self) -> Iterator[bytes]:
+        """The rows after the header, once. Damaged storage is a `CorruptLogError`, never a shorter log."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+
+def take_header_line(pieces: Iterator[bytes]) -> tuple[bytes, bytes]:
+    """Split the header line, with any blank lines before it, from the rest of the piece in which it ends.
+
+    Stops just past the limit, or at the end of the input, and leaves the verdict to `inspect_header`.
+    """
+    start = b""
+    for piece in pieces:
+        start += piece
+        blank = len(start) - len(start.removeprefix(BYTE_ORDER_MARK).lstrip(b" \t\r\n"))
+        if end := start.find(b"\n", blank) + 1:
+            return start[:end], start[end:]
+        if len(start) > MAX_HEADER_BYTES:
+            break
+    return start, b""
+
+
+def whole_rows(pieces: Iterable[bytes]) -> Generator[bytes, None, bytes]:
+    """Regroup pieces no longer than `BLOCK_BYTES` into blocks of whole rows. Returns what follows the last LF."""
+    unfinished: list[bytes] = []
+    size = 0
+    for piece in pieces:
+        first_end = piece.find(b"\n")
+        if size + (len(piece) if first_end < 0 else first_end) > MAX_ROW_BYTES:
+            raise UnsupportedFormatError(f"a row is longer than the limit of {MAX_ROW_BYTES // MIB} MiB")
+        if first_end < 0:
+            unfinished.append(piece)
+            size += len(piece)
+            continue
+        end = piece.rfind(b"\n") + 1
+        block = b"".join([*unfinished, memoryview(piece)[:end]])
+        unfinished, size = [piece[end:]], len(piece) - end
+        yield block
+    return b"".join(unfinished)

@@ -1,0 +1,58 @@
+"""The values that pass between the coordinator and a backend."""
+
+import hashlib
+
+import msgspec
+
+from turnlog.format.header import Inspection
+
+
+class StoredLog(msgspec.Struct, frozen=True, gc=False):
+    """One log of a session: the live one, a backup, or one that is staged."""
+
+    name: str  # Unique in the session, chosen by the backend, fit to type. A commit may change it.
+    version: int | None  # As far as the backend can tell without opening the log.
+    location: str  # For people, and never with a password.
+    size: int  # Bytes in storage, so after any compression.
+    modified: float  # Seconds since the epoch.
+    # Opaque. Changes whenever the bytes do, never comes back for other bytes (not even after a delete), and is kept
+    # by a commit. It is the position that appends compare and that a reader can go on from.
+    revision: str
+
+
+class ForkPoint(msgspec.Struct, frozen=True, gc=False):
+    """Where a seeded session left its parent. A convenience for other tools: the log always decides."""
+
+    parent_session: str | None
+    seed_length: int  # Inherited events, in v4 numbering.
+
+
+class Entry(msgspec.Struct, frozen=True, gc=False):
+    """All that a backend knows of a session without reading past the live log's header line."""
+
+    id: str
+    inspection: Inspection  # `inspect_header` of the live log's header line.
+    live: StoredLog
+    backups: tuple[StoredLog, ...] = ()  # Oldest first.
+    tails: tuple[str, ...] = ()  # The `tail_name` of each saved torn tail.
+    fork: ForkPoint | None = None
+    notes: bytes = b""  # The coordinator's records, opaque to the backend.
+    # Why the log is not where its header says it belongs, and what to do. It is then read only to repair it.
+    misplaced: str | None = None
+
+
+class Change(msgspec.Struct, frozen=True, kw_only=True):
+    """One commit to a session. It creates, replaces, rolls back, frees backups or just rewrites the metadata."""
+
+    expected: str | None  # The revision that the live log must have; None if the session must not exist.
+    fork: ForkPoint | None  # Replaces what is stored, as `notes` does.
+    notes: bytes
+    live: StoredLog | None = None  # A staged log or a backup to make live. The log it displaces becomes a backup,
+    discard_displaced: bool = False  # unless this is set.
+    add: tuple[StoredLog, ...] = ()  # Staged logs to keep as backups, oldest first.
+    drop: tuple[StoredLog, ...] = ()  # Backups to destroy. One whose revision has changed is a conflict.
+    tails: tuple[bytes, ...] = ()  # Torn tails to save. One that is already there is not saved twice.
+
+
+def tail_name(tail: bytes) -> str:
+    return hashlib.sha256(tail).hexdigest()[:16]

@@ -1,0 +1,84 @@
+"""From a location to a backend. Each backend is imported when its scheme is first used."""
+
+import importlib
+import os
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from turnlog.backends.contract import Backend
+from turnlog.format.errors import ConfigError
+
+# Takes the whole URL and the store's options, and refuses an option it does not know with a `ConfigError`.
+BackendFactory = Callable[[str, Mapping[str, Any]], Backend]
+
+ENTRY_POINT_GROUP = "turnlog.backends"
+SQLITE_SUFFIXES = (".db", ".sqlite", ".sqlite3")
+
+_FSSPEC = "turnlog.backends.objects:open_fsspec"
+_BUILT_IN = {
+    "file": "turnlog.backends.folder:open_folder",
+    "jsonl": "turnlog.backends.folder:open_folder",
+    "zstd": "turnlog.backends.folder:open_folder",
+    "sqlite": "turnlog.backends.sql.sqlite:open_sqlite",
+    "postgresql": "turnlog.backends.sql.postgres:open_postgres",
+    "postgres": "turnlog.backends.sql.postgres:open_postgres",
+    "s3": _FSSPEC,
+}
+# The scheme may name a driver (postgresql+psycopg://) or begin an fsspec chain (simplecache::s3://).
+_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9._-]+)(?:\+\w+|(?:::\w+)+)?://")
+_USER_PASSWORD = re.compile(r"(://[^/:@]*:).*@", re.DOTALL)
+_SECRET_PARAMETER = re.compile(r"([?&][^=&]*(?:password|secret|token|key|sig)[^=&]*=)[^&]*", re.IGNORECASE)
+
+
+def open_backend(location: str, options: Mapping[str, Any] | None = None) -> Backend:
+    url = to_url(location)
+    return _factory(_scheme(url) or "file")(url, options or {})
+
+
+def to_url(location: str) -> str:
+    """Give a bare path its scheme, and make a local path absolute so that it means the same in any process."""
+    scheme = _scheme(location)
+    if scheme not in (None, "file", "jsonl", "zstd"):
+        return location
+    path = location.partition("://")[2] if scheme else location
+    if not path or "\0" in path:
+        raise ConfigError(f"{location!r} is not a store's location. Give a path or a URL")
+    path = os.path.abspath(os.path.expanduser(path))
+    if scheme in (None, "file") and path.lower().endswith(SQLITE_SUFFIXES):
+        return f"sqlite:///{path}"
+    return f"{scheme or 'file'}://{path}"
+
+
+def without_password(url: str) -> str:
+    return _USER_PASSWORD.sub(r"\1***@", _SECRET_PARAMETER.sub(r"\1***", url))
+
+
+def _scheme(location: str) -> str | None:
+    match = _SCHEME.match(location)
+    return match[1].lower() if match else None
+
+
+def _factory(scheme: str) -> BackendFactory:
+    module, _, name = (_BUILT_IN.get(scheme) or _find_elsewhere(scheme)).partition(":")
+    try:
+        factory: BackendFactory = getattr(importlib.import_module(module), name)
+    except (ImportError, AttributeError) as error:
+        raise ConfigError(f"the backend for {scheme}:// cannot be loaded: {error}") from error
+    return factory
+
+
+def _find_elsewhere(scheme: str) -> str:
+    """Other packages may add schemes, but never replace a built-in one."""
+    from importlib.metadata import entry_points
+
+    plugins = {point.name: point.value for point in entry_points(group=ENTRY_POINT_GROUP)}
+    if scheme in plugins:
+        return plugins[scheme]
+
+    import fsspec
+
+    if scheme in fsspec.available_protocols() or scheme in fsspec.registry:
+        return _FSSPEC
+    known = ", ".join(sorted({*_BUILT_IN, *plugins}))
+    raise ConfigError(f"unknown scheme {scheme}://. Known are {known}, and the protocols of fsspec")

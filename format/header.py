@@ -1,0 +1,163 @@
+"""The header line: what a log says about itself before any row is read."""
+
+import re
+from collections.abc import Callable
+from typing import Any, Literal
+
+import msgspec
+
+from turnlog.format import jsontext
+from turnlog.format.errors import CorruptLogError, UnsupportedFormatError
+from turnlog.format.limits import MAX_HEADER_BYTES, MAX_SAFE_INTEGER, MIB
+
+CURRENT_VERSION = 4
+BYTE_ORDER_MARK = b"\xef\xbb\xbf"
+
+Status = Literal["current", "migration-required", "unsupported", "malformed"]
+
+
+class Header(msgspec.Struct, frozen=True, kw_only=True, gc=False):
+    version: int = CURRENT_VERSION
+    id: str
+    created_at: int
+    cwd: str | None = None
+    parent_session: str | None = None
+    is_seeded: bool = False
+    origin: str | None = None
+    delegation_depth: int = 0
+    agent_preset: str | None = None
+    # `seedLength` of a v0 or v1 line. Later versions mark the inherited part with an event instead.
+    declared_cut: int | None = None
+
+    @property
+    def subagent_of(self) -> str | None:
+        """The session that spawned this one. A fork has a parent too, but is nobody's subagent."""
+        return self.parent_session if self.origin == "subagent" else None
+
+    def to_dict(self) -> dict[str, Any]:
+        members = {
+            "version": self.version,
+            "id": self.id,
+            "createdAt": self.created_at,
+            "cwd": self.cwd,
+            "parentSession": self.parent_session,
+            "isSeeded": self.is_seeded,
+            "origin": self.origin,
+            "delegationDepth": self.delegation_depth,
+            "agentPreset": self.agent_preset,
+        }
+        return {key: value for key, value in members.items() if value is not None}
+
+    def to_line(self) -> bytes:
+        if self.version != CURRENT_VERSION:
+            raise ValueError(f"only format v{CURRENT_VERSION} is ever encoded")
+        return jsontext.dumps({"type": "session", **self.to_dict()}) + b"\n"
+
+
+class Inspection(msgspec.Struct, frozen=True, gc=False):
+    """The verdict on a header line. `header` is as stored, and present exactly if this build can read the log."""
+
+    status: Status
+    reason: str | None = None
+    version: int | None = None
+    header: Header | None = None
+
+    def require(self) -> Header:
+        """The one refusal of foreign versions and malformed headers, for backends and coordinator alike."""
+        if self.header is not None:
+            return self.header
+        refusal = UnsupportedFormatError if self.status == "unsupported" else CorruptLogError
+        raise refusal(str(self.reason))
+
+
+def _is_count(value: Any) -> bool:
+    return type(value) is int and 0 <= value <= MAX_SAFE_INTEGER
+
+
+def _is_string(value: Any) -> bool:
+    return type(value) is str
+
+
+# A path from any operating system will do: logs travel between machines.
+_ABSOLUTE_PATH = re.compile(r"[/\\]|[A-Za-z]:[/\\]")
+
+_Members = dict[str, tuple[Callable[[Any], object], str]]
+_COMMON: _Members = {
+    "type": (lambda value: value == "session", '"session"'),
+    "version": (_is_count, "a whole number"),
+    "id": (lambda value: type(value) is str and value, "a non-empty string"),
+    "createdAt": (_is_count, "a whole number of milliseconds"),
+    "cwd": (lambda value: type(value) is str and _ABSOLUTE_PATH.match(value), "an absolute path"),
+    "parentSession": (_is_string, "a string"),
+    "origin": (lambda value: value == "subagent", '"subagent"'),
+    "delegationDepth": (_is_count, "a whole number"),
+    "agentPreset": (_is_string, "a string"),
+}
+_REQUIRED = frozenset({"type", "version", "id", "createdAt", "delegationDepth"})
+_WITH_SEED_LENGTH = (_COMMON | {"seedLength": (_is_count, "a whole number")}, _REQUIRED)
+_WITH_SEED_FLAG = (_COMMON | {"isSeeded": (lambda value: type(value) is bool, "a boolean")}, _REQUIRED | {"isSeeded"})
+_LAYOUTS = {0: _WITH_SEED_LENGTH, 1: _WITH_SEED_LENGTH, 2: _WITH_SEED_FLAG, 3: _WITH_SEED_FLAG, 4: _WITH_SEED_FLAG}
+
+
+def inspect_header(line: bytes) -> Inspection:
+    """Judge a header line. Never raises, and looks at nothing but the version of a foreign one."""
+    if len(line) > MAX_HEADER_BYTES:
+        return malformed(f"the header line is longer than the limit of {MAX_HEADER_BYTES // MIB} MiB")
+    if line.startswith((b"\xff\xfe", b"\xfe\xff")):
+        return malformed("the log was saved as UTF-16; save it as UTF-8")
+    if not line.endswith(b"\n"):
+        return malformed("the log has no complete header line")
+    try:
+        jsontext.check_nesting(line)
+        members = jsontext.loads(line.removeprefix(BYTE_ORDER_MARK))
+    except jsontext.NestingError as error:
+        return malformed(f"the header line's {error}")
+    except ValueError:
+        return malformed("the header line is not JSON in UTF-8")
+    if type(members) is not dict or not _is_count(version := members.get("version")):
+        return malformed("the first line is not a session header: it has no format version")
+    if version not in _LAYOUTS:
+        return Inspection("unsupported", version_gap(members["version"]), version)
+    if fault := _fault(members):
+        return malformed(f"the v{version} header {fault}", version)
+    header = Header(
+        version=members["version"],
+        id=members["id"],
+        created_at=members["createdAt"],
+        cwd=members.get("cwd"),
+        parent_session=members.get("parentSession"),
+        is_seeded=members.get("isSeeded", "seedLength" in members),
+        origin=members.get("origin"),
+        delegation_depth=members["delegationDepth"],
+        agent_preset=members.get("agentPreset"),
+        declared_cut=members.get("seedLength"),
+    )
+    return Inspection("current" if version == CURRENT_VERSION else "migration-required", None, version, header)
+
+
+def malformed(fault: str, version: int | None = None) -> Inspection:
+    return Inspection("malformed", f"{fault}. Restore the log from a backup", version)
+
+
+def version_gap(version: int, current: int = CURRENT_VERSION) -> str:
+    """Why a version cannot be read, saying which way the gap points."""
+    if version > current:
+        return (
+            f"it is stored as format v{version}, and this build reads up to v{current}: "
+            "it was written by a newer harness. Upgrade turnlog"
+        )
+    return (
+        f"it is stored as format v{version}, and this build has no upgrade path from there to v{current}. "
+        "Upgrade it with an older build first"
+    )
+
+
+def _fault(members: dict[str, Any]) -> str | None:
+    allowed, required = _LAYOUTS[members["version"]]
+    for key, value in members.items():
+        if key not in allowed:
+            return f"has the unknown key {jsontext.quote(key)}"
+        accepts, expected = allowed[key]
+        if not accepts(value):
+            return f"has {key} {jsontext.quote(value)}, which is not {expected}"
+    return None if required <= members.keys() else f"lacks {', '.join(sorted(required - members.keys()))}"

@@ -1,0 +1,1 @@
+"""A store for the session logs of agent harnesses."""
