@@ -1,0 +1,37 @@
+"""What the kit needs to know about the backend under test."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from typing import Any
+
+import pytest
+
+from turnlog.backends.contract import Backend
+from turnlog.backends.registry import open_backend
+
+
+class Subject:
+    # True: a second writer is refused when it claims. False: there is no lock, and the loser's write is refused.
+    locks = True
+    # Whether a crash can leave part of a batch behind. `TornTailConformance` sets it.
+    tears = False
+
+    @pytest.fixture
+    def location(self) -> str:
+        """Where no store exists yet. Other processes must be able to open it too."""
+        raise NotImplementedError("give the test class a `location` fixture")
+
+    @pytest.fixture
+    def options(self) -> Mapping[str, Any]:
+        return {}
+
+    @pytest.fixture
+    def backend(self, location: str, options: Mapping[str, Any]) -> Iterator[Backend]:
+        with closing(open_backend(location, options)) as backend:
+            yield backend
+
+    @pytest.fixture
+    def other(self, location: str, options: Mapping[str, Any]) -> Iterator[Backend]:
+        """The same store, opened a second time."""
+        with closing(open_backend(location, options)) as backend:
+            yield backend
