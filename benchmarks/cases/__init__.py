@@ -1,0 +1,26 @@
+"""The cases by name, in the order in which they run and are reported."""
+
+from collections.abc import Callable
+from functools import partial
+
+from benchmarks.cases import commands, reading, writing
+from benchmarks.results import Outcome
+from benchmarks.runner import Bench
+
+Case = Callable[[Bench], Outcome]
+
+CASES: dict[str, Case] = {
+    "restore-seed": partial(reading.restore_generated, profile="seed", v4=False, faster=2, leaner=3),
+    "restore-long": partial(reading.restore_generated, profile="long", v4=False, faster=2, leaner=2),
+    "restore-seed-v4": partial(reading.restore_generated, profile="seed", v4=True, faster=3, leaner=2),
+    "restore-long-v4": partial(reading.restore_generated, profile="long", v4=True, faster=3, leaner=2),
+    "restore-among-many": reading.restore_among_many,
+    "list-many": reading.list_many,
+    "list-sqlite": reading.list_sqlite,
+    "append": writing.append,
+    "append-adapter": writing.append_through_adapter,
+    **{f"{verb}-seed": partial(commands.on_large_log, verb=verb) for verb in ("verify", "copy", "upgrade", "cat")},
+    **{f"{verb}-many": partial(commands.on_many_sessions, verb=verb) for verb in ("verify", "upgrade")},
+    "copy-many": commands.copy_many,
+    "start": commands.start,
+}
