@@ -1,0 +1,130 @@
+"""The names in a sessions folder: `<root>/<project key>/<escaped id>/<generation file>`. No I/O."""
+
+import re
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import NamedTuple
+
+from turnlog.format.header import Header
+from turnlog.format.limits import MAX_SAFE_INTEGER
+
+NO_PROJECT = "_no-cwd"
+LOCK_FILE = "session.lock"
+# The harness ignores the rest.
+FORK_FILE = "meta.json"
+NOTES_FILE = "turnlog.json"
+BACKUP_ORDER_FILE = "turnlog.backups"
+JOURNAL_FILE = "turnlog.commit"
+
+_UNSAFE = re.compile(r"[^A-Za-z0-9._-]")
+_ESCAPE = re.compile(r"~([0-9A-F]{4})")
+_SEPARATORS = re.compile(r"[/\\:]+")
+_GENERATION = re.compile(r"session(?:\.v([1-9][0-9]{0,15}))?\.jsonl(\.zstd)?")
+_BACKUP = re.compile(r"(.+)\.([1-9][0-9]{0,15})\.bak")
+_TAIL = re.compile(r"torn-([0-9a-f]{16})\.tail")
+_TEMPORARY = re.compile(r"turnlog\.[0-9a-f]{16}\.tmp")
+
+
+class Generation(NamedTuple):
+    """What a log's file name says of it."""
+
+    version: int
+    compressed: bool
+
+    @property
+    def name(self) -> str:
+        return f"session{f'.v{self.version}' if self.version else ''}.jsonl{'.zstd' if self.compressed else ''}"
+
+
+def escape_id(session_id: str) -> str:
+    return session_id.replace(".", "~002E") if session_id in (".", "..") else _escape(session_id)
+
+
+def unescape_id(folder_name: str) -> str:
+    """The id that a folder stands for. A name that no id escapes to, as one chosen by hand, stands for itself."""
+    if "~" not in folder_name:
+        return folder_name
+    units = _ESCAPE.sub(lambda match: chr(int(match[1], 16)), folder_name)
+    session_id = units.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "surrogatepass")
+    return session_id if escape_id(session_id) == folder_name else folder_name
+
+
+def folder_names(session_id: str) -> list[str]:
+    """The folder names that stand for an id, the proper one first."""
+    escaped = escape_id(session_id)
+    by_hand = escaped != session_id and is_plain_name(session_id) and unescape_id(session_id) == session_id
+    return [escaped, session_id] if by_hand else [escaped] if escaped else []
+
+
+def is_plain_name(name: str) -> bool:
+    """Whether it can only name something directly inside a folder."""
+    return name not in ("", ".", "..") and not any(character in name for character in "/\\\0")
+
+
+@lru_cache(maxsize=256)
+def project_key(cwd: str | None) -> str:
+    if cwd is None:
+        return NO_PROJECT
+    return f"--{(_escape(_SEPARATORS.sub('-', cwd)).lstrip('-') or 'root')[:251]}--"
+
+
+def home_of(header: Header) -> tuple[str, str]:
+    """The project folder and the session folder in which a log belongs."""
+    return project_key(header.cwd), escape_id(header.id)
+
+
+@lru_cache(maxsize=256)
+def parse_generation(name: str) -> Generation | None:
+    match = _GENERATION.fullmatch(name)
+    if match is None or (version := int(match[1] or 0)) > MAX_SAFE_INTEGER:
+        return None
+    return Generation(version, bool(match[2]))
+
+
+def parse_backup(name: str) -> tuple[int, Generation] | None:
+    """The number and the generation in the name of a backup that the harness ignores."""
+    match = _BACKUP.fullmatch(name)
+    generation = parse_generation(match[1]) if match else None
+    return (int(match[2]), generation) if match and generation else None
+
+
+def generation_of(name: str) -> Generation:
+    """For the name of a live log or of a backup of either kind."""
+    backup = parse_backup(name)
+    generation = backup[1] if backup else parse_generation(name)
+    if generation is None:
+        raise ValueError(f"{name!r} is not the name of a log")
+    return generation
+
+
+def backup_name(generation: Generation, taken: Iterable[str]) -> str:
+    """A name that the harness ignores, numbered after all such among `taken`."""
+    last = max((backup[0] for backup in map(parse_backup, taken) if backup), default=0)
+    return f"{generation.name}.{last + 1}.bak"
+
+
+def tail_file(tail_name: str) -> str:
+    return f"torn-{tail_name}.tail"
+
+
+def parse_tail(name: str) -> str | None:
+    match = _TAIL.fullmatch(name)
+    return match[1] if match else None
+
+
+def temporary_name(token: bytes) -> str:
+    """`token` is eight random bytes."""
+    return f"turnlog.{token.hex()}.tmp"
+
+
+def is_temporary(name: str) -> bool:
+    return _TEMPORARY.fullmatch(name) is not None
+
+
+def _escape(text: str) -> str:
+    return _UNSAFE.sub(_escape_character, text)
+
+
+def _escape_character(match: re.Match[str]) -> str:
+    # JavaScript counts in UTF-16 code units, so a character beyond U+FFFF is two escapes.
+    return "~" + match[0].encode("utf-16-be", "surrogatepass").hex("~", 2).upper()

@@ -1,0 +1,86 @@
+"""Reading a log file of either encoding from any seekable binary file, on a disk or not."""
+
+from collections.abc import Iterable, Iterator
+
+from turnlog.backends import frames
+from turnlog.backends.folder.system import os_errors
+from turnlog.backends.frames import SeekableFile
+from turnlog.backends.reader import BLOCK_BYTES, LogReader, take_header_line, whole_rows
+from turnlog.backends.records import StoredLog
+from turnlog.format.errors import CorruptLogError, UnsupportedFormatError, about
+from turnlog.format.header import Inspection, inspect_header, malformed
+
+_HEADER_PIECE_BYTES = 64 * 1024
+
+
+class FileReader(LogReader):
+    """Reads the first `log.size` bytes of `file`, and closes it, also if the header is refused.
+
+    `start` is a size that the file had earlier, without a torn tail. The rows before it are left out.
+    """
+
+    def __init__(self, session_id: str, log: StoredLog, file: SeekableFile, *, compressed: bool, start: int = 0):
+        self._session_id, self._file, self._compressed, self._start = session_id, file, compressed, start
+        try:
+            with about(session_id, log.location), os_errors("read the log"):
+                header_line, well_framed = _read_header_line(file, log.size, compressed)
+            super().__init__(session_id, log, header_line)
+        except BaseException:
+            file.close()
+            raise
+        if not well_framed:
+            self.quirks.append("a first zstd frame that is not the header line alone")
+
+    def blocks(self) -> Iterator[bytes]:
+        with about(self._session_id, self.log.location), os_errors("read the log"):
+            if self._compressed:
+                text = frames.Plaintext(self._file, self.log.size, self._start)
+                yield from whole_rows(_without_first(0 if self._start else len(self.header_line), text))
+                self.torn_tail = text.torn_tail
+                self.quirks += text.quirks
+            else:
+                start = self._start or len(self.header_line)
+                self.torn_tail = yield from whole_rows(read_range(self._file, start, self.log.size))
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def inspect_file(file: SeekableFile, size: int, *, compressed: bool) -> Inspection:
+    """Judge a log by its header line. Only the file's own errors are raised."""
+    try:
+        return inspect_header(_read_header_line(file, size, compressed)[0])
+    except CorruptLogError as error:
+        return malformed(error.reason)
+    except UnsupportedFormatError as error:
+        return Inspection("unsupported", error.reason)
+
+
+def usual_header_line(start: bytes, compressed: bool) -> bytes | None:
+    """The header line from a file's first bytes, if it is short and stored as the harness would store it."""
+    text = (frames.short_first_frame(start) or b"") if compressed else start
+    end = text.find(b"\n") + 1
+    return text[:end] if end and text.startswith(b"{") and (end == len(text) or not compressed) else None
+
+
+def read_range(file: SeekableFile, start: int, end: int, piece_bytes: int = BLOCK_BYTES) -> Iterator[bytes]:
+    file.seek(start)
+    while start < end and (piece := file.read(min(piece_bytes, end - start))):
+        start += len(piece)
+        yield piece
+
+
+def _read_header_line(file: SeekableFile, size: int, compressed: bool) -> tuple[bytes, bool]:
+    file.seek(0)
+    if line := usual_header_line(file.read(min(size, frames.SLICE_BYTES)), compressed):
+        return line, True
+    if compressed:
+        return frames.read_header_line(file, size)
+    return take_header_line(read_range(file, 0, size, _HEADER_PIECE_BYTES))[0], True
+
+
+def _without_first(count: int, pieces: Iterable[bytes]) -> Iterator[bytes]:
+    for piece in pieces:
+        if count < len(piece):
+            yield piece[count:]
+        count = max(0, count - len(piece))
