@@ -1,0 +1,107 @@
+"""A log's rows as stored blocks, and the positions between them."""
+
+import re
+import threading
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple, Self
+
+import zstandard
+
+from turnlog.format.errors import CorruptLogError
+
+# Part of the schema: readers refuse a larger block, and so need no more memory whatever the database holds.
+MAX_BLOCK_BYTES = 1 << 20
+# Below this, compressing saves little and makes reading slower.
+_COMPRESS_FROM_BYTES = 512
+_REVISION = re.compile(r"([0-7][0-9a-f]{15})-([0-9]{1,18})-([0-9a-f]{8})")
+
+
+class Position(NamedTuple):
+    """A log up to the end of a block. As text, it is the log's revision."""
+
+    log_id: int  # Random, so that a revision never comes back after a delete.
+    plain_size: int
+    checksum: int  # CRC-32 of the header line and of every block so far, as stored.
+
+    @classmethod
+    def start(cls, log_id: int, header_line: bytes) -> Self:
+        return cls(log_id, 0, zlib.crc32(header_line))
+
+    @classmethod
+    def parse(cls, revision: str) -> Self | None:
+        match = _REVISION.fullmatch(revision)
+        return cls(int(match[1], 16), int(match[2]), int(match[3], 16)) if match else None
+
+    @property
+    def revision(self) -> str:
+        return f"{self.log_id:016x}-{self.plain_size}-{self.checksum:08x}"
+
+
+class Block(NamedTuple):
+    end: Position
+    data: bytes  # One zstd frame, or plain bytes that do not begin like one.
+
+
+class _Zstd(threading.local):
+    """These are costly to make, and must not be shared by threads."""
+
+    def __init__(self) -> None:
+        self.compress = zstandard.ZstdCompressor(write_checksum=True).compress
+        self.decompress = zstandard.ZstdDecompressor().decompress
+
+
+_zstd = _Zstd()
+
+
+def pack(position: Position, rows: Iterable[bytes]) -> Iterator[Block]:
+    """The blocks that continue a log from `position`. A row may span blocks."""
+    for plain in _even_pieces(rows):
+        data = plain
+        ambiguous = plain.startswith(zstandard.FRAME_HEADER)
+        if ambiguous or len(plain) >= _COMPRESS_FROM_BYTES:
+            frame = _zstd.compress(plain)
+            if ambiguous or len(frame) < len(plain):
+                data = frame
+        position = Position(position.log_id, position.plain_size + len(plain), zlib.crc32(data, position.checksum))
+        yield Block(position, data)
+
+
+def unpack(start: Position, end: Position, stored: Sequence[bytes]) -> bytes:
+    """The plain bytes of the blocks between two positions. One checksum shows a changed, missing or misplaced block."""
+    if zlib.crc32(b"".join(stored), start.checksum) != end.checksum:
+        raise damaged(start, "a block is missing or fails its checksum")
+    room = end.plain_size - start.plain_size
+    pieces = []
+    for data in stored:
+        if data.startswith(zstandard.FRAME_HEADER):
+            try:
+                if not 0 < zstandard.frame_content_size(data) <= room:
+                    raise damaged(start, "a block is larger than its place in the log")
+                data = _zstd.decompress(data)
+            except zstandard.ZstdError as error:
+                raise damaged(start, "a block cannot be decompressed") from error
+        room -= len(data)
+        pieces.append(data)
+    if room:
+        raise damaged(start, "the blocks do not have the recorded length")
+    return b"".join(pieces)
+
+
+def damaged(sound_until: Position, fault: str) -> CorruptLogError:
+    return CorruptLogError(
+        f"the log is damaged after byte {sound_until.plain_size} of its rows: {fault}. Restore it from a backup"
+    )
+
+
+def _even_pieces(rows: Iterable[bytes]) -> Iterator[bytes]:
+    pending = bytearray()
+    for batch in rows:
+        rest = memoryview(batch)
+        while len(rest) >= (room := MAX_BLOCK_BYTES - len(pending)):
+            yield b"".join((pending, rest[:room]))
+            pending.clear()
+            rest = rest[room:]
+        pending += rest
+    if pending:
+        yield bytes(pending)

@@ -1,0 +1,88 @@
+"""A throw-away PostgreSQL server on loopback, and a fresh database for each test."""
+
+import importlib.util
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+import uuid
+from pathlib import Path
+
+import pytest
+
+PASSWORD = "test-password"
+
+
+class PostgresServer:
+    def __init__(self, binaries, folder):
+        self._binaries = binaries
+        self._folder = folder
+        self._data = folder / "data"
+        # PostgreSQL refuses to run as root.
+        self._as_owner = ["runuser", "-u", "postgres", "--"] if os.geteuid() == 0 else []
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            self.port = probe.getsockname()[1]
+        (folder / "password").write_text(PASSWORD)
+        if self._as_owner:
+            for path in (folder, folder / "password"):
+                shutil.chown(path, "postgres")
+        access = ("-U", "postgres", "-A", "scram-sha-256", "--pwfile", folder / "password")
+        self._run("initdb", *access, "-E", "UTF8", "--no-locale", "--no-sync")
+
+    def url(self, database="postgres"):
+        return f"postgresql://postgres:{PASSWORD}@127.0.0.1:{self.port}/{database}"
+
+    def start(self):
+        # Tests end the server's processes, never the machine, so nothing is lost by not syncing.
+        settings = f"-h 127.0.0.1 -p {self.port} -c unix_socket_directories= -c fsync=off"
+        self._run("pg_ctl", "-l", self._folder / "log", "-w", "-o", settings, "start")
+
+    def stop(self):
+        """As in a crash: clients are cut off, and the next start recovers from the write-ahead log."""
+        self._run("pg_ctl", "-m", "immediate", "-w", "stop")
+
+    def restart(self):
+        self.stop()
+        self.start()
+
+    def _run(self, program, *arguments):
+        command = [*self._as_owner, self._binaries / program, "-D", self._data, *arguments]
+        result = subprocess.run(command, cwd=self._folder, capture_output=True, text=True)
+        assert result.returncode == 0, result.stdout + result.stderr
+
+
+def run_sql(url, statement, parameters=None):
+    """Run one statement on a connection of its own, and return its rows."""
+    import psycopg
+
+    with psycopg.connect(url, autocommit=True) as connection:
+        cursor = connection.execute(statement, parameters)
+        return cursor.fetchall() if cursor.description else []
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    give_up = pytest.fail if os.environ.get("TURNLOG_REQUIRE_SERVERS") == "1" else pytest.skip
+    if importlib.util.find_spec("psycopg") is None:
+        give_up("the PostgreSQL tests need the driver: pip install -e '.[postgres]'")
+    initdb = shutil.which("initdb") or max(Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=None)
+    if initdb is None:
+        give_up("the PostgreSQL tests need the server's initdb and pg_ctl on PATH")
+    # Not under pytest's own folder, which only its owner may enter.
+    with tempfile.TemporaryDirectory(prefix="turnlog-postgres-") as folder:
+        server = PostgresServer(Path(initdb).resolve().parent, Path(folder))
+        server.start()
+        try:
+            yield server
+        finally:
+            server.stop()
+
+
+@pytest.fixture
+def postgres_url(postgres_server):
+    database = f"test_{uuid.uuid4().hex[:12]}"
+    run_sql(postgres_server.url(), f"CREATE DATABASE {database}")
+    yield postgres_server.url(database)
+    run_sql(postgres_server.url(), f"DROP DATABASE {database} WITH (FORCE)")

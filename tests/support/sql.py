@@ -1,0 +1,43 @@
+"""An SQL store as seen from outside its backend."""
+
+import sqlite3
+from contextlib import closing
+
+from tests.support import postgres
+
+TABLES = ("sessions", "logs", "headers", "blocks", "tails")
+
+
+def run_sql(url, statement, *parameters):
+    """Run one statement, with `?` for each parameter, on either kind of database. Returns its rows."""
+    if url.startswith("postgres"):
+        return postgres.run_sql(url, statement.replace("?", "%s"), parameters or None)
+    with closing(sqlite3.connect(url.removeprefix("sqlite:///"), isolation_level=None)) as connection:
+        return connection.execute(statement, parameters).fetchall()
+
+
+def row_counts(url):
+    return {table: run_sql(url, f"SELECT count(*) FROM turnlog_{table}")[0][0] for table in TABLES}
+
+
+class SqlHooks:
+    """What the conformance kit needs in order to get around the backend."""
+
+    def plant(self, location, session_id, version, header_line, body):
+        log_id = row_counts(location)["logs"] + 1
+        run_sql(location, "INSERT INTO turnlog_sessions VALUES (?, ?, NULL, NULL, ?)", session_id, session_id, b"")
+        log = (log_id, session_id, len(body), len(body))
+        run_sql(location, "INSERT INTO turnlog_logs VALUES (?, ?, 'live', NULL, NULL, ?, ?, 0, 0)", *log)
+        header = (log_id, version, header_line)
+        run_sql(location, "INSERT INTO turnlog_headers (log_id, version, line) VALUES (?, ?, ?)", *header)
+        run_sql(location, "INSERT INTO turnlog_blocks VALUES (?, ?, 0, ?)", log_id, len(body), body)
+
+    def damage(self, location, session_id):
+        live = "SELECT log_id FROM turnlog_logs WHERE session_key = ? AND state = 'live'"
+        query = f"SELECT log_id, plain_end, data FROM turnlog_blocks WHERE log_id IN ({live}) ORDER BY plain_end"
+        blocks = run_sql(location, query, session_id)
+        log_id, end, data = blocks[len(blocks) // 2]
+        changed = bytearray(data)
+        changed[len(data) // 2] ^= 1
+        update = "UPDATE turnlog_blocks SET data = ? WHERE log_id = ? AND plain_end = ?"
+        run_sql(location, update, bytes(changed), log_id, end)
