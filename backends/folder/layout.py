@@ -14,6 +14,7 @@ LOCK_FILE = "session.lock"
 FORK_FILE = "meta.json"
 NOTES_FILE = "turnlog.json"
 BACKUP_ORDER_FILE = "turnlog.backups"
+METADATA_FILES = (FORK_FILE, NOTES_FILE, BACKUP_ORDER_FILE)
 JOURNAL_FILE = "turnlog.commit"
 
 _UNSAFE = re.compile(r"[^A-Za-z0-9._-]")
@@ -110,6 +111,10 @@ def tail_file(tail_name: str) -> str:
 def parse_tail(name: str) -> str | None:
     match = _TAIL.fullmatch(name)
     return match[1] if match else None
+
+
+def is_kept_beside_logs(name: str) -> bool:
+    return name in METADATA_FILES or bool(parse_backup(name) or parse_tail(name))
 
 
 def temporary_name(token: bytes) -> str:

@@ -3,6 +3,7 @@
 import errno
 import hashlib
 import os
+import stat
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,6 +12,7 @@ from turnlog.format.errors import BackendError, SessionLockedError
 
 FILE_MODE = 0o600
 FOLDER_MODE = 0o700
+NO_SUCH_PATH = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
 
 # Not blocking, since opening a named pipe that stands in for a file would otherwise hang.
 _OPEN_FLAGS = getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
@@ -67,6 +69,25 @@ def link(source: str, target: str) -> bool:
             return False
         raise
     return True
+
+
+def same(path: str, *other: str) -> bool:
+    """Whether a path and another, given in parts, lead to one file."""
+    try:
+        return os.path.samefile(path, os.path.join(*other))
+    except OSError:
+        return False
+
+
+def remove(path: str) -> None:
+    """A file, a link or a whole folder, if it is there."""
+    with suppress(FileNotFoundError):
+        if stat.S_ISDIR(os.lstat(path).st_mode):
+            import shutil
+
+            shutil.rmtree(path)
+        else:
+            os.unlink(path)
 
 
 def make_folder(path: str) -> None:
@@ -189,6 +210,12 @@ else:
                 # Closing is not enough while a forked child has the descriptor too.
                 if os.getpid() == self._owner:
                     fcntl.flock(self._file, fcntl.LOCK_UN)
+
+
+def remove_and_release(lock: Lock) -> None:
+    with suppress(OSError):  # An empty file stays behind, as after a crash.
+        lock.remove()
+    lock.release()
 
 
 def digest(text: str) -> str:

@@ -1,0 +1,222 @@
+"""A sessions folder as a backend: listing, lookup, reading and taking the lock."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+
+from msgspec.structs import replace
+
+from turnlog.backends.contract import Backend, Claim
+from turnlog.backends.folder import layout, system
+from turnlog.backends.folder.claim import TAKEN, FolderClaim, doubled
+from turnlog.backends.folder.contents import MOST_LOOKS, Contents, look_at, other_encoding, unreadable_folder
+from turnlog.backends.folder.locked import LockedFolder
+from turnlog.backends.folder.logfile import CHANGED, LogFile, Revision
+from turnlog.backends.folder.tree import Place, Tree, subfolders
+from turnlog.backends.reader import LogReader
+from turnlog.backends.records import Entry, StoredLog
+from turnlog.format.errors import (
+    BackendError,
+    SessionExistsError,
+    SessionLockedError,
+    SessionNotFoundError,
+    WriteConflictError,
+    about,
+)
+from turnlog.format.header import Header
+
+# A search of the projects misses a session that moves, meanwhile, from one not yet searched to one that has been.
+_SEARCHES = 3
+
+
+class FolderBackend(Backend):
+    def __init__(self, root: str, compressed: bool | None) -> None:
+        self.location = root
+        self._tree = Tree(root, compressed)
+
+    def exists(self) -> bool:
+        with self._errors(None, "look at the sessions folder"):
+            return self._tree.exists()
+
+    def list(self) -> Sequence[Entry]:
+        with self._errors(None, "list the sessions"):
+            entries: dict[str, Entry] = {}
+            unsure = set()  # Doubled, or being moved.
+            for place in self._places(entries):
+                try:
+                    entry = look_at(self.location, *place, self._tree.compressed)
+                except FileNotFoundError:
+                    unsure.add(layout.unescape_id(place[1]))
+                    continue
+                if entry and entries.setdefault(entry.id, entry) is not entry:
+                    unsure.add(entry.id)
+            for session_id in unsure:
+                entries.pop(session_id, None)
+                with suppress(SessionNotFoundError):
+                    entries[session_id] = self._find(session_id)
+            if not entries:
+                self._tree.refuse_lookalike()
+            found = [*entries.values()]
+            return _with_minority_flagged(found) if self._tree.compressed is None else found
+
+    def stat(self, session_id: str) -> Entry:
+        with self._errors(session_id, "look up the session"):
+            return self._find(session_id)
+
+    def read(self, session_id: str, *, backup: str | None = None, after: str | None = None) -> LogReader:
+        with self._errors(session_id, "read the log"):
+            log, file = self._open(session_id, backup)
+            with file:
+                if after is None:
+                    return file.reader(session_id, log.name)
+                if not file.continues(earlier := Revision.parse(after)):
+                    raise WriteConflictError(CHANGED)
+                return file.reader(session_id, log.name, earlier.size)
+
+    def read_tail(self, session_id: str, name: str) -> bytes:
+        with self._errors(session_id, "read the saved tail"):
+            for _ in range(MOST_LOOKS):
+                entry = self._find(session_id)
+                if name not in entry.tails:
+                    break
+                with suppress(FileNotFoundError, KeyError):  # A commit has renamed it or its folder.
+                    return Contents(os.path.dirname(entry.live.location), None).read(layout.tail_file(name))
+            raise SessionNotFoundError(f"it has no saved tail named {name!r}")
+
+    def claim(self, session_id: str, *, creating: Header | None = None) -> Claim:
+        with self._errors(session_id, "create the session" if creating else "open the session for writing"):
+            return self._claim_new(session_id, creating) if creating else self._claim_existing(session_id)
+
+    def close(self) -> None:
+        """Nothing stays open between calls."""
+
+    def _places(self, unreadable: dict[str, Entry]) -> Sequence[Place]:
+        places: dict[Place, None] = {}
+        for _ in range(_SEARCHES):
+            for project in self._tree.projects():
+                path = os.path.join(self.location, project)
+                try:
+                    places.update(dict.fromkeys((project, name) for name in subfolders(path)))
+                except FileNotFoundError:
+                    pass
+                except OSError as error:
+                    # Sessions may be hidden in there, unless it is something like lost+found.
+                    if project == layout.NO_PROJECT or project.startswith("--"):
+                        unreadable[project] = unreadable_folder(project, path, error)
+        return [*places]
+
+    def _find(self, session_id: str) -> Entry:
+        misses = 0
+        for _ in range(MOST_LOOKS):
+            try:
+                looks = [
+                    look_at(self.location, *place, self._tree.compressed)
+                    for place in self._tree.folders_for(session_id)
+                ]
+            except FileNotFoundError:
+                continue
+            entries = sorted(filter(None, looks), key=lambda entry: (bool(entry.misplaced), entry.live.location))
+            if len(entries) > 1:
+                return replace(entries[0], misplaced=doubled(os.path.dirname(e.live.location) for e in entries))
+            if entries:
+                return entries[0]
+            if (misses := misses + 1) == _SEARCHES:
+                break
+        raise self._not_found()
+
+    def _open(self, session_id: str, backup: str | None) -> tuple[StoredLog, LogFile]:
+        """Opens the very file that the lookup found, though a commit may be renaming files."""
+        failure = "it keeps changing"
+        for _ in range(MOST_LOOKS):
+            entry = self._find(session_id)
+            log = entry.live if backup is None else next((log for log in entry.backups if log.name == backup), None)
+            if log is None:
+                raise SessionNotFoundError(f"it has no backup named {backup!r}")
+            if not log.name:
+                raise BackendError(str(entry.inspection.reason))
+            try:
+                file = LogFile(log.location, layout.generation_of(log.name))
+            except FileNotFoundError as error:
+                failure = f"{error.strerror} ({log.location!r})"
+                continue
+            if log.revision.startswith(f"{file.status.st_ino:x}."):
+                return log, file
+            file.close()
+        raise BackendError(f"cannot read the log: {failure}")
+
+    def _claim_existing(self, session_id: str) -> Claim:
+        for _ in range(_SEARCHES):
+            with ExitStack() as locks, suppress(FileNotFoundError):
+                folders = []
+                for place in self._tree.holders(session_id):
+                    folders.append(folder := LockedFolder(self._tree, place))
+                    locks.callback(folder.release)
+                # It may have been deleted before we had the lock, or be finishing a move to another id.
+                if folders and all(f.recover().live and layout.unescape_id(f.place[1]) == session_id for f in folders):
+                    for folder in folders:
+                        folder.release_ids()
+                    locks.pop_all()
+                    return FolderClaim(self._tree, session_id, folders)
+        with suppress(SessionLockedError, OSError):
+            if any(map(self._has_leftovers, self._tree.folders_for(session_id))):
+                lock = self._tree.lock_id(session_id)
+                try:
+                    self._sweep_leftovers(session_id)
+                finally:
+                    system.remove_and_release(lock)
+        raise self._not_found()
+
+    def _claim_new(self, session_id: str, header: Header) -> Claim:
+        self._tree.encoding_to_write()
+        system.make_root(self.location)
+        if self._tree.holders(session_id):
+            raise SessionExistsError(TAKEN)
+        with ExitStack() as locks:
+            id_lock = self._tree.lock_id(session_id)
+            locks.callback(system.remove_and_release, id_lock)
+            if self._tree.holders(session_id):
+                raise SessionExistsError(TAKEN)
+            self._sweep_leftovers(session_id)
+            place = layout.project_key(header.cwd), layout.escape_id(session_id)
+            system.make_folder(os.path.join(self.location, place[0]))
+            system.make_folder(self._tree.path(place))
+            folder = LockedFolder(self._tree, place)
+            locks.callback(folder.release)
+            if folder.recover().live:
+                raise SessionExistsError(TAKEN)
+            folder.hold_id(session_id, id_lock)
+            locks.pop_all()
+        return FolderClaim(self._tree, session_id, [folder], is_new=True)
+
+    def _has_leftovers(self, place: Place) -> bool:
+        return any(map(layout.is_temporary, os.listdir(self._tree.path(place))))
+
+    def _sweep_leftovers(self, session_id: str) -> None:
+        """A creation or a deletion that was killed leaves a folder with no session. Needs the lock on the id."""
+        for place in self._tree.folders_for(session_id):
+            folder = LockedFolder(self._tree, place)
+            try:
+                folder.recover()
+            finally:
+                folder.release(is_abandoned=True)
+
+    def _not_found(self) -> SessionNotFoundError:
+        self._tree.refuse_lookalike()
+        return SessionNotFoundError("there is no such session")
+
+    @contextmanager
+    def _errors(self, session_id: str | None, action: str) -> Iterator[None]:
+        with about(session_id, self.location), system.os_errors(action):
+            yield
+
+
+def _with_minority_flagged(entries: list[Entry]) -> list[Entry]:
+    """A folder opened without naming an encoding has that of most of its sessions."""
+    plain = [entry.live.name.endswith(".jsonl") for entry in entries]
+    is_plain = 2 * sum(plain) > len(plain)
+    return [
+        entry
+        if its_plain == is_plain or entry.misplaced or not entry.live.name
+        else replace(entry, misplaced=other_encoding(compressed=is_plain))
+        for entry, its_plain in zip(entries, plain, strict=True)
+    ]

@@ -1,0 +1,157 @@
+"""One log file on a disk: its revision, its header, and appending to it."""
+
+import errno
+import io
+import os
+import stat
+import zlib
+from contextlib import suppress
+from typing import NamedTuple
+
+from turnlog.backends import frames
+from turnlog.backends.folder import system
+from turnlog.backends.folder.layout import Generation
+from turnlog.backends.folder.readers import FileReader, inspect_file, usual_header_line
+from turnlog.backends.records import StoredLog
+from turnlog.format.errors import WriteConflictError
+from turnlog.format.header import Inspection, inspect_header
+
+CHANGED = "the log has changed since it was last read. Read it again"
+
+_EDGE_BYTES = frames.SLICE_BYTES
+
+
+class Revision(NamedTuple):
+    """All of this survives a rename. `edges` tells apart files that had one inode number, which comes back at once."""
+
+    inode: int
+    size: int
+    modified_ns: int
+    edges: int  # A checksum of the first bytes and the last.
+
+    def __str__(self) -> str:
+        return f"{self.inode:x}.{self.size:x}.{self.modified_ns:x}.{self.edges:x}"
+
+    @classmethod
+    def parse(cls, text: str) -> "Revision":
+        try:
+            return cls(*(int(part, 16) for part in text.split(".")))
+        except (TypeError, ValueError):
+            raise WriteConflictError(CHANGED) from None
+
+
+class LogFile:
+    """An open log, as it was when opened or last appended to through this."""
+
+    def __init__(self, path: str, generation: Generation, flags: int = os.O_RDONLY) -> None:
+        self.path, self.generation = path, generation
+        self.descriptor = system.open_file(path, flags)
+        try:
+            self.status = os.fstat(self.descriptor)
+            if not stat.S_ISREG(self.status.st_mode):
+                raise OSError(errno.EINVAL, "Not a regular file", path)
+            self._first, self._last = self._edges(self.status.st_size)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def revision(self) -> Revision:
+        status = self.status
+        return Revision(status.st_ino, status.st_size, status.st_mtime_ns, zlib.crc32(self._first + self._last))
+
+    def describe(self, name: str) -> StoredLog:
+        status = self.status
+        return StoredLog(name, self.generation.version, self.path, status.st_size, status.st_mtime, str(self.revision))
+
+    def inspect(self) -> Inspection:
+        if line := usual_header_line(self._first, self.generation.compressed):
+            return inspect_header(line)
+        with io.FileIO(self.descriptor, closefd=False) as file:
+            return inspect_file(file, self.status.st_size, compressed=self.generation.compressed)
+
+    def continues(self, earlier: Revision) -> bool:
+        """Whether it is that log, with or without more at its end. Being touched makes no difference."""
+        if earlier.inode != self.status.st_ino or not 0 < earlier.size <= self.status.st_size:
+            return False
+        first, last = (self._first, self._last) if earlier.size == self.status.st_size else self._edges(earlier.size)
+        return zlib.crc32(first + last) == earlier.edges
+
+    def is_at(self, revision: Revision) -> bool:
+        return revision.size == self.status.st_size and self.continues(revision)
+
+    def is_unchanged(self) -> bool:
+        """Whether its path still leads to it, and nobody else has added to it."""
+        try:
+            now = os.stat(self.path)
+        except FileNotFoundError:
+            return False
+        return now.st_ino == self.status.st_ino and now.st_size == self.status.st_size
+
+    def append(self, rows: bytes) -> None:
+        data = frames.compress(rows) if self.generation.compressed else rows
+        try:
+            system.write_all(self.descriptor, data)
+            system.sync(self.descriptor, data_only=True)
+        except BaseException:
+            self._take_back()
+            raise
+        self.status = os.fstat(self.descriptor)
+        if len(self._first) < _EDGE_BYTES:
+            self._first = (self._first + data)[:_EDGE_BYTES]
+        self._last = (self._last + data[-_EDGE_BYTES:])[-_EDGE_BYTES:]
+
+    def reader(self, session_id: str, name: str, start: int = 0) -> FileReader:
+        """The reader takes over the open file."""
+        file, self.descriptor = _ShrinkingFile(self.descriptor), -1
+        return FileReader(session_id, self.describe(name), file, compressed=self.generation.compressed, start=start)
+
+    def close(self) -> None:
+        descriptor, self.descriptor = self.descriptor, -1
+        if descriptor >= 0:
+            with suppress(OSError):  # Whatever was written has been synced.
+                os.close(descriptor)
+
+    def __enter__(self) -> "LogFile":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def _edges(self, size: int) -> tuple[bytes, bytes]:
+        first = system.read_at(self.descriptor, min(size, _EDGE_BYTES), 0)
+        return first, first if size <= _EDGE_BYTES else system.read_at(self.descriptor, _EDGE_BYTES, size - _EDGE_BYTES)
+
+    def _take_back(self) -> None:
+        try:
+            os.ftruncate(self.descriptor, self.status.st_size)
+        except OSError as error:
+            raise system.SyncError(*error.args) from error
+        with suppress(OSError):  # Only its owner may set a file's time.
+            os.utime(self.path, ns=(self.status.st_atime_ns, self.status.st_mtime_ns))
+        system.sync(self.descriptor)
+
+
+class _ShrinkingFile:
+    """A log whose end a writer may cut off and write anew. Reading on from bytes that are gone finds the file ended,
+    where it would otherwise join the start of one row to the end of another."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._file = io.FileIO(descriptor)
+        self._offset, self._behind = 0, b""
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
+        self._offset, self._behind = self._file.seek(offset, whence), b""
+        return self._offset
+
+    def read(self, size: int, /) -> bytes:
+        descriptor, behind = self._file.fileno(), self._behind
+        data = system.read_at(descriptor, size, self._offset)
+        if behind and system.read_at(descriptor, len(behind), self._offset - len(behind)) != behind:
+            return b""
+        self._offset += len(data)
+        self._behind = data[-_EDGE_BYTES:] or behind
+        return data
+
+    def close(self) -> None:
+        self._file.close()
