@@ -6,6 +6,7 @@ row is longer. Bytes come back exactly as they went in. Threads share a `Backend
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from typing import Self
 
 from turnlog.backends.reader import LogReader
 from turnlog.backends.records import Change, Entry, StoredLog
@@ -42,6 +43,12 @@ class Claim(ABC):
     @abstractmethod
     def release(self) -> None:
         """Give up the lock and whatever is still staged. Never raises, and may be called twice."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.release()
 
 
 class Backend(ABC):

@@ -1,7 +1,7 @@
 """From a location to a backend. Each backend is imported when its scheme is first used."""
 
-import importlib
 import os
+import pkgutil
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -27,8 +27,9 @@ _BUILT_IN = {
 }
 # The scheme may name a driver (postgresql+psycopg://) or begin an fsspec chain (simplecache::s3://).
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9._-]+)(?:\+\w+|(?:::\w+)+)?://")
-_USER_PASSWORD = re.compile(r"(://[^/:@]*:).*@", re.DOTALL)
-_SECRET_PARAMETER = re.compile(r"([?&][^=&]*(?:password|secret|token|key|sig)[^=&]*=)[^&]*", re.IGNORECASE)
+# A user may be an e-mail address, and a password may hold anything. Two colons are a link of an fsspec chain.
+_USER_PASSWORD = re.compile(r"://[^/:]*:(?!:(?:/|\w+://))(.*)@", re.DOTALL)
+_SECRET_PARAMETER = re.compile(r"[?&][^=&]*(?:pass|pwd|secret|token|key|sig)[^=&]*=([^&]*)", re.IGNORECASE)
 
 
 def open_backend(location: str, options: Mapping[str, Any] | None = None) -> Backend:
@@ -36,22 +37,32 @@ def open_backend(location: str, options: Mapping[str, Any] | None = None) -> Bac
     return _factory(_scheme(url) or "file")(url, options or {})
 
 
-def to_url(location: str) -> str:
+def to_url(location: str, base: str = os.curdir) -> str:
     """Give a bare path its scheme, and make a local path absolute so that it means the same in any process."""
     scheme = _scheme(location)
-    if scheme not in (None, "file", "jsonl", "zstd"):
+    if location.startswith("sqlite:///") and location != "sqlite:///:memory:":
+        path = location.removeprefix("sqlite:///")
+    elif scheme in (None, "file", "jsonl", "zstd"):
+        path = location.partition("://")[2] if scheme else location
+    else:
         return location
-    path = location.partition("://")[2] if scheme else location
     if not path or "\0" in path:
         raise ConfigError(f"{location!r} is not a store's location. Give a path or a URL")
-    path = os.path.abspath(os.path.expanduser(path))
-    if scheme in (None, "file") and path.lower().endswith(SQLITE_SUFFIXES):
+    path = os.path.abspath(os.path.join(base, os.path.expanduser(path)))
+    if scheme == "sqlite" or (scheme in (None, "file") and path.lower().endswith(SQLITE_SUFFIXES)):
         return f"sqlite:///{path}"
     return f"{scheme or 'file'}://{path}"
 
 
 def without_password(url: str) -> str:
-    return _USER_PASSWORD.sub(r"\1***@", _SECRET_PARAMETER.sub(r"\1***", url))
+    # Either kind of secret may hold what looks like the other, so both are looked for in the original.
+    spans = [match.span(1) for pattern in (_USER_PASSWORD, _SECRET_PARAMETER) for match in pattern.finditer(url)]
+    shown, hidden_to = "", 0
+    for start, end in sorted(spans):
+        if start > hidden_to:
+            shown += url[hidden_to:start] + "***"
+        hidden_to = max(hidden_to, end)
+    return shown + url[hidden_to:]
 
 
 def _scheme(location: str) -> str | None:
@@ -60,9 +71,9 @@ def _scheme(location: str) -> str | None:
 
 
 def _factory(scheme: str) -> BackendFactory:
-    module, _, name = (_BUILT_IN.get(scheme) or _find_elsewhere(scheme)).partition(":")
+    name = _BUILT_IN.get(scheme) or _find_elsewhere(scheme)
     try:
-        factory: BackendFactory = getattr(importlib.import_module(module), name)
+        factory: BackendFactory = pkgutil.resolve_name(name)
     except (ImportError, AttributeError) as error:
         raise ConfigError(f"the backend for {scheme}:// cannot be loaded: {error}") from error
     return factory
@@ -72,7 +83,9 @@ def _find_elsewhere(scheme: str) -> str:
     """Other packages may add schemes, but never replace a built-in one."""
     from importlib.metadata import entry_points
 
-    plugins = {point.name: point.value for point in entry_points(group=ENTRY_POINT_GROUP)}
+    plugins = {
+        point.name.lower(): f"{point.module}:{point.attr or ''}" for point in entry_points(group=ENTRY_POINT_GROUP)
+    }
     if scheme in plugins:
         return plugins[scheme]
 

@@ -12,6 +12,7 @@ from turnlog.format.limits import MAX_HEADER_BYTES, MAX_SAFE_INTEGER, MIB
 
 CURRENT_VERSION = 4
 BYTE_ORDER_MARK = b"\xef\xbb\xbf"
+RESTORE_HINT = ". Restore the log from a backup"
 
 Status = Literal["current", "migration-required", "unsupported", "malformed"]
 
@@ -136,7 +137,7 @@ def inspect_header(line: bytes) -> Inspection:
 
 
 def malformed(fault: str, version: int | None = None) -> Inspection:
-    return Inspection("malformed", f"{fault}. Restore the log from a backup", version)
+    return Inspection("malformed", fault + RESTORE_HINT, version)
 
 
 def version_gap(version: int, current: int = CURRENT_VERSION) -> str:

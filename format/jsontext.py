@@ -6,6 +6,7 @@ emoji, so rows with one take the standard library's slower way.
 
 import json
 import re
+import sys
 from itertools import accumulate
 from typing import Any, NoReturn
 
@@ -31,15 +32,14 @@ def loads(text: bytes) -> Any:
     try:
         return _decode(text)
     except ValueError:
-        return json.loads(text.decode(), parse_constant=_not_json, parse_int=_integer)
+        return json.loads(text.decode(), parse_constant=_not_json, parse_int=_integer, parse_float=_finite)
 
 
 def dumps(value: Any) -> bytes:
     try:
         return _encode(value)
     except UnicodeEncodeError:
-        text = json.dumps(value, ensure_ascii=False, separators=(",", ":"), allow_nan=False)
-        return text.encode("utf-8", "backslashreplace")
+        return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode("utf-8", "backslashreplace")
 
 
 def check_nesting(text: bytes) -> None:
@@ -75,4 +75,9 @@ def _not_json(constant: str) -> NoReturn:
 
 def _integer(digits: str) -> int | float:
     # Python refuses to convert thousands of digits. JavaScript reads them as a float.
-    return int(digits) if len(digits) < 4000 else float(digits)
+    return int(digits) if len(digits) < 4000 else _finite(digits)
+
+
+def _finite(number: str) -> float:
+    # JSON has no infinity to write back, so a number past the range of a float reads as the nearest one.
+    return max(-sys.float_info.max, min(float(number), sys.float_info.max))

@@ -1,0 +1,1 @@
+"""Format v1: v0 without its legacy shapes."""

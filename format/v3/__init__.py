@@ -1,0 +1,1 @@
+"""Format v3: the system prompt is a message."""

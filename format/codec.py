@@ -1,0 +1,171 @@
+"""What the codecs of all versions share: lines become rows in sequence, and damage is told from an unfinished end."""
+
+from collections.abc import Iterable, Iterator
+from io import BytesIO
+from typing import Any, ClassVar
+
+from turnlog.format import jsontext
+from turnlog.format.errors import CorruptLogError
+from turnlog.format.header import Header
+from turnlog.format.limits import MAX_SAFE_INTEGER
+from turnlog.format.rows import END_SEED, StoredSeqs, is_inherited_marker
+from turnlog.format.shapes import ANY, COUNT, STRING, TRUE, Scope, Violation, exactly, integer, is_count, require
+
+REPAIR_HINT = "`turnlog repair` shows what can be done"
+
+_ENVELOPE = exactly(
+    {"type": STRING, "seq": COUNT, "time": integer(), "data": ANY}
+    | {"ignorable?": TRUE, "surfaceOp?": ANY, "sourceEventSeqs?": ANY}
+)
+
+
+class NotJson(Exception):
+    """The line is no row at all, which is harmless only at the very end of a log."""
+
+
+def parse_line(line: bytes) -> Any:
+    jsontext.check_nesting(line)
+    try:
+        return jsontext.loads(line)
+    except UnicodeDecodeError as error:
+        # A row in the wrong encoding is still a row, and must not be taken for debris.
+        parse_line(line.decode(errors="ignore").encode())
+        raise Violation(f"it is not UTF-8 at byte {error.start}") from None
+    except ValueError:
+        raise NotJson from None
+
+
+class Codec:
+    """Decodes one log of one version. Subclasses are frozen: a change of meaning is a new version."""
+
+    version: ClassVar[int]
+    # Whether the header line gives the inherited cut. From v2 on an event marks it.
+    declares_cut: ClassVar[bool] = False
+
+    def __init__(self, header: Header, departures: set[str] | None = None) -> None:
+        self.header = header
+        self.scope = Scope(departures)
+        self.next_seq = 0
+        self.cut: int | None = header.declared_cut
+        self.debris_bytes = 0  # Of the lines at the end that are no rows.
+        self._line_number = 1
+        self._first_debris = 0
+
+    def skip_to(self, seq: int, cut: int | None) -> None:
+        """Begin in mid-log, after rows that are already known."""
+        self.next_seq, self.cut, self._line_number = seq, cut, seq + 1
+
+    def rows(self, blocks: Iterable[bytes]) -> Iterator[tuple[Any, bytes]]:
+        """Each row with its line."""
+        try:
+            for block in blocks:
+                yield from self._rows_of(block)
+        except Violation as violation:
+            raise CorruptLogError(
+                f"the row on line {self._line_number} is damaged: {violation}. {REPAIR_HINT}"
+            ) from None
+        except jsontext.NestingError as error:
+            raise jsontext.NestingError(f"on line {self._line_number}, {error}") from None
+        self._check_cut()
+
+    def check(self, value: Any) -> Any:
+        """The row that a parsed line stands for, wherever in the log it is. Raises `Violation`."""
+        # Nearly every row passes this, and the table is there to say why another does not.
+        if not (
+            type(value) is dict
+            and len(value) == 4 + ("surfaceOp" in value) + ("sourceEventSeqs" in value)
+            and type(value.get("type")) is str
+            and type(seq := value.get("seq")) is int
+            and type(time := value.get("time")) is int
+            and 0 <= seq <= MAX_SAFE_INTEGER
+            and abs(time) <= MAX_SAFE_INTEGER
+            and "data" in value
+        ):
+            _ENVELOPE(value, self.scope)
+        if "sourceEventSeqs" in value:
+            value["sourceEventSeqs"] = _checked_citations(value["sourceEventSeqs"], value["seq"], not self.declares_cut)
+        return value
+
+    def _parse(self, line: bytes) -> Any:
+        return parse_line(line)
+
+    def _rows_of(self, block: bytes) -> Iterator[tuple[Any, bytes]]:
+        for line in BytesIO(block):
+            if found := self._row_of(line):
+                yield found
+
+    def _row_of(self, line: bytes) -> tuple[Any, bytes] | None:
+        self._line_number += 1
+        stored_size = len(line)
+        if not line.endswith(b"}\n"):
+            line = line.strip(b" \t\r\n") + b"\n"
+            if line == b"\n":
+                self.scope.departures.add("a blank line")
+                return None
+        try:
+            value = self._parse(line)
+        except NotJson:
+            self._first_debris = self._first_debris or self._line_number
+            self.debris_bytes += stored_size
+            return None
+        self._refuse_debris()
+        row = self.check(value)
+        self._place(row)
+        return row, line
+
+    def _refuse_debris(self) -> None:
+        if self._first_debris:
+            self._line_number = self._first_debris
+            raise Violation("it is not JSON, and more rows follow it")
+
+    def _place(self, row: Any) -> None:
+        if row["seq"] != self.next_seq:
+            raise self._out_of_sequence(row["seq"])
+        if row["type"] == END_SEED and not self.declares_cut and is_inherited_marker(row):
+            require(self.header.is_seeded, "it marks an inherited part, but the header says that there is none")
+            self.cut = self.next_seq
+        self.next_seq += 1
+
+    def _out_of_sequence(self, seq: int) -> Violation:
+        cause = "rows are missing" if seq > self.next_seq else "seqs repeat"
+        return Violation(f"it has seq {seq} where {self.next_seq} is due, so {cause}")
+
+    def _check_cut(self) -> None:
+        if self.header.is_seeded and (self.cut is None or self.cut > self.next_seq):
+            raise CorruptLogError(
+                f"the header says that the log has an inherited part, but its end is not among the {self.next_seq} "
+                f"events. {REPAIR_HINT}"
+            )
+
+
+def _checked_citations(stored: Any, seq: int, distinct_and_earlier: bool) -> StoredSeqs:
+    require(type(stored) is list, "sourceEventSeqs is not an array")
+    # An old message cites each of its chunks, often thousands in a row: one comparison makes them a pair.
+    if len(stored) > 8 and type(first := stored[0]) is type(stored[1]) is int:
+        end = first + len(stored)
+        if 0 <= first < end <= seq and stored == list(range(first, end)):
+            return [[first, end - 1]]
+    count, highest, rising, paired = 0, -1, True, False
+    for entry in stored:
+        is_pair = type(entry) is list and len(entry) == 2
+        first, last = entry if is_pair else (entry, entry)
+        require(is_count(first) and is_count(last) and first <= last, "sourceEventSeqs has an entry that is no seq")
+        count += last - first + 1
+        rising, paired, highest = rising and first > highest, paired or is_pair, max(highest, last)
+    require(rising or not paired, "sourceEventSeqs has ranges, but does not rise")
+    require(count <= seq, "sourceEventSeqs cites more events than there are before it")
+    if distinct_and_earlier:
+        require(highest < seq, "sourceEventSeqs cites an event that is not earlier")
+        require(rising or len(set(stored)) == count, "sourceEventSeqs cites an event twice")
+    return list(stored)
+
+
+def is_debris(line: bytes) -> bool:
+    """Whether the line is no row at all, not even a damaged one."""
+    try:
+        parse_line(line)
+    except NotJson:
+        return True
+    except (Violation, jsontext.NestingError):
+        pass
+    return False

@@ -1,0 +1,33 @@
+"""Delivery markers, which record how much of a log was uploaded. Their rules are alike in every version."""
+
+from turnlog.format.header import Header
+from turnlog.format.rows import Row
+from turnlog.format.shapes import COUNT, EARLIER, TEXT, Scope, Violation, check_data, having
+
+DELIVERY = "session-log-deepseek/delivery-accepted"
+
+_ANY_VERSION = having({"sessionFormatVersion?": COUNT})
+_THIS_VERSION = having({"sessionId": TEXT, "throughSeq": EARLIER})
+
+
+class Deliveries:
+    """A marker of the log's own version names this session, unless it was inherited from a parent."""
+
+    def __init__(self, header: Header) -> None:
+        self._header = header
+        self._last_foreign: int | None = None
+
+    def check(self, row: Row, scope: Scope) -> int:
+        """Returns the format version that the marker speaks of."""
+        data = row["data"]
+        check_data(_ANY_VERSION, data, scope)
+        version: int = data.get("sessionFormatVersion", 0)
+        if version == self._header.version:
+            check_data(_THIS_VERSION, data, scope)
+            if data["sessionId"] != self._header.id:
+                self._last_foreign = row["seq"]
+        return version
+
+    def finish(self, cut: int) -> None:
+        if self._last_foreign is not None and (self._header.parent_session is None or self._last_foreign >= cut):
+            raise Violation(f"the delivery marker at seq {self._last_foreign} names another session")

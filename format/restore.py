@@ -1,0 +1,114 @@
+"""The one way from stored rows to checked v4 events: codec, steps, rules."""
+
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from operator import itemgetter
+from sys import intern
+from typing import Any, Self
+
+from turnlog.format.chain import CHAIN, EVIDENCE_CHAIN
+from turnlog.format.codec import REPAIR_HINT
+from turnlog.format.errors import CorruptLogError, TurnlogError, UnsupportedFormatError
+from turnlog.format.event import Event
+from turnlog.format.header import CURRENT_VERSION, Header
+from turnlog.format.jsontext import quote
+from turnlog.format.rows import END_SEED, Row, is_inherited_marker
+from turnlog.format.shapes import Violation, member
+from turnlog.format.step import Child, Circumstances
+from turnlog.format.v4.codec import encode
+from turnlog.format.v4.validator import NotUnderstood, Validator, is_known
+
+
+class Restoration:
+    """Restores one log. `children` is the evidence about its subagents, which only an old log needs."""
+
+    def __init__(
+        self,
+        stored_header: Header,
+        children: Sequence[Child] | None = None,
+        event_types: Collection[str] = (),
+        *,
+        validate: bool = True,
+    ) -> None:
+        self.departures: set[str] = set()  # What we read past that the harness would refuse.
+        self.codec = CHAIN.codec(stored_header, self.departures)
+        self.header = CHAIN.header(stored_header)
+        self.validator = Validator(self.header, event_types)  # Sees no event unless `validate` is set.
+        self.seed_length = 0
+        self._validate = validate
+        self._circumstances = Circumstances(stored_header.version, children, event_types, self.departures)
+
+    @classmethod
+    def continuing(cls, validator: Validator) -> Self:
+        """For the rows of a v4 log that follow those which the validator has seen."""
+        restoration = cls(validator.header)
+        restoration.validator, restoration.seed_length = validator, validator.cut or 0
+        restoration.codec.skip_to(validator.next_seq, validator.cut)
+        return restoration
+
+    def events(self, blocks: Iterable[bytes]) -> Iterator[Event]:
+        """A refusal may come after any event, even the last."""
+        for row, line in self.rows(blocks):
+            yield Event(intern(row["type"]), row["seq"], row["time"], line or encode(row))
+
+    def check(self, blocks: Iterable[bytes]) -> None:
+        """Go through the log only for the verdict and the validator's state."""
+        deque(self.rows(blocks), maxlen=0)
+
+    def rows(self, blocks: Iterable[bytes]) -> Iterator[tuple[Row, bytes]]:
+        """Each checked row, perhaps abridged, with its line if it was stored as v4."""
+        rows = self.codec.rows(blocks)
+        if self.codec.version < CURRENT_VERSION:
+            migrated = CHAIN.migrate(self.codec.header, map(itemgetter(0), rows), self._circumstances)
+            rows = ((row, b"") for row in migrated)
+        check = self.validator.check if self._validate else self._guard
+        row = None
+        try:
+            for row, line in rows:
+                check(row)
+                if row["type"] == END_SEED and is_inherited_marker(row):
+                    self.seed_length = row["seq"]
+                yield row, line
+            row = None
+            if self._validate:
+                self.validator.finish()
+        except Violation as violation:
+            raise self._refusal(row, violation) from None
+
+    def _guard(self, row: Row) -> None:
+        is_known(row, self.validator.event_types)
+
+    def _refusal(self, row: Row | None, violation: Violation) -> TurnlogError:
+        subject = f"the event at seq {row['seq']} ({quote(row['type'])})" if row else "the log"
+        if self.codec.version < CURRENT_VERSION:
+            subject = f"taken from v{self.codec.version} to v{CURRENT_VERSION}, {subject}"
+        if isinstance(violation, NotUnderstood):
+            return UnsupportedFormatError(f"{subject} cannot be read: {violation}")
+        return CorruptLogError(f"{subject} breaks a rule of format v{CURRENT_VERSION}: {violation}. {REPAIR_HINT}")
+
+
+def child_evidence(header: Header, blocks: Iterable[bytes], event_types: Collection[str] = ()) -> Child:
+    """What a subagent's log says about it. Raises if the log cannot be read as far as v3, or as v4 if stored so."""
+    rows: Iterable[Row]
+    if header.version == CURRENT_VERSION:
+        rows = map(itemgetter(0), Restoration(header, event_types=event_types).rows(blocks))
+    else:
+        stored = map(itemgetter(0), EVIDENCE_CHAIN.codec(header).rows(blocks))
+        rows = EVIDENCE_CHAIN.migrate(header, stored, Circumstances(header.version, event_types=event_types))
+    own_descriptors: list[Any] = []
+    for row in rows:
+        if is_inherited_marker(row):
+            own_descriptors.clear()
+        elif row["type"] == "subagent/descriptor":
+            own_descriptors.append(row["data"])
+    return Child(header.id, header.created_at, *_description(own_descriptors))
+
+
+def _description(descriptors: list[Any]) -> tuple[str | None, str | None]:
+    data = descriptors[0] if len(descriptors) == 1 else None
+    version = member(data, "version")
+    if type(version) is not int or version not in (1, 2, 3) or type(member(data, "provider")) is not str:
+        return None, None
+    mode, label = "continuable" if version == 1 else member(data, "mode"), member(data, "label")
+    is_complete = type(label) is str or (mode == "one-shot" and "label" not in descriptors[0])
+    return (mode, label) if mode in ("continuable", "one-shot") and is_complete else (None, None)

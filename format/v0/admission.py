@@ -1,0 +1,33 @@
+"""Admitting an event of v0 to v2 by its version's payload table."""
+
+from collections.abc import Mapping
+from typing import ClassVar
+
+from turnlog.format.delivery import DELIVERY, Deliveries
+from turnlog.format.header import Header
+from turnlog.format.rows import Row
+from turnlog.format.shapes import Shape, check_data, member, require
+from turnlog.format.step import Circumstances, Step
+
+
+class AdmittingStep(Step):
+    payloads: ClassVar[Mapping[str, Shape]]
+
+    def __init__(self, header: Header, circumstances: Circumstances) -> None:
+        super().__init__(header, circumstances)
+        self._deliveries = Deliveries(header)
+
+    def _admit(self, row: Row) -> Row:
+        """The row if its payload fits, or a `ForeignRow` if its type is unknown and may be carried along."""
+        kind, data = row["type"], row["data"]
+        if kind not in self.payloads:
+            return self._foreign(row)
+        if kind == "subagent/descriptor" and type(version := member(data, "version")) is int and version == 2:
+            # Released harnesses wrote version 2 with the members of version 3, and then stopped reading it.
+            data["version"] = 3
+            self.scope.departures.add("a version 2 subagent descriptor")
+        check_data(self.payloads[kind], data, self.scope)
+        if kind == DELIVERY:
+            version = self._deliveries.check(row, self.scope)
+            require(self.source < 2 or version != self.target, "the delivery marker is of a version not yet reached")
+        return row

@@ -1,0 +1,74 @@
+"""One attempt at an answer: its chunks, gathered into the `stream` that its message will carry."""
+
+from typing import Any
+
+from turnlog.format.limits import MAX_SAFE_INTEGER
+from turnlog.format.rows import Row, Run
+from turnlog.format.shapes import ANY, COUNT, STRING, Scope, check_data, having, tagged
+
+_TEXT_DELTA = having({"index": COUNT, "text": STRING})
+_CHUNK_EVENT = having(
+    {
+        "chunk": tagged(
+            "type",
+            dict.fromkeys(("block-start", "block-end", "usage", "finish"), ANY)
+            | {"text-delta": _TEXT_DELTA, "reasoning-delta": _TEXT_DELTA}
+            | {"tool-call-delta": having({"index": COUNT, "id": STRING, "argumentsDelta": STRING, "name?": STRING})},
+        )
+    }
+)
+_TEXT_RUNS = {"text-delta": "text-chunks", "reasoning-delta": "reasoning-chunks"}
+_RUN_IDENTITY = ("type", "index", "id", "name")
+
+
+def chunk_as_run(row: Row, scope: Scope) -> Run:
+    """An `assistant/chunk` event in the form that packed rows have."""
+    data, time = row["data"], row["time"]
+    check_data(_CHUNK_EVENT, data, scope)
+    chunk = data["chunk"]
+    kind = chunk["type"]
+    if kind in _TEXT_RUNS:
+        record = {"type": _TEXT_RUNS[kind], "time0": time, "index": chunk["index"], "dt": [], "texts": [chunk["text"]]}
+    elif kind == "tool-call-delta" and chunk["id"] and chunk.get("name") != "":
+        record = {"type": "tool-call-chunks", "time0": time, "index": chunk["index"], "dt": []}
+        record |= {key: chunk[key] for key in ("id", "name") if key in chunk} | {"args": [chunk["argumentsDelta"]]}
+    else:
+        record = {"type": "chunk", "time": time, "chunk": chunk}
+    return Run(row["seq"], 1, data.get("turn"), data.get("step"), time, record)
+
+
+class Attempt:
+    def __init__(self, turn: Any, step: Any) -> None:
+        self.turn, self.step = turn, step
+        self.stream: list[dict[str, Any]] = []
+        self.spans: list[list[int]] = []  # The old seqs of its chunks, as inclusive pairs.
+        self.last_time = 0
+        self.finished = False
+        self.held: list[Row] = []  # The other events met since its latest chunk.
+
+    def is_in(self, turn: Any, step: Any) -> bool:
+        return bool((self.turn, type(self.turn), self.step, type(self.step)) == (turn, type(turn), step, type(step)))
+
+    def add(self, run: Run) -> None:
+        record = run.record
+        if record["type"] == "chunk":
+            self.finished = record["chunk"]["type"] == "finish"
+            self.stream.append(record)
+        elif self._continues(record):
+            previous, tokens = self.stream[-1], "args" if "args" in record else "texts"
+            previous["dt"] += [record["time0"] - self.last_time, *record["dt"]]
+            previous[tokens] += record[tokens]
+        else:
+            self.stream.append(record)
+        self.last_time = run.last_time
+        last = run.seq + run.count - 1
+        if self.spans and self.spans[-1][1] + 1 == run.seq:
+            self.spans[-1][1] = last
+        else:
+            self.spans.append([run.seq, last])
+
+    def _continues(self, record: dict[str, Any]) -> bool:
+        if not self.stream or self.stream[-1]["type"] != record["type"]:
+            return False
+        same_block = list(map(self.stream[-1].get, _RUN_IDENTITY)) == list(map(record.get, _RUN_IDENTITY))
+        return same_block and abs(record["time0"] - self.last_time) <= MAX_SAFE_INTEGER

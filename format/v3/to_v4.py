@@ -1,0 +1,126 @@
+"""v3 to v4: payloads take their new names, turns left open are closed, and a parent comes to list its subagents."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from turnlog.format.delivery import DELIVERY, Deliveries
+from turnlog.format.header import Header
+from turnlog.format.jsontext import quote
+from turnlog.format.rows import (
+    PAYLOAD_REFERENCES,
+    ForeignRow,
+    References,
+    Row,
+    is_inherited_marker,
+    translate_references,
+)
+from turnlog.format.shapes import Violation, member, require
+from turnlog.format.step import (
+    Child,
+    Circumstances,
+    Insertions,
+    Step,
+    interrupted_turn_end,
+    queues_next_turn,
+    unknown_type,
+)
+from turnlog.format.v3.codec import VOCABULARY
+from turnlog.format.v3.renames import edit_payload
+from turnlog.format.v4.catalog import CATALOG, Catalog
+
+REFERENCES: References = PAYLOAD_REFERENCES | {"image/offload": (("targets", "*", "seq"),)}
+
+
+class V3ToV4(Step):
+    name = "v3-to-v4"
+    source = 3
+    target = 4
+
+    def __init__(self, header: Header, circumstances: Circumstances) -> None:
+        super().__init__(header, circumstances)
+        if circumstances.children is None:
+            raise Violation("it needs evidence about the session's subagents, even if there are none")
+        self._children = circumstances.children
+        self._insertions = Insertions(self.scope)
+        self._deliveries = Deliveries(header)
+        self._catalog = Catalog()
+        self._old_cut = 0
+        self._next_seq = 0
+        self._last_time = header.created_at
+        self._open_turn: Any = None
+        self._in_step = False
+        self._after_new_input = False
+
+    def convert(self, row: Row) -> Sequence[Row]:
+        rows = [row]
+        if type(row) is ForeignRow or row["type"] not in VOCABULARY:
+            self._after_new_input = False
+            if row.get("ignorable"):
+                row["type"] = f"plugin:{row['type']}"
+            elif row["type"] not in self.circumstances.event_types:
+                raise Violation(unknown_type(row["type"]))
+        else:
+            if type(row["data"]) is dict:
+                edit_payload(row, self.scope)
+            rows[:0] = self._follow(row)
+            self._after_new_input = queues_next_turn(row)
+            self._translate(row)
+        row["seq"] += len(self._insertions)
+        self._next_seq, self._last_time = row["seq"] + 1, row["time"]
+        return rows
+
+    def finish(self) -> Sequence[Row]:
+        self._deliveries.finish(self._old_cut)
+        self._catalog.finish()
+        unlisted = []
+        # JavaScript compares strings by UTF-16 code units.
+        for child in sorted(self._children, key=lambda it: (it.created_at, it.id.encode("utf-16-be", "surrogatepass"))):
+            if child.id in self._catalog.entries:
+                _check_agreement(self._catalog.entries[child.id], child)
+            else:
+                unlisted.append(_catalog_entry(child))
+        return [
+            {"type": CATALOG, "seq": seq, "time": self._last_time, "data": entry}
+            for seq, entry in enumerate(unlisted, self._next_seq)
+        ]
+
+    def _follow(self, row: Row) -> list[Row]:
+        """Keep track of the log. Returns the `turn/end` that is due before this row, if one is."""
+        kind = row["type"]
+        if kind == "turn/start":
+            left_open, self._open_turn = self._open_turn, member(row["data"], "turn")
+            is_next = type(left_open) is int and self._open_turn == left_open + 1
+            if is_next and not self._in_step and self._after_new_input:
+                return [interrupted_turn_end(left_open, self._insertions.insert_before(row["seq"]), row["time"])]
+        elif kind == "turn/end":
+            self._open_turn = None
+        elif kind in ("step/start", "step/end"):
+            self._in_step = kind == "step/start"
+        elif kind == CATALOG:
+            self._catalog.add(row)
+        elif kind == DELIVERY:
+            version = self._deliveries.check(row, self.scope)
+            require(version != self.target, "the delivery marker is of a version not yet reached")
+        elif is_inherited_marker(row):
+            self._old_cut, self.cut = row["seq"], row["seq"] + len(self._insertions)
+            self._catalog = Catalog()
+        return []
+
+    def _translate(self, row: Row) -> None:
+        if self._insertions:
+            translate_references(row, self._insertions.new_seq, REFERENCES)
+            if type(operation := row.get("surfaceOp")) is dict:
+                operation |= {end: self._insertions.new_seq(operation[end]) for end in ("startSeq", "endSeq")}
+
+
+def _catalog_entry(child: Child) -> dict[str, Any]:
+    entry = {"version": 0 if child.mode else 1, "childId": child.id, "childCreatedAt": child.created_at}
+    return entry | {"mode": child.mode or "unknown"} | ({} if child.label is None else {"label": child.label})
+
+
+def _check_agreement(entry: dict[str, Any], child: Child) -> None:
+    # We can read children that the harness could not, so what it listed as unknown is no contradiction.
+    both_known = child.mode is not None and entry["mode"] != "unknown"
+    described_otherwise = both_known and (entry["mode"], entry.get("label")) != (child.mode, child.label)
+    if entry["childCreatedAt"] != child.created_at or described_otherwise:
+        raise Violation(f"its catalog entry for the subagent {quote(child.id)} contradicts that session")

@@ -1,0 +1,89 @@
+"""The surface: which messages the model sees, and in what order."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from turnlog.format import jsontext
+from turnlog.format.rows import Row, expand
+from turnlog.format.shapes import Violation, objects_in, require
+
+_EDGE = -1
+
+
+class Surface:
+    """The seqs of the visible messages, as a linked list: a replacement costs what it removes, however long the log."""
+
+    def __init__(self) -> None:
+        self._after = {_EDGE: _EDGE}
+        self._before = {_EDGE: _EDGE}
+        self.head: int | None = None  # The system message that stays first.
+        self.offloaded: dict[int, set[int]] = {}  # By seq, the indexes of the images that `image/offload` marked.
+        self._images: dict[int, list[bool]] = {}  # By seq, whether each image is offloaded.
+        self._results: dict[int, bytes] = {}  # By seq, what a replacement of the tool result must keep.
+
+    def __iter__(self) -> Iterator[int]:
+        seq = self._after[_EDGE]
+        while seq != _EDGE:
+            yield seq
+            seq = self._after[seq]
+
+    def __len__(self) -> int:
+        return len(self._after) - 1
+
+    def place(self, row: Row) -> None:
+        kind, seq = row["type"], row["seq"]
+        if kind == "system/message" and self.head is None:
+            require(not self, "a system message comes after a conversation that began without one")
+            self.head = seq
+        before, after = (self._before[_EDGE], _EDGE) if row["surfaceOp"] == "append" else self._make_room(row)
+        self._after[before] = self._before[after] = seq
+        self._before[seq], self._after[seq] = before, after
+        if kind == "tool/result":
+            self._results[seq] = _without_content(row)
+            self._note_images(seq, row["data"]["message"]["content"])
+        elif kind == "user/message":
+            self._note_images(seq, row["data"]["content"])
+
+    def span(self, start: int, end: int) -> list[int]:
+        require(start in self._after and end in self._after, "it names a message that is no longer visible")
+        seqs = [start]
+        while seqs[-1] != end:
+            seqs.append(self._after[seqs[-1]])
+            require(seqs[-1] != _EDGE, "its range of messages ends before it starts")
+        return seqs
+
+    def offload(self, row: Row) -> None:
+        for target in row["data"]["targets"]:
+            seq, images = target["seq"], self._images.get(target["seq"], [])
+            for index in target["imageIndexes"]:
+                if index >= len(images) or images[index]:
+                    raise Violation(f"no visible message at seq {seq} has an image {index} left to offload")
+                images[index] = True
+            self.offloaded.setdefault(seq, set()).update(target["imageIndexes"])
+
+    def _make_room(self, row: Row) -> tuple[int, int]:
+        """Take out what the row replaces, and return the neighbours of the gap."""
+        removed = self.span(row["surfaceOp"]["startSeq"], row["surfaceOp"]["endSeq"])
+        require(set(expand(row.get("sourceEventSeqs", []))).issuperset(removed), "it does not cite all it replaces")
+        if removed[0] == self.head:
+            is_new_head = row["type"] == "system/message" and len(removed) == 1
+            require(is_new_head, "only a system message that replaces nothing else may replace the first one")
+            self.head = row["seq"]
+        if row["type"] == "tool/result":
+            require(len(removed) == 1 and removed[0] in self._results, "a tool result may only replace one other")
+            old, new = jsontext.loads(self._results[removed[0]]), jsontext.loads(_without_content(row))
+            require(jsontext.equal(old, new), "it changes more of a tool result than its content")
+        neighbours = self._before[removed[0]], self._after[removed[-1]]
+        for seq in removed:
+            for table in (self._after, self._before, self._images, self._results, self.offloaded):
+                table.pop(seq, None)
+        return neighbours
+
+    def _note_images(self, seq: int, content: list[Any]) -> None:
+        images = [block.get("offloaded") is True for block in objects_in(content) if block.get("type") == "image"]
+        if images and None not in content:
+            self._images[seq] = images
+
+
+def _without_content(row: Row) -> bytes:
+    return jsontext.dumps({**row["data"], "message": {**row["data"]["message"], "content": None}})

@@ -1,0 +1,114 @@
+"""From what a user names as a store (a URL, a path, a table, `@name` or nothing) to its settings."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any, TypeVar
+from urllib.parse import quote
+
+import msgspec
+
+from turnlog.backends.registry import to_url, without_password
+from turnlog.format.errors import ConfigError
+
+Location = str | os.PathLike[str] | Mapping[str, Any] | None
+
+STORE_VARIABLE = "TURNLOG_STORE"
+
+_T = TypeVar("_T")
+_VARIABLE = re.compile(r"\$\{(\w+)\}")
+_URL_CREDENTIALS = re.compile(r"(?<=://)[^/@]*(?=@)")
+
+
+class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """All that it takes to open a store, in this process or another."""
+
+    url: str
+    options: dict[str, Any] = {}
+    event_types: frozenset[str] = frozenset()
+
+    def __repr__(self) -> str:
+        return f"Settings({without_password(self.url)!r})"
+
+
+class _ConfigFile(msgspec.Struct, forbid_unknown_fields=True):
+    default: str | None = None
+    stores: dict[str, Any] = {}
+
+
+def resolve(location: Location) -> Settings:
+    if location is None:
+        location = os.environ.get(STORE_VARIABLE) or None
+    if location is None or (isinstance(location, str) and location.startswith("@")):
+        return _named(location and location[1:])
+    if isinstance(location, Mapping):
+        return _from_table(location, "the store's settings", os.curdir)
+    if isinstance(location, str | os.PathLike):
+        return Settings(to_url(os.fsdecode(location)))
+    raise ConfigError(f"a store is named by a URL, a path or a mapping, not by a {type(location).__name__}")
+
+
+def _named(name: str | None) -> Settings:
+    path, table = _find_config()
+    config = _converted(table, _ConfigFile, path)
+    # Every store is checked, so that a typo shows at once and not when its store is first needed.
+    tables = {key: {"url": value} if isinstance(value, str) else value for key, value in config.stores.items()}
+    for key, value in tables.items():
+        _converted(value, Settings, f"{path}, store {key!r}")
+    if name is None:
+        name = config.default or (next(iter(tables)) if len(tables) == 1 else None)
+    if name is None:
+        raise ConfigError(f'{path} names no default store. Add default = "NAME", or set {STORE_VARIABLE}')
+    if name not in tables:
+        raise ConfigError(f"{path} has no store {name!r}. It has: {', '.join(map(repr, tables)) or 'none'}")
+    return _from_table(tables[name], f"{path}, store {name!r}", os.path.dirname(path))
+
+
+def _find_config() -> tuple[str, Any]:
+    """The nearest `turnlog.toml`, or `pyproject.toml` with `[tool.turnlog]`, from the working directory up."""
+    import tomllib
+    from pathlib import Path
+
+    for folder in (Path.cwd(), *Path.cwd().parents):
+        for path in (folder / "turnlog.toml", folder / "pyproject.toml"):
+            if not path.is_file():
+                continue
+            try:
+                table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+            except (OSError, ValueError, RecursionError) as error:
+                raise ConfigError(f"{path} cannot be read as TOML in UTF-8: {error}") from None
+            if path.name == "turnlog.toml":
+                return str(path), table
+            if isinstance(tools := table.get("tool"), dict) and "turnlog" in tools:
+                return str(path), tools["turnlog"]
+    raise ConfigError(
+        f"no store is configured: there is no turnlog.toml, or pyproject.toml with [tool.turnlog], in {Path.cwd()} "
+        f"or above. Give a path or a URL, or set {STORE_VARIABLE}"
+    )
+
+
+def _from_table(table: Mapping[str, Any], origin: str, base: str) -> Settings:
+    settings = _converted(dict(table), Settings, origin)
+    # A password may hold @, / or %, which in that part of a URL must be escaped.
+    url = _URL_CREDENTIALS.sub(lambda part: _expanded(part[0], origin, escape=True), settings.url, count=1)
+    return Settings(to_url(_expanded(url, origin), base), _expanded(settings.options, origin), settings.event_types)
+
+
+def _converted(table: Any, kind: type[_T], origin: str) -> _T:
+    try:
+        return msgspec.convert(table, kind)
+    except ValueError as error:
+        raise ConfigError(f"{origin}: {str(error).replace('`$.', '`')}") from None
+
+
+def _expanded(value: Any, origin: str, *, escape: bool = False) -> Any:
+    """Puts environment variables in the place of each `${NAME}`."""
+
+    def variable(match: re.Match[str]) -> str:
+        if match[1] not in os.environ:
+            raise ConfigError(f"{origin} needs the environment variable {match[1]}, which is not set")
+        return quote(os.fsencode(os.environ[match[1]]), safe="") if escape else os.environ[match[1]]
+
+    if isinstance(value, dict):
+        return {key: _expanded(each, origin) for key, each in value.items()}
+    return _VARIABLE.sub(variable, value) if isinstance(value, str) else value

@@ -1,0 +1,93 @@
+"""Telling logs apart by their rows, whichever backend holds them and however it compresses."""
+
+import hashlib
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator
+
+import msgspec
+
+from turnlog.backends import Backend, LogReader
+from turnlog.format.codec import is_debris
+from turnlog.format.errors import about
+from turnlog.format.limits import MAX_ROW_BYTES
+
+
+class Fingerprint(msgspec.Struct, frozen=True):
+    """Of a header line and the whole rows after it, uncompressed."""
+
+    size: int
+    sha256: str
+
+
+class Digest:
+    def __init__(self, header_line: bytes, checkpoints: Collection[int] = ()) -> None:
+        self._hash = hashlib.sha256()
+        self._size = 0
+        self._checkpoints = sorted(checkpoints, reverse=True)
+        self.beginnings: set[Fingerprint] = set()  # What the log was at each checkpoint, a size, that it has reached.
+        self._add(header_line)
+
+    @property
+    def fingerprint(self) -> Fingerprint:
+        return Fingerprint(self._size, self._hash.hexdigest())
+
+    def over(self, blocks: Iterable[bytes]) -> Iterator[bytes]:
+        for block in blocks:
+            self._add(block)
+            yield block
+
+    def _add(self, data: bytes) -> None:
+        while self._checkpoints and self._checkpoints[-1] <= self._size + len(data):
+            size, partial = self._checkpoints.pop(), self._hash.copy()
+            partial.update(data[: size - self._size])
+            self.beginnings.add(Fingerprint(size, partial.hexdigest()))
+        self._hash.update(data)
+        self._size += len(data)
+
+
+class WholeRows:
+    """A log's rows, undecoded and digested on the way. Lines at the end that are no rows go to `tail` instead."""
+
+    def __init__(self, reader: LogReader, checkpoints: Collection[int] = ()) -> None:
+        self.reader = reader
+        self.digest = Digest(reader.header_line, checkpoints)
+        self.tail = b""
+
+    def __iter__(self) -> Iterator[bytes]:
+        return self.digest.over(self._without_debris())
+
+    def fingerprint(self) -> Fingerprint:
+        """Reads to the end, for a caller that has no use for the rows."""
+        deque(self, maxlen=0)
+        return self.digest.fingerprint
+
+    def _without_debris(self) -> Iterator[bytes]:
+        debris = bytearray()
+        for block in self.reader.blocks():
+            rows_end, debris_start = _find_end(block)
+            if debris and (rows_end or len(debris) > MAX_ROW_BYTES):
+                yield bytes(debris)  # It is in mid-log after all, or more than any crash leaves.
+                debris.clear()
+            split = 0 if debris else debris_start
+            if split:
+                yield block[:split]
+            debris += block[split:]
+        self.tail = bytes(debris) + self.reader.torn_tail
+
+
+def _find_end(block: bytes) -> tuple[int, int]:
+    """Where the last row ends (0 if there is none), and where the first line after it starts that is not blank."""
+    debris_start = end = len(block)
+    while end:
+        start = block.rfind(b"\n", 0, end - 1) + 1
+        if (line := block[start:end]).strip(b" \t\r\n"):
+            if not is_debris(line):
+                break
+            debris_start = start
+        end = start
+    return end, debris_start
+
+
+def fingerprint_of(backend: Backend, session_id: str, backup: str | None = None) -> Fingerprint:
+    with backend.read(session_id, backup=backup) as reader, about(session_id, reader.log.location):
+        return WholeRows(reader).fingerprint()

@@ -1,0 +1,36 @@
+"""A new session that inherits the beginning of another."""
+
+from collections.abc import Sequence
+
+from turnlog.backends import Header
+from turnlog.format import jsontext
+from turnlog.format.errors import InvalidEventError, about
+from turnlog.format.event import Event
+from turnlog.format.v4.closers import fork_rows
+from turnlog.format.v4.codec import encode
+from turnlog.format.v4.validator import Validator
+from turnlog.reading import Logs
+from turnlog.session import Session
+from turnlog.staging import create_session
+
+
+def fork(logs: Logs, source: Session, at: int | None, header: Header) -> None:
+    events = source.events
+    if at is None:
+        at = _default_boundary(events)
+    elif type(at) is not int or not 0 <= at < len(events):
+        seqs = f"its seqs are 0 to {len(events) - 1}" if events else "it has no events"
+        raise InvalidEventError(
+            f"it cannot be forked at {at!r}: {seqs}", session_id=source.id, location=source.location
+        )
+    lines = [event.line for event in events[: at + 1]]
+    inherited = Validator(header, logs.event_types)
+    for line in lines:
+        inherited.check(jsontext.loads(line))
+    lines += map(encode, fork_rows(inherited))
+    with about(header.id, logs.backend.location), logs.backend.claim(header.id, creating=header) as claim:
+        create_session(claim, header, lines, logs.event_types)
+
+
+def _default_boundary(events: Sequence[Event]) -> int:
+    return next((event.seq for event in reversed(events) if event.type == "turn/end"), len(events) - 1)

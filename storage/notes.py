@@ -1,0 +1,82 @@
+"""What the coordinator remembers beside a session's logs. Without it the session still opens, whole."""
+
+from collections.abc import Mapping
+from typing import Self
+
+import msgspec
+
+from turnlog.backends import Entry, StoredLog
+from turnlog.fingerprints import Fingerprint
+
+
+class Kept(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A backup as it was when last recorded."""
+
+    version: int | None
+    fingerprint: Fingerprint
+    # Logs of one lineage came from each other by replacing alone, with nothing appended in between.
+    lineage: str | None = None
+    changed: bool = False  # An old harness went on writing to it, so it holds events that the live log lacks.
+
+
+class Placed(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The live log as it was when it replaced another."""
+
+    fingerprint: Fingerprint
+    lineage: str
+    upgraded_from: Fingerprint | None = None  # Set if it is nothing but that log's upgrade.
+
+
+class LastCopy(msgspec.Struct, frozen=True, omit_defaults=True):
+    """While both states still hold, copying again would come to the same."""
+
+    source_state: str
+    target_state: str
+    status: str
+    reason: str | None = None
+
+
+class Notes(msgspec.Struct, frozen=True, omit_defaults=True):
+    backups: tuple[Kept, ...] = ()  # Oldest first.
+    live: Placed | None = None
+    copy: LastCopy | None = None
+
+    @classmethod
+    def of(cls, entry: Entry) -> Self:
+        try:
+            return msgspec.json.decode(entry.notes or b"{}", type=cls)
+        except (ValueError, RecursionError):
+            return cls()
+
+    def encode(self) -> bytes:
+        return b"" if self == Notes() else msgspec.json.encode(self)
+
+    def match(self, entry: Entry, fingerprints: Mapping[StoredLog, Fingerprint]) -> dict[StoredLog, Kept]:
+        """An up-to-date record for each of these backups, oldest first."""
+        unclaimed = dict(enumerate(self.backups))
+        places: dict[StoredLog, int] = {}
+        for log, fingerprint in fingerprints.items():
+            if same := [place for place, kept in unclaimed.items() if kept.fingerprint == fingerprint]:
+                places[log] = same[0]
+                del unclaimed[same[0]]
+        records = {log: self.backups[place] for log, place in places.items()}
+        for log, fingerprint in fingerprints.items():
+            if log in records:
+                continue
+            # Only a log older than the live one is within an old harness's reach.
+            is_reachable = (log.version or 0) < (entry.live.version or 0)
+            if is_reachable and (stale := [place for place, kept in unclaimed.items() if kept.version == log.version]):
+                places[log] = stale[-1]
+                records[log] = Kept(log.version, fingerprint, unclaimed.pop(stale[-1]).lineage, changed=True)
+            else:
+                records[log] = Kept(log.version, fingerprint, changed=log.modified > entry.live.modified)
+        return {log: records[log] for log in sorted(fingerprints, key=lambda log: places.get(log, -1))}
+
+    def displacing(self, version: int | None, fingerprint: Fingerprint) -> Kept:
+        """The record for the live log, now that it becomes a backup."""
+        untouched = self.live if self.live and self.live.fingerprint == fingerprint else None
+        return Kept(version, fingerprint, untouched.lineage if untouched else fingerprint.sha256[:16])
+
+    def replaced(self, displaced: Kept, successor: Fingerprint, *, is_upgrade: bool) -> "Notes":
+        placed = Placed(successor, str(displaced.lineage), displaced.fingerprint if is_upgrade else None)
+        return Notes((*self.backups, displaced), placed)

@@ -1,0 +1,90 @@
+"""What reading gives: a session, or what a listing knows of one."""
+
+from typing import Any, Literal, Self
+
+import msgspec
+
+from turnlog.backends import Entry
+from turnlog.format.chain import CHAIN
+from turnlog.format.errors import CorruptLogError
+from turnlog.format.event import Event
+from turnlog.format.header import Header, Status
+from turnlog.format.shapes import Violation
+from turnlog.format.v4.messages import surface_of, visible_messages
+from turnlog.format.v4.surface import Surface
+
+Recovery = Literal["recoverable", "strict"]
+Validation = Literal["current", "transformed"]
+
+
+class SessionInfo(msgspec.Struct, frozen=True, gc=False):
+    """A session as far as its header line tells. Being listed as readable says nothing of its rows."""
+
+    id: str
+    status: Status
+    reason: str | None  # Why it cannot be read.
+    stored_version: int | None
+    header: Header | None  # As of v4, whatever is stored.
+    location: str
+    size: int  # Bytes of the live log in storage.
+    modified: float  # Seconds since the epoch.
+
+    @classmethod
+    def of(cls, entry: Entry) -> Self:
+        found, live = entry.inspection, entry.live
+        status, reason = found.status, found.reason
+        if entry.misplaced and found.header:
+            status, reason = "malformed", entry.misplaced
+        header = found.header and CHAIN.header(found.header)
+        return cls(entry.id, status, reason, found.version, header, live.location, live.size, live.modified)
+
+
+class TornTail(msgspec.Struct, frozen=True):
+    """The unfinished end of a log, which reading left out. A writer saves it before cutting it off."""
+
+    size: int  # Bytes.
+
+
+class Session(msgspec.Struct, frozen=True):
+    """A whole log in the current format."""
+
+    header: Header
+    seed_length: int  # How many leading events are inherited from a parent.
+    events: tuple[Event, ...]
+    stored_version: int
+    location: str
+    torn_tail: TornTail | None = None
+    _surface: Surface | None = None
+
+    @property
+    def id(self) -> str:
+        return self.header.id
+
+    @property
+    def inherited_events(self) -> tuple[Event, ...]:
+        return self.events[: self.seed_length]
+
+    @property
+    def own_events(self) -> tuple[Event, ...]:
+        return self.events[self.seed_length :]
+
+    def messages(self) -> list[dict[str, Any]]:
+        """What the model sees, decoded afresh at each call."""
+        try:
+            surface = surface_of(self.events) if self._surface is None else self._surface
+        except Violation as violation:
+            reason = f"its messages break a rule of the format: {violation}"
+            raise CorruptLogError(reason, session_id=self.id, location=self.location) from None
+        return list(visible_messages(self.events, surface))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Session) and (self.header, self.events) == (other.header, other.events)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(self.header)
+
+    def __repr__(self) -> str:
+        return f"Session(id={self.id!r}, events={len(self.events)}, seed_length={self.seed_length})"
