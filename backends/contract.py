@@ -4,6 +4,7 @@ A log is a header line and rows, each ended by LF. A *block* is one or more whol
 row is longer. Bytes come back exactly as they went in. Threads share a `Backend`; a `Claim` has one at a time.
 """
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import Self
@@ -59,6 +60,12 @@ class Backend(ABC):
     @abstractmethod
     def exists(self) -> bool:
         """Whether the store has come into being."""
+
+    def create(self) -> None:
+        """Bring the store into being, if it has not yet."""
+        if not self.exists():
+            header = Header(id=os.urandom(8).hex(), created_at=0)
+            self.claim(header.id, creating=header).release()
 
     @abstractmethod
     def list(self) -> Sequence[Entry]:

@@ -1,1 +1,57 @@
-"""A store for the session logs of agent harnesses."""
+"""A store for the session logs of agent harnesses. Start with `turnlog.open`."""
+
+from turnlog.backups import Backup
+from turnlog.format.errors import (
+    BackendError,
+    ConfigError,
+    CorruptLogError,
+    InvalidEventError,
+    SessionExistsError,
+    SessionLockedError,
+    SessionNotFoundError,
+    TurnlogError,
+    UnsupportedFormatError,
+    WriteConflictError,
+)
+from turnlog.format.event import Event
+from turnlog.format.header import Header
+from turnlog.jobs.copying import copy, follow
+from turnlog.jobs.maintenance import delete, free_backups, move, upgrade
+from turnlog.jobs.report import Outcome, Report
+from turnlog.jobs.runner import Filter
+from turnlog.jobs.verifying import verify
+from turnlog.session import Session, SessionInfo, TornTail
+from turnlog.store import Store, open
+from turnlog.writer import Writer
+
+__all__ = [
+    "BackendError",
+    "Backup",
+    "ConfigError",
+    "CorruptLogError",
+    "Event",
+    "Filter",
+    "Header",
+    "InvalidEventError",
+    "Outcome",
+    "Report",
+    "Session",
+    "SessionExistsError",
+    "SessionInfo",
+    "SessionLockedError",
+    "SessionNotFoundError",
+    "Store",
+    "TornTail",
+    "TurnlogError",
+    "UnsupportedFormatError",
+    "WriteConflictError",
+    "Writer",
+    "copy",
+    "delete",
+    "follow",
+    "free_backups",
+    "move",
+    "open",
+    "upgrade",
+    "verify",
+]

@@ -28,10 +28,10 @@ class Placed(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class LastCopy(msgspec.Struct, frozen=True, omit_defaults=True):
-    """While both states still hold, copying again would come to the same."""
+    """While both sides are still as they were, copying again would come to the same."""
 
     source_state: str
-    target_state: str
+    target_revision: str
     status: str
     reason: str | None = None
 

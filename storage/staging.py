@@ -28,7 +28,7 @@ def stage_v4(claim: Claim, header: Header, lines: Iterable[bytes], event_types: 
     with claim.read_staged(log) as reader:
         restoration, rows = Restoration(reader.header, event_types=event_types), WholeRows(reader)
         restoration.check(rows)
-    _require_intact(rows, written.fingerprint)
+    require_intact(not rows.tail and rows.digest.fingerprint == written.fingerprint)
     return Staged(log, written.fingerprint, restoration.validator, fork_point(restoration))
 
 
@@ -36,8 +36,7 @@ def stage_verbatim(claim: Claim, source: WholeRows) -> StoredLog:
     log = claim.stage(source.reader.header_line, source)
     with claim.read_staged(log) as reader:
         rows = WholeRows(reader)
-        rows.fingerprint()
-    _require_intact(rows, source.digest.fingerprint)
+        require_intact(rows.fingerprint() == source.digest.fingerprint and not rows.tail)
     return log
 
 
@@ -52,11 +51,9 @@ def fork_point(restoration: Restoration) -> ForkPoint | None:
     return ForkPoint(header.parent_session, restoration.seed_length) if header.is_seeded else None
 
 
-def _require_intact(read_back: WholeRows, written: Fingerprint) -> None:
-    if read_back.tail or read_back.digest.fingerprint != written:
-        raise BackendError(
-            "the new log does not read back as it was written, so nothing was changed. Check the storage"
-        )
+def require_intact(reads_back_the_same: bool) -> None:
+    if not reads_back_the_same:
+        raise BackendError("what was just written does not read back the same. Check the storage")
 
 
 def _blocks(lines: Iterable[bytes]) -> Iterator[bytes]:

@@ -1,0 +1,43 @@
+"""Deciding what one session needs so that the target is up to date. No row that only the target has is ever lost."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from turnlog.format.errors import SessionNotFoundError
+from turnlog.jobs.comparing import Survey
+from turnlog.jobs.report import Outcome
+from turnlog.jobs.transfer import Options, Transfer
+from turnlog.reading import REFUSALS, Logs
+
+
+def mirror(source: Logs, target: Logs, session_id: str, child_ids: Sequence[str], *, options: Options) -> Outcome:
+    transfer = Transfer(source, target, session_id, child_ids, options)
+    there = None
+    with suppress(SessionNotFoundError):
+        there = target.backend.stat(session_id) if target.backend.exists() else None
+    if there is None:
+        return transfer.create()
+    try:
+        theirs = Survey(target.backend, there)
+    except REFUSALS as error:
+        return Outcome(session_id, "diverged", f"the target's copy cannot be read, and was left alone: {error.reason}")
+    ours = Survey(source.backend, transfer.entry, theirs.sizes)
+
+    held = {kept.fingerprint for kept in theirs.backups.values()}
+    has_backups = held.issuperset(kept.fingerprint for kept in ours.backups.values() if options.carries(kept))
+    can_be_extended = ours.begins_with(ours.entry.live, theirs.live) and not theirs.tails[there.live]
+    if can_be_extended and has_backups and not transfer.upgrades:
+        return transfer.extend(ours, theirs)
+
+    # An old log's v4 events are not stable as it grows, so an upgraded copy is compared by its original.
+    original = theirs.original if theirs.is_plain_upgrade else None
+    if ours.contains(theirs.live) or ours.contains(original):
+        if original and ours.begins_with(ours.entry.live, original):
+            transfer.keep_upgraded()
+        return transfer.replace(ours, theirs)
+
+    theirs = Survey(target.backend, there, ours.sizes)
+    unique = [kept.fingerprint for kept in ours.backups.values() if kept.changed]
+    if (theirs.contains(ours.live) or ours.live == theirs.original) and all(map(theirs.contains, unique)):
+        return transfer.leave_ahead(theirs)
+    return Outcome(session_id, "diverged", "each side has rows that the other lacks, so both were left alone")

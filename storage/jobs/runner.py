@@ -1,0 +1,119 @@
+"""Choosing a job's sessions, and running its task on each: here, or on any `concurrent.futures.Executor`."""
+
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from turnlog.backends import Entry
+from turnlog.config import Settings
+from turnlog.family import Family
+from turnlog.format.errors import ConfigError, TurnlogError
+from turnlog.jobs.report import Outcome, Report
+from turnlog.reading import REFUSALS, Logs
+from turnlog.store import Store
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+# Called with each outcome as it comes, and the number of sessions in the job.
+Progress = Callable[[Outcome, int], object]
+# Takes the `Logs` of each of the job's stores, a session's id, and the ids of its subagents. Must pickle.
+Task = Callable[..., Outcome]
+
+# Each batch opens the stores anew. This many keep that cheap, and the workers evenly loaded.
+_BATCHES = 64
+
+
+class Filter(msgspec.Struct, frozen=True, kw_only=True):
+    """Narrows a job to some sessions. Ages count from the last write."""
+
+    project: str | None = None  # The `cwd` of the header.
+    newer_than: timedelta | None = None
+    older_than: timedelta | None = None
+
+    def admits(self, entry: Entry) -> bool:
+        age, header = timedelta(seconds=time.time() - entry.live.modified), entry.inspection.header
+        cwd = header.cwd if header else None
+        return (
+            (self.project is None or (cwd is not None and cwd.rstrip("/\\") == self.project.rstrip("/\\")))
+            and (self.newer_than is None or age <= self.newer_than)
+            and (self.older_than is None or age >= self.older_than)
+        )
+
+
+class Job:
+    """The first store is listed once, which also settles who is whose subagent."""
+
+    def __init__(
+        self,
+        stores: Sequence[Store],
+        ids: Iterable[str] | None,
+        where: Filter | None,
+        progress: Progress | None,
+        *,
+        with_subagents: bool,
+    ) -> None:
+        self._stores, self._progress = stores, progress
+        listing = stores[0].backend.list()
+        self.entries = {entry.id: entry for entry in listing}
+        self.family = Family(listing)
+        named = sorted(self.entries) if ids is None else list(dict.fromkeys([ids] if isinstance(ids, str) else ids))
+        found = [each for each in named if each in self.entries and (not where or where.admits(self.entries[each]))]
+        self.ids = self.family.with_descendants(found) if with_subagents else found
+        missing = [each for each in named if each not in self.entries]
+        self._total = len(self.ids) + len(missing)
+        self._outcomes: list[Outcome] = []
+        for session_id in missing:
+            self.record(Outcome(session_id, "failed", f"{stores[0].location} has no such session"))
+
+    def record(self, outcome: Outcome) -> None:
+        self._outcomes.append(outcome)
+        if self._progress:
+            self._progress(outcome, self._total)
+
+    def run(self, task: Task, executor: "Executor | None", waves: Iterable[Sequence[str]] | None = None) -> Report:
+        """A wave starts when the one before it is done. By default all the job's sessions are one wave."""
+        for wave in [self.ids] if waves is None else waves:
+            work = [(session_id, self.family.children(session_id)) for session_id in wave]
+            for outcome in self._elsewhere(task, work, executor) if executor else _perform(task, self._stores, work):
+                self.record(outcome)
+        return self.report()
+
+    def report(self) -> Report:
+        return Report(self._outcomes)
+
+    def _elsewhere(self, task: Task, work: Sequence[Any], executor: "Executor") -> Iterator[Outcome]:
+        from concurrent.futures import as_completed
+
+        settings = [store.settings for store in self._stores]
+        # Dask would take a call that it has seen before for the same work, and give the old result.
+        nonce = os.urandom(8)
+        batches = filter(None, (work[start::_BATCHES] for start in range(_BATCHES)))
+        futures = [executor.submit(_perform_batch, task, settings, batch, nonce) for batch in batches]
+        try:
+            for future in as_completed(futures):
+                yield from future.result()
+        finally:
+            for future in futures:
+                future.cancel()
+
+
+def _perform_batch(task: Task, settings: Sequence[Settings], work: Sequence[Any], nonce: bytes) -> list[Outcome]:
+    with ExitStack() as stack:
+        return list(_perform(task, [stack.enter_context(Store(each)) for each in settings], work))
+
+
+def _perform(task: Task, stores: Sequence[Store], work: Sequence[Any]) -> Iterator[Outcome]:
+    logs: list[Logs] = [store.logs for store in stores]
+    for session_id, child_ids in work:
+        try:
+            yield task(*logs, session_id, child_ids)
+        except ConfigError:
+            raise  # It is about a store, and would be the same for every session.
+        except TurnlogError as error:
+            yield Outcome(session_id, "refused" if isinstance(error, REFUSALS) else "failed", error.reason)

@@ -1,0 +1,228 @@
+"""The ways of writing one session into a copy's target. Each is read back and compared before it counts."""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+
+import msgspec
+
+from turnlog.backends import Change, Claim, Entry, ForkPoint, StoredLog, tail_name
+from turnlog.fingerprints import Digest, Fingerprint, WholeRows
+from turnlog.format import jsontext
+from turnlog.format.errors import CorruptLogError, SessionLockedError, WriteConflictError, about
+from turnlog.format.header import CURRENT_VERSION
+from turnlog.jobs.comparing import Survey
+from turnlog.jobs.report import Outcome
+from turnlog.notes import Kept, LastCopy, Notes
+from turnlog.reading import REFUSALS, Logs
+from turnlog.staging import require_intact, stage_v4, stage_verbatim
+
+
+class Options(msgspec.Struct, frozen=True):
+    upgrade: bool
+    backups: bool
+    dry_run: bool = False
+
+    def carries(self, backup: Kept) -> bool:
+        return self.backups or backup.changed
+
+
+def source_state(entry: Entry, children: Sequence[Entry], options: Options) -> str:
+    """Changes whenever a copy of the session could come out differently."""
+    logs = [entry.live, *entry.backups]
+    if options.upgrade and entry.inspection.version != CURRENT_VERSION:
+        logs += (child.live for child in children)
+    flags = [kept.changed for kept in Notes.of(entry).backups] if entry.backups else []
+    fork = entry.fork and [entry.fork.parent_session, entry.fork.seed_length]
+    state = [sorted(log.revision for log in logs), sorted(entry.tails), flags, fork, options.upgrade, options.backups]
+    return hashlib.sha256(jsontext.dumps(state)).hexdigest()[:24]
+
+
+class _Contents(msgspec.Struct):
+    """The session as it is staged in the target."""
+
+    live: StoredLog
+    fingerprint: Fingerprint
+    backups: list[StoredLog]
+    notes: Notes
+    fork: ForkPoint | None
+    refusal: str | None = None  # Why it was not upgraded.
+
+
+class Transfer:
+    def __init__(self, source: Logs, target: Logs, session_id: str, child_ids: Sequence[str], options: Options) -> None:
+        self._source, self._target, self._id, self._options = source, target, session_id, options
+        self.entry = source.backend.stat(session_id)
+        self._header = self.entry.inspection.require()
+        if self._header.id != session_id:
+            raise CorruptLogError(str(self.entry.misplaced))
+        self._children = source.children(session_id, child_ids)
+        # Taken before any log is read, so that whatever is written meanwhile makes the next run look again.
+        self._state = source_state(self.entry, self._children, options)
+        self._tails = {source.backend.read_tail(session_id, name) for name in self.entry.tails}
+        self.upgrades = options.upgrade and self._header.version < CURRENT_VERSION
+
+    def keep_upgraded(self) -> None:
+        self.upgrades = self._header.version < CURRENT_VERSION
+
+    def create(self) -> Outcome:
+        if self._options.dry_run:
+            Survey(self._source.backend, self.entry)
+            return self._rehearse("copied")
+        with self._target.backend.claim(self._id, creating=self._header) as claim:
+            new = self._stage(claim, None)
+            outcome = self._outcome("copied", new.refusal)
+            change = self._change(None, new.live.revision, new.notes, new.fork, outcome)
+            claim.commit(msgspec.structs.replace(change, live=new.live, add=tuple(new.backups)))
+        return outcome
+
+    def replace(self, ours: Survey, theirs: Survey) -> Outcome:
+        """For a target that has no writes of its own."""
+        if self._options.dry_run:
+            return self._rehearse("unchanged" if theirs.original == ours.live else "updated")
+        carried = [log for log, kept in ours.backups.items() if self._options.carries(kept)]
+        if self._options.backups or not self.upgrades:
+            carried.append(ours.entry.live)
+        outgrown = [log for log in theirs.backups if any(ours.begins_with(each, theirs[log]) for each in carried)]
+        retained = tuple(kept for log, kept in theirs.backups.items() if log not in outgrown)
+        with self._target.backend.claim(self._id) as claim:
+            new = self._stage(claim, ours)
+            notes = Notes(retained + new.notes.backups, new.notes.live)
+            held = {kept.fingerprint for kept in theirs.backups.values()}
+            if new.fingerprint == theirs.live and held.issuperset(kept.fingerprint for kept in notes.backups):
+                return self._annotate(
+                    claim, theirs, theirs.live_revision, new.fork, self._outcome("unchanged", new.refusal)
+                )
+            self._tails.update(theirs.tails.values())
+            outcome = self._outcome("updated", new.refusal)
+            change = self._change(theirs.live_revision, new.live.revision, notes, new.fork, outcome)
+            logs = {"live": new.live, "add": tuple(new.backups), "drop": tuple(outgrown)}
+            claim.commit(msgspec.structs.replace(change, discard_displaced=True, **logs))
+        return outcome
+
+    def extend(self, ours: Survey, theirs: Survey) -> Outcome:
+        """For a target whose live log is the beginning of the source's, or all of it."""
+        outcome = Outcome(self._id, "unchanged" if ours.live == theirs.live else "updated")
+        if self._options.dry_run:
+            return outcome
+        self._tails.update(tail for log, tail in ours.tails.items() if log is not ours.entry.live)
+        self._keep_live_tail(ours.tails[ours.entry.live], ours.live_revision)
+        if ours.live == theirs.live:
+            return self._annotate_if_free(theirs, self.entry.fork, outcome)
+        with self._target.backend.claim(self._id) as claim:
+            revision = self._append(claim, self._rows_between(theirs.live, ours.live), theirs.live_revision)
+            return self._annotate(claim, theirs, revision, self.entry.fork, outcome)
+
+    def leave_ahead(self, theirs: Survey) -> Outcome:
+        return self._annotate_if_free(theirs, theirs.entry.fork, Outcome(self._id, "ahead"))
+
+    def _annotate_if_free(self, theirs: Survey, fork: ForkPoint | None, outcome: Outcome) -> Outcome:
+        """A target that has every row may well be in use. Without the record, the next run just looks again."""
+        if not self._options.dry_run:
+            with suppress(SessionLockedError, WriteConflictError), self._target.backend.claim(self._id) as claim:
+                self._annotate(claim, theirs, theirs.live_revision, fork, outcome)
+        return outcome
+
+    def _stage(self, claim: Claim, compared: Survey | None) -> _Contents:
+        live, fingerprint = self._stage_log(claim, self.entry.live, compared)
+        staged = {log: self._stage_log(claim, log, compared) for log in self.entry.backups}
+        stored = Notes.of(self.entry)
+        records = stored.match(self.entry, {log: each for log, (_, each) in staged.items()})
+        carried = {staged[log][0]: kept for log, kept in records.items() if self._options.carries(kept)}
+        verbatim = _Contents(
+            live, fingerprint, list(carried), Notes(tuple(carried.values()), stored.live), self.entry.fork
+        )
+        if not self.upgrades:
+            return verbatim
+        try:
+            return self._upgraded(claim, verbatim)
+        except REFUSALS as error:
+            return msgspec.structs.replace(verbatim, refusal=error.reason)
+
+    def _stage_log(self, claim: Claim, log: StoredLog, compared: Survey | None) -> tuple[StoredLog, Fingerprint]:
+        is_live = log is self.entry.live
+        with self._source.backend.read(self._id, backup=None if is_live else log.name) as reader:
+            rows = WholeRows(reader, [compared[log].size] if compared else [])
+            with about(self._id, reader.log.location):
+                staged = stage_verbatim(claim, rows)
+        _require_same_source(reader.header == self._header or not is_live)
+        _require_same_source(compared is None or compared[log] in rows.digest.beginnings)
+        if is_live:
+            self._keep_live_tail(rows.tail, reader.log.revision)
+        else:
+            self._tails.add(rows.tail)
+        return staged, rows.digest.fingerprint
+
+    def _upgraded(self, claim: Claim, verbatim: _Contents) -> _Contents:
+        # From the staged original, so that the two agree even if the source has grown since.
+        restoration = self._source.restoration(self._header, self._children)
+        with claim.read_staged(verbatim.live) as original:
+            lines = (event.line for event in restoration.events(original.blocks()))
+            staged = stage_v4(claim, restoration.header, lines, self._source.event_types)
+        displaced = verbatim.notes.displacing(self._header.version, verbatim.fingerprint)
+        notes = verbatim.notes.replaced(displaced, staged.fingerprint, is_upgrade=True)
+        if self._options.backups:
+            return _Contents(staged.log, staged.fingerprint, [*verbatim.backups, verbatim.live], notes, staged.fork)
+        notes = Notes(verbatim.notes.backups, notes.live)
+        return _Contents(staged.log, staged.fingerprint, verbatim.backups, notes, staged.fork)
+
+    def _rehearse(self, status: str) -> Outcome:
+        if self.upgrades:
+            try:
+                with self._source.open(self._id, [child.id for child in self._children]) as log:
+                    log.restoration.check(log.reader.blocks())
+            except REFUSALS as error:
+                return self._outcome(status, error.reason)
+        return Outcome(self._id, status)
+
+    def _rows_between(self, start: Fingerprint, end: Fingerprint) -> Iterator[bytes]:
+        with self._source.backend.read(self._id) as reader:
+            rows, offset = WholeRows(reader, [start.size]), len(reader.header_line)
+            for block in rows:
+                if fresh := block[max(start.size - offset, 0) : end.size - offset]:
+                    _require_same_source(start in rows.digest.beginnings)
+                    yield fresh
+                if (offset := offset + len(block)) >= end.size:
+                    return
+
+    def _append(self, claim: Claim, blocks: Iterable[bytes], start: str) -> str:
+        written, revision = Digest(b""), start
+        for block in written.over(blocks):
+            revision = claim.append(block, revision)
+        with self._target.backend.read(self._id, after=start) as reader:
+            read_back = Digest(b"")
+            for _ in read_back.over(reader.blocks()):
+                pass
+        require_intact(read_back.fingerprint == written.fingerprint)
+        return revision
+
+    def _keep_live_tail(self, tail: bytes, revision: str) -> None:
+        if tail and not self._source.has_moved_on(self._id, revision):
+            self._tails.add(tail)
+
+    def _annotate(
+        self, claim: Claim, theirs: Survey, revision: str, fork: ForkPoint | None, outcome: Outcome
+    ) -> Outcome:
+        self._tails = {tail for tail in self._tails if tail_name(tail) not in theirs.entry.tails}
+        notes = Notes(tuple(theirs.backups.values()), theirs.notes.live)
+        claim.commit(self._change(revision, revision, notes, fork, outcome))
+        return outcome
+
+    def _change(
+        self, expected: str | None, revision: str, notes: Notes, fork: ForkPoint | None, outcome: Outcome
+    ) -> Change:
+        again = "unchanged" if outcome.status in ("copied", "updated") else outcome.status
+        notes = msgspec.structs.replace(notes, copy=LastCopy(self._state, revision, again, outcome.reason))
+        return Change(
+            expected=expected, tails=tuple(sorted(filter(None, self._tails))), fork=fork, notes=notes.encode()
+        )
+
+    def _outcome(self, status: str, refusal: str | None) -> Outcome:
+        if refusal is None:
+            return Outcome(self._id, status)
+        return Outcome(self._id, "not-upgraded", f"carried over as it is, since {refusal}")
+
+
+def _require_same_source(is_same: bool) -> None:
+    if not is_same:
+        raise WriteConflictError("it was rewritten while it was being copied. Copy it again")

@@ -1,0 +1,83 @@
+"""Reading every session through, and saying what stands between it and the harness."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from turnlog.backends import Entry
+from turnlog.backups import Backups
+from turnlog.format.restore import Restoration
+from turnlog.format.v4.event_types import ADAPTERS
+from turnlog.format.v4.inbox import Inbox
+from turnlog.jobs.report import Outcome, Report
+from turnlog.jobs.runner import Filter, Job, Progress
+from turnlog.reading import REFUSALS, Logs
+from turnlog.staging import fork_point
+from turnlog.store import Store
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+
+class Verdict(Outcome, frozen=True):
+    repairable: bool = False  # Whether `repair` would bring a refused session back, or settle the notes of another.
+
+
+def verify(
+    store: Store,
+    ids: Iterable[str] | None = None,
+    *,
+    where: Filter | None = None,
+    executor: "Executor | None" = None,
+    progress: Progress | None = None,
+) -> Report:
+    """Read each session with every check on, changing nothing. Statuses: `ok`, `refused`."""
+    return Job([store], ids, where, progress, with_subagents=False).run(_verify, executor)
+
+
+def _verify(logs: Logs, session_id: str, child_ids: Sequence[str]) -> Verdict:
+    try:
+        entry = logs.entry(session_id)
+        with logs.open(session_id, child_ids) as log:
+            inbox, types = Inbox(), set()
+            for row, _ in log.restoration.rows(log.reader.blocks()):
+                inbox.follow(row)
+                if not row.get("ignorable"):
+                    types.add(row["type"])
+    except REFUSALS as error:
+        return Verdict(session_id, "refused", error.reason)
+
+    notes = []
+    if log.torn_tail and not logs.has_moved_on(session_id, log.reader.log.revision):
+        notes.append(f"it has a torn tail of {log.torn_tail.size} bytes, which resuming saves and cuts off")
+    if log.departures:
+        notes.append(f"the harness would refuse it for {', '.join(log.departures)}; `turnlog repair` rewrites it")
+    notes += _beyond_the_harness(log.restoration, types & {*ADAPTERS, *logs.event_types}, inbox)
+    notes += _metadata_mismatch(entry, log.restoration)
+    backups = Backups(logs.backend, entry).described()
+    for backup in backups:
+        if backup.concern:
+            notes.append(
+                backup.concern + ("; `turnlog repair` makes it a session of its own" if backup.changed else "")
+            )
+    return Verdict(session_id, "ok", None, tuple(notes), bool(log.departures) or any(each.changed for each in backups))
+
+
+def _beyond_the_harness(restoration: Restoration, own_types: set[str], inbox: Inbox) -> Iterator[str]:
+    cwd, surface = restoration.header.cwd, restoration.validator.surface
+    if own_types:
+        yield f"the harness would refuse it for event types that it does not know: {', '.join(sorted(own_types))}"
+    if cwd is not None and os.name != "nt" and not cwd.startswith("/"):
+        yield "the harness on this system would refuse it for its Windows cwd; `turnlog mv --cwd` gives it another"
+    if len(surface) and surface.head is None:
+        yield "its first message is no system message, so the harness would make it unreadable by continuing it"
+    if inbox.fault:
+        yield f"the harness would not resume it: {inbox.fault}"
+
+
+def _metadata_mismatch(entry: Entry, restoration: Restoration) -> Iterator[str]:
+    if entry.fork is not None and entry.fork != fork_point(restoration):
+        yield (
+            f"its fork metadata (parent {entry.fork.parent_session!r}, seed length {entry.fork.seed_length}) does not "
+            f"match the log (parent {restoration.header.parent_session!r}, seed length {restoration.seed_length})"
+        )
