@@ -7,6 +7,7 @@ Any other file is read again frame by frame, which tells a torn tail from damage
 
 import io
 import os
+import re
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -25,8 +26,14 @@ SLICE_BYTES = 512
 _CHECKSUM_BYTES = 4
 _READ_BYTES = 256 * 1024
 _SEAM_BYTES = 64
+# A magic number and a length. Searching is fast only for a pattern that starts with fixed bytes.
+_SKIPPABLE = re.compile(rb"\x2a\x4d\x18(?<=[\x50-\x5f]...)(....)", re.DOTALL)
 # UTF-8 cannot spell the magic number, so a torn frame holds it by rare chance only.
 _MOST_CHANCE_MAGICS = 16
+
+
+class _IrregularError(Exception):
+    """The file has to be read frame by frame."""
 
 
 class SeekableFile(Protocol):
@@ -86,7 +93,7 @@ def short_first_frame(start: bytes) -> bytes | None:
 def read_header_line(file: SeekableFile, size: int) -> tuple[bytes, bool]:
     """The header line however it is framed, and whether the first frame is whole and holds just that."""
     frames = _Frames(file, size)
-    if len(start := frames.at(0, 4)) == 4 and start != MAGIC and not _is_skippable(start):
+    if len(start := frames.at(0, 8)) == 8 and not start.startswith(MAGIC) and not _is_skippable(start):
         raise CorruptLogError("the file does not begin with a zstd frame (byte 0)")
     line, rest = take_header_line(Plaintext(file, size).frame_by_frame(frames))
     end = frames.whole_frame_end(0)
@@ -117,7 +124,7 @@ class Plaintext:
             for piece in _held_back(self._in_one_sweep()):
                 yield self._give(piece)
             return
-        except (zstandard.ZstdError, EOFError):
+        except (zstandard.ZstdError, _IrregularError):
             pass
         while True:
             frames = _Frames(self._file, self._size)
@@ -138,7 +145,7 @@ class Plaintext:
         # From here on, the text might be a torn block that was filled up with the sentinel's bytes.
         rest = piece + stream.read(BLOCK_BYTES) + stream.read(BLOCK_BYTES)
         if not (last[-1:] + rest[-len(_SENTINEL_TEXT) - 1 :]).endswith(b"\n" + _SENTINEL_TEXT):
-            raise EOFError
+            raise _IrregularError
         yield from _in_pieces(rest[: -len(_SENTINEL_TEXT)])
 
     def frame_by_frame(self, frames: "_Frames") -> Iterator[bytes]:
@@ -146,6 +153,8 @@ class Plaintext:
         length = 0
         self.quirks = []
         while (end := frames.whole_frame_end(offset)) is not None:
+            if not self.quirks and frames.at(offset, 4) != MAGIC:
+                self.quirks.append("a skippable zstd frame")
             ends_row = rows_end == offset
             for piece in _held_back(frames.decode(offset, end)):
                 ends_row = piece.endswith(b"\n")
@@ -192,18 +201,34 @@ def text_of_tail(torn_tail: bytes) -> Iterable[bytes]:
 
 
 class _ThenSentinel:
+    """A file's bytes and then the sentinel. Stops at a skippable frame, which the library would not report."""
+
     def __init__(self, file: SeekableFile, start: int, end: int) -> None:
         file.seek(start)
-        self._file, self._left = file, end - start
+        self._file, self._offset, self._end = file, start, end
+        self._behind = b""
         self.exhausted = False
 
     def read(self, size: int) -> bytes:
         if self.exhausted:
             return b""
-        data = self._file.read(min(size, self._left)) if self._left else b""
-        self._left -= len(data)
+        data = self._file.read(min(size, self._end - self._offset))
+        for text, offset in ((self._behind + data[:8], self._offset - len(self._behind)), (data, self._offset)):
+            for match in _SKIPPABLE.finditer(text):
+                self._stop_if_frame_at(offset + match.end() + int.from_bytes(match[1], "little"), resume=len(data))
+        self._offset += len(data)
+        self._behind = data[-8:]
         self.exhausted = not data
         return data or _SENTINEL
+
+    def _stop_if_frame_at(self, offset: int, resume: int) -> None:
+        """Compressed bytes look like the start of a skippable frame now and then, but not like its end as well."""
+        if offset <= self._end:
+            self._file.seek(offset)
+            start = self._file.read(8)
+            if offset == self._end or start.startswith(MAGIC) or _is_skippable(start):
+                raise _IrregularError
+            self._file.seek(self._offset + resume)
 
 
 class _Frames:
@@ -297,7 +322,7 @@ class _Frames:
 
 
 def _is_skippable(start: bytes) -> bool:
-    return start[1:4] == b"\x2a\x4d\x18" and start[0] >> 4 == 5
+    return _SKIPPABLE.match(start, 1) is not None
 
 
 def _in_pieces(text: bytes) -> list[bytes]:

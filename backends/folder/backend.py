@@ -2,31 +2,25 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 
 from msgspec.structs import replace
 
 from turnlog.backends.contract import Backend, Claim
 from turnlog.backends.folder import layout, system
-from turnlog.backends.folder.claim import TAKEN, FolderClaim, doubled
+from turnlog.backends.folder.claiming import claim_existing, claim_new
 from turnlog.backends.folder.contents import MOST_LOOKS, Contents, look_at, other_encoding, unreadable_folder
-from turnlog.backends.folder.locked import LockedFolder
 from turnlog.backends.folder.logfile import CHANGED, LogFile, Revision
-from turnlog.backends.folder.tree import Place, Tree, subfolders
+from turnlog.backends.folder.tree import SEARCHES, Place, Tree, doubled, subfolders
 from turnlog.backends.reader import LogReader
 from turnlog.backends.records import Entry, StoredLog
 from turnlog.format.errors import (
     BackendError,
-    SessionExistsError,
-    SessionLockedError,
     SessionNotFoundError,
     WriteConflictError,
     about,
 )
 from turnlog.format.header import Header
-
-# A search of the projects misses a session that moves, meanwhile, from one not yet searched to one that has been.
-_SEARCHES = 3
 
 
 class FolderBackend(Backend):
@@ -85,14 +79,14 @@ class FolderBackend(Backend):
 
     def claim(self, session_id: str, *, creating: Header | None = None) -> Claim:
         with self._errors(session_id, "create the session" if creating else "open the session for writing"):
-            return self._claim_new(session_id, creating) if creating else self._claim_existing(session_id)
+            return claim_new(self._tree, session_id, creating) if creating else claim_existing(self._tree, session_id)
 
     def close(self) -> None:
         """Nothing stays open between calls."""
 
     def _places(self, unreadable: dict[str, Entry]) -> Sequence[Place]:
         places: dict[Place, None] = {}
-        for _ in range(_SEARCHES):
+        for _ in range(SEARCHES):
             for project in self._tree.projects():
                 path = os.path.join(self.location, project)
                 try:
@@ -120,9 +114,9 @@ class FolderBackend(Backend):
                 return replace(entries[0], misplaced=doubled(os.path.dirname(e.live.location) for e in entries))
             if entries:
                 return entries[0]
-            if (misses := misses + 1) == _SEARCHES:
+            if (misses := misses + 1) == SEARCHES:
                 break
-        raise self._not_found()
+        raise self._tree.not_found()
 
     def _open(self, session_id: str, backup: str | None) -> tuple[StoredLog, LogFile]:
         """Opens the very file that the lookup found, though a commit may be renaming files."""
@@ -143,66 +137,6 @@ class FolderBackend(Backend):
                 return log, file
             file.close()
         raise BackendError(f"cannot read the log: {failure}")
-
-    def _claim_existing(self, session_id: str) -> Claim:
-        for _ in range(_SEARCHES):
-            with ExitStack() as locks, suppress(FileNotFoundError):
-                folders = []
-                for place in self._tree.holders(session_id):
-                    folders.append(folder := LockedFolder(self._tree, place))
-                    locks.callback(folder.release)
-                # It may have been deleted before we had the lock, or be finishing a move to another id.
-                if folders and all(f.recover().live and layout.unescape_id(f.place[1]) == session_id for f in folders):
-                    for folder in folders:
-                        folder.release_ids()
-                    locks.pop_all()
-                    return FolderClaim(self._tree, session_id, folders)
-        with suppress(SessionLockedError, OSError):
-            if any(map(self._has_leftovers, self._tree.folders_for(session_id))):
-                lock = self._tree.lock_id(session_id)
-                try:
-                    self._sweep_leftovers(session_id)
-                finally:
-                    system.remove_and_release(lock)
-        raise self._not_found()
-
-    def _claim_new(self, session_id: str, header: Header) -> Claim:
-        self._tree.encoding_to_write()
-        system.make_root(self.location)
-        if self._tree.holders(session_id):
-            raise SessionExistsError(TAKEN)
-        with ExitStack() as locks:
-            id_lock = self._tree.lock_id(session_id)
-            locks.callback(system.remove_and_release, id_lock)
-            if self._tree.holders(session_id):
-                raise SessionExistsError(TAKEN)
-            self._sweep_leftovers(session_id)
-            place = layout.project_key(header.cwd), layout.escape_id(session_id)
-            system.make_folder(os.path.join(self.location, place[0]))
-            system.make_folder(self._tree.path(place))
-            folder = LockedFolder(self._tree, place)
-            locks.callback(folder.release)
-            if folder.recover().live:
-                raise SessionExistsError(TAKEN)
-            folder.hold_id(session_id, id_lock)
-            locks.pop_all()
-        return FolderClaim(self._tree, session_id, [folder], is_new=True)
-
-    def _has_leftovers(self, place: Place) -> bool:
-        return any(map(layout.is_temporary, os.listdir(self._tree.path(place))))
-
-    def _sweep_leftovers(self, session_id: str) -> None:
-        """A creation or a deletion that was killed leaves a folder with no session. Needs the lock on the id."""
-        for place in self._tree.folders_for(session_id):
-            folder = LockedFolder(self._tree, place)
-            try:
-                folder.recover()
-            finally:
-                folder.release(is_abandoned=True)
-
-    def _not_found(self) -> SessionNotFoundError:
-        self._tree.refuse_lookalike()
-        return SessionNotFoundError("there is no such session")
 
     @contextmanager
     def _errors(self, session_id: str | None, action: str) -> Iterator[None]:

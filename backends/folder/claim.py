@@ -15,20 +15,13 @@ from turnlog.backends.folder.locked import LockedFolder
 from turnlog.backends.folder.logfile import CHANGED, LogFile, Revision
 from turnlog.backends.folder.plan import Plan
 from turnlog.backends.folder.readers import read_range
-from turnlog.backends.folder.tree import Tree
+from turnlog.backends.folder.tree import Tree, doubled
 from turnlog.backends.reader import LogReader, take_header_line, whole_rows
 from turnlog.backends.records import Change, StoredLog, tail_name
 from turnlog.format.errors import BackendError, ConfigError, SessionExistsError, TurnlogError, WriteConflictError, about
 from turnlog.format.header import CURRENT_VERSION, inspect_header
 
 TAKEN = "the id is taken. Choose another, or resume that session"
-
-
-def doubled(paths: Iterable[str]) -> str:
-    return (
-        f"it is stored more than once, in {' and '.join(map(repr, paths))}. "
-        "Compare them, and move all but one out of the sessions folder"
-    )
 
 
 class FolderClaim(Claim):
@@ -74,6 +67,8 @@ class FolderClaim(Claim):
             compressed = self._tree.encoding_to_write()
             self._close_live()
             contents = self._contents()
+            if any(generation.compressed != compressed for generation in contents.generations):
+                raise ConfigError("it has a log that is not in the folder's encoding. Move that log out of the folder")
             self._check(change, contents)
             if self._is_new:
                 # Another writer may have made these a moment ago, and not have synced them yet.
@@ -93,7 +88,8 @@ class FolderClaim(Claim):
                     pass
             if tail := reader.torn_tail:
                 saved = (self._folder.put([tail]), layout.tail_file(tail_name(tail)))
-                self._cut(live, tail, saved)
+                self._folder.commit(Journal((), saved, ()))
+                self._cut(live, tail)
             self._close_live()
             with LogFile(live.path, live.generation) as file:
                 return str(file.revision)
@@ -111,9 +107,8 @@ class FolderClaim(Claim):
         while self._folders:
             self._folders.pop().release(is_abandoned=self._is_new)
 
-    def _cut(self, live: LogFile, tail: bytes, saved: tuple[str, str]) -> None:
+    def _cut(self, live: LogFile, tail: bytes) -> None:
         sound_size = live.status.st_size - len(tail)
-        self._folder.commit(Journal((), saved, ()))
         if not (live.generation.compressed and any(whole_rows(frames.text_of_tail(tail)))):
             os.ftruncate(live.descriptor, sound_size)
             system.sync(live.descriptor)

@@ -103,7 +103,14 @@ class LockedFolder:
                     "Compare the two, and move one out of the sessions folder"
                 )
         home = layout.home_of(header)
-        system.make_folder(os.path.join(self.root, home[0]))
+        projects = os.path.dirname(self.path), os.path.join(self.root, home[0])
+        system.make_folder(projects[1])
+        # The folder moves after the switch, when it is too late to give up.
+        if len({os.stat(project).st_dev for project in projects}) > 1:
+            raise OSError(errno.EXDEV, "The new project folder is on another file system", projects[1])
+        for project in projects:
+            if not os.access(project, os.W_OK):
+                raise OSError(errno.EACCES, os.strerror(errno.EACCES), project)
         try:
             squatter = LockedFolder(self._tree, home)
         except FileNotFoundError:
@@ -121,6 +128,11 @@ class LockedFolder:
         contents = self.contents()
         if contents.live:
             live = contents.live.name
+            if self._is_alias(contents.describe(live)[1].header):
+                if not os.path.islink(self.path):
+                    raise self._tree.not_found()
+                os.unlink(self.path)
+                return
             older = [generation.name for generation in contents.generations if generation != contents.live]
             ours = filter(layout.is_kept_beside_logs, contents.files)
             before, after = (tuple((name, self.reserve()) for name in names) for names in (older, ours))
@@ -136,7 +148,7 @@ class LockedFolder:
         try:
             (os.unlink if os.path.islink(self.path) else os.rmdir)(self.path)
         except OSError as error:
-            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):  # The next writer has moved in.
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOENT):  # The next writer is here.
                 raise
         return True
 
@@ -157,6 +169,11 @@ class LockedFolder:
         finally:
             self._lock.release()
             self.release_ids()
+
+    def _is_alias(self, header: Header | None) -> bool:
+        """Whether this is another session's folder, reached through a link or on a file system that ignores case."""
+        home = layout.home_of(header) if header else self.place
+        return home[1] != self.place[1] and system.same(self.path, self.root, *home)
 
     def _write_journal(self, journal: Journal) -> None:
         descriptor = system.open_file(self.path_of(layout.JOURNAL_FILE), os.O_WRONLY | os.O_CREAT | os.O_EXCL)

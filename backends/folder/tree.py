@@ -2,14 +2,17 @@
 
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from turnlog.backends.folder import layout, system
 from turnlog.backends.folder.contents import MOST_LOOKS, Contents
-from turnlog.format.errors import ConfigError
+from turnlog.format.errors import ConfigError, SessionLockedError, SessionNotFoundError
 
 Place = tuple[str, str]  # The names of a project folder and of a session folder in it.
+
+# A search of the projects misses a session that moves, meanwhile, from one not yet searched to one that has been.
+SEARCHES = 3
 
 
 class Tree:
@@ -116,7 +119,19 @@ class Tree:
 
     def lock_id(self, session_id: str) -> system.Lock:
         """The harness's lock lies within one project. This one is for giving an id its folder, in whichever."""
-        return system.Lock(os.path.join(self.root, f".turnlog-{system.digest(session_id)[:32]}.lock"))
+        return system.Lock(self._id_lock_path(session_id))
+
+    def sweep_id_lock(self, session_id: str) -> None:
+        if os.path.lexists(self._id_lock_path(session_id)):
+            with suppress(SessionLockedError, OSError):
+                system.remove_and_release(self.lock_id(session_id))
+
+    def not_found(self) -> SessionNotFoundError:
+        self.refuse_lookalike()
+        return SessionNotFoundError("there is no such session")
+
+    def _id_lock_path(self, session_id: str) -> str:
+        return f"{self.root}{os.sep}.turnlog-{system.digest(session_id)[:32]}.lock"
 
     def _generations(self) -> Iterator[tuple[str, layout.Generation]]:
         for project in self.projects() if self.exists() else ():
@@ -124,6 +139,13 @@ class Tree:
                 for folder in folders:
                     for generation in _generations_in(folder.path):
                         yield folder.path, generation
+
+
+def doubled(paths: Iterable[str]) -> str:
+    return (
+        f"it is stored more than once, in {' and '.join(map(repr, paths))}. "
+        "Compare them, and move all but one out of the sessions folder"
+    )
 
 
 def subfolders(path: str) -> list[str]:
