@@ -1,0 +1,47 @@
+"""Fixtures for the whole suite."""
+
+from pathlib import Path
+
+import pytest
+
+import turnlog
+
+pytest_plugins = ["tests.support.postgres", "tests.support.s3"]
+
+LOCAL = {"jsonl": "jsonl://{}/sessions", "zstd": "zstd://{}/sessions", "sqlite": "sqlite:///{}/sessions.db"}
+SERVERS = {"postgres": "postgres_url", "s3": "s3_url"}
+
+
+@pytest.fixture(scope="session")
+def corpus():
+    """Logs that the official harness wrote or judged. They are not ours to ship, so they lie beside the checkout."""
+    path = Path(__file__).resolve().parents[1] / "shared" / "corpus"
+    if not path.is_dir():
+        pytest.skip("the reference corpus is not beside the checkout")
+    return path
+
+
+@pytest.fixture(params=LOCAL)
+def location(request, tmp_path):
+    """Where a store could be, on each local backend."""
+    return LOCAL[request.param].format(tmp_path)
+
+
+@pytest.fixture(params=[*LOCAL, *SERVERS])
+def any_location(request, tmp_path):
+    """The same on every backend, those with a server too."""
+    if request.param in SERVERS:
+        return request.getfixturevalue(SERVERS[request.param])
+    return LOCAL[request.param].format(tmp_path)
+
+
+@pytest.fixture
+def store(location):
+    with turnlog.open(location) as store:
+        yield store
+
+
+@pytest.fixture
+def any_store(any_location):
+    with turnlog.open(any_location) as store:
+        yield store
