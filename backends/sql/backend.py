@@ -27,7 +27,7 @@ class SqlBackend(Backend):
 
     def exists(self) -> bool:
         try:
-            with about(None, self.location), self._database.borrowed():
+            with self._database.borrowed():
                 return True
         except MissingStoreError:
             return False
@@ -83,7 +83,7 @@ class SqlBackend(Backend):
         return [self._entry(rows) for rows in rows_by_session.values()]
 
     def _entry(self, rows: Sequence[Row]) -> Entry:
-        stored_id, parent, seed_length, notes, _ = rows[0][:_SESSION_COLUMNS]
+        stored_id, notes, parent, seed_length, _ = rows[0][:_SESSION_COLUMNS]
         session_id = from_text(stored_id)
         tails = {row[_SESSION_COLUMNS - 1] for row in rows} - {None}
         live, backups = None, []
@@ -92,8 +92,8 @@ class SqlBackend(Backend):
                 live = log
             elif log.state == "backup":
                 backups.append(log)
-        backups.sort(key=lambda log: log.backup_order or 0)
-        inspection = inspect_header(live.header_line or b"") if live else malformed(_LOST_LOG)
+        backups.sort(key=lambda log: log.backup_order)
+        inspection = inspect_header(live.header_line) if live else malformed(_LOST_LOG)
         misplaced = None
         if inspection.header and inspection.header.id != session_id:
             misplaced = f"its header has the id {jsontext.quote(inspection.header.id)}. Restore the log from a backup"

@@ -13,7 +13,7 @@ from turnlog.format.errors import CorruptLogError
 # Part of the schema: readers refuse a larger block, and so need no more memory whatever the database holds.
 MAX_BLOCK_BYTES = 1 << 20
 # Below this, compressing saves little and makes reading slower.
-_COMPRESS_FROM_BYTES = 512
+_COMPRESS_FROM_BYTES = 2048
 _REVISION = re.compile(r"([0-7][0-9a-f]{15})-([0-9]{1,18})-([0-9a-f]{8})")
 
 

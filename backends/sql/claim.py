@@ -76,7 +76,7 @@ class SqlClaim(Claim):
                 position = self._extend(connection, "staged", position, batch, now)
             stored_size += sum(len(block.data) for block in batch)
         log_id, plain_size, checksum = position
-        log = LogRow(header_line, log_id, "staged", None, plain_size, stored_size, checksum, now, inspection.version)
+        log = LogRow(header_line, log_id, "staged", 0, plain_size, stored_size, checksum, now, inspection.version)
         return log.describe(self._database.location)
 
     def read_staged(self, log: StoredLog) -> LogReader:
@@ -230,7 +230,7 @@ class SqlClaim(Claim):
             (destroyed if change.discard_displaced else backups).extend(displaced)
 
         _destroy(connection, destroyed)
-        last_place = max((row[4] or 0 for row in rows), default=0)
+        last_place = max((row[4] for row in rows), default=0)
         for place, log_id in enumerate(backups, last_place + 1):
             connection.execute(statements.SET_STATE, log=log_id, new_state="backup", place=place)
         for log_id in live:

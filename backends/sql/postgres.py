@@ -41,7 +41,7 @@ _CONFIGURE_SESSION = """
 """
 _FIND_TABLES = "SELECT relname, oid FROM pg_class WHERE relname = ANY(%(names)s) AND pg_table_is_visible(oid)"
 # The driver gives no error code for a failure to connect.
-_WRONG_SETTINGS = re.compile("password|does not exist|pg_hba|permission denied")
+_WRONG_SETTINGS = re.compile("password|does not exist|pg_hba|permission denied|invalid|bad value")
 
 _open_connections: "weakref.WeakSet[_PostgresConnection]" = weakref.WeakSet()
 

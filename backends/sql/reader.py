@@ -14,10 +14,10 @@ from turnlog.format.errors import CorruptLogError, WriteConflictError, about
 class LogRow(NamedTuple):
     """A log and its header, in the order in which the statements select them."""
 
-    header_line: bytes | None  # None only if the database is damaged.
+    header_line: bytes
     log_id: int
     state: str
-    backup_order: int | None
+    backup_order: int
     plain_size: int
     stored_size: int
     checksum: int
@@ -53,7 +53,7 @@ class _SqlReader(LogReader):
     def __init__(
         self, database: Database, connection: Connection, session_id: str, log: LogRow, after: str | None
     ) -> None:
-        super().__init__(session_id, log.describe(database.location), log.header_line or b"")
+        super().__init__(session_id, log.describe(database.location), log.header_line)
         self._database = database
         self._connection: Connection | None = connection
         self._session_id = session_id
@@ -102,8 +102,15 @@ class _SqlReader(LogReader):
         while self._fetched:
             ends, checksums, stored = zip(*self._fetched, strict=True)
             end = Position(self._end.log_id, ends[-1], checksums[-1])
-            yield unpack(self._position, end, stored)
-            self._position = end
+            try:
+                yield unpack(self._position, end, stored)
+                self._position = end
+            except CorruptLogError:
+                # Again, one by one, to give out the sound beginning and to say exactly where it ends.
+                for plain_end, checksum, data in self._fetched:
+                    end = Position(self._end.log_id, plain_end, checksum)
+                    yield unpack(self._position, end, [data])
+                    self._position = end
             self._fetched = [] if end.plain_size == self._end.plain_size else self._fetch()
         if self._position.plain_size != self._end.plain_size:
             raise damaged(self._position, "a block is missing")

@@ -21,11 +21,12 @@ from turnlog.format.errors import BackendError, ConfigError, CorruptLogError, Tu
 
 _BUSY_TIMEOUT_SECONDS = 60
 _NOT_A_DATABASE = "it is not an SQLite database. Check the location"
+_DAMAGED = "the database file is damaged. Restore it from a backup"
 _PRIMARY_CODE = 0xFF
 
-# Held while a connection is opened or closed, while a database file is made, and across a fork.
+# Held while a connection is opened, while a database file is made, and across a fork.
 files_lock = threading.RLock()
-_open_connections: "weakref.WeakSet[SqliteConnection]" = weakref.WeakSet()
+_connections: "weakref.WeakSet[SqliteConnection]" = weakref.WeakSet()
 _paused_for_fork: list["SqliteConnection"] = []
 
 
@@ -51,7 +52,7 @@ class SqliteConnection(Connection):
                 self._driver = sqlite3.connect(uri, uri=True, timeout=0, isolation_level=None, check_same_thread=False)
             except sqlite3.Error as error:
                 raise _translate(error) from error
-            _open_connections.add(self)
+            _connections.add(self)
         # One damaged string must not spoil every row that is selected with it.
         self._driver.text_factory = lambda text: text.decode(errors="replace")
 
@@ -70,6 +71,8 @@ class SqliteConnection(Connection):
                 with self._at_work:
                     cursor = self._driver.execute(sql, parameters)
                     result = cursor.fetchall(), cursor.rowcount
+            except UnicodeDecodeError as error:  # SQLite's complaint quotes the damaged definition of a table.
+                raise CorruptLogError(_DAMAGED) from error
             except sqlite3.Error as error:
                 if _code(error) & _PRIMARY_CODE != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
                     self._require_unchanged()
@@ -110,9 +113,8 @@ class SqliteConnection(Connection):
             return False
 
     def close(self) -> None:
-        with files_lock, suppress(sqlite3.Error):
+        with self._at_work, suppress(sqlite3.Error):
             self._closed = True
-            _open_connections.discard(self)
             self._driver.close()
 
     def _require_unchanged(self) -> None:
@@ -160,7 +162,7 @@ def _translate(error: sqlite3.Error) -> TurnlogError:
         case sqlite3.SQLITE_NOTADB:
             return ConfigError(_NOT_A_DATABASE)
         case sqlite3.SQLITE_CORRUPT:
-            return CorruptLogError("the database file is damaged. Restore it from a backup")
+            return CorruptLogError(_DAMAGED)
         case sqlite3.SQLITE_BUSY:
             return BackendError(f"another program has kept the database locked for {_BUSY_TIMEOUT_SECONDS} seconds")
     return BackendError(f"SQLite failed: {error}")
@@ -173,7 +175,7 @@ def _translate(error: sqlite3.Error) -> TurnlogError:
 
 def _pause_for_fork() -> None:
     files_lock.acquire()
-    _paused_for_fork.extend(_open_connections)
+    _paused_for_fork.extend(_connections)
     for connection in _paused_for_fork:
         connection._at_work.acquire()
 

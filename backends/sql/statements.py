@@ -4,13 +4,14 @@ from typing import Any
 
 from sqlalchemy import (
     ColumnElement,
-    LargeBinary,
     Select,
     and_,
     bindparam,
     cast,
     delete,
+    func,
     insert,
+    literal_column,
     null,
     select,
     update,
@@ -22,14 +23,20 @@ _KEY = bindparam("key", None, sessions.c.session_key.type)
 _LOG = bindparam("log", None, logs.c.log_id.type)
 
 
-def _bytes(column: ColumnElement[Any]) -> ColumnElement[bytes]:
-    """SQLite would hand back text, or fail to decode it, if that is what somebody had put into the column."""
-    return cast(column, LargeBinary)
+def _typed(*columns: ColumnElement[Any]) -> list[ColumnElement[Any]]:
+    """In SQLite, damage or an edit by hand can put any type into any column."""
+    return [cast(column, column.type) for column in columns]
+
+
+def _filled(*columns: ColumnElement[Any]) -> list[ColumnElement[Any]]:
+    """Damage can also put NULL where the schema forbids it. What stands in for it then fails the checksum."""
+    return [cast(func.coalesce(column, literal_column("'0'")), column.type) for column in columns]
 
 
 _LOG_COLUMNS = (
-    *logs.c["log_id", "state", "backup_order", "plain_size", "stored_size", "checksum", "modified"],
-    headers.c.version,
+    *_filled(headers.c.line, *logs.c["log_id", "state", "backup_order"]),
+    *_filled(*logs.c["plain_size", "stored_size", "checksum", "modified"]),
+    *_typed(headers.c.version),
 )
 _kept = and_(logs.c.session_key == sessions.c.session_key, logs.c.state != STAGED)
 _header_of_log = headers.c.log_id == logs.c.log_id
@@ -39,10 +46,8 @@ _header_of_log = headers.c.log_id == logs.c.log_id
 _tail_of_session = tails.c.session_key == sessions.c.session_key
 # A row for each log and tail. The joins are outer, so that a session that has lost its log can be seen and deleted.
 ENTRIES: Select[*tuple[Any, ...]] = select(
-    *sessions.c["id", "parent_session", "seed_length"],
-    _bytes(sessions.c.notes),
-    tails.c.name,
-    _bytes(headers.c.line),
+    *_filled(sessions.c.id, sessions.c.notes),
+    *_typed(sessions.c.parent_session, sessions.c.seed_length, tails.c.name),
     *_LOG_COLUMNS,
 ).select_from(sessions.outerjoin(logs, _kept).outerjoin(headers, _header_of_log).outerjoin(tails, _tail_of_session))
 ENTRY = ENTRIES.where(sessions.c.session_key == _KEY)
@@ -56,18 +61,18 @@ _children = (
 CHILDREN = ENTRIES.where(sessions.c.session_key.in_(_children))
 
 SESSION_EXISTS = select(sessions.c.session_key).where(sessions.c.session_key == _KEY)
-_with_header = select(_bytes(headers.c.line), *_LOG_COLUMNS).select_from(logs.outerjoin(headers, _header_of_log))
+_with_header = select(*_LOG_COLUMNS).select_from(logs.outerjoin(headers, _header_of_log))
 LIVE_LOG = _with_header.where(logs.c.session_key == _KEY, logs.c.state == LIVE)
 BACKUP_LOGS = _with_header.where(logs.c.session_key == _KEY, logs.c.state == BACKUP)
 LOG = _with_header.where(logs.c.log_id == _LOG)
 
 BLOCKS = (
-    select(blocks.c.plain_end, blocks.c.checksum, _bytes(blocks.c.data))
+    select(*_filled(*blocks.c["plain_end", "checksum", "data"]))
     .where(blocks.c.log_id == _LOG, blocks.c.plain_end > bindparam("after"), blocks.c.plain_end <= bindparam("until"))
     .order_by(blocks.c.plain_end)
 )
 CHECKSUM_AT = select(blocks.c.checksum).where(blocks.c.log_id == _LOG, blocks.c.plain_end == bindparam("at"))
-TAIL = select(_bytes(tails.c.data)).where(tails.c.session_key == _KEY, tails.c.name == bindparam("tail"))
+TAIL = select(*_filled(tails.c.data)).where(tails.c.session_key == _KEY, tails.c.name == bindparam("tail"))
 TAIL_NAMES = select(tails.c.name).where(tails.c.session_key == _KEY)
 
 # Writing
@@ -97,7 +102,7 @@ ADVANCE_LOG = (
 )
 
 LOGS_TO_CHANGE = (
-    select(*logs.c["log_id", "plain_size", "checksum", "state", "backup_order"])
+    select(*_filled(*logs.c["log_id", "plain_size", "checksum", "state", "backup_order"]))
     .where(logs.c.session_key == _KEY)
     .with_for_update()
 )

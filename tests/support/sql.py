@@ -1,7 +1,12 @@
 """An SQL store as seen from outside its backend."""
 
+import multiprocessing
+import os
+import shutil
 import sqlite3
+import tempfile
 from contextlib import closing
+from pathlib import Path
 
 from tests.support import postgres
 
@@ -41,3 +46,40 @@ class SqlHooks:
         changed[len(data) // 2] ^= 1
         update = "UPDATE turnlog_blocks SET data = ? WHERE log_id = ? AND plain_end = ?"
         run_sql(location, update, bytes(changed), log_id, end)
+
+
+def files_in(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def in_child(function):
+    """Call it in a forked process, which it may hobble, and return its result."""
+    context = multiprocessing.get_context("fork")
+    receiver, sender = context.Pipe(duplex=False)
+    process = context.Process(target=lambda: sender.send(function()))
+    process.start()
+    sender.close()
+    try:
+        return receiver.recv()
+    finally:
+        process.join()
+
+
+def without_write_access(source, function, folder_mode=0o555):
+    """Call `function` with a copy of the folder's files that it can only read, and check that they stay as they are."""
+
+    def unprivileged():
+        if os.geteuid() == 0:  # Modes mean nothing to root.
+            os.setuid(65534)
+        return function(folder)
+
+    # Not under pytest's own folder, which only its owner may enter.
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        for path in filter(Path.is_file, source.iterdir()):
+            shutil.copyfile(path, folder / path.name).chmod(0o444)
+        folder.chmod(folder_mode)
+        before = files_in(folder)
+        result = in_child(unprivileged)
+        assert files_in(folder) == before
+        return result

@@ -1,0 +1,252 @@
+"""SQLite as a file: its name, its mode, its neighbours, and a disk that fills up."""
+
+import os
+import random
+import resource
+import shutil
+import signal
+import sqlite3
+from contextlib import closing, suppress
+
+import pytest
+
+from tests.support.sql import files_in, in_child, run_sql, without_write_access
+from turnlog.backends.registry import open_backend
+from turnlog.backends.sql.sqlite_file import SqliteConnection, connect_read_only
+from turnlog.backends.testing.logs import (
+    append,
+    body,
+    bulky_blocks,
+    claimed,
+    create,
+    delete,
+    ids,
+    replace,
+    rows,
+)
+from turnlog.format.errors import BackendError, ConfigError, SessionLockedError, TurnlogError
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "store.db"
+
+
+@pytest.fixture
+def backend(path):
+    with closing(open_backend(str(path))) as backend:
+        yield backend
+
+
+def make_store(path):
+    with closing(open_backend(str(path))) as backend:
+        create(backend, "s", rows(0, 3))
+
+
+@pytest.mark.parametrize("name", ["a?mode=ro.db", "a#b.db", "100%25 sure.db", "é\udcff.db"])
+@pytest.mark.parametrize("scheme", ["", "sqlite:///"])
+def test_the_path_is_literal_and_fixed_at_opening(tmp_path, monkeypatch, scheme, name):
+    monkeypatch.chdir(tmp_path)
+    with closing(open_backend(scheme + name)) as backend:
+        monkeypatch.chdir("/")
+        create(backend, "s")
+    assert list(files_in(tmp_path)) == [name]
+
+
+@pytest.mark.parametrize("url", ["sqlite://", "sqlite:///", "sqlite://a.db", "sqlite:///:memory:", "sqlite:///a\0"])
+def test_a_url_without_a_file_is_refused(url):
+    with pytest.raises(ConfigError, match=r"names no file|not a store's location"):
+        open_backend(url)
+
+
+def test_only_the_owner_has_access(tmp_path):
+    with closing(open_backend(f"{tmp_path}/a/b/store.db")) as backend:
+        create(backend, "s")
+        with claimed(backend, "s"):
+            modes = [(entry.is_dir(), entry.stat().st_mode & 0o777) for entry in tmp_path.rglob("*")]
+    assert sorted(modes) == [(False, 0o600)] * 4 + [(True, 0o700)] * 3
+
+
+def test_every_acknowledged_write_commits_with_full_sync_in_wal_mode(backend, monkeypatch):
+    send, commits = SqliteConnection.send, []
+
+    def spying(connection, sql, parameters):
+        if sql == "COMMIT":
+            commits.extend(connection.rows("SELECT * FROM pragma_journal_mode, pragma_synchronous"))
+        return send(connection, sql, parameters)
+
+    monkeypatch.setattr(SqliteConnection, "send", spying)
+    for write in (create, replace, lambda *session: append(*session, rows(0, 1)), delete):
+        write(backend, "s")
+        assert commits.pop() == ("wal", 2)
+
+
+def test_reading_a_missing_store_makes_nothing(tmp_path):
+    with pytest.raises(ConfigError, match="no store"):
+        open_backend(f"{tmp_path}/typo/store.db").list()
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_an_empty_file_is_no_store_until_it_is_written_to(backend, path):
+    path.touch()
+    assert (backend.exists(), files_in(path.parent)) == (False, {"store.db": b""})
+    create(backend, "s")
+    assert ids(backend) == ["s"]
+
+
+def foreign_database(path, journal_mode="DELETE"):
+    with closing(sqlite3.connect(path)) as connection:
+        connection.executescript(f"PRAGMA journal_mode = {journal_mode}; CREATE TABLE sessions (id)")
+
+
+def crashed_foreign_database(path):
+    with closing(sqlite3.connect(path.with_name("running"))) as connection:
+        connection.executescript("PRAGMA journal_mode = WAL; CREATE TABLE sessions (id)")
+        for suffix in ("", "-wal"):
+            shutil.copy(path.with_name(f"running{suffix}"), f"{path}{suffix}")
+
+
+NOT_OURS = {
+    "text": lambda path: path.write_text("some notes\n" * 100),
+    "short text": lambda path: path.write_text("hello"),
+    "one byte": lambda path: path.write_text("x"),
+    "folder": lambda path: path.mkdir(),
+    "pipe": os.mkfifo,
+    "database": foreign_database,
+    "WAL database": lambda path: foreign_database(path, "WAL"),
+    "crashed WAL database": crashed_foreign_database,
+}
+
+
+@pytest.mark.parametrize("kind", NOT_OURS)
+def test_a_file_that_is_not_ours_is_refused_and_left_untouched(path, kind):
+    NOT_OURS[kind](path)
+    before = files_in(path.parent)
+    with closing(open_backend(str(path))) as backend:
+        for use in (backend.exists, backend.list, lambda: create(backend, "s")):
+            with pytest.raises(ConfigError, match=r"store\.db: it is (not an|the) SQLite database"):
+                use()
+    after = files_in(path.parent)
+    if kind == "crashed WAL database":
+        del after["store.db-shm"]  # SQLite's index, without which the -wal file cannot be read.
+    assert after == before
+    assert not path.with_name("store.db-locks").exists()
+
+
+def test_reading_writes_nothing(path):
+    make_store(path)
+    before = files_in(path.parent), path.stat().st_mtime_ns
+    with closing(open_backend(str(path))) as backend:
+        assert (ids(backend), body(backend, "s")) == (["s"], rows(0, 3))
+    assert (files_in(path.parent), path.stat().st_mtime_ns) == before
+
+
+def read_and_fail_to_write(folder):
+    with closing(open_backend(str(folder / "store.db"))) as backend:
+        with pytest.raises(ConfigError, match="read-only"):
+            backend.claim("s")
+        return body(backend, "s")
+
+
+@pytest.mark.parametrize("folder_mode", [0o555, 0o777])
+def test_a_read_only_store_can_be_read(path, folder_mode):
+    make_store(path)
+    assert without_write_access(path.parent, read_and_fail_to_write, folder_mode) == rows(0, 3)
+
+
+@pytest.mark.parametrize("with_shm", [True, False])
+def test_a_read_only_store_is_read_with_what_a_crash_left_in_its_wal(path, with_shm):
+    never_closed = open_backend(str(path))
+    in_child(lambda: create(never_closed, "s", rows(0, 3)))
+    assert path.with_name("store.db-wal").stat().st_size > 0
+    if not with_shm:
+        path.with_name("store.db-shm").unlink()
+    assert without_write_access(path.parent, read_and_fail_to_write) == rows(0, 3)
+
+
+def test_a_reader_without_locks_notices_a_writer(path):
+    make_store(path)
+    with closing(connect_read_only(str(path))) as connection:
+        connection.identify()
+        with closing(open_backend(str(path))) as backend:
+            append(backend, "s", bulky_blocks(1)[0])
+        with pytest.raises(BackendError, match="changed while it was being read"):
+            connection.identify()
+
+
+def test_a_reader_does_not_wait_for_a_write_transaction(backend, path):
+    make_store(path)
+    with closing(sqlite3.connect(path)) as writer:
+        writer.executescript("BEGIN IMMEDIATE; DELETE FROM turnlog_blocks")
+        assert body(backend, "s") == rows(0, 3)
+
+
+def test_every_name_of_the_file_shares_its_locks(backend, path):
+    create(backend, "s")
+    (link := path.with_name("link.db")).symlink_to(path)
+    with claimed(backend, "s"), closing(open_backend(str(link))) as other, pytest.raises(SessionLockedError):
+        other.claim("s")
+
+
+def test_nothing_is_acknowledged_into_a_deleted_file(backend, path):
+    at = create(backend, "s")
+    with claimed(backend, "s") as claim:
+        path.unlink()
+        with pytest.raises(ConfigError, match="no store"):
+            claim.append(rows(0, 1), at)
+
+
+def test_space_comes_back_after_a_delete(backend, path):
+    create(backend, "s", *bulky_blocks(10))
+    assert path.stat().st_size > 4 << 20
+    delete(backend, "s")
+    assert path.stat().st_size < 100_000
+    backend.close()
+    assert list(files_in(path.parent)) == ["store.db"]
+
+
+def limit_pages(backend, pages):
+    with backend._database.borrowed() as connection:
+        connection.execute(f"PRAGMA max_page_count = {pages or 1 << 30}")
+
+
+def limit_file_size(backend, pages):
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    hard = resource.getrlimit(resource.RLIMIT_FSIZE)[1]
+    resource.setrlimit(resource.RLIMIT_FSIZE, (pages * 4096 if pages else hard, hard))
+
+
+@pytest.mark.parametrize("limit", [limit_pages, limit_file_size])
+@pytest.mark.parametrize("write", [append, replace])
+def test_a_full_disk_is_a_clear_error_and_changes_nothing(path, limit, write):
+    def fill():
+        with closing(open_backend(str(path))) as backend:
+            limit(backend, 50)
+            with pytest.raises(BackendError) as caught:
+                write(backend, "s", bulky_blocks(1)[0])
+            limit(backend, None)
+            append(backend, "s", rows(3, 4))
+            return caught.value.reason
+
+    make_store(path)
+    assert in_child(fill) in ("SQLite failed: database or disk is full", "SQLite failed: disk I/O error")
+    with closing(open_backend(str(path))) as backend:
+        assert (body(backend, "s"), backend.stat("s").backups) == (rows(0, 4), ())
+    assert run_sql(f"sqlite:///{path}", "PRAGMA integrity_check") == [("ok",)]
+
+
+def test_a_flipped_bit_in_the_file_gives_the_right_rows_or_one_of_our_errors(path):
+    make_store(path)
+    sound = path.read_bytes()
+    chance = random.Random(0)
+    refused = 0
+    for offset in chance.sample([offset for offset, byte in enumerate(sound) if byte], 400):
+        path.write_bytes(sound[:offset] + bytes([sound[offset] ^ 1 << chance.randrange(8)]) + sound[offset + 1 :])
+        with closing(open_backend(str(path))) as backend:
+            with suppress(TurnlogError):
+                backend.list()
+            try:
+                assert body(backend, "s") == rows(0, 3)
+            except TurnlogError:
+                refused += 1
+    assert refused > 100
