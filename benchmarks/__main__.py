@@ -18,8 +18,8 @@ import msgspec
 import turnlog
 from benchmarks import chart, harness, report
 from benchmarks.cases import CASES, Case, reading
-from benchmarks.results import Outcome, Run
-from benchmarks.runner import Bench, MeasurementError
+from benchmarks.results import MeasurementError, Outcome, Run
+from benchmarks.runner import Bench
 from benchmarks.stores import Stores
 
 FOLDER = click.Path(file_okay=False, resolve_path=True, path_type=Path)

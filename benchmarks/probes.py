@@ -140,12 +140,12 @@ def add_items_to_sqlite_session(clock: Clock, path: str, count: int, text: str) 
 
     from agents import SQLiteSession
 
-    facts = _add_items(clock, SQLiteSession(SESSION, path), count, text)
+    _add_items(clock, SQLiteSession(SESSION, path), count, text)
     # It leaves the sync level at SQLite's default, which depends on how SQLite was built.
     settings = sqlite3.connect(path).execute("SELECT * FROM pragma_journal_mode, pragma_synchronous").fetchone()
     if settings != ("wal", 2):
         raise SystemExit(f"SQLiteSession does not use WAL with full sync here, as turnlog does, but {settings}")
-    return facts
+    return {}
 
 
 def _add_items(clock: Clock, session: Any, count: int, text: str) -> Facts:

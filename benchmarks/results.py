@@ -6,6 +6,12 @@ from typing import Literal
 
 import msgspec
 
+Bound = Literal["at least", "at most", "exactly"]
+
+
+class MeasurementError(Exception):
+    """The work failed or was not done, so its time means nothing."""
+
 
 class Sample(msgspec.Struct, frozen=True):
     """One process."""
@@ -37,15 +43,13 @@ class Series(msgspec.Struct, frozen=True):
 class Target(msgspec.Struct, frozen=True):
     what: str
     measured: float
-    bound: Literal["at least", "at most", "exactly"]
+    bound: Bound
     limit: float
     unit: str
     verdict: Literal["met", "MISSED", "not measured"]
 
 
-def target(
-    what: str, measured: float, bound: Literal["at least", "at most", "exactly"], limit: float, unit: str = "×"
-) -> Target:
+def target(what: str, measured: float, bound: Bound, limit: float, unit: str = "×") -> Target:
     if math.isnan(measured):
         return Target(what, measured, bound, limit, unit, "not measured")
     met = {"at least": measured >= limit, "at most": measured <= limit, "exactly": measured == limit}[bound]

@@ -14,14 +14,10 @@ from typing import Any, NamedTuple
 import msgspec
 
 from benchmarks import harness
-from benchmarks.results import Sample, Series
+from benchmarks.results import MeasurementError, Sample, Series
 from benchmarks.stores import Stores
 
 CHECKOUT = Path(__file__).resolve().parent.parent
-
-
-class MeasurementError(Exception):
-    """The work failed or was not done, so its time means nothing."""
 
 
 class Measurement(NamedTuple):

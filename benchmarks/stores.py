@@ -11,6 +11,7 @@ from pathlib import Path
 import turnlog
 import turnlog.backends
 from benchmarks import harness, synthetic
+from benchmarks.results import MeasurementError
 
 BACKENDS = ("zstd", "jsonl", "sqlite")
 
@@ -26,8 +27,8 @@ def size_on_disk(folder: Path) -> int:
 
 def copy_store(source: str, target: str, session_id: str) -> None:
     with turnlog.open(source) as source_store, turnlog.open(target) as target_store:
-        turnlog.copy(source_store, target_store, [session_id])
-        target_store.stat(session_id)  # A copy reports a failure without raising; a store without it is not kept.
+        if failures := turnlog.copy(source_store, target_store, [session_id]).failures:
+            raise MeasurementError(failures[0].reason)
 
 
 class Stores:

@@ -15,8 +15,8 @@ import zstandard
 
 from benchmarks import probes, synthetic
 from benchmarks.cases import CASES
-from benchmarks.results import Sample, Series, target
-from benchmarks.runner import CHECKOUT, Bench, Measurement, MeasurementError, probe, require_agreement
+from benchmarks.results import MeasurementError, Sample, Series, target
+from benchmarks.runner import CHECKOUT, Bench, Measurement, probe, require_agreement
 from benchmarks.stores import Stores
 from tests.support.harness import needs_harness
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import turnlog
 from benchmarks import probes
-from benchmarks.results import Outcome, Sample, target
-from benchmarks.runner import CHECKOUT, Bench, Measurement, MeasurementError, probe, whole_process
+from benchmarks.results import MeasurementError, Outcome, Sample, target
+from benchmarks.runner import CHECKOUT, Bench, Measurement, probe, whole_process
 from benchmarks.stores import size_on_disk, url
 
 LINEAR = 12  # The most that ten times the input may cost.

@@ -8,8 +8,8 @@ import msgspec
 
 import turnlog
 from benchmarks import probes
-from benchmarks.results import Outcome, Series, Target, target
-from benchmarks.runner import Bench, Measurement, MeasurementError, in_harness, probe, require_agreement
+from benchmarks.results import MeasurementError, Outcome, Series, Target, target
+from benchmarks.runner import Bench, Measurement, in_harness, probe, require_agreement
 from benchmarks.stores import BACKENDS, copy_store, size_on_disk, url
 
 # The two rows that every comparison with the harness has. The chart looks for them.
@@ -32,7 +32,7 @@ def restore_generated(bench: Bench, profile: str, v4: bool, faster: int, leaner:
 
 def restore_own(bench: Bench, root: Path, session_id: str | None) -> Outcome:
     with turnlog.open(root) as store:
-        infos = [store.stat(session_id)] if session_id else [info for info in store.list() if info.header]
+        infos = [store.stat(session_id)] if session_id else [info for info in store.list() if not info.reason]
     if not infos:
         raise MeasurementError(f"{root} holds no session to restore")
     chosen = max(infos, key=lambda info: info.size)
@@ -99,8 +99,7 @@ def list_sqlite(bench: Bench) -> Outcome:
     def fill(folder: Path) -> None:
         with turnlog.open(url("sqlite", folder)) as store:
             for number in range(count):
-                with store.create(f"s{number}", cwd=f"/home/user/project{number % 20}") as writer:
-                    writer.append("turn/start", {"turn": 1})
+                store.create(f"s{number}", cwd=f"/home/user/project{number % 20}").close()
 
     folder = bench.stores.written_by_turnlog(f"sessions-{count}-sqlite", fill)
     take = partial(probe, probes.list_counting_queries, url("sqlite", folder), "s0")

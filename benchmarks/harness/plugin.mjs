@@ -2,6 +2,7 @@
 // It calls only the runtime's public services and reports what they answer.
 import fs from 'node:fs'
 import readline from 'node:readline'
+import { setTimeout as sleep } from 'node:timers/promises'
 
 export const name = 'turnlog-driver'
 export const inject = ['sessionPersistence', 'sessions']
@@ -26,7 +27,17 @@ function peakMiB() {
   return Number(/VmHWM:\s*(\d+)/.exec(fs.readFileSync('/proc/self/status', 'utf8'))[1]) / 1024
 }
 
+/** This plugin starts while others are still loading on the same thread, and that must not count as the work's time. */
+async function startUpFinished() {
+  for (let busy = true; busy;) {
+    const before = performance.eventLoopUtilization()
+    await sleep(50)
+    busy = performance.eventLoopUtilization(before).utilization > 0.05
+  }
+}
+
 async function timed(work) {
+  await startUpFinished()
   const start = performance.now()
   const result = await work()
   return [{ seconds: (performance.now() - start) / 1000, peak_mib: peakMiB() }, result]
