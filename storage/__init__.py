@@ -15,11 +15,14 @@ from turnlog.format.errors import (
 )
 from turnlog.format.event import Event
 from turnlog.format.header import Header
+from turnlog.format.repairs.fault import Fault
 from turnlog.jobs.copying import copy, follow
 from turnlog.jobs.maintenance import delete, free_backups, move, upgrade
+from turnlog.jobs.repairing import repair
 from turnlog.jobs.report import Outcome, Report
 from turnlog.jobs.runner import Filter
 from turnlog.jobs.verifying import verify
+from turnlog.repairing import Repair
 from turnlog.session import Session, SessionInfo, TornTail
 from turnlog.store import Store, open
 from turnlog.writer import Writer
@@ -30,10 +33,12 @@ __all__ = [
     "ConfigError",
     "CorruptLogError",
     "Event",
+    "Fault",
     "Filter",
     "Header",
     "InvalidEventError",
     "Outcome",
+    "Repair",
     "Report",
     "Session",
     "SessionExistsError",
@@ -52,6 +57,7 @@ __all__ = [
     "free_backups",
     "move",
     "open",
+    "repair",
     "upgrade",
     "verify",
 ]

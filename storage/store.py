@@ -22,6 +22,7 @@ from turnlog.format.v4.closers import resume_rows
 from turnlog.format.v4.codec import encode
 from turnlog.format.v4.drafts import Draft
 from turnlog.reading import Logs
+from turnlog.repairing import Repair, Request
 from turnlog.session import Recovery, Session, SessionInfo, Validation
 from turnlog.staging import create_session
 from turnlog.tip import Tip, now
@@ -134,6 +135,18 @@ class Store:
     def upgrade(self, session_id: str) -> bool:
         """Store an old log as v4, keeping the original as a backup. False if there was nothing to do."""
         return replacing.upgrade(self.logs, self._id(session_id))
+
+    def repair(
+        self, session_id: str, *, apply: bool = False, ignore_types: Iterable[str] = (), salvage: bool = False
+    ) -> Repair:
+        """Find all the session's faults. With `apply`, mend them if each has a safe repair, keeping the original.
+
+        `ignore_types` are globs for unknown event types that the session makes sense without. With `salvage`, the
+        sound beginning of a log that cannot be mended becomes a new session.
+        """
+        from turnlog.repairing.session import repair
+
+        return repair(self.logs, self._id(session_id), None, Request.of(apply, ignore_types, salvage))
 
     def backups(self, session_id: str) -> _List[Backup]:
         """The logs that the live one has replaced, oldest first."""

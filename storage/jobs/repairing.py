@@ -1,0 +1,32 @@
+"""Repairing many sessions, each subagent before its parent, whose events depend on it."""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import TYPE_CHECKING
+
+from turnlog.jobs.report import Report
+from turnlog.jobs.runner import Filter, Job, Progress
+from turnlog.repairing import Request
+from turnlog.store import Store
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+
+def repair(
+    store: Store,
+    ids: Iterable[str] | None = None,
+    *,
+    apply: bool = False,
+    ignore_types: Iterable[str] = (),
+    salvage: bool = False,
+    where: Filter | None = None,
+    executor: "Executor | None" = None,
+    progress: Progress | None = None,
+) -> Report:
+    """`Store.repair` for each session. An outcome is a `Repair` unless its status is `failed`."""
+    from turnlog.repairing import session
+
+    task = partial(session.repair, request=Request.of(apply, ignore_types, salvage))
+    job = Job([store], ids, where, progress, with_subagents=False)
+    return job.run(task, executor, job.family.children_first(job.ids))
