@@ -32,6 +32,11 @@ class FolderBackend(Backend):
         with self._errors(None, "look at the sessions folder"):
             return self._tree.exists()
 
+    def create(self) -> None:
+        with self._errors(None, "make the sessions folder"):
+            if not self._tree.exists():
+                system.make_root(self.location)
+
     def list(self) -> Sequence[Entry]:
         with self._errors(None, "list the sessions"):
             entries: dict[str, Entry] = {}

@@ -93,6 +93,10 @@ class TestWhatIsStored:
         commit(backend, "a b", drop=backend.stat("a b").backups[1:])
         assert tree(folder) == ["session.jsonl", "session.v4.jsonl", f"torn-{tail_name(b't')}.tail"]
 
+    def test_a_new_store_is_an_empty_folder(self, backend, root):
+        backend.create()
+        assert (os.listdir(root), backend.list()) == ([], [])
+
     def test_added_backups_get_their_generation_name_where_they_can(self, backend):
         headers = [header_line("s", 0), header_line("s", 0), header_line("s", 2, cwd="/other"), header_line("s", 3)]
         with claimed(backend, "s", header_line("s")) as claim:
