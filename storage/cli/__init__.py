@@ -1,0 +1,81 @@
+"""The `turnlog` command: its verbs, and how each way of ending becomes one message and an exit status."""
+
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import click
+
+from turnlog.cli import changing, copying, output, reading, removing
+from turnlog.format.errors import ConfigError, TurnlogError
+
+VERBS = [
+    reading.ls,
+    reading.show,
+    reading.cat,
+    reading.verify,
+    copying.copy,
+    changing.upgrade,
+    changing.fork,
+    reading.backups,
+    changing.rollback,
+    changing.repair,
+    removing.rm,
+    changing.mv,
+]
+
+
+@click.group(commands=VERBS, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="turnlog", message="turnlog %(version)s")
+def turnlog() -> None:
+    """Read, copy, upgrade and repair the session logs of agent harnesses.
+
+    A STORE is a sessions folder, a SQLite file, a URL (jsonl://, zstd://, sqlite:///, postgresql://, s3://) or the
+    @name of one in turnlog.toml. Where it is the only argument, leave it out for the configured default.
+
+    The exit status is 0 if all is well, 1 if a session was refused or failed, and 2 for wrong usage.
+
+    \b
+    Examples:
+      turnlog ls ~/.dsh/sessions
+      turnlog copy ~/.dsh/sessions sessions.db --upgrade
+    """
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    output.prepare(arguments)
+    # Unwinding removes what is staged, ends the workers and gives the terminal its cursor back.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        status = _run(arguments)
+    finally:
+        output.finish()
+    sys.exit(status)
+
+
+def _run(arguments: Sequence[str]) -> int:
+    """Stands in for click's own `main`, whose messages would repeat passwords and control characters."""
+    try:
+        with turnlog.make_context("turnlog", list(arguments)) as context:
+            # A verb returns whether all is well.
+            return 0 if turnlog.invoke(context) else 1
+    except click.exceptions.Exit as end:
+        return end.exit_code
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        return error.exit_code
+    except click.ClickException as error:
+        output.error(error.format_message())
+        if isinstance(error, click.UsageError) and error.ctx:
+            output.say(f"See '{error.ctx.command_path} --help'.")
+        return error.exit_code
+    except BrokenPipeError:
+        return 0  # The reader has all that it wanted.
+    except (TurnlogError, OSError) as error:
+        output.error(str(error))
+        return 2 if isinstance(error, ConfigError) else 1
+    except KeyboardInterrupt:
+        output.error("interrupted")
+        return 128 + signal.SIGINT

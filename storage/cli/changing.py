@@ -1,0 +1,169 @@
+"""The verbs that write to a store and keep what was there: upgrade, fork, rollback, repair and mv."""
+
+from collections.abc import Sequence
+
+import click
+import msgspec
+
+import turnlog
+from turnlog import Filter, Outcome, Store
+from turnlog.cli import options, output, reporting
+
+
+@click.command()
+@options.store()
+@options.ids
+@options.dry_run
+@options.filters
+@options.jobs
+@options.event_types
+@options.as_json
+def upgrade(
+    store: Store, ids: Sequence[str] | None, dry_run: bool, where: Filter | None, jobs: int, as_json: bool
+) -> bool:
+    """Store old logs as format v4.
+
+    Each original stays as a backup, so rollback undoes it.
+
+    \b
+    Example:
+      turnlog upgrade ~/.dsh/sessions --dry-run
+    """
+    with reporting.processes(jobs) as executor, reporting.progress_bar("Upgrading") as progress:
+        report = turnlog.upgrade(store, ids, where=where, dry_run=dry_run, executor=executor, progress=progress)
+    return reporting.print_report(report, as_json, dry_run)
+
+
+@click.command()
+@options.store(required=True)
+@options.one_id
+@click.option("--at", type=int, metavar="SEQ", help="The last event to inherit (default: the last turn's end).")
+@click.option("--id", "child_id", metavar="NEW", help="The new session's id (default: a random one).")
+@options.event_types
+@options.as_json
+def fork(store: Store, session_id: str, at: int | None, child_id: str | None, as_json: bool) -> bool:
+    """Start a new session from the beginning of another.
+
+    Prints the new id. The other session is not changed. Its seqs are the #numbers that show prints.
+
+    \b
+    Example:
+      turnlog fork ~/.dsh/sessions session-1234 --at 41 --id second-try
+    """
+    child = store.fork(session_id, at, child_id)
+    if as_json:
+        output.objects([{"id": child.id, "parent": session_id, "seed_length": child.seed_length}])
+    else:
+        output.lines([child.id])
+    return True
+
+
+@click.command()
+@options.store(required=True)
+@options.one_id
+@click.option("--to", metavar="BACKUP", help="A name that the backups verb lists (default: the latest).")
+@click.option("--force", is_flag=True, help="Go back even if the session has grown since.")
+@options.event_types
+@options.as_json
+def rollback(store: Store, session_id: str, to: str | None, force: bool, as_json: bool) -> bool:
+    """Make a backup the live log again.
+
+    The log that it displaces becomes a backup, so nothing is lost.
+
+    \b
+    Example:
+      turnlog rollback ~/.dsh/sessions session-1234
+    """
+    backup = store.rollback(session_id, to, force=force)
+    if as_json:
+        output.objects([{"id": session_id, "restored": msgspec.to_builtins(backup)}])
+    else:
+        output.lines([f"rolled back {session_id} to {backup.name}"])
+    return True
+
+
+@click.command()
+@options.store()
+@options.ids
+@click.option("--apply", is_flag=True, help="Write the repairs. Each original stays as a backup.")
+@click.option(
+    "--ignore-type",
+    "ignore_types",
+    multiple=True,
+    metavar="GLOB",
+    help="Mark unknown events of such types as ignorable. Repeatable.",
+)
+@click.option("--salvage", is_flag=True, help="Keep the sound beginning of a damaged log as a new session.")
+@options.filters
+@options.jobs
+@options.event_types
+@options.as_json
+def repair(
+    store: Store,
+    ids: Sequence[str] | None,
+    apply: bool,
+    ignore_types: Sequence[str],
+    salvage: bool,
+    where: Filter | None,
+    jobs: int,
+    as_json: bool,
+) -> bool:
+    """Bring back sessions that are refused.
+
+    Without --apply it changes nothing, and lists every fault with what it would do.
+
+    \b
+    Example:
+      turnlog repair ~/.dsh/sessions --apply --ignore-type 'acme/*'
+    """
+    with reporting.processes(jobs) as executor, reporting.progress_bar("Repairing" if apply else "Examining") as bar:
+        report = turnlog.repair(
+            store,
+            ids,
+            apply=apply,
+            ignore_types=ignore_types,
+            salvage=salvage,
+            where=where,
+            executor=executor,
+            progress=bar,
+        )
+    all_well = reporting.print_report(report, as_json, not apply, _repair_remarks)
+    if not apply and "repairable" in report.totals:
+        output.say("Nothing was changed. Add --apply to write the repairs.")
+    return all_well
+
+
+def _repair_remarks(outcome: Outcome) -> list[str]:
+    remarks = []
+    for fault in getattr(outcome, "faults", ()):
+        place = "" if fault.seq is None else f" at seq {fault.seq}"
+        remarks += [f"{fault.kind}{place}: {fault.problem}", f"    -> {fault.action or 'no safe repair'}"]
+    created = [f"new session: {session_id}" for session_id in getattr(outcome, "created", ())]
+    return [*remarks, *created, *reporting.reason_and_notes(outcome)]
+
+
+@click.command()
+@options.store()
+@options.ids
+@click.option("--cwd", required=True, metavar="NEW", help="The project's new absolute path, on any system.")
+@options.dry_run
+@options.filters
+@options.event_types
+@options.as_json
+def mv(store: Store, ids: Sequence[str] | None, cwd: str, dry_run: bool, where: Filter | None, as_json: bool) -> bool:
+    """Move sessions and their subagents to another project.
+
+    Name the sessions, or their old project with --project. Each original stays as a backup.
+
+    What lies outside a sessions folder is not moved: attachments, and the harness's list of workspaces in
+    storages/workspace.json. Paths within messages stay as they are.
+
+    \b
+    Example:
+      turnlog mv ~/.dsh/sessions --project /home/me/old --cwd /home/me/new
+    """
+    if ids is None and (where is None or where.project is None):
+        raise click.UsageError("name the sessions to move, or their project with --project.")
+    with reporting.progress_bar("Moving") as progress:
+        report = turnlog.move(store, ids, cwd=cwd, where=where, dry_run=dry_run, progress=progress)
+    return reporting.print_report(report, as_json, dry_run)

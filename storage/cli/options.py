@@ -1,0 +1,77 @@
+"""The arguments and options that verbs share."""
+
+import functools
+import ntpath
+import os
+import posixpath
+import re
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import click
+
+import turnlog
+from turnlog.cli.tables import SECONDS
+
+# A verb returns whether all is well.
+Verb = Callable[..., bool]
+
+_UNITS = SECONDS | {"w": 7 * SECONDS["d"]}
+_LONGEST = timedelta(days=36500)
+
+
+def duration(text: str) -> timedelta:
+    found = re.fullmatch(r"(\d*\.?\d+)([smhdw])", text)
+    if not found or (seconds := float(found[1]) * _UNITS[found[2]]) > _LONGEST.total_seconds():
+        raise ValueError(f"{text!r} is not a duration such as 45s, 90m, 12h, 30d or 2w, of at most 100 years.")
+    return timedelta(seconds=seconds)
+
+
+def _project(path: str) -> str:
+    if not path:
+        raise ValueError("the path is empty.")
+    # A session may come from another operating system.
+    return path if posixpath.isabs(path) or ntpath.isabs(path) else os.path.abspath(os.path.expanduser(path))
+
+
+ids = click.argument("ids", nargs=-1, metavar="[ID]...", callback=lambda _context, _parameter, named: named or None)
+required_ids = click.argument("ids", nargs=-1, required=True, metavar="ID...")
+one_id = click.argument("session_id", metavar="ID")
+as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object a session.")
+dry_run = click.option("--dry-run", is_flag=True, help="Say what would happen, and change nothing.")
+jobs = click.option("-j", "--jobs", type=click.IntRange(1, 61), default=1, metavar="N", help="Use N processes.")
+event_types = click.option(
+    "--event-type", "event_types", multiple=True, metavar="TYPE", help="Accept an event type of your own. Repeatable."
+)
+
+
+def store(*, required: bool = False) -> Callable[[Verb], Verb]:
+    """The STORE argument, which the verb receives open. If it is left out, it is the configured default."""
+
+    def decorate(verb: Verb) -> Verb:
+        @click.argument("store", required=required)
+        @functools.wraps(verb)
+        def with_store(store: str | None, event_types: tuple[str, ...] = (), **others: Any) -> bool:
+            with turnlog.open(store, event_types=event_types) as opened:
+                return verb(opened, **others)
+
+        return with_store
+
+    return decorate
+
+
+def filters(verb: Verb) -> Verb:
+    """Three options, which the verb receives as `where`: a filter, or None if none is given."""
+
+    @click.option("--project", type=_project, metavar="PATH", help="Only sessions whose cwd is PATH.")
+    @click.option("--newer-than", type=duration, metavar="AGE", help="Only those written within AGE: 90m, 12h, 30d.")
+    @click.option("--older-than", type=duration, metavar="AGE", help="Only those not written for AGE.")
+    @functools.wraps(verb)
+    def with_filter(
+        *arguments: Any, project: str | None, newer_than: timedelta | None, older_than: timedelta | None, **others: Any
+    ) -> bool:
+        where = turnlog.Filter(project=project, newer_than=newer_than, older_than=older_than)
+        return verb(*arguments, where=None if where == turnlog.Filter() else where, **others)
+
+    return with_filter

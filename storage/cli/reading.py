@@ -1,0 +1,178 @@
+"""The verbs that change nothing: ls, show, cat, verify and backups."""
+
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
+from typing import Any
+
+import click
+import msgspec
+
+import turnlog
+from turnlog import Backup, ConfigError, Filter, Outcome, SessionInfo, Store, TurnlogError
+from turnlog.cli import options, output, reporting, tables
+from turnlog.cli.tables import Row, table
+from turnlog.cli.transcript import transcript
+from turnlog.jobs.verifying import Verdict
+
+
+@click.command()
+@options.store()
+@options.ids
+@options.filters
+@options.as_json
+def ls(store: Store, ids: Sequence[str] | None, where: Filter | None, as_json: bool) -> bool:
+    """List sessions, the unreadable ones too.
+
+    Only headers are read. To learn whether a session opens, use verify.
+
+    \b
+    Example:
+      turnlog ls ~/.dsh/sessions --newer-than 7d
+    """
+    entries = [] if ids else list(store.backend.list())
+    all_found = _each(ids or (), lambda session_id: entries.append(store.backend.stat(session_id)))
+    infos = [SessionInfo.of(entry) for entry in entries if not where or where.admits(entry)]
+    infos.sort(key=lambda info: info.id)
+    if as_json:
+        output.objects(
+            msgspec.structs.asdict(info) | {"header": info.header and info.header.to_dict()} for info in infos
+        )
+    else:
+        heading = Row(["ID", "STATUS", "VERSION", "SIZE", "AGE", "PARENT", "PROJECT"])
+        output.lines(table([heading, *map(_session_row, infos)], right_aligned=(3, 4)))
+    return all_found
+
+
+def _session_row(info: SessionInfo) -> Row:
+    parent, project = (info.header.parent_session, info.header.cwd) if info.header else (None, None)
+    amounts = tables.version(info.stored_version), tables.size(info.size), tables.age(info.modified)
+    return Row([info.id, info.status, *amounts, parent or "-", project or "-"], [info.reason] if info.reason else [])
+
+
+@click.command()
+@options.store(required=True)
+@options.required_ids
+@options.event_types
+@options.as_json
+def show(store: Store, ids: Sequence[str], as_json: bool) -> bool:
+    """Print a session as a transcript.
+
+    Nothing is shortened, and messages that a compaction replaced are still there. With --json, it prints the header
+    and the messages that the model sees now.
+
+    \b
+    Example:
+      turnlog show ~/.dsh/sessions session-1234 | less
+    """
+
+    def show_one(session_id: str) -> None:
+        session = store.read(session_id)
+        if as_json:
+            facts = {name: getattr(session, name) for name in ("id", "stored_version", "seed_length", "torn_tail")}
+            facts["torn_tail"] = msgspec.to_builtins(session.torn_tail)
+            output.objects([{**facts, "header": session.header.to_dict(), "messages": session.messages()}])
+        else:
+            output.lines(chain([] if session_id == ids[0] else [""], transcript(session)))
+
+    return _each(ids, show_one)
+
+
+@click.command()
+@options.store(required=True)
+@options.one_id
+@options.event_types
+def cat(store: Store, session_id: str) -> bool:
+    """Print a session as a v4 log in JSON Lines.
+
+    A torn tail is left out. The log is checked as it is printed, so the output is whole only if the exit status is 0.
+
+    \b
+    Example:
+      turnlog cat ~/.dsh/sessions session-1234 | jq -r .type
+    """
+    events, header = store.events(session_id), store.stat(session_id).header
+    if header is None:
+        raise click.ClickException(f"session {session_id!r} was replaced while it was being opened. Try again")
+    log = chain([header.to_line()], (event.line for event in events))
+    if sys.stdout.isatty():
+        sys.stdout.writelines(output.escaped_json(line.decode().removesuffix("\n")) + "\n" for line in log)
+    else:
+        sys.stdout.buffer.writelines(log)
+    sys.stdout.flush()
+    return True
+
+
+@click.command()
+@options.store()
+@options.ids
+@options.filters
+@options.jobs
+@options.event_types
+@options.as_json
+def verify(store: Store, ids: Sequence[str] | None, where: Filter | None, jobs: int, as_json: bool) -> bool:
+    """Read sessions through with every check on.
+
+    Prints each session's verdict, why it is refused, and whether repair can help.
+
+    \b
+    Example:
+      turnlog verify ~/.dsh/sessions --jobs 4
+    """
+    with reporting.processes(jobs) as executor, reporting.progress_bar("Verifying") as progress:
+        report = turnlog.verify(store, ids, where=where, executor=executor, progress=progress)
+    return reporting.print_report(report, as_json, remarks=_verdict_remarks)
+
+
+def _verdict_remarks(verdict: Outcome) -> list[str]:
+    remarks = reporting.reason_and_notes(verdict)
+    if isinstance(verdict, Verdict) and not verdict.ok and verdict.repairable:
+        remarks.append("`turnlog repair` can bring it back")
+    return remarks
+
+
+@click.command()
+@options.store()
+@options.ids
+@options.as_json
+def backups(store: Store, ids: Sequence[str] | None, as_json: bool) -> bool:
+    """List the originals that were kept when logs were replaced.
+
+    A session's oldest backup comes first. Its name is what rollback --to takes.
+
+    \b
+    Example:
+      turnlog backups ~/.dsh/sessions session-1234
+    """
+    found: dict[str, list[Backup]] = {}
+    all_found = _each(
+        ids or [info.id for info in store.list()],
+        lambda session_id: found.update({session_id: store.backups(session_id)}),
+    )
+    rows = [_backup_row(session_id, backup) for session_id, kept in found.items() for backup in kept]
+    if as_json:
+        output.objects({"id": session_id, "backups": msgspec.to_builtins(kept)} for session_id, kept in found.items())
+    elif rows:
+        output.lines(table([Row(["ID", "VERSION", "SIZE", "AGE", "BACKUP"]), *rows], right_aligned=(2, 3)))
+    elif all_found:
+        output.lines(["no backups"])
+    return all_found
+
+
+def _backup_row(session_id: str, backup: Backup) -> Row:
+    amounts = tables.version(backup.version), tables.size(backup.size), tables.age(backup.modified)
+    return Row([session_id, *amounts, backup.name], [backup.concern] if backup.concern else [])
+
+
+def _each(ids: Iterable[str], action: Callable[[str], Any]) -> bool:
+    """Whether it worked for every session. One that fails gets its message, and does not stop the others."""
+    all_well = True
+    for session_id in dict.fromkeys(ids):
+        try:
+            action(session_id)
+        except ConfigError:
+            raise
+        except TurnlogError as error:
+            output.error(str(error))
+            all_well = False
+    return all_well

@@ -1,0 +1,151 @@
+"""A session as a person reads it. Only headings begin at the margin, so no text in a log can pass for one."""
+
+from collections.abc import Iterator
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from turnlog import Event, Session
+from turnlog.cli.content import Passage, blocks, claude_entry, details, member, openai_item, text_of
+from turnlog.cli.tables import counted
+from turnlog.format.v4.event_types import ADAPTERS, KNOWN_TYPES, SURFACE_TYPES
+
+# What the harness notes for its own use, or says again in a message. `cat` has these.
+_BOOKKEEPING = frozenset(
+    {
+        "agent/inbox/spliced",
+        "compaction/start",
+        "llm/retry-started",
+        "request/context",
+        "session-log-deepseek/delivery-accepted",
+        "session/title-llm-request",
+        "step/end",
+        "step/start",
+        "tool/call",
+        "tool/ptc-dispatch-start",
+        "web/deepseek-search-llm-request",
+    }
+)
+
+
+def transcript(session: Session) -> Iterator[str]:
+    yield from _preamble(session)
+    tool_names: dict[str, str] = {}
+    after_notice = False
+    for event in session.events:
+        if event.type in _BOOKKEEPING:
+            continue
+        if mark := _mark(event, session):
+            yield from ("", f"== {mark} ==")
+            after_notice = False
+            continue
+        for heading, body in _passages(event, tool_names):
+            if body is not None or not after_notice:
+                yield ""
+            after_notice = body is None
+            yield f"#{event.seq} {heading}"
+            yield from (f"    {line}" if line else "" for line in body or ())
+    if session.torn_tail:
+        yield from ("", f"== torn tail: {counted(session.torn_tail.size, 'byte')} of an unfinished write, not shown ==")
+
+
+def _preamble(session: Session) -> Iterator[str]:
+    header = session.header
+    facts = {
+        "session": header.id,
+        "project": header.cwd,
+        "created": _moment(header.created_at),
+        "subagent of" if header.subagent_of else "forked from" if header.is_seeded else "parent": header.parent_session,
+        "stored": f"as v{session.stored_version} in {session.location}",
+        "events": f"{len(session.events)}" + (f", {session.seed_length} inherited" if header.is_seeded else ""),
+    }
+    return (f"{name:<12}{value}" for name, value in facts.items() if value is not None)
+
+
+def _mark(event: Event, session: Session) -> str | None:
+    """The events that divide a transcript."""
+    if event.type == "turn/start":
+        return f"turn {text_of(member(event.data, 'turn'))}, {_moment(event.time)}"
+    if event.type != "session/end-seed":
+        return None
+    if member(event.data, "inherited") is not True:
+        return f"resumed, {_moment(event.time)}"
+    if event.seq == session.seed_length:
+        return "forked here: what follows is this session's own"
+    return "an ancestor was forked here"
+
+
+def _passages(event: Event, tool_names: dict[str, str]) -> Iterator[Passage]:
+    data = event.data
+    if event.type in SURFACE_TYPES:
+        yield _message(event, data, tool_names)
+    elif event.type in ADAPTERS:
+        yield from _adapter_passages(event.type, data, tool_names)
+    elif event.type in KNOWN_TYPES:
+        yield from _notices(event.type, data)
+    else:
+        yield Passage(f"{event.type}: {text_of(data)}")
+
+
+def _message(event: Event, data: Any, tool_names: dict[str, str]) -> Passage:
+    message = data if event.type == "user/message" else member(data, "message")
+    heading, source = event.type.partition("/")[0], member(message, "source")
+    if heading == "assistant":
+        heading += f" ({text_of(member(source, 'model'))})"
+    elif heading == "tool":
+        call_id = text_of(member(message, "toolCallId"))
+        heading = f"{'error from' if member(message, 'isError') else 'result of'} {tool_names.get(call_id, 'a tool')}"
+        heading += f" ({call_id})"
+    elif heading != "system" and member(source, "kind") != "user":
+        heading += f" ({text_of(member(source, 'kind'))})"
+    if isinstance(span := event.surface_op, dict):
+        start, end = span["startSeq"], span["endSeq"]
+        heading += f", in place of #{start}" + ("" if start == end else f" to #{end}")
+    return Passage(heading, list(blocks(member(message, "content"), tool_names)) or ["(empty)"])
+
+
+def _notices(kind: str, data: Any) -> Iterator[Passage]:
+    match kind, data:
+        case "turn/end", {"reason": {"kind": str(reason), **more}}:
+            yield Passage(f"end of turn: {reason} {details(more)}".rstrip())
+        case "request/header", {"header": {"config": config}}:
+            yield Passage(f"model: {details(config)}")
+        case "session/title", {"title": title}:
+            yield Passage(f"title: {text_of(title)}")
+        case "assistant/attempt", _:
+            yield Passage("the model's answer did not complete")
+        case "llm/retry", {"retry": number}:
+            yield Passage(f"retry {text_of(number)} {details(member(data, 'failure') or {})}".rstrip())
+        case "compaction/summary", {"shadowedSeqs": list(seqs)}:
+            summary = list(blocks(member(data, "summary"), {}))
+            yield Passage(f"compaction: a summary of {counted(len(seqs), 'message')}", summary)
+        case "compaction/prune", {"shadowedSeqs": list(seqs)}:
+            yield Passage(f"compaction: shortening {counted(len(seqs), 'message')}")
+        case "compaction/end", _:
+            if "error" in data:
+                yield Passage(f"compaction failed: {details(data['error'])}")
+        case "tool/ptc-dispatch", _:
+            call = f"{text_of(member(data, 'name'))} {text_of(member(data, 'arguments'))}"
+            yield Passage(f"code called {call}", list(blocks(member(data, "content"), {})))
+        case _:
+            yield Passage(f"{kind}: {details(data)}")
+
+
+def _adapter_passages(kind: str, data: Any, tool_names: dict[str, str]) -> Iterator[Passage]:
+    match kind, data:
+        case "openai-agents/items", {"items": list(items)}:
+            yield from (openai_item(item, tool_names) for item in items)
+        case "claude-agent/entries", {"entries": list(entries)}:
+            yield from (claude_entry(entry, tool_names) for entry in entries)
+        case "openai-agents/pop", _:
+            yield Passage("the latest item was taken back")
+        case "openai-agents/clear", _:
+            yield Passage("all items were taken back")
+        case _:
+            yield Passage(f"{kind}: {text_of(data)}")
+
+
+def _moment(milliseconds: int) -> str:
+    try:
+        return f"{datetime(1970, 1, 1, tzinfo=UTC) + timedelta(milliseconds=milliseconds):%Y-%m-%d %H:%M:%S} UTC"
+    except OverflowError:
+        return f"{milliseconds} ms after 1970"
