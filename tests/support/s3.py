@@ -1,4 +1,4 @@
-"""An S3 server on loopback (moto), and a fresh bucket for each test."""
+"""An S3 server on loopback (moto), a fresh bucket for each test, and ways to come between a backend and S3."""
 
 import importlib.util
 import os
@@ -8,11 +8,18 @@ import sys
 import time
 import urllib.request
 import uuid
+from datetime import datetime
+from types import SimpleNamespace
 
 import pytest
 
-_NEEDED = ("moto", "flask", "flask_cors", "s3fs")
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def require(*modules):
+    if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
+        give_up = pytest.fail if os.environ.get("TURNLOG_REQUIRE_SERVERS") == "1" else pytest.skip
+        give_up(f"the S3 tests need {', '.join(missing)}: pip install -e '.[dev]'")
 
 
 def free_port():
@@ -24,9 +31,7 @@ def free_port():
 @pytest.fixture(scope="session")
 def s3_server():
     """The endpoint's URL."""
-    if missing := [name for name in _NEEDED if importlib.util.find_spec(name) is None]:
-        give_up = pytest.fail if os.environ.get("TURNLOG_REQUIRE_SERVERS") == "1" else pytest.skip
-        give_up(f"the S3 tests need {', '.join(missing)}: pip install -e '.[dev]'")
+    require("moto", "flask", "flask_cors", "s3fs")
     port = free_port()
     command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
     environment = os.environ | {"AWS_EC2_METADATA_DISABLED": "true"}
@@ -69,3 +74,101 @@ def _wait_until_listening(server, port):
         except OSError:
             time.sleep(0.05)
     pytest.fail("the S3 server did not start")
+
+
+def raw_s3():
+    """A client that goes around the backend."""
+    import s3fs
+
+    return s3fs.S3FileSystem(skip_instance_cache=True, use_listings_cache=False)
+
+
+def intercept(backend, handler):
+    """Send each of the backend's requests through `handler(send, method, request)`; `send()` makes it."""
+    fs = backend._files.fs
+    call = fs.__dict__.setdefault("unintercepted", fs.call_s3)
+    fs.call_s3 = lambda method, **request: handler(lambda: call(method, **request), method, request)
+
+
+def stop_intercepting(backend):
+    intercept(backend, lambda send, method, request: send())
+
+
+def record_requests(backend):
+    """A list that grows by (method, request) with each request."""
+    requests = []
+
+    def record(send, method, request):
+        requests.append((method, request))
+        return send()
+
+    intercept(backend, record)
+    return requests
+
+
+class MemoryS3:
+    """The four calls that the backend makes, for tests that need more runs than a server has time for."""
+
+    def __init__(self):
+        require("s3fs")
+        self.objects = {}
+
+    def open(self):
+        from fsspec.asyn import get_loop
+
+        from turnlog.backends import open_backend
+
+        backend = open_backend("s3://bucket/store")
+        client = SimpleNamespace(
+            loop=get_loop(), async_impl=True, call_s3=lambda method, Bucket, **request: getattr(self, method)(**request)
+        )
+        backend._files._connect = lambda: (client, "bucket/store")
+        backend._files._disconnect = lambda fs: None
+        return backend
+
+    def put_object(self, Key, Body, IfNoneMatch):
+        if Key in self.objects:
+            raise refusal(412, "PreconditionFailed")
+        self.objects[Key] = Body
+
+    def get_object(self, Key, IfMatch=None):
+        if Key not in self.objects:
+            raise refusal(404, "NoSuchKey")
+        if IfMatch not in (None, self._tag(Key)):
+            raise refusal(412, "PreconditionFailed")
+        content = self.objects[Key]
+
+        async def read():
+            return content
+
+        return {"Body": SimpleNamespace(read=read, close=lambda: None)}
+
+    def delete_objects(self, Delete):
+        for doomed in Delete["Objects"]:
+            self.objects.pop(doomed["Key"], None)
+        return {}
+
+    def list_objects_v2(self, Prefix, Delimiter=None):
+        rests = sorted(key.removeprefix(Prefix) for key in self.objects if key.startswith(Prefix))
+        folders = {Prefix + rest.partition("/")[0] + "/" for rest in rests if Delimiter and "/" in rest}
+        keys = [Prefix + rest for rest in rests if not (Delimiter and "/" in rest)]
+        moment = datetime(2026, 1, 1)
+        return {
+            "CommonPrefixes": [{"Prefix": folder} for folder in folders],
+            "Contents": [
+                {"Key": key, "Size": len(self.objects[key]), "LastModified": moment, "ETag": self._tag(key)}
+                for key in keys
+            ],
+        }
+
+    def _tag(self, key):
+        return str(hash(self.objects[key]))
+
+
+def refusal(status, code):
+    """The error that s3fs raises for such a reply."""
+    from botocore.exceptions import ClientError
+    from s3fs.errors import translate_boto_error
+
+    reply = {"Error": {"Code": code, "Message": code}, "ResponseMetadata": {"HTTPStatusCode": status}}
+    return translate_boto_error(ClientError(reply, "request"))

@@ -1,0 +1,126 @@
+"""A session's journal: numbered, immutable records, of which the highest is the session.
+
+Every write, from an append to a delete, is the conditional create of the next number, so all of a session's writers
+are put in one order. Old records are pruned, which frees their numbers, and a writer that stalled may then create one
+again. Such a *stray* is harmless, for three reasons:
+
+- The highest record is never removed (a delete leaves one that says so), so a stray is never the highest.
+- A writer lists the journal after its create, and claims success only if its record is or was the highest.
+- A reader fetches the record with the tag that it saw listed, so it never gets a stray in that record's place.
+"""
+
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from turnlog.backends.objects import layout
+from turnlog.backends.objects.files import Files, Listed
+from turnlog.backends.objects.layout import Record, State
+from turnlog.format.errors import BackendError, CorruptLogError
+
+if TYPE_CHECKING:
+    from turnlog.backends.objects.s3 import Bucket
+
+# How many writes by others may follow a record before its writer can no longer tell that it counted.
+NONCES_KEPT = 64
+# A busy writer leaves this many records alone, so that readers find the one that they have just seen listed.
+RECORDS_KEPT = 8
+_LOOKS = 50
+_NAME = re.compile(rf"([0-9]{{12}})({re.escape(layout.WITNESS_SUFFIX)})?")
+
+
+class Head(msgspec.Struct, frozen=True):
+    """The end of a journal, as last seen."""
+
+    number: int = 0
+    listing: Sequence[Listed] = ()
+    record: Record | None = None
+    fault: str | None = None  # Why there is no record though there should be one.
+
+    @property
+    def state(self) -> State:
+        if self.fault:
+            raise CorruptLogError(f"{self.fault}. Restore it from a backup of the bucket, or delete the session")
+        return self.record.state if self.record else State()
+
+    @property
+    def holds_session(self) -> bool:
+        return self.fault is not None or self.state.live is not None
+
+    @property
+    def listed(self) -> Listed | None:
+        return next((found for found in self.listing if found.name == layout.record_name(self.number)), None)
+
+    @property
+    def is_witnessed(self) -> bool:
+        return any(found.name == layout.record_name(self.number) + layout.WITNESS_SUFFIX for found in self.listing)
+
+    def outdated(self, keeping: int = 1) -> list[str]:
+        return [found.path for found in self.listing if 0 < _number(found) <= self.number - keeping]
+
+
+class Journal:
+    def __init__(self, files: Files, key: str) -> None:
+        self.files, self.key = files, key
+        self.folder = f"{layout.JOURNALS}/{key}"
+
+    def head(self, *, known: Head | None = None, listing: Sequence[Listed] | None = None) -> Head:
+        """Two requests; one if the record is the `known` one, or if the caller has just made the `listing`."""
+        missed = None
+        for _ in range(_LOOKS):
+            listing = self.files.below(self.folder) if listing is None else listing
+            head = Head(max(map(_number, listing), default=0), listing)
+            listed = head.listed
+            if not head.number:
+                return head
+            if known and known.record and listed and listed == known.listed:
+                return Head(head.number, listing, known.record)
+            if listed and (frame := self.files.get(listed.path, listed.tag)) is not None:
+                return self._decoded(head, frame)
+            if missed == head.number:
+                return Head(head.number, listing, fault=f"the object {self._path(head.number)} is missing")
+            # Most likely it was pruned just now, and then there is a higher one.
+            missed, listing = head.number, None
+        raise BackendError("the session is being written faster than it can be read. Try again")
+
+    def publish(self, bucket: "Bucket", session_id: str, state: State, after: Head) -> tuple[bool, Head]:
+        """Whether `state` followed `after`, and the head since. After an error, either may be the case."""
+        number, nonce = after.number + 1, layout.fresh_name()
+        nonces = (nonce, *(after.record.nonces[: NONCES_KEPT - 1] if after.record else ()))
+        record = Record(layout.to_bytes(session_id), number, nonces, state)
+        created = bucket.create(self._path(number), layout.encode_record(record))
+        listing = bucket.below(self.folder)
+        if created and max(map(_number, listing), default=0) == number:
+            return True, Head(number, listing, record)
+        # A refused create may have met its own first attempt, and an accepted one may be a stray, or have been built
+        # upon already. The nonces tell which, even where two writers' rows are the same.
+        head = self.head(listing=listing)
+        if head.record is None or not 0 <= head.number - number < len(head.record.nonces):
+            raise BackendError(
+                "other writers have moved so far on that it is not known whether this write was stored. "
+                "Read the session before writing again"
+            )
+        return head.record.nonces[head.number - number] == nonce, head
+
+    def witness(self, bucket: "Bucket", head: Head) -> None:
+        """Leave proof that the record existed: if it is ever lost, the session is damaged, not gone or shorter."""
+        bucket.create(self._path(head.number) + layout.WITNESS_SUFFIX, b"")
+
+    def _decoded(self, head: Head, frame: bytes) -> Head:
+        try:
+            record = layout.decode_record(frame)
+            if (layout.key_of(layout.to_text(record.session_id)), record.number) != (self.key, head.number):
+                raise ValueError("it belongs elsewhere")
+        except ValueError as error:
+            return Head(head.number, head.listing, fault=f"the object {self._path(head.number)} is damaged ({error})")
+        return Head(head.number, head.listing, record)
+
+    def _path(self, number: int) -> str:
+        return f"{self.folder}/{layout.record_name(number)}"
+
+
+def _number(found: Listed) -> int:
+    match = _NAME.fullmatch(found.name)
+    return int(match[1]) if match else 0

@@ -1,0 +1,193 @@
+"""A harness's sessions folder on an fsspec filesystem, read by the rules of a local one and never written."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import closing, suppress
+
+from msgspec.structs import replace
+
+from turnlog.backends.contract import Backend, Claim
+from turnlog.backends.folder import layout
+from turnlog.backends.folder.backend import _with_minority_flagged
+from turnlog.backends.folder.contents import Contents, _with_the_rest, _wrong_encoding, _wrong_place
+from turnlog.backends.folder.journal import decode_journal
+from turnlog.backends.folder.readers import FileReader, inspect_file
+from turnlog.backends.folder.tree import Place, doubled
+from turnlog.backends.objects.files import Files, Listed
+from turnlog.backends.objects.ranges import CHANGED
+from turnlog.backends.reader import LogReader
+from turnlog.backends.records import Entry, StoredLog
+from turnlog.format.errors import ConfigError, CorruptLogError, SessionNotFoundError, WriteConflictError, about
+from turnlog.format.header import Header, Inspection
+
+_MOST_LOOKS = 3
+
+
+class _Contents(Contents):
+    """A session folder as a listing showed it."""
+
+    def __init__(self, source: Files, place: Place, listing: Sequence[Listed]) -> None:
+        self._source, self.place = source, place
+        self._listed = {found.name: found for found in listing if not found.is_folder}
+        self.path = source.locate("/".join(place))
+        self.inodes = dict.fromkeys(self._listed, 0)
+        self.files = {name: name for name in self._listed}
+        self.journal = decode_journal(self.metadata(layout.JOURNAL_FILE))
+        for old_name, new_name in self.journal.outstanding(self._listed) if self.journal else ():
+            self.files[new_name] = self.files.pop(old_name)
+        self.generations = sorted(filter(None, map(layout.parse_generation, self.files)))
+        self.live = max(self.generations, default=None)
+
+    def path_of(self, name: str) -> str:
+        return self._source.locate(self._file(name).path)
+
+    def read(self, name: str) -> bytes:
+        if (content := self._source.get(self._file(name).path)) is None:
+            raise WriteConflictError(CHANGED)
+        return content
+
+    def metadata(self, name: str) -> bytes:
+        with suppress(CorruptLogError):
+            return super().metadata(name)
+        return b""
+
+    def describe(self, name: str) -> tuple[StoredLog, Inspection]:
+        with closing(self._source.open(found := self._file(name))) as file:
+            return self.stored(name), inspect_file(file, found.size, compressed=layout.generation_of(name).compressed)
+
+    def stored(self, name: str) -> StoredLog:
+        found = self._file(name)
+        revision = f"{found.size}:{hashlib.sha256(ascii((found.path, found.tag)).encode()).hexdigest()[:16]}"
+        version = layout.generation_of(name).version
+        return StoredLog(name, version, self.path_of(name), found.size, found.modified, revision)
+
+    def reader(self, session_id: str, name: str, after: str | None) -> LogReader:
+        log, compressed = self.stored(name), layout.generation_of(name).compressed
+        # A mirror's files are replaced whole, so nothing short of reading one shows that it has only grown.
+        if after not in (None, log.revision):
+            raise WriteConflictError(CHANGED)
+        file = self._source.open(self._file(name))
+        return FileReader(session_id, log, file, compressed=compressed, start=log.size if after else 0)
+
+    def entry(self) -> Entry:
+        assert self.live
+        live, inspection = self.describe(self.live.name)
+        misplaced = _wrong_encoding(self, None)
+        if inspection.header and not misplaced:
+            misplaced = _wrong_place(inspection.header, self, self._source.location, self.place)
+        return _with_the_rest(Entry(layout.unescape_id(self.place[1]), inspection, live, misplaced=misplaced), self)
+
+    def _file(self, name: str) -> Listed:
+        return self._listed[self.files[name]]
+
+
+class MirroredFolder(Backend):
+    def __init__(self, files: Files) -> None:
+        self._files = files
+        self.location = files.location
+        # Where the last listing met each session. Those folders are always looked at afresh; this only spares a job
+        # over the whole store one request a project for every session.
+        self._places: dict[str, Sequence[Place]] = {}
+
+    def exists(self) -> bool:
+        return bool(self._places or self._session_folders())
+
+    def list(self) -> Sequence[Entry]:
+        def look(folders: dict[Place, Sequence[Listed]]) -> Entry | None:
+            session_id = layout.unescape_id(next(iter(folders))[1])
+            try:
+                try:
+                    return _choose([_Contents(self._files, *folder) for folder in folders.items()])[0]
+                except WriteConflictError:
+                    return self.stat(session_id)
+            except SessionNotFoundError:
+                return None
+
+        sessions = self._session_folders()
+        if not sessions:
+            raise self._no_store()
+        return _with_minority_flagged([entry for entry in self._files.concurrently(look, sessions) if entry])
+
+    def stat(self, session_id: str) -> Entry:
+        return self._find(session_id)[0]
+
+    def read(self, session_id: str, *, backup: str | None = None, after: str | None = None) -> LogReader:
+        entry, contents = self._find(session_id)
+        with about(session_id, self.location):
+            if backup is not None and backup not in (log.name for log in entry.backups):
+                raise SessionNotFoundError(f"it has no backup named {backup!r}")
+            return contents.reader(session_id, entry.live.name if backup is None else backup, after)
+
+    def read_tail(self, session_id: str, name: str) -> bytes:
+        entry, contents = self._find(session_id)
+        with about(session_id, self.location):
+            if name not in entry.tails:
+                raise SessionNotFoundError(f"it has no saved tail named {name!r}")
+            return contents.read(layout.tail_file(name))
+
+    def claim(self, session_id: str, *, creating: Header | None = None) -> Claim:
+        raise not_ours(self.location)
+
+    def close(self) -> None:
+        self._files.close()
+
+    def _session_folders(self) -> Sequence[dict[Place, Sequence[Listed]]]:
+        """For each id, the listing of each folder that has a log under it."""
+        folders = defaultdict(list)
+        for found in self._files.below(""):
+            if len(parts := found.path.split("/")) == 3:
+                folders[parts[0], parts[1]].append(found)
+        sessions: dict[str, dict[Place, Sequence[Listed]]] = defaultdict(dict)
+        for place, listing in folders.items():
+            if any(layout.parse_generation(found.name) or found.name == layout.JOURNAL_FILE for found in listing):
+                sessions[layout.unescape_id(place[1])][place] = listing
+        self._places = {session_id: [*places] for session_id, places in sessions.items()}
+        return [*sessions.values()]
+
+    def _find(self, session_id: str) -> tuple[Entry, _Contents]:
+        with about(session_id, self.location):
+            for _ in range(_MOST_LOOKS):
+                try:
+                    found = self._look_in(self._places.get(session_id, ())) or self._search(session_id)
+                    return _choose(found)
+                except WriteConflictError:
+                    continue
+            raise WriteConflictError(CHANGED)
+
+    def _search(self, session_id: str) -> Sequence[_Contents]:
+        projects = [found.name for found in self._files.children() if found.is_folder]
+        names = [name for name in layout.folder_names(session_id) if len(name) <= 255 and name.isprintable()]
+        found = self._look_in([(project, name) for project in projects for name in names])
+        if not found and not self.exists():
+            raise self._no_store()
+        return found
+
+    def _look_in(self, places: Sequence[Place]) -> Sequence[_Contents]:
+        def look(place: Place) -> _Contents:
+            return _Contents(self._files, place, self._files.children("/".join(place)))
+
+        return [contents for contents in self._files.concurrently(look, places) if contents.live]
+
+    def _no_store(self) -> ConfigError:
+        reason = "it holds files, but no sessions. A harness's sessions folder holds PROJECT/ID/session*.jsonl*"
+        return ConfigError(reason, location=self.location)
+
+
+def not_ours(location: str) -> ConfigError:
+    return ConfigError(
+        "it holds files that turnlog did not put there, such as a harness's sessions folder, and so is read-only. "
+        "Write to an empty prefix instead",
+        location=location,
+    )
+
+
+def _choose(folders: Sequence[_Contents]) -> tuple[Entry, _Contents]:
+    """Of the folders that stand for one id, the one in its proper place."""
+    found = [(contents.entry(), contents) for contents in folders if contents.live]
+    if not found:
+        raise SessionNotFoundError("there is no such session")
+    entry, contents = min(found, key=lambda pair: (bool(pair[0].misplaced), pair[0].live.location))
+    if len(found) > 1:
+        entry = replace(entry, misplaced=doubled(contents.path for _, contents in found))
+    return entry, contents
