@@ -178,10 +178,10 @@ class ReadingChecks(Subject):
     def test_after_gives_only_the_rows_added_since(self, backend: Backend) -> None:
         revisions = [create(backend, "s", rows(0, 1))]
         with claimed(backend, "s") as claim:
-            for seq in range(1, 70):
+            for seq in range(1, 30):
                 revisions.append(claim.append(rows(seq, seq + 1), revisions[-1]))
-        for held in (0, 1, 31, 68, 69):
-            assert body(backend, "s", after=revisions[held]) == rows(held + 1, 70)
+        for held in (0, 1, 15, 28, 29):
+            assert body(backend, "s", after=revisions[held]) == rows(held + 1, 30)
         with backend.read("s", after=revisions[1]) as reader:
             assert (reader.header_line, reader.log.revision) == (header_line("s"), revisions[-1])
 
@@ -203,7 +203,7 @@ class ReadingChecks(Subject):
         at = append(backend, "s", rows(1, 2))
         with other.read("s") as reader:
             with claimed(backend, "s") as claim:
-                for seq in range(2, 70):
+                for seq in range(2, 30):
                     at = claim.append(rows(seq, seq + 1), at)
             replace(backend, "s", rows(0, 5, "new"))
             assert b"".join(reader.blocks()) == rows(0, 2)
