@@ -1,45 +1,30 @@
 """Logs as zstd frames (RFC 8878), one after another.
 
-A sound file is decoded in one sweep that never looks at a frame in Python. The library is silent when its input stops
-inside a frame, so a sentinel frame follows the file's bytes: its text comes out only if they ended between frames.
-Any other file is read again frame by frame, which tells a torn tail from damage.
+What is sound is decoded in a sweep that never looks at a frame in Python. From where that stops, the file is read frame
+by frame, which tells a torn tail from damage.
 """
 
 import io
 import os
-import re
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
-from typing import Protocol
 
 import zstandard
 
 from turnlog.backends.reader import BLOCK_BYTES, take_header_line
+from turnlog.backends.sweep import MAGIC, SKIPPABLE, SeekableFile, sweep
 from turnlog.format.errors import CorruptLogError, UnsupportedFormatError
 from turnlog.format.limits import MAX_ROW_BYTES, MAX_ZSTD_WINDOW_BYTES, MIB
 
-MAGIC = b"\x28\xb5\x2f\xfd"
 # Four bytes can stand for 128 KiB, so this much input makes at most 16 MiB of text.
 SLICE_BYTES = 512
 
 _CHECKSUM_BYTES = 4
 _READ_BYTES = 256 * 1024
 _SEAM_BYTES = 64
-# A magic number and a length. Searching is fast only for a pattern that starts with fixed bytes.
-_SKIPPABLE = re.compile(rb"\x2a\x4d\x18(?<=[\x50-\x5f]...)(....)", re.DOTALL)
 # UTF-8 cannot spell the magic number, so a torn frame holds it by rare chance only.
 _MOST_CHANCE_MAGICS = 16
-
-
-class _IrregularError(Exception):
-    """The file has to be read frame by frame."""
-
-
-class SeekableFile(Protocol):
-    def read(self, size: int, /) -> bytes: ...
-    def seek(self, offset: int, whence: int = ..., /) -> int: ...
-    def close(self) -> None: ...
 
 
 def _decompressor() -> zstandard.ZstdDecompressor:
@@ -60,11 +45,6 @@ _reused = _PerThread()
 def compress(text: bytes) -> bytes:
     """One frame, with a checksum."""
     return _reused.compressor.compress(text)
-
-
-# Longer than its own frame, so that a torn uncompressed block that swallows the frame cannot end in this text.
-_SENTINEL_TEXT = os.urandom(8).hex().encode() * 16
-_SENTINEL = compress(_SENTINEL_TEXT)
 
 
 def compress_log(header_line: bytes, blocks: Iterable[bytes]) -> Iterator[bytes]:
@@ -116,17 +96,14 @@ class Plaintext:
         self._file, self._size, self._start = file, size, start
         self.torn_tail = b""
         self.quirks: list[str] = []
-        self._given = 0  # Bytes of text handed out,
+        self._given = 0  # Bytes of text handed out frame by frame,
         self._seam = b""  # and the last of them.
 
     def __iter__(self) -> Iterator[bytes]:
-        try:
-            for piece in _held_back(self._in_one_sweep()):
-                yield self._give(piece)
-            return
-        except (zstandard.ZstdError, _IrregularError):
-            pass
-        while True:
+        for end, pieces in sweep(self._file, self._start, self._size):
+            self._start = end
+            yield from pieces
+        while self._start < self._size:
             frames = _Frames(self._file, self._size)
             try:
                 yield from self._not_yet_given(self.frame_by_frame(frames))
@@ -135,18 +112,6 @@ class Plaintext:
                 # A writer that takes back a failed append, or cuts a torn tail, changes bytes under a reader.
                 if _Frames(self._file, self._size).ending == frames.ending:
                     raise
-
-    def _in_one_sweep(self) -> Iterator[bytes]:
-        source = _ThenSentinel(self._file, self._start, self._size)
-        stream = _decompressor().stream_reader(source, _READ_BYTES, read_across_frames=True, closefd=False)  # type: ignore[arg-type]
-        last = b"\n"
-        while (piece := stream.read(BLOCK_BYTES)) and not source.exhausted:
-            yield (last := piece)
-        # From here on, the text might be a torn block that was filled up with the sentinel's bytes.
-        rest = piece + stream.read(BLOCK_BYTES) + stream.read(BLOCK_BYTES)
-        if not (last[-1:] + rest[-len(_SENTINEL_TEXT) - 1 :]).endswith(b"\n" + _SENTINEL_TEXT):
-            raise _IrregularError
-        yield from _in_pieces(rest[: -len(_SENTINEL_TEXT)])
 
     def frame_by_frame(self, frames: "_Frames") -> Iterator[bytes]:
         offset = rows_end = self._start
@@ -198,37 +163,6 @@ class Plaintext:
 def text_of_tail(torn_tail: bytes) -> Iterable[bytes]:
     """What a reader took from the frames in a torn tail."""
     return Plaintext(io.BytesIO(torn_tail), len(torn_tail))
-
-
-class _ThenSentinel:
-    """A file's bytes and then the sentinel. Stops at a skippable frame, which the library would not report."""
-
-    def __init__(self, file: SeekableFile, start: int, end: int) -> None:
-        file.seek(start)
-        self._file, self._offset, self._end = file, start, end
-        self._behind = b""
-        self.exhausted = False
-
-    def read(self, size: int) -> bytes:
-        if self.exhausted:
-            return b""
-        data = self._file.read(min(size, self._end - self._offset))
-        for text, offset in ((self._behind + data[:8], self._offset - len(self._behind)), (data, self._offset)):
-            for match in _SKIPPABLE.finditer(text):
-                self._stop_if_frame_at(offset + match.end() + int.from_bytes(match[1], "little"), resume=len(data))
-        self._offset += len(data)
-        self._behind = data[-8:]
-        self.exhausted = not data
-        return data or _SENTINEL
-
-    def _stop_if_frame_at(self, offset: int, resume: int) -> None:
-        """Compressed bytes look like the start of a skippable frame now and then, but not like its end as well."""
-        if offset <= self._end:
-            self._file.seek(offset)
-            start = self._file.read(8)
-            if offset == self._end or start.startswith(MAGIC) or _is_skippable(start):
-                raise _IrregularError
-            self._file.seek(self._offset + resume)
 
 
 class _Frames:
@@ -322,7 +256,7 @@ class _Frames:
 
 
 def _is_skippable(start: bytes) -> bool:
-    return _SKIPPABLE.match(start, 1) is not None
+    return SKIPPABLE.match(start, 1) is not None
 
 
 def _in_pieces(text: bytes) -> list[bytes]:

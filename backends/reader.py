@@ -70,7 +70,7 @@ def whole_rows(pieces: Iterable[bytes]) -> Generator[bytes, None, bytes]:
             size += len(piece)
             continue
         end = piece.rfind(b"\n") + 1
-        block = b"".join([*unfinished, memoryview(piece)[:end]])
+        block = b"".join([*unfinished, memoryview(piece)[:end]]) if size else piece[:end]
         unfinished, size = [piece[end:]], len(piece) - end
         yield block
     return b"".join(unfinished)

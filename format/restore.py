@@ -6,6 +6,7 @@ from operator import itemgetter
 from sys import intern
 from typing import Any, Self
 
+from turnlog.format import jsontext
 from turnlog.format.chain import CHAIN, EVIDENCE_CHAIN
 from turnlog.format.codec import REPAIR_HINT
 from turnlog.format.errors import CorruptLogError, TurnlogError, UnsupportedFormatError
@@ -46,10 +47,17 @@ class Restoration:
         restoration.codec.skip_to(validator.next_seq, validator.cut)
         return restoration
 
-    def events(self, blocks: Iterable[bytes]) -> Iterator[Event]:
-        """A refusal may come after any event, even the last."""
+    def events(self, blocks: Iterable[bytes], *, keep_messages: bool = False) -> Iterator[Event]:
+        """A refusal may come after any event, even the last. Kept messages are on the validator's surface."""
+        messages = self.validator.surface.messages = {} if keep_messages else None
         for row, line in self.rows(blocks):
-            yield Event(intern(row["type"]), row["seq"], row["time"], line or encode(row))
+            seq = row["seq"]
+            if not line:
+                line = encode(row)
+                if messages and seq in messages:
+                    # A string that has been encoded holds on to its UTF-8, so a fresh copy takes half the memory.
+                    messages[seq] = jsontext.loads(jsontext.dumps(messages[seq]))
+            yield Event(intern(row["type"]), seq, row["time"], line)
 
     def check(self, blocks: Iterable[bytes]) -> None:
         """Go through the log only for the verdict and the validator's state."""

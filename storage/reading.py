@@ -78,7 +78,7 @@ class Logs:
         self.entry(session_id)
         with self.open(session_id, validate=validation == "current") as log:
             restoration, stored = log.restoration, log.reader.log
-            events = tuple(restoration.events(log.reader.blocks()))
+            events = tuple(restoration.events(log.reader.blocks(), keep_messages=True))
             torn_tail = log.torn_tail
             if torn_tail and recovery == "strict" and not self.has_moved_on(session_id, stored.revision):
                 raise CorruptLogError(

@@ -69,7 +69,7 @@ class Session(msgspec.Struct, frozen=True):
         return self.events[self.seed_length :]
 
     def messages(self) -> list[dict[str, Any]]:
-        """What the model sees, decoded afresh at each call."""
+        """What the model sees. Each call gives new objects."""
         try:
             surface = surface_of(self.events) if self._surface is None else self._surface
         except Violation as violation:

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator
 
 from turnlog.backends import frames
 from turnlog.backends.folder.system import os_errors
-from turnlog.backends.frames import SeekableFile
 from turnlog.backends.reader import BLOCK_BYTES, LogReader, take_header_line, whole_rows
 from turnlog.backends.records import StoredLog
+from turnlog.backends.sweep import SeekableFile
 from turnlog.format.errors import CorruptLogError, UnsupportedFormatError, about
 from turnlog.format.header import Inspection, inspect_header, malformed
 

@@ -17,12 +17,6 @@ class _Typed(TypedDict, total=False):
     type: str
 
 
-class _Block(_Typed, total=False):
-    id: Any
-    name: Any
-    arguments: Any
-
-
 class _Chunk(_Typed, total=False):
     block: _Typed
     blockType: str
@@ -32,17 +26,10 @@ class _StreamRecord(_Typed, total=False):
     chunk: _Chunk
 
 
-class _Message(TypedDict):
-    id: str
-    role: str
-    source: Any
-    content: list[_Block]
-
-
 class _Answer(TypedDict):
     turn: int
     step: int
-    message: _Message
+    message: Any
     stream: list[_StreamRecord]
 
 
@@ -61,16 +48,20 @@ class V4Codec(Codec):
     version = 4
 
     def _parse(self, line: bytes) -> Any:
-        if line.startswith(b'{"type":"assistant/message"'):
-            jsontext.check_nesting(line)
-            try:
-                line.decode()  # What msgspec skips, it checks as JSON but not as UTF-8.
-                row = _decode_abridged(line)
-                if row.type == "assistant/message":
-                    return msgspec.structs.asdict(row)
-            except ValueError:
-                pass  # Unusual, if only by a lone surrogate. Parsed whole, it is either read or named.
-        return parse_line(line)
+        return parse_abridged(line)
+
+
+def parse_abridged(line: bytes) -> Any:
+    if line.startswith(b'{"type":"assistant/message"'):
+        jsontext.check_nesting(line)
+        try:
+            line.decode()  # What msgspec skips, it checks as JSON but not as UTF-8.
+            row = _decode_abridged(line)
+            if row.type == "assistant/message":
+                return msgspec.structs.asdict(row)
+        except ValueError:
+            pass  # Unusual, if only by a lone surrogate. Parsed whole, it is either read or named.
+    return parse_line(line)
 
 
 def encode(row: Row) -> bytes:

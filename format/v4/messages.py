@@ -3,31 +3,21 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-import msgspec
-
 from turnlog.format import jsontext
 from turnlog.format.event import Event
 from turnlog.format.shapes import Scope, objects_in
+from turnlog.format.v4.codec import parse_abridged
 from turnlog.format.v4.event_types import SURFACE_TYPES
 from turnlog.format.v4.surface import Surface
 from turnlog.format.v4.validator import check_alone
 
 
-class _Holder(msgspec.Struct, gc=False):
-    message: Any
-
-
-class _HolderRow(msgspec.Struct, gc=False):
-    data: _Holder
-
-
-_decode_message_only = msgspec.json.Decoder(_HolderRow).decode
-
-
 def visible_messages(events: Sequence[Event], surface: Surface) -> Iterator[dict[str, Any]]:
+    """What reading has already decoded goes to the first caller. Later ones get theirs from the events' lines."""
+    decoded = surface.messages or {}
     for seq in surface:
         event = events[seq]
-        message = event.data if event.type == "user/message" else _message_of(event.line)
+        message = decoded.pop(seq, None) or _message_of(event)
         if seq in surface.offloaded:
             images = [block for block in objects_in(message["content"]) if block.get("type") == "image"]
             for index in surface.offloaded[seq]:
@@ -47,8 +37,6 @@ def surface_of(events: Iterable[Event]) -> Surface:
     return surface
 
 
-def _message_of(line: bytes) -> Any:
-    try:
-        return _decode_message_only(line).data.message  # Leaves the stream's tokens unbuilt.
-    except ValueError:
-        return jsontext.loads(line)["data"]["message"]
+def _message_of(event: Event) -> Any:
+    data = parse_abridged(event.line)["data"]
+    return data if event.type == "user/message" else data["message"]

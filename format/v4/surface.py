@@ -18,6 +18,8 @@ class Surface:
         self._before = {_EDGE: _EDGE}
         self.head: int | None = None  # The system message that stays first.
         self.offloaded: dict[int, set[int]] = {}  # By seq, the indexes of the images that `image/offload` marked.
+        # By seq, each visible message as the rules saw it. Set it to a dict to have them kept.
+        self.messages: dict[int, Any] | None = None
         self._images: dict[int, list[bool]] = {}  # By seq, whether each image is offloaded.
         self._results: dict[int, bytes] = {}  # By seq, what a replacement of the tool result must keep.
 
@@ -38,11 +40,13 @@ class Surface:
         before, after = (self._before[_EDGE], _EDGE) if row["surfaceOp"] == "append" else self._make_room(row)
         self._after[before] = self._before[after] = seq
         self._before[seq], self._after[seq] = before, after
+        message = row["data"] if kind == "user/message" else row["data"]["message"]
+        if self.messages is not None:
+            self.messages[seq] = message
         if kind == "tool/result":
             self._results[seq] = _without_content(row)
-            self._note_images(seq, row["data"]["message"]["content"])
-        elif kind == "user/message":
-            self._note_images(seq, row["data"]["content"])
+        if kind in ("user/message", "tool/result"):
+            self._note_images(seq, message["content"])
 
     def span(self, start: int, end: int) -> list[int]:
         require(start in self._after and end in self._after, "it names a message that is no longer visible")
@@ -75,7 +79,7 @@ class Surface:
             require(jsontext.equal(old, new), "it changes more of a tool result than its content")
         neighbours = self._before[removed[0]], self._after[removed[-1]]
         for seq in removed:
-            for table in (self._after, self._before, self._images, self._results, self.offloaded):
+            for table in (self._after, self._before, self._images, self._results, self.offloaded, self.messages or {}):
                 table.pop(seq, None)
         return neighbours
 

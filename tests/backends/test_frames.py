@@ -6,7 +6,7 @@ from itertools import accumulate
 import pytest
 import zstandard
 
-from turnlog.backends import frames
+from turnlog.backends import frames, sweep
 from turnlog.backends.folder.readers import FileReader, inspect_file
 from turnlog.backends.frames import compress
 from turnlog.backends.reader import BLOCK_BYTES
@@ -132,14 +132,13 @@ def test_a_first_frame_that_is_not_the_header_alone_is_read_with_a_quirk(stored)
 @pytest.mark.parametrize("tail", [b"", b"\x28"])
 @pytest.mark.parametrize("offset", STARTS)
 def test_a_skippable_frame_is_passed_over_with_a_quirk(monkeypatch, offset, tail):
-    for read_bytes in range(8, 24):
-        monkeypatch.setattr(frames, "_READ_BYTES", read_bytes)
+    for stretch_bytes in range(8, len(SOUND), 7):
+        monkeypatch.setattr(sweep, "_STRETCH_BYTES", stretch_bytes)
         text, torn_tail, quirks = read(SOUND[:offset] + SKIPPABLE + SOUND[offset:] + tail)
         assert (text, torn_tail, quirks[-1:]) == (TEXT, tail, ["a skippable zstd frame"])
 
 
-def test_bytes_that_only_look_like_a_skippable_frame_are_none(monkeypatch):
-    monkeypatch.delattr(frames, "_Frames")
+def test_bytes_that_only_look_like_a_skippable_frame_are_none():
     text = SKIPPABLE + TEXT
     assert read(FRAMES[0] + uncompressed(text)) == (text, b"", [])
 

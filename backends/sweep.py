@@ -1,0 +1,91 @@
+"""The quick way through the sound part of a zstd log: a thread decompresses ahead while the caller parses.
+
+A log may have 300,000 frames of a few hundred bytes. `zstandard` takes the GIL back after each, so on a thread it
+would only wait for the parser. cramjam decodes any number of frames in one call, and fails unless all are whole.
+"""
+
+import mmap
+import re
+from collections import deque
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from itertools import islice
+from typing import Protocol
+
+import cramjam
+
+from turnlog.backends.reader import BLOCK_BYTES
+from turnlog.format.limits import MIB
+
+MAGIC = b"\x28\xb5\x2f\xfd"
+# A magic number and a length. Searching is fast only for a pattern that starts with fixed bytes.
+SKIPPABLE = re.compile(rb"\x2a\x4d\x18(?<=[\x50-\x5f]...)(....)", re.DOTALL)
+
+_STRETCH_BYTES = 1 * MIB
+_MOST_TEXT_BYTES = 16 * MIB  # Of one stretch. Only the pages that are written to take up memory.
+_STRETCHES_AHEAD = 2
+
+
+class SeekableFile(Protocol):
+    def read(self, size: int, /) -> bytes: ...
+    def seek(self, offset: int, whence: int = ..., /) -> int: ...
+    def close(self) -> None: ...
+
+
+def sweep(file: SeekableFile, start: int, end: int) -> Iterator[tuple[int, list[bytes]]]:
+    """Stretches of whole, checked frames that end with a row: where each ends in the file, and its text in pieces.
+
+    Stops without a word before the first that is anything else, which is the caller's to look into.
+    """
+    stretches = _stretches(file, start, end)
+    with mmap.mmap(-1, _MOST_TEXT_BYTES) as scratch:
+        if end - start <= _STRETCH_BYTES:
+            texts = (_text(stretch, scratch) for stretch in stretches)
+        else:
+            texts = _texts_ahead(stretches, scratch)
+        with closing(texts):
+            for size, pieces in texts:
+                if not pieces:
+                    return
+                start += size
+                yield start, pieces
+
+
+def _stretches(file: SeekableFile, start: int, end: int) -> Iterator[bytes]:
+    """The cuts are guesses. Compressed bytes can look like a frame's start, and then the stretch does not decode."""
+    while start < end:
+        file.seek(start)
+        stretch = file.read(min(_STRETCH_BYTES, end - start))
+        if start + len(stretch) < end:
+            stretch = stretch[: max(stretch.rfind(MAGIC), 0)]
+        if not stretch:
+            return
+        start += len(stretch)
+        yield stretch
+
+
+def _texts_ahead(stretches: Iterator[bytes], scratch: mmap.mmap) -> Generator[tuple[int, list[bytes]], None, None]:
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(1, thread_name_prefix="turnlog-zstd") as thread:
+        ahead = deque(thread.submit(_text, stretch, scratch) for stretch in islice(stretches, _STRETCHES_AHEAD))
+        while ahead:
+            ahead.extend(thread.submit(_text, stretch, scratch) for stretch in islice(stretches, 1))
+            yield ahead.popleft().result()
+
+
+def _text(stretch: bytes, scratch: mmap.mmap) -> tuple[int, list[bytes]]:
+    # A skippable frame would be passed over in silence, and the harness refuses it.
+    if any(int.from_bytes(match[1], "little") < len(stretch) for match in SKIPPABLE.finditer(stretch)):
+        return len(stretch), []
+    try:
+        size = cramjam.zstd.decompress_into(stretch, scratch)
+    except cramjam.DecompressionError:
+        return len(stretch), []
+    pieces, start = [], 0
+    while start < size and scratch[size - 1] == ord("\n"):
+        limit = min(start + BLOCK_BYTES, size)
+        end = scratch.rfind(b"\n", start, limit) + 1 or limit
+        pieces.append(scratch[start:end])
+        start = end
+    return len(stretch), pieces
