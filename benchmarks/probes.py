@@ -166,10 +166,9 @@ def _add_items(clock: Clock, session: Any, count: int, text: str) -> Facts:
 def command(clock: Clock, *arguments: str) -> Facts:
     from turnlog.cli import main
 
-    sys.argv = ["turnlog", *arguments]
     try:
         with clock:
-            main()
+            main(arguments)
     except SystemExit as end:
         if end.code:
             raise
