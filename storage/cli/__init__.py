@@ -72,7 +72,7 @@ def _run(arguments: Sequence[str]) -> int:
             output.say(f"See '{error.ctx.command_path} --help'.")
         return error.exit_code
     except BrokenPipeError:
-        return 0  # The reader has all that it wanted.
+        return 1  # Nobody reads the help. The verbs see to their own output.
     except (TurnlogError, OSError) as error:
         output.error(str(error))
         return 2 if isinstance(error, ConfigError) else 1

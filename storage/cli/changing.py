@@ -6,7 +6,7 @@ import click
 import msgspec
 
 import turnlog
-from turnlog import Filter, Outcome, Store
+from turnlog import Filter, Outcome, Repair, Store
 from turnlog.cli import options, output, reporting
 
 
@@ -134,11 +134,13 @@ def repair(
 
 
 def _repair_remarks(outcome: Outcome) -> list[str]:
+    if not isinstance(outcome, Repair):
+        return reporting.reason_and_notes(outcome)
     remarks = []
-    for fault in getattr(outcome, "faults", ()):
+    for fault in outcome.faults:
         place = "" if fault.seq is None else f" at seq {fault.seq}"
         remarks += [f"{fault.kind}{place}: {fault.problem}", f"    -> {fault.action or 'no safe repair'}"]
-    created = [f"new session: {session_id}" for session_id in getattr(outcome, "created", ())]
+    created = [f"new session: {session_id}" for session_id in outcome.created]
     return [*remarks, *created, *reporting.reason_and_notes(outcome)]
 
 

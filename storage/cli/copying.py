@@ -88,7 +88,8 @@ def _follow(rounds: Callable[..., Iterator[Report]], interval: float, as_json: b
             for report in rounds(interval=interval, stop=stop):
                 if outage:
                     output.say("turnlog: copying again")
-                _print_news(report, last, as_json)
+                if not _print_news(report, last, as_json):
+                    return report.ok
                 last, outage = report, None
             return report.ok
         except (BackendError, ConfigError) as error:
@@ -101,14 +102,11 @@ def _follow(rounds: Callable[..., Iterator[Report]], interval: float, as_json: b
             stop.wait(interval)
 
 
-def _print_news(report: Report, last: Report | None, as_json: bool) -> None:
-    """A write is always news. A state that lasts, such as `diverged`, is news once."""
+def _print_news(report: Report, last: Report | None, as_json: bool) -> bool:
+    """A write is always news. A state that lasts, such as `diverged`, is news once. False if nobody reads it."""
     known: dict[str, Outcome] = {each.id: each for each in last or () if each.status not in ("copied", "updated")}
     news = [each for each in report if reporting.is_eventful(each) and known.get(each.id) != each]
-    if as_json:
-        output.objects(each.to_dict() for each in news)
-    else:
-        output.lines(reporting.listing(news))
+    return output.objects(each.to_dict() for each in news) if as_json else output.lines(reporting.listing(news))
 
 
 def _stop_on_signal() -> threading.Event:

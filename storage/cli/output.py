@@ -58,16 +58,14 @@ def escaped_json(text: str) -> str:
     return unsafe.sub(lambda found: json.dumps(found[0])[1:-1], text)
 
 
-def lines(texts: Iterable[str]) -> None:
-    """Print results."""
-    sys.stdout.writelines(escaped(text, keep_tabs=True) + "\n" for text in texts)
-    sys.stdout.flush()
+def lines(texts: Iterable[str]) -> bool:
+    """Print results. False if the reader has left, which is no error and must not change the exit status."""
+    return _write(escaped(text, keep_tabs=True) for text in texts)
 
 
-def objects(values: Iterable[Any]) -> None:
-    """Print results as JSON, one to a line."""
-    sys.stdout.writelines(escaped_json(_masked(jsontext.dumps(value).decode())) + "\n" for value in values)
-    sys.stdout.flush()
+def objects(values: Iterable[Any]) -> bool:
+    """Like `lines`, with each value as one line of JSON."""
+    return _write(escaped_json(_masked(jsontext.dumps(value).decode())) for value in values)
 
 
 def say(text: str, end: str = "\n") -> None:
@@ -78,6 +76,15 @@ def say(text: str, end: str = "\n") -> None:
 
 def error(text: str) -> None:
     say(f"turnlog: {text}")
+
+
+def _write(texts: Iterable[str]) -> bool:
+    try:
+        sys.stdout.writelines(f"{text}\n" for text in texts)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        return False
+    return True
 
 
 def _masked(text: str) -> str:

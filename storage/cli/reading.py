@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
@@ -9,7 +10,7 @@ import click
 import msgspec
 
 import turnlog
-from turnlog import Backup, ConfigError, Filter, Outcome, SessionInfo, Store, TurnlogError
+from turnlog import Backup, ConfigError, Filter, Outcome, Session, SessionInfo, Store, TurnlogError
 from turnlog.cli import options, output, reporting, tables
 from turnlog.cli.tables import Row, table
 from turnlog.cli.transcript import transcript
@@ -69,13 +70,22 @@ def show(store: Store, ids: Sequence[str], as_json: bool) -> bool:
     def show_one(session_id: str) -> None:
         session = store.read(session_id)
         if as_json:
-            facts = {name: getattr(session, name) for name in ("id", "stored_version", "seed_length", "torn_tail")}
-            facts["torn_tail"] = msgspec.to_builtins(session.torn_tail)
-            output.objects([{**facts, "header": session.header.to_dict(), "messages": session.messages()}])
+            output.objects([_session_object(session)])
         else:
             output.lines(chain([] if session_id == ids[0] else [""], transcript(session)))
 
     return _each(ids, show_one)
+
+
+def _session_object(session: Session) -> dict[str, Any]:
+    return {
+        "id": session.id,
+        "header": session.header.to_dict(),
+        "stored_version": session.stored_version,
+        "seed_length": session.seed_length,
+        "torn_tail": msgspec.to_builtins(session.torn_tail),
+        "messages": session.messages(),
+    }
 
 
 @click.command()
@@ -98,8 +108,9 @@ def cat(store: Store, session_id: str) -> bool:
     if sys.stdout.isatty():
         sys.stdout.writelines(output.escaped_json(line.decode().removesuffix("\n")) + "\n" for line in log)
     else:
-        sys.stdout.buffer.writelines(log)
-    sys.stdout.flush()
+        # Under PYTHONUNBUFFERED, `sys.stdout.buffer` makes a system call a line, and may write only part of one.
+        with suppress(BrokenPipeError), open(sys.stdout.fileno(), "wb", closefd=False) as buffered:
+            buffered.writelines(log)
     return True
 
 

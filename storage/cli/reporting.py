@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
 from turnlog import Outcome, Report
@@ -54,14 +54,13 @@ def listing(outcomes: Iterable[Outcome], dry_run: bool = False, remarks: Remarks
 
 
 def print_report(report: Report, as_json: bool, dry_run: bool = False, remarks: Remarks = reason_and_notes) -> bool:
-    """Returns whether all is well, also when the reader has left early."""
-    with suppress(BrokenPipeError):
-        if as_json:
-            output.objects(outcome.to_dict() | ({"dry_run": True} if dry_run else {}) for outcome in report)
-        else:
-            output.lines(listing(filter(is_eventful, report), dry_run, remarks))
-            totals = ", ".join(f"{count} {_worded(status, dry_run)}" for status, count in report.totals.items())
-            output.lines([f"{counted(len(report), 'session')}: {totals}" if totals else "no sessions"])
+    """Returns whether all is well."""
+    if as_json:
+        output.objects(outcome.to_dict() | ({"dry_run": True} if dry_run else {}) for outcome in report)
+    else:
+        output.lines(listing(filter(is_eventful, report), dry_run, remarks))
+        totals = ", ".join(f"{count} {_worded(status, dry_run)}" for status, count in report.totals.items())
+        output.lines([f"{counted(len(report), 'session')}: {totals}" if totals else "no sessions"])
     return report.ok
 
 
