@@ -1,6 +1,7 @@
 """A store for the session logs of agent harnesses. Start with `turnlog.open`."""
 
 from turnlog.backups import Backup
+from turnlog.conversation import Turn
 from turnlog.format.errors import (
     BackendError,
     ConfigError,
@@ -47,6 +48,7 @@ __all__ = [
     "SessionNotFoundError",
     "Store",
     "TornTail",
+    "Turn",
     "TurnlogError",
     "UnsupportedFormatError",
     "WriteConflictError",

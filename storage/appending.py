@@ -2,16 +2,39 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Generic, TypeVar
 
-from turnlog.format.errors import WriteConflictError, about
+from turnlog.backends import Claim, Entry
+from turnlog.format.errors import InvalidEventError, WriteConflictError, about
 from turnlog.format.event import Event
 from turnlog.format.v4.drafts import Draft
-from turnlog.reading import Logs
+from turnlog.reading import Logs, OpenLog
+from turnlog.replacing import needs_rewriting
 from turnlog.tip import Tip
 
 # A server sees sessions without end. One that has dropped out costs one more reading of its log.
 REMEMBERED_SESSIONS = 4096
+
+_T = TypeVar("_T")
+
+
+class Remembered(Generic[_T]):
+    """A value for each of the sessions used most recently, made from its id when there is none."""
+
+    def __init__(self, make: Callable[[str], _T]) -> None:
+        self._make = make
+        self._values: OrderedDict[str, _T] = OrderedDict()
+        self._mutex = threading.Lock()
+
+    def __getitem__(self, session_id: str) -> _T:
+        with self._mutex:
+            if session_id not in self._values:
+                self._values[session_id] = self._make(session_id)
+            self._values.move_to_end(session_id)
+            if len(self._values) > REMEMBERED_SESSIONS:
+                self._values.popitem(last=False)
+            return self._values[session_id]
 
 
 class _Slot:
@@ -25,21 +48,17 @@ class Appender:
 
     def __init__(self, logs: Logs) -> None:
         self._logs = logs
-        self._slots: OrderedDict[str, _Slot] = OrderedDict()
-        self._mutex = threading.Lock()
+        self._slots = Remembered(lambda session_id: _Slot())
 
     def append(self, session_id: str, events: Iterable[Draft], at: int) -> list[Event]:
-        backend, drafts, slot = self._logs.backend, list(events), self._slot(session_id)
+        backend, drafts, slot = self._logs.backend, list(events), self._slots[session_id]
         with slot.mutex, about(session_id, backend.location), backend.claim(session_id) as claim:
             tip, slot.tip = slot.tip, None
             if tip and tip.next_seq == at and drafts:
                 try:
-                    appended = tip.append(claim, drafts)
+                    return _append(slot, tip, claim, drafts)
                 except WriteConflictError:
                     pass  # Perhaps only a crashed writer's torn tail. The log will tell.
-                else:
-                    slot.tip = tip
-                    return appended
             expected = tip.mark if tip and tip.next_seq == at else None
             if tip is None or not tip.catch_up():
                 tip = Tip.prepare(self._logs, claim, session_id)
@@ -49,14 +68,23 @@ class Appender:
                     f"another writer has changed the log: it has {tip.next_seq} events, and this writer knows of {at}. "
                     "Read it again first"
                 )
-            appended = tip.append(claim, drafts)
-            slot.tip = tip
-            return appended
+            return _append(slot, tip, claim, drafts)
 
-    def _slot(self, session_id: str) -> _Slot:
-        with self._mutex:
-            slot = self._slots.setdefault(session_id, _Slot())
-            self._slots.move_to_end(session_id)
-            if len(self._slots) > REMEMBERED_SESSIONS:
-                self._slots.popitem(last=False)
-            return slot
+    def take_over(self, entry: Entry, log: OpenLog) -> None:
+        """Go on from a log that the caller has just read through with every check, to save reading it again."""
+        if entry.backups or log.torn_tail or needs_rewriting(log):
+            return  # `Tip.prepare` may have work to do under the lock.
+        slot = self._slots[entry.id]
+        with slot.mutex:
+            slot.tip = Tip(self._logs, log.restoration.validator, log.reader.log.revision)
+
+
+def _append(slot: _Slot, tip: Tip, claim: Claim, drafts: list[Draft]) -> list[Event]:
+    """The tip is kept unless the storage has failed or the append was interrupted."""
+    try:
+        appended = tip.append(claim, drafts)
+    except InvalidEventError:
+        slot.tip = tip
+        raise
+    slot.tip = tip
+    return appended

@@ -1,11 +1,13 @@
 """Appending to one session, under its lock."""
 
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
 from typing import Any, Self
 
 from turnlog.backends import Claim, Header
-from turnlog.format.errors import BackendError, InvalidEventError, TurnlogError, about
+from turnlog.conversation import Content, Turn
+from turnlog.format.errors import BackendError, InvalidEventError, TurnlogError, WriteConflictError, about
 from turnlog.format.event import Event
 from turnlog.format.v4.drafts import Draft
 from turnlog.format.v4.validator import Validator
@@ -18,7 +20,10 @@ class Writer:
     def __init__(self, claim: Claim, tip: Tip, location: str) -> None:
         self._claim, self._tip, self._location = claim, tip, location
         self._mutex = threading.Lock()
+        self._logs = tip._logs
         self._refusal: TurnlogError | None = None
+        self._in_doubt = 0  # The size of a batch whose write was interrupted, and which may be stored or not.
+        self._prompt: tuple[int, Any] | None = None  # The seq and the content of the latest system message met.
 
     @property
     def id(self) -> str:
@@ -31,6 +36,10 @@ class Writer:
     @property
     def next_seq(self) -> int:
         return self._tip.next_seq
+
+    def turn(self, *, system: Content | None = None, provider: str = "unknown", model: str = "unknown") -> Turn:
+        """The next turn, for a `with` block. However the block is left, the turn is closed."""
+        return Turn(self, system, provider, model)
 
     def append(
         self,
@@ -51,17 +60,39 @@ class Writer:
     def extend(self, events: Iterable[Draft]) -> list[Event]:
         """Add one batch, durably. If any of its events is invalid, none is written and the writer can go on."""
         drafts = list(events)
+        return self.extend_with(lambda log: drafts)
+
+    def extend_with(self, compose: Callable[[Validator], Sequence[Draft]]) -> list[Event]:
+        """For `Turn`: add the batch that `compose` makes from the state of the log, with no other write in between."""
         with self._mutex, about(self.id, self._location):
             if self._refusal:
                 raise type(self._refusal)(self._refusal.reason)
             try:
-                return self._tip.append(self._claim, drafts)
+                if self._in_doubt:
+                    self._settle_doubt()
+                drafts = compose(self._tip.validator)
+                self._in_doubt = len(drafts)
+                events = self._tip.append(self._claim, drafts)
+                self._in_doubt = 0
             except InvalidEventError:
+                self._in_doubt = 0
                 raise
             except TurnlogError as error:
                 # After a failed write or sync, nobody knows what the storage holds until it is read again.
                 self._refusal = type(error)(f"this writer failed earlier. Resume the session again ({error.reason})")
                 raise
+            for event in events:
+                if event.type == "system/message":
+                    self._prompt = event.seq, event.data["message"]["content"]
+            return events
+
+    def system_prompt(self, seq: int) -> Any:
+        """For `Turn`: the content of the system message at that seq. One from before this writer is read back."""
+        if self._prompt is None or self._prompt[0] != seq:
+            with self._logs.open(self.id, validate=False) as log:
+                [head] = islice(log.restoration.events(log.reader.blocks()), seq, seq + 1)
+            self._prompt = seq, head.data["message"]["content"]
+        return self._prompt[1]
 
     def close(self) -> None:
         with self._mutex:
@@ -74,8 +105,9 @@ class Writer:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    @property
-    def _state(self) -> Validator:
-        """The rules' view of the log so far."""
-        with self._mutex, about(self.id, self._location):
-            return self._tip.validator
+    def _settle_doubt(self) -> None:
+        """Ctrl-C most often arrives during a sync, and is then raised after the batch has been stored."""
+        tip = Tip.prepare(self._logs, self._claim, self.id)
+        if tip.next_seq - self.next_seq not in (0, self._in_doubt):
+            raise WriteConflictError("another writer has changed the log. Open it again")
+        self._tip, self._in_doubt = tip, 0

@@ -1,0 +1,43 @@
+"""The session id that stands for a key of the Claude Agent SDK: `claude.PROJECT.SESSION[.SUBPATH]`.
+
+Stored sessions depend on this mapping, so it never changes. An id is at most 249 characters, none of which a folder
+escapes, and has no capitals, since some disks do not tell them from small letters.
+"""
+
+import hashlib
+import re
+
+from turnlog.format.errors import ConfigError
+from turnlog.format.jsontext import quote
+
+_LONGEST_PART = 80
+_DIGEST = "__"  # No escaped text begins so.
+_ESCAPED = re.compile(rb"[^a-z0-9-]")
+_ESCAPE = re.compile(rb"_([0-9a-f]{2})")
+
+
+def id_of(*parts: str) -> str:
+    return ".".join(["claude", *map(encode, parts)])
+
+
+def encode(text: str) -> str:
+    if not isinstance(text, str):
+        raise ConfigError(f"a key's project_key, session_id and subpath are text, not {quote(text)}")
+    data = text.encode("utf-8", "surrogatepass")
+    part = _ESCAPED.sub(lambda match: b"_%02x" % match[0][0], data[: _LONGEST_PART + 1]).decode() or "_"
+    return part if len(part) <= _LONGEST_PART else _DIGEST + hashlib.sha256(data).hexdigest()
+
+
+def is_digest(part: str) -> bool:
+    """If so, the text was too long for an id, and is recorded in the log."""
+    return part.startswith(_DIGEST)
+
+
+def decode(part: str) -> str | None:
+    """None for a digest, and for whatever else `encode` does not give."""
+    try:
+        data = _ESCAPE.sub(lambda match: bytes([int(match[1], 16)]), part.encode())
+        text = "" if part == "_" else data.decode("utf-8", "surrogatepass")
+    except UnicodeError:
+        return None
+    return text if encode(text) == part else None

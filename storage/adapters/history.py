@@ -1,0 +1,178 @@
+"""Following and extending an adapter's log without holding a lock, at a cost that does not grow with the log."""
+
+import random
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any, ClassVar, Self, TypeVar
+
+from turnlog.aio import AsyncStore
+from turnlog.appending import Remembered
+from turnlog.format.errors import (
+    ConfigError,
+    CorruptLogError,
+    InvalidEventError,
+    SessionExistsError,
+    SessionLockedError,
+    SessionNotFoundError,
+    WriteConflictError,
+    about,
+)
+from turnlog.format.event import Event
+from turnlog.format.header import CURRENT_VERSION
+from turnlog.format.jsontext import quote
+from turnlog.format.restore import Restoration
+from turnlog.format.rows import END_SEED
+from turnlog.format.shapes import Violation, member
+from turnlog.format.v4.drafts import draft_line
+from turnlog.reading import OpenLog
+from turnlog.store import Store
+
+# Another adapter holds the lock for one append. Whoever holds it for this long has the session open for good.
+PATIENCE_SECONDS = 10.0
+_PAUSE_SECONDS = 0.01
+
+_T = TypeVar("_T")
+
+_SHARED: weakref.WeakKeyDictionary[Store, dict[type, Remembered[Any]]] = weakref.WeakKeyDictionary()
+
+
+class _Raced(Exception):
+    """Another writer came first, and nothing was written. Its cause says how."""
+
+
+def blocking(store: Store | AsyncStore) -> Store:
+    if not isinstance(store, Store | AsyncStore):
+        raise ConfigError(
+            f"an adapter needs the store from turnlog.open() or await turnlog.aio.open(), not a {type(store).__name__}"
+        )
+    return store.sync if isinstance(store, AsyncStore) else store
+
+
+def patiently(attempt: Callable[[], _T]) -> _T:
+    """Try again while other writers are in the way."""
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while True:
+        try:
+            return attempt()
+        except (_Raced, SessionLockedError) as error:
+            if time.monotonic() > deadline:
+                raise (error.args[0] if isinstance(error, _Raced) else error) from None
+        time.sleep(random.uniform(0, _PAUSE_SECONDS))
+
+
+def objects(event: Event, key: str) -> list[Any]:
+    """The list that an adapter's event carries. Anyone can append such an event, so its shape is not taken on trust."""
+    found = member(event.data, key)
+    if type(found) is not list or not all(type(each) is dict for each in found):
+        raise CorruptLogError(f"the event at seq {event.seq} ({quote(event.type)}) has no list of {key}")
+    return found
+
+
+def require_objects(values: Any, name: str) -> list[Any]:
+    if not isinstance(values, list | tuple) or not all(isinstance(each, dict) for each in values):
+        raise InvalidEventError(f"{name} are a list of dicts, not {quote(values)}. Nothing was written")
+    return list(values)
+
+
+class History:
+    """What this process knows of one session's log: where it ends, and whatever a subclass keeps of its events."""
+
+    OWNER: ClassVar[str]  # The SDK, for messages.
+    TYPES: ClassVar[frozenset[str]]
+
+    def __init__(self, session_id: str) -> None:
+        self.id = session_id
+        self.mutex = threading.RLock()
+        self.forget()
+
+    @classmethod
+    def of(cls, store: Store, session_id: str) -> Self:
+        """The one that all adapters on this store share, so that a new adapter need not read the log again."""
+        shared = _SHARED.setdefault(store, {})
+        history: Self = (shared.get(cls) or shared.setdefault(cls, Remembered(cls)))[session_id]
+        return history
+
+    def forget(self) -> None:
+        self.revision: str | None = None  # Where reading can go on from.
+        self._length: int | None = None  # In events. None if there is no such session.
+        self._cut: int | None = None
+
+    def take(self, event: Event) -> None:
+        """Keep what is needed of the next event of `TYPES`."""
+
+    def read(self, store: Store) -> list[Event]:
+        """All the events of `TYPES`. A session or a store that does not exist has none."""
+        with self.mutex:
+            self.forget()
+            events: list[Event] = []
+            if store.exists():
+                with suppress(SessionNotFoundError):
+                    entry = store.logs.entry(self.id)
+                    with store.logs.open(self.id) as log:
+                        events = self._follow(log)
+                    store._appender.take_over(entry, log)
+            return events
+
+    def catch_up(self, store: Store) -> None:
+        """Take in what has been appended since, by us too. Reads the whole log only if it is new here or replaced."""
+        with self.mutex:
+            if self.revision is not None:
+                with (
+                    suppress(WriteConflictError, SessionNotFoundError, ConfigError),
+                    about(self.id, store.location),
+                    store.backend.read(self.id, after=self.revision) as reader,
+                ):
+                    restoration = Restoration(reader.header, event_types=store.logs.event_types, validate=False)
+                    restoration.codec.skip_to(self._length or 0, self._cut)
+                    self._follow(OpenLog(reader, restoration, ()))
+                    return
+            self.read(store)
+
+    def append(self, store: Store, compose: Callable[[], dict[str, Any] | None], **header: Any) -> Event | None:
+        """Add the event that `compose` makes, after it has caught up, unless it makes none. If another writer comes in
+        between, `compose` is asked again. `header` is for `Store.create`, should the session be new."""
+
+        def attempt() -> Event | None:
+            with self.mutex, about(self.id, store.location):
+                if (draft := compose()) is None:
+                    return None
+                try:
+                    if self._length is None:
+                        _require_storable(draft)  # A refused call must not leave an empty session behind.
+                        store.create(self.id, **header).close()
+                    return store.append(self.id, [draft], at=self._length or 0)[0]
+                except (SessionExistsError, SessionNotFoundError, WriteConflictError) as error:
+                    raise _Raced(error) from None
+
+        return patiently(attempt)
+
+    def _follow(self, log: OpenLog) -> list[Event]:
+        self.revision = None  # So that whatever goes wrong from here, the next call starts afresh.
+        self._length = self._length or 0
+        events = list(self._own(log.restoration.events(log.reader.blocks())))
+        codec = log.restoration.codec
+        if codec.version == CURRENT_VERSION and not log.torn_tail:
+            self.revision, self._cut = log.reader.log.revision, codec.cut
+        return events
+
+    def _own(self, events: Iterable[Event]) -> Iterable[Event]:
+        for event in events:
+            self._length = event.seq + 1
+            if event.type in self.TYPES:
+                self.take(event)
+                yield event
+            elif event.type != END_SEED and not event.ignorable:
+                raise SessionExistsError(
+                    f"it holds some other conversation than one of the {self.OWNER}: "
+                    f"the event at seq {event.seq} is a {quote(event.type)}. Choose another id"
+                )
+
+
+def _require_storable(draft: dict[str, Any]) -> None:
+    try:
+        draft_line(draft, 0, 0)
+    except Violation as violation:
+        raise InvalidEventError(f"the event for seq 0 is not valid, so nothing was written: {violation}") from None

@@ -1,0 +1,209 @@
+"""The store, the writer and the turn for asyncio. Each method is the blocking one of that name, run in a thread.
+
+A cancelled write is finished before the cancellation is raised, so nothing goes on behind the caller's back.
+"""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterable, Iterator
+from contextlib import AbstractAsyncContextManager
+from functools import partial, wraps
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
+
+import turnlog
+from turnlog.backends.reader import BLOCK_BYTES
+from turnlog.config import Location
+from turnlog.conversation import Turn
+from turnlog.format.event import Event
+from turnlog.format.header import Header
+from turnlog.lanes import Lane
+from turnlog.store import Store
+from turnlog.writer import Writer
+
+__all__ = ["AsyncStore", "AsyncTurn", "AsyncWriter", "open"]
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+_Closable = TypeVar("_Closable", "AsyncStore", "AsyncWriter")
+_Blocking = Callable[Concatenate[Any, _P], _T]
+_Awaitable = Callable[Concatenate[Any, _P], Coroutine[Any, Any, _T]]
+
+
+def _reading(method: _Blocking[_P, _T]) -> _Awaitable[_P, _T]:
+    @wraps(method)
+    async def call(self: Any, /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
+        return await asyncio.to_thread(method, self.sync, *args, **kwargs)
+
+    return call
+
+
+def _writing(method: _Blocking[_P, _T]) -> _Awaitable[_P, _T]:
+    """Writes through a store may run side by side. Those through one writer keep their order."""
+
+    @wraps(method)
+    async def call(self: Any, /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
+        lane: Lane = Lane() if isinstance(self, AsyncStore) else self._lane
+        return await lane.run(partial(method, self.sync, *args, **kwargs))
+
+    return call
+
+
+class Opening(Coroutine[Any, Any, _Closable], Generic[_Closable]):
+    """Await it, or use it in `async with`. It is a coroutine, so it can be made a task too."""
+
+    def __init__(self, make: Callable[[], _Closable]) -> None:
+        self._coroutine: Coroutine[Any, Any, _Closable] = Lane().run(make, undo=lambda made: made.sync.close())
+
+    def send(self, value: Any) -> Any:
+        return self._coroutine.send(value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._coroutine.throw(*error)
+
+    def close(self) -> None:
+        self._coroutine.close()
+
+    def __await__(self) -> Generator[Any, Any, _Closable]:
+        return self._coroutine.__await__()
+
+    async def __aenter__(self) -> _Closable:
+        self._opened: _Closable = await self
+        return self._opened
+
+    async def __aexit__(self, *error: object) -> None:
+        await self._opened.close()
+
+
+def _opening_writer(method: _Blocking[_P, Writer]) -> Callable[Concatenate[Any, _P], "Opening[AsyncWriter]"]:
+    @wraps(method)
+    def call(self: Any, /, *args: _P.args, **kwargs: _P.kwargs) -> "Opening[AsyncWriter]":
+        return Opening(lambda: AsyncWriter(method(self.sync, *args, **kwargs)))
+
+    return call
+
+
+def _opening_turn(method: _Blocking[_P, Turn]) -> Callable[Concatenate[Any, _P], "AsyncTurn"]:
+    @wraps(method)
+    def call(self: Any, /, *args: _P.args, **kwargs: _P.kwargs) -> "AsyncTurn":
+        return AsyncTurn(method(self.sync, *args, **kwargs), self._lane)
+
+    return call
+
+
+def open(location: Location = None, *, event_types: Iterable[str] = ()) -> "Opening[AsyncStore]":
+    """As `turnlog.open`, which reads the configuration and imports the backend. Await it, or use `async with`."""
+    return Opening(lambda: AsyncStore(turnlog.open(location, event_types=event_types)))
+
+
+class AsyncTurn:
+    """From `AsyncWriter.turn`, for an `async with` block."""
+
+    def __init__(self, turn: Turn, lane: Lane) -> None:
+        self.sync, self._lane = turn, lane
+
+    @property
+    def number(self) -> int | None:
+        return self.sync.number
+
+    system = _writing(Turn.system)
+    user = _writing(Turn.user)
+    assistant = _writing(Turn.assistant)
+    tool_call = _writing(Turn.tool_call)
+    tool_result = _writing(Turn.tool_result)
+
+    async def __aenter__(self) -> Self:
+        await self._lane.run(self.sync.__enter__, undo=lambda turn: turn.__exit__(None, asyncio.CancelledError(), None))
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        await self._lane.run(partial(self.sync.__exit__, kind, error, traceback))
+
+
+class AsyncWriter(AbstractAsyncContextManager["AsyncWriter"]):
+    """From `AsyncStore.create` or `AsyncStore.resume`. Calls from several tasks are stored in the order made."""
+
+    def __init__(self, writer: Writer) -> None:
+        self.sync, self._lane = writer, Lane()
+
+    @property
+    def id(self) -> str:
+        return self.sync.id
+
+    @property
+    def header(self) -> Header:
+        return self.sync.header
+
+    @property
+    def next_seq(self) -> int:
+        return self.sync.next_seq
+
+    turn = _opening_turn(Writer.turn)
+    append = _writing(Writer.append)
+    extend = _writing(Writer.extend)
+    close = _writing(Writer.close)
+
+    async def __aexit__(self, *error: object) -> None:
+        await self.close()
+
+
+class AsyncStore(AbstractAsyncContextManager["AsyncStore"]):
+    """From `open`, or around a `Store` that threads use too. `sync` is that store."""
+
+    def __init__(self, store: Store) -> None:
+        self.sync = store
+
+    @property
+    def location(self) -> str:
+        return self.sync.location
+
+    exists = _reading(Store.exists)
+    list = _reading(Store.list)
+    stat = _reading(Store.stat)
+    read = _reading(Store.read)
+    backups = _reading(Store.backups)
+    create = _opening_writer(Store.create)
+    resume = _opening_writer(Store.resume)
+    append = _writing(Store.append)
+    fork = _writing(Store.fork)
+    upgrade = _writing(Store.upgrade)
+    repair = _writing(Store.repair)
+    rollback = _writing(Store.rollback)
+    move = _writing(Store.move)
+    delete = _writing(Store.delete)
+    close = _writing(Store.close)
+
+    async def events(self, session_id: str, start: int = 0) -> AsyncGenerator[Event, None]:
+        """As `Store.events`, for `async for`."""
+
+        def all_events() -> Generator[Event, None, None]:
+            yield from self.sync.events(session_id, start)
+
+        lane, source, block = Lane(), all_events(), list[Event]()
+        try:
+            while True:
+                try:
+                    await lane.run(partial(_fill, block, source))
+                except turnlog.TurnlogError:
+                    for event in block:  # Those before a refusal are given, as by the blocking iterator.
+                        yield event
+                    raise
+                if not block:
+                    return
+                for event in block:
+                    yield event
+        finally:
+            await lane.run(source.close)
+
+    async def __aexit__(self, *error: object) -> None:
+        await self.close()
+
+    def __repr__(self) -> str:
+        return f"AsyncStore({self.location!r})"
+
+
+def _fill(block: list[Event], source: Iterator[Event]) -> None:
+    """Many events a trip to the thread, since the trip costs more than an event."""
+    block.clear()
+    size = 0
+    while size < BLOCK_BYTES and (event := next(source, None)):
+        block.append(event)
+        size += len(event.line)

@@ -1,0 +1,192 @@
+"""`TurnlogSessionStore` against the Claude Agent SDK's own conformance suite, and what that leaves out."""
+
+import asyncio
+import subprocess
+import sys
+from asyncio import run
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from itertools import count
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import turnlog
+from turnlog import aio
+from turnlog.adapters import claude_ids
+
+sdk = pytest.importorskip("claude_agent_sdk", reason="the Claude Agent SDK is not installed")
+
+from claude_agent_sdk.testing import run_session_store_conformance  # noqa: E402
+
+from turnlog.adapters.claude import TurnlogSessionStore  # noqa: E402
+
+KEY = {"project_key": "project", "session_id": "s"}
+SUB = KEY | {"subpath": "subagents/agent-1"}
+
+
+def entries(*uuids):
+    return [{"type": "user", "uuid": uuid} for uuid in uuids]
+
+
+def listed(adapter, project_key="project"):
+    return sorted(session["session_id"] for session in run(adapter.list_sessions(project_key)))
+
+
+def test_the_sdks_conformance_suite_passes_with_nothing_skipped(location):
+    # The suite passes over an optional method that is missing.
+    assert {name for name in vars(sdk.SessionStore) if not name.startswith("_")} <= set(vars(TurnlogSessionStore))
+    numbers = count()
+    with ExitStack() as stores:
+
+        def fresh():
+            start, _, end = location.rpartition("/")
+            return TurnlogSessionStore(stores.enter_context(turnlog.open(f"{start}/{next(numbers)}{end}")))
+
+        run(run_session_store_conformance(fresh))
+
+
+def test_nothing_but_a_valid_entry_creates_anything(store, tmp_path):
+    adapter = TurnlogSessionStore(aio.AsyncStore(store))
+    calls = [adapter.load(KEY), adapter.delete(KEY), adapter.append(KEY, []), adapter.list_subkeys(KEY)]
+    calls += [adapter.list_sessions("project"), adapter.list_session_summaries("project")]
+    assert list(map(run, calls)) == [None, None, None, [], [], []]
+    for bad, message in ((entries(float("inf")), "infinity"), ([{1: 2}], "not a string"), ([3], "list of dicts")):
+        with pytest.raises(turnlog.InvalidEventError, match=message):
+            run(adapter.append(KEY, bad))
+    assert not list(tmp_path.iterdir())
+
+
+def test_repeats_are_dropped_across_stores_and_the_log_is_read_once(any_store, any_location, whole_reads):
+    plain = [{"type": "tag"}, {"type": "x", "uuid": ["not text"]}]
+    with turnlog.open(any_location) as elsewhere:
+        ours, theirs = TurnlogSessionStore(any_store), TurnlogSessionStore(elsewhere)
+        run(theirs.append(KEY, entries("a", "a", "b") + plain))
+        reads = whole_reads(any_store)
+        run(ours.append(KEY, entries("b", "c") + plain))
+        run(theirs.append(KEY, entries("c", "d")))
+        run(TurnlogSessionStore(any_store).append(KEY, entries("d", "a")))
+        run(ours.append(KEY, entries("e")))
+        assert reads == [ours.id_of(KEY)]
+        assert run(ours.load(KEY)) == entries("a", "b") + plain + entries("c") + plain + entries("d", "e")
+
+        run(theirs.delete(KEY))
+        run(ours.append(KEY, entries("a")))
+        assert run(theirs.load(KEY)) == entries("a")
+
+
+def test_writers_racing_with_the_same_entries_store_each_once(location):
+    def mirror(_):
+        with turnlog.open(location) as own_store:
+            for number in range(15):
+                run(TurnlogSessionStore(own_store).append(KEY, entries(str(number))))
+            return run(TurnlogSessionStore(own_store).load(KEY))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(mirror, range(4))) == [entries(*map(str, range(15)))] * 4
+
+
+def test_concurrent_calls_keep_their_order(store):
+    async def main():
+        adapter = TurnlogSessionStore(store)
+        appends = [adapter.append(KEY, entries(str(number))) for number in range(20)]
+        return (await asyncio.gather(*appends, adapter.list_sessions("project"), adapter.load(KEY)))[-2:]
+
+    sessions, loaded = run(main())
+    assert (len(sessions), loaded) == (1, entries(*map(str, range(20))))
+
+
+def test_keys_of_any_text(store, location):
+    names = ["", "_", "..", "a.b", "a/b", "A", "a", "*", "\0", "\ud83d", "文" * 300, "x" * 80, "x" * 81, "x" * 82]
+    adapter, project = TurnlogSessionStore(store), "-very-long" * 30
+    keys = [{"project_key": project, "session_id": name} for name in names]
+    keys += [keys[-1] | {"subpath": name} for name in names]
+    for number, key in enumerate(keys):
+        run(adapter.append(key, entries(str(number))))
+    with turnlog.open(location) as elsewhere:
+        adapter = TurnlogSessionStore(elsewhere)
+        assert listed(adapter, project) == sorted(run(adapter.list_subkeys(keys[len(names) - 1]))) == sorted(names)
+        assert [run(adapter.load(key)) for key in keys] == [entries(str(number)) for number in range(len(keys))]
+
+
+@settings(derandomize=True, database=None)
+@given(st.text(st.characters() | st.sampled_from("_.-aA0\ud83d\ude00"), max_size=100))
+def test_a_part_of_an_id_is_short_plain_and_stands_for_one_text(text):
+    part = claude_ids.encode(text)
+    assert 0 < len(part) <= 80 and set(part) <= set("abcdefghijklmnopqrstuvwxyz0123456789-_")
+    assert claude_ids.decode(part) == (None if claude_ids.is_digest(part) else text)
+
+
+def test_ids_never_change():
+    assert TurnlogSessionStore.id_of(SUB | {"project_key": "-home-Ann"}) == "claude.-home-_41nn.s.subagents_2fagent-1"
+    assert claude_ids.encode("a" * 1_000_000) == "__cdc76e5c9914fb9281a1c7e284d73e67f1809a48a497200e046d39ccc7112cd0"
+
+
+def test_copy_and_delete_take_subpaths_along_and_a_fork_goes_on_alone(store, tmp_path):
+    adapter, branch = TurnlogSessionStore(store), KEY | {"session_id": "branch"}
+    run(adapter.append(KEY, entries("a")))
+    run(adapter.append(SUB, entries("sub")))
+    store.fork(adapter.id_of(KEY), child_id=adapter.id_of(branch))
+    run(adapter.append(branch, entries("a", "b")))
+    assert listed(adapter) == ["branch", "s"]
+    with turnlog.open(tmp_path / "copy.db") as copy:
+        assert turnlog.copy(store, copy, [adapter.id_of(KEY)]).ok
+        copied = TurnlogSessionStore(copy)
+        run(copied.append(SUB, entries("sub", "more")))
+        assert (run(copied.load(KEY)), run(copied.load(SUB))) == (entries("a"), entries("sub", "more"))
+        assert turnlog.verify(copy).ok
+    store.delete(adapter.id_of(KEY))
+    assert [run(adapter.load(key)) for key in (KEY, SUB, branch)] == [None, None, entries("a", "b")]
+
+
+def test_a_subpath_written_before_its_main_transcript(store):
+    adapter = TurnlogSessionStore(store)
+    run(adapter.append(SUB, entries("a")))
+    assert (run(adapter.load(KEY)), listed(adapter), run(adapter.list_subkeys(KEY))) == (None, [], [SUB["subpath"]])
+    run(adapter.delete(KEY))
+    assert store.list() == []
+
+
+def test_the_sdk_lists_titles_and_no_log_is_read_twice_for_it(store, location, tmp_path, whole_reads):
+    key = {"project_key": sdk.project_key_for_directory(tmp_path), "session_id": "s"}
+    with turnlog.open(location) as elsewhere:
+        writer, reader, reads = TurnlogSessionStore(elsewhere), TurnlogSessionStore(store), whole_reads(store)
+        run(writer.append(key, entries("a")))
+        assert (listed(reader, key["project_key"]), reads) == (["s"], [])
+        for title in ("First", "Second"):
+            run(writer.append(key, [{"type": "custom-title", "customTitle": title}]))
+            [info] = run(sdk.list_sessions_from_store(reader, str(tmp_path)))
+            assert (info.session_id, info.summary) == ("s", title)
+    assert reads == [reader.id_of(key)]
+
+
+def test_some_other_conversation_is_refused_and_never_deleted(store):
+    adapter = TurnlogSessionStore(store)
+    with store.create(adapter.id_of(KEY)) as writer:
+        writer.append("openai-agents/items", {"items": []})
+    for call in (adapter.load(KEY), adapter.append(KEY, entries("a")), adapter.delete(KEY)):
+        with pytest.raises(turnlog.SessionExistsError, match="some other conversation"):
+            run(call)
+    assert len(store.read(adapter.id_of(KEY)).events) == 1
+
+
+def test_a_damaged_transcript_hides_no_other_and_can_be_deleted(tmp_path):
+    with turnlog.open(f"jsonl://{tmp_path}") as store:
+        adapter = TurnlogSessionStore(store)
+        for name in ("s", "sound"):
+            run(adapter.append(KEY | {"session_id": name}, entries("a")))
+        log = Path(store.stat(adapter.id_of(KEY)).location)
+        log.write_bytes(log.read_bytes().replace(b'"seq":0', b'"seq":7'))
+        assert [summary["session_id"] for summary in run(adapter.list_session_summaries("project"))] == ["sound"]
+        with pytest.raises(turnlog.CorruptLogError):
+            run(adapter.load(KEY))
+        run(adapter.delete(KEY))
+        assert listed(adapter) == ["sound"]
+
+
+def test_without_the_sdk_the_error_names_the_extra():
+    code = "import sys; sys.modules['claude_agent_sdk'] = None; import turnlog.adapters.claude"
+    error = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr.splitlines()[-1]
+    assert error.startswith("ImportError") and "turnlog[claude]" in error
