@@ -99,17 +99,19 @@ def child_evidence(header: Header, blocks: Iterable[bytes], event_types: Collect
     """What a subagent's log says about it. Raises if the log cannot be read as far as v3, or as v4 if stored so."""
     rows: Iterable[Row]
     if header.version == CURRENT_VERSION:
-        rows = map(itemgetter(0), Restoration(header, event_types=event_types).rows(blocks))
+        restoration = Restoration(header, event_types=event_types)
+        rows, departures = map(itemgetter(0), restoration.rows(blocks)), restoration.departures
     else:
-        stored = map(itemgetter(0), EVIDENCE_CHAIN.codec(header).rows(blocks))
-        rows = EVIDENCE_CHAIN.migrate(header, stored, Circumstances(header.version, event_types=event_types))
+        departures = set()
+        stored = map(itemgetter(0), EVIDENCE_CHAIN.codec(header, departures).rows(blocks))
+        rows = EVIDENCE_CHAIN.migrate(header, stored, Circumstances(header.version, None, event_types, departures))
     own_descriptors: list[Any] = []
     for row in rows:
         if is_inherited_marker(row):
             own_descriptors.clear()
         elif row["type"] == "subagent/descriptor":
             own_descriptors.append(row["data"])
-    return Child(header.id, header.created_at, *_description(own_descriptors))
+    return Child(header.id, header.created_at, *_description(own_descriptors), departs=bool(departures))
 
 
 def _description(descriptors: list[Any]) -> tuple[str | None, str | None]:

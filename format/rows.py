@@ -1,6 +1,9 @@
 """Events on their way from bytes to a session, and the ways in which they refer to each other."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Iterable
+from itertools import pairwise
+from operator import itemgetter
 from typing import Any
 
 import msgspec
@@ -49,7 +52,7 @@ def spans(stored: Iterable[int | list[int]]) -> list[list[int]]:
     return joined
 
 
-def expand(stored: StoredSeqs) -> list[int]:
+def expand(stored: Iterable[int | list[int]]) -> list[int]:
     seqs: list[int] = []
     for entry in stored:
         if isinstance(entry, int):
@@ -59,12 +62,21 @@ def expand(stored: StoredSeqs) -> list[int]:
     return seqs
 
 
-def pack(seqs: list[int]) -> StoredSeqs:
+def cites_all(stored: StoredSeqs, seqs: Iterable[int]) -> bool:
+    """Expands nothing: a few bytes can cite the whole log, and do so in every row."""
+    cited = sorted(spans(stored))
+    return all((after := bisect_right(cited, seq, key=itemgetter(0))) and seq <= cited[after - 1][1] for seq in seqs)
+
+
+def pack(seqs: list[int] | StoredSeqs) -> StoredSeqs:
     """The stored form: in a rising list, three or more neighbours become a pair."""
-    if len(seqs) < 3 or any(map(int.__ge__, seqs, seqs[1:])):
-        return list(seqs)
+    if len(seqs) == 1 and type(seqs[0]) is int:
+        return [*seqs]
+    joined = spans(seqs)
+    if any(left[1] >= right[0] for left, right in pairwise(joined)):
+        return [*expand(seqs)]
     stored: StoredSeqs = []
-    for first, last in spans(seqs):
+    for first, last in joined:
         stored += [[first, last]] if last - first >= 2 else range(first, last + 1)
     return stored
 
@@ -81,10 +93,28 @@ PAYLOAD_REFERENCES: References = {
 }
 
 
-def translate_references(row: Row, new_seq: Callable[[int], int], references: References) -> None:
-    """Renumber, in place, what a row cites and what its payload refers to. The ends of `surfaceOp` are the caller's."""
+def translate_references(
+    row: Row,
+    new_seq: Callable[[int], int],
+    references: References,
+    moved_with: Callable[[int], int] = lambda seq: seq,
+) -> None:
+    """Renumber, in place, what a row cites and what its payload refers to. The ends of `surfaceOp` are the caller's.
+
+    `moved_with` gives the first of the neighbours that moved as one with a seq, so that ranges need not be expanded.
+    """
     if "sourceEventSeqs" in row:
-        row["sourceEventSeqs"] = pack([new_seq(seq) for seq in expand(row["sourceEventSeqs"])])
+        moved: StoredSeqs = []
+        for entry in reversed(row["sourceEventSeqs"]):
+            if type(entry) is int:
+                moved.append(new_seq(entry))
+                continue
+            first, last = entry
+            while first <= last:
+                new_last, start = new_seq(last), max(first, moved_with(last))
+                moved.append([new_last - (last - start), new_last])
+                last = start - 1
+        row["sourceEventSeqs"] = pack(moved[::-1])
     for path in references.get(row["type"], ()):
         row["data"] = _translated(row["data"], path, new_seq)
 

@@ -20,6 +20,7 @@ class Child(msgspec.Struct, frozen=True):
     created_at: int
     mode: str | None = None
     label: str | None = None
+    departs: bool = False  # Whether its log has a departure, so that the harness learns neither mode nor label.
 
 
 class Circumstances(msgspec.Struct, frozen=True):
@@ -92,6 +93,10 @@ class Insertions:
         if not 0 <= old_seq < self._scope.seq:
             raise Violation(f"it refers to seq {old_seq}, which is not an earlier event")
         return old_seq + bisect_right(self._before, old_seq)
+
+    def moved_with(self, old_seq: int) -> int:
+        earlier = bisect_right(self._before, old_seq)
+        return self._before[earlier - 1] if earlier else 0
 
 
 def queues_next_turn(row: Any) -> bool:

@@ -1,13 +1,22 @@
 """Admitting an event of v0 to v2 by its version's payload table."""
 
-from collections.abc import Mapping
-from typing import ClassVar
+from collections.abc import Collection, Mapping
+from typing import Any, ClassVar
 
 from turnlog.format.delivery import DELIVERY, Deliveries
 from turnlog.format.header import Header
+from turnlog.format.jsontext import quote
 from turnlog.format.rows import Row
 from turnlog.format.shapes import Shape, check_data, member, require
 from turnlog.format.step import Circumstances, Step
+
+
+def rebuilt(old: dict[str, Any], replaced: Collection[str], new: dict[str, Any]) -> dict[str, Any]:
+    """`new`, which stands for the `replaced` members of a legacy object, and any further members that object has."""
+    further = {key: value for key, value in old.items() if key not in replaced}
+    for key in further:
+        require(key not in new, f"its member {quote(key)} would be overwritten")
+    return new | further
 
 
 class AdmittingStep(Step):

@@ -14,26 +14,24 @@ from turnlog.format.shapes import (
     STRING,
     TEXT,
     check_data,
-    exactly,
     having,
     listed,
     member,
     require,
 )
 from turnlog.format.step import Circumstances
-from turnlog.format.v0.admission import AdmittingStep
+from turnlog.format.v0.admission import AdmittingStep, rebuilt
 from turnlog.format.v0.payloads import PAYLOADS
 
 RENAMED_TYPES = {f"compact/{name}": f"compaction/{name}" for name in ("start", "summary", "end", "prune")}
 
-# Where an object is rebuilt, a further member would be lost, so these stay exact.
-_WRAPPED_STEERING = exactly({"turn": COUNT, "message": OBJECT})
+_WRAPPED_STEERING = listed({"turn": COUNT, "message": OBJECT})
 _FLAT_STEERING = listed({"turn": COUNT, "content": ANY, "source": ANY})
 _TRIGGERED = having({"turn": POSITIVE, "trigger": having({"kind": TEXT})})
 _TURN_END = having({"turn": POSITIVE, "reason": OBJECT})
-_BARE_REASON = having({"reason": exactly({"kind": ANY})})
-_FAILURE_REASON = having({"reason": exactly({"kind": ANY, "step": COUNT, "failure": ANY})})
-_MESSAGE_REASON = having({"reason": exactly({"kind": ANY, "step": COUNT, "message": STRING, "code?": STRING})})
+_BARE_REASON = having({"reason": listed({"kind": ANY})})
+_FAILURE_REASON = having({"reason": listed({"kind": ANY, "step": COUNT, "failure": ANY})})
+_MESSAGE_REASON = having({"reason": listed({"kind": ANY, "step": COUNT, "message": STRING, "code?": STRING})})
 _PREFIXED = having({"header": having({"messagePrefix": ARRAY})})
 _PROVENANCE = having({"provenance": OBJECT})
 
@@ -91,8 +89,7 @@ class V0ToV1(AdmittingStep):
 
     def _steering_message(self, row: Row, data: dict[str, Any]) -> None:
         check_data(_WRAPPED_STEERING if "message" in data else _FLAT_STEERING, data, self.scope)
-        del data["turn"]
-        row["type"], row["data"] = "user/message", data.get("message", data)
+        row["type"], row["data"] = "user/message", rebuilt(data, ("turn", "message"), data.get("message", {}))
         self._user_message(row, row["data"])
 
     def _user_message(self, row: Row, data: dict[str, Any]) -> None:
@@ -137,11 +134,13 @@ class V0ToV1(AdmittingStep):
         kind = reason.get("kind")
         if kind == "disposed" or (kind == "aborted" and "reason" not in reason):
             check_data(_BARE_REASON, data, self.scope)
-            data["reason"] = {"kind": "aborted", "reason": {"kind": "legacy" if kind == "aborted" else kind}}
+            cause = {"kind": "legacy" if kind == "aborted" else kind}
+            data["reason"] = rebuilt(reason, ("kind",), {"kind": "aborted", "reason": cause})
         elif kind == "error" and "error" not in reason:
             check_data(_FAILURE_REASON if "failure" in reason else _MESSAGE_REASON, data, self.scope)
             described = {"message": reason.get("message"), "code": reason.get("code", "UNKNOWN")}
-            data["reason"] = {"kind": "error", "error": reason.get("failure", described)}
+            replaced = ("kind", "step", *(("failure",) if "failure" in reason else described))
+            data["reason"] = rebuilt(reason, replaced, {"kind": "error", "error": reason.get("failure", described)})
 
     def _request_header(self, row: Row, data: dict[str, Any]) -> None:
         if type(header := data.get("header")) is dict and "messagePrefix" in header:

@@ -9,7 +9,7 @@ from turnlog.format.header import Header
 from turnlog.format.rows import END_SEED, PAYLOAD_REFERENCES, ForeignRow, Row, Run, spans, translate_references
 from turnlog.format.shapes import Violation, member, mismatch, require
 from turnlog.format.step import Circumstances, interrupted_turn_end, queues_next_turn
-from turnlog.format.v0.admission import AdmittingStep
+from turnlog.format.v0.admission import AdmittingStep, rebuilt
 from turnlog.format.v0.messages import is_legacy_goal
 from turnlog.format.v0.payloads import early_payloads
 from turnlog.format.v1.attempt import Attempt, chunk_as_run
@@ -35,6 +35,7 @@ class V1ToV2(AdmittingStep):
         self._ready: list[Row] = []
         self._next_seq = 0
         self._new_seqs: dict[int, int] = {}
+        self._stretch_starts: dict[int, int] = {}
         self._attempt: Attempt | None = None
         self._open_turn: int | None = None
         self._in_step = False
@@ -62,9 +63,10 @@ class V1ToV2(AdmittingStep):
         elif kind in ENDS_AN_ATTEMPT:
             self._abandon()
         elif kind == "user/message" and is_legacy_goal(row["data"]):
-            change = row["data"]["source"]["change"]
-            self._output({"type": "goal/change", "seq": 0, "time": row["time"], "data": change}, row["seq"])
-            row["data"]["source"] = {"kind": "plugin", "plugin": "goal"}
+            source = row["data"]["source"]
+            self._output({"type": "goal/change", "seq": 0, "time": row["time"], "data": source["change"]}, row["seq"])
+            replaced = ("kind", "goalId", "revision", "round", "change")
+            row["data"]["source"] = rebuilt(source, replaced, {"kind": "plugin", "plugin": "goal"})
         elif self._attempt:
             self._attempt.held.append(row)
             return self._ready
@@ -112,7 +114,10 @@ class V1ToV2(AdmittingStep):
 
     def _release_held(self, attempt: Attempt) -> None:
         for row in attempt.held:
-            self._pass_on(row)
+            try:
+                self._pass_on(row)
+            except Violation as violation:
+                raise Violation(f"in the event at seq {row['seq']} before it, {violation}") from None
         attempt.held.clear()
 
     def _follow_turns(self, kind: str | None, row: Row) -> None:
@@ -137,7 +142,7 @@ class V1ToV2(AdmittingStep):
         """Output an event of the source, which others may then refer to."""
         old_seq = row["seq"]
         if type(row) is not ForeignRow:
-            translate_references(row, self._new_seq, PAYLOAD_REFERENCES)
+            translate_references(row, self._new_seq, PAYLOAD_REFERENCES, self._moved_with)
             if (operation := row.get("surfaceOp", "append")) != "append":
                 ends = {end: self._new_seq(member(operation, end)) for end in ("start", "end")}
                 row["surfaceOp"] = {"op": "replace", **ends}
@@ -162,3 +167,12 @@ class V1ToV2(AdmittingStep):
         if type(old_seq) is not int or old_seq not in self._new_seqs:
             raise Violation(f"a reference {mismatch(old_seq, 'the seq of an earlier event that is no chunk')}")
         return self._new_seqs[old_seq]
+
+    def _moved_with(self, old_seq: int) -> int:
+        walked, starts = [], self._stretch_starts
+        while old_seq not in starts and self._new_seqs.get(old_seq - 1) == self._new_seqs[old_seq] - 1:
+            walked.append(old_seq)
+            old_seq -= 1
+        start = starts.get(old_seq, old_seq)
+        starts |= dict.fromkeys(walked, start)
+        return start

@@ -19,6 +19,7 @@ from turnlog.format.shapes import (
     departure,
     exactly,
     having,
+    is_count,
     listed,
     member,
     one_of,
@@ -57,7 +58,7 @@ def _is_named_as_not_started(data: dict[str, Any]) -> bool:
     message = data["message"]
     prefix = f"interrupted-tool-result-{message['source']['callId']}-"
     named = message["id"].startswith(prefix) and re.fullmatch("0|[1-9][0-9]{0,15}", message["id"][len(prefix) :])
-    return bool(data["error"]["code"] != "TOOL_NOT_STARTED" or named)
+    return data["error"]["code"] != "TOOL_NOT_STARTED" or bool(named and is_count(int(named[0])))
 
 
 _FAILED_RESULT = having(

@@ -11,7 +11,6 @@ from turnlog.format.rows import (
     PAYLOAD_REFERENCES,
     ForeignRow,
     Row,
-    expand,
     is_inherited_marker,
     messages_in,
     translate_references,
@@ -88,9 +87,9 @@ class V2ToV3(AdmittingStep):
 
     def _translate(self, row: Row) -> None:
         new_seq = self._insertions.new_seq
-        if len(cited := expand(row.get("sourceEventSeqs", []))) > 1:
+        if len(cited := row.get("sourceEventSeqs", ())) > 1 and list not in map(type, cited):  # With pairs, it rises.
             require(len(set(cited)) == len(cited), "sourceEventSeqs cites an event twice")
-        translate_references(row, new_seq, PAYLOAD_REFERENCES)
+        translate_references(row, new_seq, PAYLOAD_REFERENCES, self._insertions.moved_with)
         if (old := row.get("surfaceOp", "append")) != "append":
             row["surfaceOp"] = {"op": "replace", "startSeq": new_seq(old["start"]), "endSeq": new_seq(old["end"])}
 

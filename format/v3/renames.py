@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from turnlog.format.rows import Row, messages_in
+from turnlog.format.rows import Row, messages_in, pack
 from turnlog.format.shapes import (
     ARRAY,
     BOOLEAN,
@@ -66,6 +66,8 @@ def edit_payload(row: Row, scope: Scope) -> None:
     if kind == "tool/result" and data["message"].get("role") == "user":
         check_data(_WRAPPED_RESULT, data, scope)
         data["message"] = _lifted(data["message"])
+    if kind == "tool/result" and "error" in data and "sourceEventSeqs" in row:
+        row["sourceEventSeqs"] = pack(row["sourceEventSeqs"])  # v4 takes only one spelling from a fork's result.
     for message in messages_in(row):
         rename_source(message)
         _rename_blocks(message.get("content"))

@@ -14,7 +14,7 @@ from turnlog.format.rows import (
     is_inherited_marker,
     translate_references,
 )
-from turnlog.format.shapes import Violation, member, require
+from turnlog.format.shapes import Scope, Violation, member, require
 from turnlog.format.step import (
     Child,
     Circumstances,
@@ -76,7 +76,7 @@ class V3ToV4(Step):
         # JavaScript compares strings by UTF-16 code units.
         for child in sorted(self._children, key=lambda it: (it.created_at, it.id.encode("utf-16-be", "surrogatepass"))):
             if child.id in self._catalog.entries:
-                _check_agreement(self._catalog.entries[child.id], child)
+                _check_agreement(self._catalog.entries[child.id], child, self.scope)
             else:
                 unlisted.append(_catalog_entry(child))
         return [
@@ -108,7 +108,7 @@ class V3ToV4(Step):
 
     def _translate(self, row: Row) -> None:
         if self._insertions:
-            translate_references(row, self._insertions.new_seq, REFERENCES)
+            translate_references(row, self._insertions.new_seq, REFERENCES, self._insertions.moved_with)
             if type(operation := row.get("surfaceOp")) is dict:
                 operation |= {end: self._insertions.new_seq(operation[end]) for end in ("startSeq", "endSeq")}
 
@@ -118,9 +118,12 @@ def _catalog_entry(child: Child) -> dict[str, Any]:
     return entry | {"mode": child.mode or "unknown"} | ({} if child.label is None else {"label": child.label})
 
 
-def _check_agreement(entry: dict[str, Any], child: Child) -> None:
-    # We can read children that the harness could not, so what it listed as unknown is no contradiction.
-    both_known = child.mode is not None and entry["mode"] != "unknown"
+def _check_agreement(entry: dict[str, Any], child: Child, scope: Scope) -> None:
+    # What only we can read of a child is never held against its parent, and neither is an entry that claims nothing.
+    harness_knows = child.mode is not None and not child.departs
+    if harness_knows and entry["mode"] == "unknown":
+        scope.departures.add("a readable subagent listed as unknown")
+    both_known = harness_knows and entry["mode"] != "unknown"
     described_otherwise = both_known and (entry["mode"], entry.get("label")) != (child.mode, child.label)
     if entry["childCreatedAt"] != child.created_at or described_otherwise:
         raise Violation(f"its catalog entry for the subagent {quote(child.id)} contradicts that session")

@@ -154,6 +154,7 @@ PAYLOADS: dict[str, Shape] = dict.fromkeys([*LIFECYCLE, DELIVERY], OBJECT) | {
     "developer/message": having(
         _NUMBERED | {"message": _message("developer", _SOURCE, _DEVELOPER_BLOCKS), "headerSeq?": EARLIER},
         (lambda it: ("headerSeq" in it) == bool(added_tools(it)), "needs a headerSeq exactly if it adds a tool"),
+        (lambda it: "headerSeq" not in it or None not in it["message"]["content"], "adds a tool beside a null block"),
     ),
     "assistant/message": having(
         {

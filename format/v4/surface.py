@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from turnlog.format import jsontext
-from turnlog.format.rows import Row, expand
+from turnlog.format.rows import Row, cites_all
 from turnlog.format.shapes import Violation, objects_in, require
 
 _EDGE = -1
@@ -68,7 +68,7 @@ class Surface:
     def _make_room(self, row: Row) -> tuple[int, int]:
         """Take out what the row replaces, and return the neighbours of the gap."""
         removed = self.span(row["surfaceOp"]["startSeq"], row["surfaceOp"]["endSeq"])
-        require(set(expand(row.get("sourceEventSeqs", []))).issuperset(removed), "it does not cite all it replaces")
+        require(cites_all(row.get("sourceEventSeqs", []), removed), "it does not cite all it replaces")
         if removed[0] == self.head:
             is_new_head = row["type"] == "system/message" and len(removed) == 1
             require(is_new_head, "only a system message that replaces nothing else may replace the first one")
