@@ -56,7 +56,7 @@ class FolderBackend(Backend):
             if not entries:
                 self._tree.refuse_lookalike()
             found = [*entries.values()]
-            return _with_minority_flagged(found) if self._tree.compressed is None else found
+            return with_minority_flagged(found) if self._tree.compressed is None else found
 
     def stat(self, session_id: str) -> Entry:
         with self._errors(session_id, "look up the session"):
@@ -149,7 +149,7 @@ class FolderBackend(Backend):
             yield
 
 
-def _with_minority_flagged(entries: list[Entry]) -> list[Entry]:
+def with_minority_flagged(entries: list[Entry]) -> list[Entry]:
     """A folder opened without naming an encoding has that of most of its sessions."""
     plain = [entry.live.name.endswith(".jsonl") for entry in entries]
     is_plain = 2 * sum(plain) > len(plain)

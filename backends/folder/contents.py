@@ -90,12 +90,12 @@ def look_at(root: str, project: str, folder: str, compressed: bool | None) -> En
                 live, inspection = contents.describe(name)
                 misplaced = None
                 if len(contents.generations) > 1 or compressed not in (None, contents.live.compressed):
-                    misplaced = _wrong_encoding(contents, compressed)
+                    misplaced = wrong_encoding(contents, compressed)
                 if inspection.header and not misplaced:
-                    misplaced = _wrong_place(inspection.header, contents, root, (project, folder))
+                    misplaced = wrong_place(inspection.header, contents, root, (project, folder))
                 entry = Entry(session_id, inspection, live, misplaced=misplaced)
                 if len(contents.files) > 1 + (layout.LOCK_FILE in contents.files):
-                    entry = _with_the_rest(entry, contents)
+                    entry = with_the_rest(entry, contents)
                 elif live.revision.startswith(f"{contents.inodes[name]:x}."):
                     break  # The one file there was is the one that was opened.
             if contents.is_current():
@@ -128,7 +128,7 @@ def _decode_fork(stored: bytes) -> ForkPoint | None:
     return ForkPoint(parent, length) if is_sound else None
 
 
-def _with_the_rest(entry: Entry, contents: Contents) -> Entry:
+def with_the_rest(entry: Entry, contents: Contents) -> Entry:
     return Entry(
         entry.id,
         entry.inspection,
@@ -150,14 +150,14 @@ def other_encoding(compressed: bool) -> str:
     )
 
 
-def _wrong_encoding(contents: Contents, compressed: bool | None) -> str | None:
+def wrong_encoding(contents: Contents, compressed: bool | None) -> str | None:
     encodings = {generation.compressed for generation in contents.generations}
     if len(encodings) > 1:
         return "it has both plain and zstd logs, which the harness refuses. Move one kind out of the sessions folder"
     return other_encoding(*encodings) if compressed is not None and compressed not in encodings else None
 
 
-def _wrong_place(header: Header, contents: Contents, root: str, place: tuple[str, str]) -> str | None:
+def wrong_place(header: Header, contents: Contents, root: str, place: tuple[str, str]) -> str | None:
     if contents.live and contents.live.version != header.version:
         return f"its header says v{header.version}, but the file is named {contents.live.name}. Repair the session"
     home = layout.home_of(header)

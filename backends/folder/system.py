@@ -2,9 +2,11 @@
 
 import errno
 import hashlib
+import io
 import os
 import stat
 import sys
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -164,6 +166,15 @@ else:
         finally:
             os.close(descriptor)
 
+    # A forked child shares our locks, and would keep them for as long as it lives if we were killed.
+    _lock_files: weakref.WeakSet[io.FileIO] = weakref.WeakSet()
+
+    def _close_lock_files() -> None:
+        for file in list(_lock_files):
+            file.close()
+
+    os.register_at_fork(after_in_child=_close_lock_files)
+
     class Lock:
         """The harness's lock: `flock` on a file, taken without waiting. The kernel frees it if we die."""
 
@@ -172,9 +183,10 @@ else:
                 import fcntl
             except ImportError:
                 raise BackendError("cannot lock the session: this Python has no fcntl, so it can only read") from None
-            self._path, self._owner = path, os.getpid()
+            self._path = path
             for _ in range(3):
                 self._file = os.fdopen(open_file(path, os.O_WRONLY | os.O_CREAT), "wb", buffering=0)
+                _lock_files.add(self._file)
                 try:
                     fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     if self.is_held():
@@ -190,7 +202,7 @@ else:
         def is_held(self) -> bool:
             """A lock on a file that has been removed or replaced keeps nobody out."""
             try:
-                return os.path.samestat(os.fstat(self._file.fileno()), os.stat(self._path))
+                return not self._file.closed and os.path.samestat(os.fstat(self._file.fileno()), os.stat(self._path))
             except FileNotFoundError:
                 return False
 
@@ -206,10 +218,9 @@ else:
         def release(self) -> None:
             import fcntl
 
-            with suppress(OSError), self._file:
-                # Closing is not enough while a forked child has the descriptor too.
-                if os.getpid() == self._owner:
-                    fcntl.flock(self._file, fcntl.LOCK_UN)
+            # Closing is not enough while a child that is just being started still has the descriptor too.
+            with suppress(OSError, ValueError), self._file:
+                fcntl.flock(self._file, fcntl.LOCK_UN)
 
 
 def remove_and_release(lock: Lock) -> None:

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from turnlog.backends.contract import Backend, Claim
 from turnlog.backends.folder import layout
-from turnlog.backends.folder.backend import _with_minority_flagged
-from turnlog.backends.folder.contents import Contents, _with_the_rest, _wrong_encoding, _wrong_place
+from turnlog.backends.folder.backend import with_minority_flagged
+from turnlog.backends.folder.contents import Contents, with_the_rest, wrong_encoding, wrong_place
 from turnlog.backends.folder.journal import decode_journal
 from turnlog.backends.folder.readers import FileReader, inspect_file
 from turnlog.backends.folder.tree import Place, doubled
@@ -73,10 +73,10 @@ class _Contents(Contents):
     def entry(self) -> Entry:
         assert self.live
         live, inspection = self.describe(self.live.name)
-        misplaced = _wrong_encoding(self, None)
+        misplaced = wrong_encoding(self, None)
         if inspection.header and not misplaced:
-            misplaced = _wrong_place(inspection.header, self, self._source.location, self.place)
-        return _with_the_rest(Entry(layout.unescape_id(self.place[1]), inspection, live, misplaced=misplaced), self)
+            misplaced = wrong_place(inspection.header, self, self._source.location, self.place)
+        return with_the_rest(Entry(layout.unescape_id(self.place[1]), inspection, live, misplaced=misplaced), self)
 
     def _file(self, name: str) -> Listed:
         return self._listed[self.files[name]]
@@ -107,7 +107,7 @@ class MirroredFolder(Backend):
         sessions = self._session_folders()
         if not sessions:
             raise self._no_store()
-        return _with_minority_flagged([entry for entry in self._files.concurrently(look, sessions) if entry])
+        return with_minority_flagged([entry for entry in self._files.concurrently(look, sessions) if entry])
 
     def stat(self, session_id: str) -> Entry:
         return self._find(session_id)[0]

@@ -29,12 +29,13 @@ class Options(msgspec.Struct, frozen=True):
 
 def source_state(entry: Entry, children: Sequence[Entry], options: Options) -> str:
     """Changes whenever a copy of the session could come out differently."""
-    logs = [entry.live, *entry.backups]
+    others = list(entry.backups)
     if options.upgrade and entry.inspection.version != CURRENT_VERSION:
-        logs += (child.live for child in children)
+        others += (child.live for child in children)
     flags = [kept.changed for kept in Notes.of(entry).backups] if entry.backups else []
     fork = entry.fork and [entry.fork.parent_session, entry.fork.seed_length]
-    state = [sorted(log.revision for log in logs), sorted(entry.tails), flags, fork, options.upgrade, options.backups]
+    revisions = [entry.live.revision, *sorted(log.revision for log in others)]
+    state = [revisions, sorted(entry.tails), flags, fork, options.upgrade, options.backups]
     return hashlib.sha256(jsontext.dumps(state)).hexdigest()[:24]
 
 

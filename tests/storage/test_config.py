@@ -1,0 +1,91 @@
+import pytest
+
+import turnlog
+
+CONFIG = """
+default = "main"
+
+[stores]
+archive = "jsonl://archive"
+
+[stores.main]
+url = "sqlite:///data/main.db"
+event_types = ["acme/thing"]
+"""
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    (tmp_path / "deep").mkdir()
+    monkeypatch.chdir(tmp_path / "deep")
+    monkeypatch.delenv("TURNLOG_STORE", raising=False)
+    return tmp_path
+
+
+def url(*location):
+    with turnlog.open(*location) as store:
+        return store.settings.url
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("turnlog.toml", CONFIG),
+        ("turnlog.toml", "\ufeff" + CONFIG.replace("\n", "\r\n")),
+        ("pyproject.toml", "[tool.turnlog]" + CONFIG.replace("[stores", "[tool.turnlog.stores")),
+    ],
+)
+def test_named_stores_are_found_from_below_with_paths_relative_to_the_file(project, name, text):
+    (project / name).write_bytes(text.encode())
+    (project / "deep" / "pyproject.toml").write_text("[tool.other]")
+    assert url() == url("@main") == f"sqlite:///{project}/data/main.db"
+    assert url("@archive") == f"jsonl://{project}/archive"
+    with turnlog.open(event_types=["acme/more"]) as store:
+        assert store.settings.event_types == {"acme/thing", "acme/more"}
+
+
+def test_the_environment_overrides_the_default(project, monkeypatch):
+    monkeypatch.setenv("TURNLOG_STORE", "here.db")
+    assert url() == f"sqlite:///{project}/deep/here.db"
+    (project / "turnlog.toml").write_text(CONFIG)
+    monkeypatch.setenv("TURNLOG_STORE", "@archive")
+    assert url() == url("@archive")
+
+
+def test_secrets_come_from_the_environment_and_are_never_shown(monkeypatch):
+    table = {"url": "postgresql://me:${SECRET}@${HOST}/db"}
+    monkeypatch.setenv("HOST", "127.0.0.1:1")
+    with pytest.raises(turnlog.ConfigError, match="SECRET"):
+        turnlog.open(table)
+    monkeypatch.setenv("SECRET", "p@ss/${HOST}")
+    settings = turnlog.config.resolve(table)
+    assert settings.url == "postgresql://me:p%40ss%2F%24%7BHOST%7D@127.0.0.1:1/db"
+    assert "ss" not in repr(settings)
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ('defualt = "a"', "defualt"),
+        ("default = 3", "default"),
+        ('[stores.a]\nurl = "x"\nevent_type = []', "store 'a'.*event_type"),
+        ('[stores.a]\nurl = "x"\nevent_types = "one"', "event_types"),
+        ("[stores.a]\nurl = 3", "url"),
+        ("[stores.a]\noptions = {}", "url"),
+        ('[stores.a]\nurl = "x"\noptions = {level = 3}', "level"),
+        ('default = "b"\nstores = {a = "x"}', "no store 'b'. It has: 'a'"),
+        ('stores = {a = "x", b = "y"}', "no default"),
+        ('stores = {a = "nope://x"}', "unknown scheme"),
+        ("stores = ", "cannot be read as TOML"),
+    ],
+)
+def test_a_mistake_is_named(project, text, complaint):
+    (project / "turnlog.toml").write_text(text)
+    with pytest.raises(turnlog.ConfigError, match=complaint):
+        turnlog.open()
+
+
+@pytest.mark.parametrize(("location", "complaint"), [(None, "no store is configured"), ("", "not a store"), (3, "int")])
+def test_a_location_is_needed(location, complaint):
+    with pytest.raises(turnlog.ConfigError, match=complaint):
+        turnlog.open(location)

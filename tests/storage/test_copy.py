@@ -1,0 +1,223 @@
+import shutil
+import threading
+from pathlib import Path
+
+import pytest
+
+import turnlog
+from tests.support.logs import (
+    EXAMPLES,
+    all_stored,
+    files,
+    grow,
+    grow_old,
+    header_line,
+    note,
+    plant,
+    plant_old,
+    plant_subagent,
+    rows,
+    saved_tails,
+    snapshot,
+    statuses,
+    stored,
+    turn,
+    turns,
+)
+
+
+@pytest.fixture
+def source(tmp_path):
+    with turnlog.open(f"jsonl://{tmp_path}/source") as store:
+        yield store
+
+
+def copy(source, target, **how):
+    return turnlog.copy(source, target, **how)["s"].status
+
+
+def copy_without_reading(source, target, monkeypatch, **how):
+    with monkeypatch.context() as patch:
+        for store in (source, target):
+            patch.setattr(store.backend, "read", None)
+        return copy(source, target, **how)
+
+
+@pytest.mark.parametrize("upgrade", [False, True])
+def test_the_examples_read_the_same_from_every_backend(any_store, upgrade):
+    with turnlog.open(EXAMPLES) as examples:
+        assert turnlog.copy(examples, any_store, upgrade=upgrade).totals == {"copied": 7}
+        for info in examples.list():
+            assert any_store.read(info.id) == examples.read(info.id)
+            assert all_stored(any_store, info.id)[0] == stored(examples, info.id)
+            assert any_store.stat(info.id).stored_version == (4 if upgrade else info.stored_version)
+        assert turnlog.copy(examples, any_store, upgrade=upgrade).totals == {"unchanged": 7}
+    assert all(outcome.ok and not outcome.notes for outcome in turnlog.verify(any_store))
+
+
+def test_every_generation_and_the_fork_metadata_go_along(source, store):
+    plant_old(source, count=2, parentSession="p", seedLength=9)
+    source.upgrade("s")
+    source.move("s", "/new")
+    turnlog.copy(source, store)
+    assert snapshot(store) == snapshot(source)
+    assert store.backend.stat("s").fork == source.backend.stat("s").fork
+    store.rollback("s")
+    assert store.stat("s").header.cwd == "/work"
+
+
+@pytest.mark.parametrize("tail", [b'{"type":"tu', b"debris\n\n\0\0"])
+def test_a_torn_tail_is_saved_beside_the_rows(source, store, tail):
+    plant(source, "s", 4, turn(1))
+    whole = stored(source, "s")
+    with open(source.stat("s").location, "ab") as file:
+        file.write(tail)
+    turnlog.copy(source, store)
+    assert (stored(store, "s"), saved_tails(store, "s")) == (whole, [tail])
+
+
+def test_rows_that_we_refuse_are_carried_but_damaged_bytes_and_foreign_versions_are_not(tmp_path, store):
+    with turnlog.open(tmp_path / "zstd") as source:
+        plant(source, "refused", 0, b"garbage\n" + rows(turn(2, version=0)))
+        for session_id in ("sound", "damaged"):
+            plant_old(source, session_id, count=3)
+        path = Path(source.stat("damaged").location)
+        path.write_bytes(path.read_bytes()[:-9] + b"\xff" * 9)
+        newer = path.parents[1] / "newer" / "session.v5.jsonl.zstd"
+        newer.parent.mkdir()
+        newer.write_bytes(turnlog.backends.frames.compress(header_line("newer", 5)) + b"garbage")
+        for dry_run in (True, False):
+            report = turnlog.copy(source, store, upgrade=True, dry_run=dry_run)
+            expected = {"sound": "copied", "refused": "not-upgraded", "damaged": "refused", "newer": "refused"}
+            assert statuses(report) == expected
+            assert store.exists() != dry_run
+        assert "newer harness" in report["newer"].reason
+        assert [info.id for info in store.list()] == ["refused", "sound"]
+        assert all_stored(store, "refused") == all_stored(source, "refused")
+        assert turnlog.copy(source, store, upgrade=True)["refused"] == report["refused"]
+
+
+def test_naming_a_session_takes_its_subagents(source, store):
+    plant_old(source)
+    plant_subagent(source, "kid", "s")
+    source.fork("s", child_id="fork")
+    assert statuses(turnlog.copy(source, store, ["s", "typo"])) == {"s": "copied", "kid": "copied", "typo": "failed"}
+    assert store.read("s") == source.read("s")
+
+
+def test_stores_that_are_missing_the_same_or_of_the_other_encoding_are_refused(source, tmp_path):
+    with turnlog.open(tmp_path / "target") as target, pytest.raises(turnlog.ConfigError):
+        turnlog.copy(source, target)
+    assert list(tmp_path.iterdir()) == []
+    plant_old(source)
+    before = files(tmp_path)
+    with turnlog.open(EXAMPLES) as examples, turnlog.open(f"zstd://{source.location}") as other_encoding:
+        for pair in ((source, source), (examples, other_encoding)):
+            with pytest.raises(turnlog.ConfigError):
+                turnlog.copy(*pair)
+    assert files(tmp_path) == before
+
+
+def test_only_the_new_rows_of_a_grown_session_are_written(source, any_store, monkeypatch):
+    plant_old(source)
+    copy(source, any_store)
+    assert copy_without_reading(source, any_store, monkeypatch) == "unchanged"
+    grow_old(source, "s", 2)
+    assert copy(source, any_store, dry_run=True) == "updated"
+    with monkeypatch.context() as patch:
+        patch.setattr(turnlog.jobs.transfer, "stage_verbatim", None)
+        assert copy(source, any_store) == "updated"
+    assert snapshot(any_store) == snapshot(source)
+    assert copy_without_reading(source, any_store, monkeypatch) == "unchanged"
+
+
+def test_a_target_with_no_record_of_the_copy_is_compared(source, tmp_path):
+    plant_old(source)
+    with turnlog.open(shutil.copytree(source.location, tmp_path / "twin")) as twin:
+        assert copy(source, twin) == "unchanged"
+        assert snapshot(twin) == snapshot(source)
+
+
+@pytest.mark.parametrize("upgrade", [False, True])
+@pytest.mark.parametrize("backups", [False, True])
+def test_a_target_with_writes_of_its_own_is_never_touched(source, store, monkeypatch, upgrade, backups):
+    how = {"upgrade": upgrade, "backups": backups}
+    plant_old(source)
+    copy(source, store, **how)
+    with store.resume("s") as writer:
+        writer.extend(turn(2, says="here"))
+    before = snapshot(store)
+    assert copy(source, store, **how) == copy_without_reading(source, store, monkeypatch, **how) == "ahead"
+    grow_old(source, "s", 2, says="there")
+    report = turnlog.copy(source, store, **how)
+    assert (report["s"].status, report.ok) == ("diverged", False)
+    assert snapshot(store) == before
+
+
+def test_a_different_session_of_the_same_id_is_never_overwritten(source, store):
+    plant(source, "s", 4, turns(2, says="one"))
+    plant(store, "s", 4, turns(1, says="two"))
+    before = snapshot(store)
+    assert copy(source, store) == "diverged"
+    assert snapshot(store) == before
+
+
+@pytest.mark.parametrize("backups", [False, True])
+def test_an_old_log_that_grew_or_got_a_subagent_is_upgraded_afresh(source, any_store, monkeypatch, backups):
+    how = {"upgrade": True, "backups": backups}
+    plant_old(source)
+    copy(source, any_store, **how)
+    for change in (lambda: plant_subagent(source, "kid", "s"), lambda: grow_old(source, "s", 2)):
+        change()
+        assert copy(source, any_store, **how) == "updated"
+        assert any_store.read("s") == source.read("s")
+        assert all_stored(any_store, "s")[:-1] == ([stored(source, "s")] if backups else [])
+        assert copy_without_reading(source, any_store, monkeypatch, **how) == "unchanged"
+
+
+@pytest.mark.parametrize("upgrade", [False, True])
+def test_the_target_follows_a_source_that_is_resumed_moved_and_rolled_back(source, store, upgrade):
+    plant_old(source)
+    copy(source, store, upgrade=upgrade)
+    grow_old(source, "s", 2)
+    for change in (lambda s: source.resume(s).close(), lambda s: source.move(s, "/new"), source.rollback):
+        change("s")
+        assert copy(source, store, upgrade=upgrade) == "updated"
+        assert snapshot(store) == snapshot(source)
+
+
+def test_a_verbatim_copy_can_be_upgraded_by_a_later_run_and_stays_so(source, store):
+    plant_old(source)
+    assert [copy(source, store, upgrade=upgrade) for upgrade in (False, True, False)] == [
+        "copied",
+        "updated",
+        "unchanged",
+    ]
+    assert (store.stat("s").stored_version, len(store.backups("s"))) == (4, 1)
+
+
+def test_a_mirror_keeps_up_with_a_writer(source, store):
+    stop = threading.Event()
+
+    def write():
+        with writer:
+            for number in range(150):
+                writer.extend([note("x" * 9000 + str(number))])
+        stop.set()
+
+    writer = source.create("s")
+    thread = threading.Thread(target=write)
+    thread.start()
+    reports = list(turnlog.follow(source, store, interval=0.001, stop=stop))
+    thread.join()
+    assert all(report.ok for report in reports)
+    assert (snapshot(store), saved_tails(store, "s")) == (snapshot(source), [])
+
+
+def test_a_target_in_use_is_reported_and_caught_up_with_later(source, store):
+    plant(source, "s", 4, turn(1))
+    copy(source, store)
+    grow(source, "s", rows(turn(2), 10))
+    with store.backend.claim("s"):
+        assert copy(source, store) == "failed"
+    assert copy(source, store) == "updated"

@@ -1,0 +1,71 @@
+from datetime import timedelta
+
+import pytest
+
+import turnlog
+from tests.support.logs import all_stored, grow, plant, plant_old, plant_subagent, rows, snapshot, statuses, turn
+
+
+@pytest.fixture
+def family(store):
+    plant_old(store, "parent")
+    plant_subagent(store, "kid", "parent")
+    plant_subagent(store, "grandkid", "kid")
+    store.fork("parent", child_id="fork")
+    return store
+
+
+def test_deleting_takes_backups_and_subagents_but_no_forks(family):
+    family.upgrade("parent")
+    assert family.delete("parent") == ["parent", "kid", "grandkid"]
+    assert [info.id for info in family.list()] == ["fork"]
+    family.create("parent").close()
+    assert family.backups("parent") == []
+
+
+@pytest.mark.parametrize("in_use", ["parent", "grandkid"])
+def test_nothing_of_a_family_is_deleted_while_one_of_it_is_in_use(family, in_use):
+    with family.resume(in_use):
+        report = turnlog.delete(family, ["parent", "fork"])
+    assert statuses(report) == {"parent": "failed", "kid": "failed", "grandkid": "failed", "fork": "deleted"}
+    assert len(family.list()) == 3
+
+
+def test_unreadable_sessions_and_circles_of_subagents_can_be_deleted(any_store):
+    plant(any_store, "bad", 4, b"garbage\n{}\n")
+    plant_subagent(any_store, "a", "b")
+    plant_subagent(any_store, "b", "a")
+    assert turnlog.delete(any_store, None).totals == {"deleted": 3}
+    assert any_store.list() == []
+
+
+def test_only_the_backups_of_sessions_that_verify_are_freed(store):
+    for session_id in ("sound", "broken"):
+        plant_old(store, session_id)
+        store.upgrade(session_id)
+    grow(store, "broken", rows(turn(2), 99))
+    before = snapshot(store)
+    assert statuses(turnlog.free_backups(store, dry_run=True)) == {"sound": "freed", "broken": "refused"}
+    assert snapshot(store) == before
+    turnlog.free_backups(store)
+    assert snapshot(store) == before | {"sound": before["sound"][1:]}
+
+
+def test_moving_takes_the_subagents_and_keeps_the_originals(family):
+    before, events = snapshot(family), family.read("parent").events
+    assert turnlog.move(family, ["parent"], cwd="D:\\new", dry_run=True).totals == {"moved": 3}
+    assert snapshot(family) == before
+    turnlog.move(family, ["parent"], cwd="D:\\new")
+    assert [info.id for info in family.list() if info.header.cwd == "D:\\new"] == ["grandkid", "kid", "parent"]
+    assert (family.read("parent").events, all_stored(family, "parent")[:1]) == (events, before["parent"])
+    assert turnlog.move(family, cwd="D:\\new", where=turnlog.Filter(project="/work/")).totals == {"moved": 1}
+    family.rollback("parent")
+    assert all_stored(family, "parent")[-1:] == before["parent"]
+    with pytest.raises(turnlog.ConfigError, match="absolute"):
+        family.move("parent", "relative")
+
+
+def test_filters_choose_by_age(family):
+    hour = timedelta(hours=1)
+    assert len(turnlog.verify(family, where=turnlog.Filter(newer_than=hour))) == 4
+    assert len(turnlog.verify(family, where=turnlog.Filter(older_than=hour))) == 0
