@@ -8,10 +8,10 @@ from turnlog.backends import Entry
 from turnlog.backups import Backups
 from turnlog.format.restore import Restoration
 from turnlog.format.v4.event_types import ADAPTERS
-from turnlog.format.v4.inbox import Inbox
 from turnlog.jobs.report import Outcome, Report
 from turnlog.jobs.runner import Filter, Job, Progress
 from turnlog.reading import REFUSALS, Logs
+from turnlog.repairing.survey import Survey
 from turnlog.staging import fork_point
 from turnlog.store import Store
 
@@ -39,20 +39,19 @@ def _verify(logs: Logs, session_id: str, child_ids: Sequence[str]) -> Verdict:
     try:
         entry = logs.entry(session_id)
         with logs.open(session_id, child_ids) as log:
-            inbox, types = Inbox(), set()
-            for row, _ in log.restoration.rows(log.reader.blocks()):
-                inbox.follow(row)
-                if not row.get("ignorable"):
-                    types.add(row["type"])
+            survey = Survey(log)
     except REFUSALS as error:
-        return Verdict(session_id, "refused", error.reason)
+        from turnlog.repairing.advice import advice
+
+        is_repairable, note = advice(logs, session_id, child_ids)
+        return Verdict(session_id, "refused", error.reason, (note,), is_repairable)
 
     notes = []
     if log.torn_tail and not logs.has_moved_on(session_id, log.reader.log.revision):
         notes.append(f"it has a torn tail of {log.torn_tail.size} bytes, which resuming saves and cuts off")
     if log.departures:
         notes.append(f"the harness would refuse it for {', '.join(log.departures)}; `turnlog repair` rewrites it")
-    notes += _beyond_the_harness(log.restoration, types & {*ADAPTERS, *logs.event_types}, inbox)
+    notes += _beyond_the_harness(survey, survey.required_types & {*ADAPTERS, *logs.event_types})
     notes += _metadata_mismatch(entry, log.restoration)
     backups = Backups(logs.backend, entry).described()
     for backup in backups:
@@ -60,19 +59,21 @@ def _verify(logs: Logs, session_id: str, child_ids: Sequence[str]) -> Verdict:
             notes.append(
                 backup.concern + ("; `turnlog repair` makes it a session of its own" if backup.changed else "")
             )
-    return Verdict(session_id, "ok", None, tuple(notes), bool(log.departures) or any(each.changed for each in backups))
+    return Verdict(session_id, "ok", None, tuple(notes), not survey.is_sound or any(each.changed for each in backups))
 
 
-def _beyond_the_harness(restoration: Restoration, own_types: set[str], inbox: Inbox) -> Iterator[str]:
-    cwd, surface = restoration.header.cwd, restoration.validator.surface
+def _beyond_the_harness(survey: Survey, own_types: set[str]) -> Iterator[str]:
+    cwd = survey.log.restoration.header.cwd
     if own_types:
         yield f"the harness would refuse it for event types that it does not know: {', '.join(sorted(own_types))}"
     if cwd is not None and os.name != "nt" and not cwd.startswith("/"):
         yield "the harness on this system would refuse it for its Windows cwd; `turnlog mv --cwd` gives it another"
-    if len(surface) and surface.head is None:
+    if survey.lacks_system_head:
         yield "its first message is no system message, so the harness would make it unreadable by continuing it"
-    if inbox.fault:
-        yield f"the harness would not resume it: {inbox.fault}"
+    if survey.inbox.fault:
+        yield f"the harness would not resume it: {survey.inbox.fault}; `turnlog repair` mends that"
+    if survey.ends_in_debris:
+        yield "its last lines are no rows, which the harness refuses in a zstd folder; `turnlog repair` rewrites it"
 
 
 def _metadata_mismatch(entry: Entry, restoration: Restoration) -> Iterator[str]:

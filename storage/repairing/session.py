@@ -1,11 +1,76 @@
-"""Repairing one session."""
+"""Repairing one session. New sessions are made first and the live log is replaced last, so a run can be repeated."""
 
+from collections.abc import Iterable
+
+from turnlog.backends import Change, Claim
+from turnlog.format.errors import SessionExistsError, WriteConflictError, about
+from turnlog.format.header import CURRENT_VERSION
 from turnlog.reading import ChildIds, Logs
 from turnlog.repairing import Repair, Request
+from turnlog.repairing.plan import Offshoot, Plan
+from turnlog.replacing import replace_live, require_same_children, rewrite
+from turnlog.staging import create_session, stage_v4
 
 
 def repair(logs: Logs, session_id: str, child_ids: ChildIds, request: Request) -> Repair:
-    logs.entry(session_id)
-    with logs.open(session_id, child_ids) as log:
-        log.restoration.check(log.reader.blocks())
-    return Repair(session_id, "sound")
+    plan = Plan(logs, session_id, child_ids, request.ignore_types)
+    faults = tuple(plan.faults)
+    if not faults:
+        return Repair(session_id, "sound")
+    if plan.obstacles:
+        return _salvage_or_decline(logs, plan, request)
+    if not request.apply:
+        return Repair(session_id, "repairable", faults=faults)
+    with about(session_id, plan.entry.live.location), logs.backend.claim(session_id) as claim:
+        created = _carry_out(logs, claim, plan)
+    return Repair(session_id, "repaired", faults=faults, created=created)
+
+
+def _carry_out(logs: Logs, claim: Claim, plan: Plan) -> tuple[str, ...]:
+    session_id = plan.entry.id
+    entry = logs.backend.stat(session_id)
+    if (entry.live.revision, entry.notes) != (plan.entry.live.revision, plan.entry.notes):
+        raise WriteConflictError("it changed while it was being examined. Try again")
+    created = _create(logs, plan.offshoots)
+    if plan.notes is not None:
+        claim.commit(Change(expected=entry.live.revision, fork=entry.fork, notes=plan.notes))
+    if plan.needs_rewriting:
+        rewrite(logs, claim, session_id, plan.child_ids)
+    elif plan.mended:
+        mended, original, fingerprint = plan.mended
+        staged = stage_v4(claim, mended.header, mended.lines, logs.event_types)
+        if entry.inspection.version != CURRENT_VERSION:
+            require_same_children(logs, mended.header.id, plan.child_ids, plan.children)
+        replace_live(logs, claim, logs.backend.stat(session_id), original, fingerprint, staged)
+    return created
+
+
+def _salvage_or_decline(logs: Logs, plan: Plan, request: Request) -> Repair:
+    session_id, faults = plan.entry.id, tuple(plan.faults)
+    salvages = list(plan.salvages()) if request.salvage else []
+    if not salvages:
+        kinds = ", ".join(dict.fromkeys(fault.kind for fault in plan.obstacles))
+        return Repair(session_id, "declined", f"there is no safe repair for {kinds}", faults=faults)
+    verb = "is" if request.apply else "would be"
+    reason = "; ".join(
+        f"its sound beginning {verb} the session {offshoot.header.id!r}. Left behind: {left_behind}"
+        for offshoot, left_behind in salvages
+    )
+    if not request.apply:
+        return Repair(session_id, "repairable", reason, faults=faults)
+    created = _create(logs, (offshoot for offshoot, _ in salvages))
+    return Repair(session_id, "salvaged", reason, faults=faults, created=created)
+
+
+def _create(logs: Logs, offshoots: Iterable[Offshoot]) -> tuple[str, ...]:
+    """Returns the ids of those that an earlier run had not made."""
+    created = []
+    for offshoot in offshoots:
+        header = offshoot.header
+        try:
+            with about(header.id, logs.backend.location), logs.backend.claim(header.id, creating=header) as claim:
+                create_session(claim, header, offshoot.lines, logs.event_types)
+        except SessionExistsError:
+            continue
+        created.append(header.id)
+    return tuple(created)

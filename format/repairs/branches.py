@@ -1,0 +1,176 @@
+"""Seqs that come twice. A batch written again is dropped, and the rows of two writers are told apart as branches."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+from operator import attrgetter
+
+from turnlog.format import jsontext
+from turnlog.format.repairs.fault import Fault
+from turnlog.format.repairs.log import CHUNKS, GAP, Item, placeholder
+from turnlog.format.rows import END_SEED, Row
+from turnlog.format.shapes import member
+
+_SEQ = attrgetter("seq")
+
+
+class Branch:
+    """Goes on from its parent's events before `start`."""
+
+    def __init__(self, parent: "Branch | None", start: int) -> None:
+        self.parent = parent
+        self.start = self.end = start
+        self.items: list[Item] = []
+        self.last_real = -1  # The last seq that no recovering process would have generated.
+
+    def path(self) -> list[Item]:
+        """All its events from seq 0."""
+        parts, branch = [self.items], self
+        while branch.parent:
+            part = branch.parent.items[: bisect_left(branch.parent.items, branch.start, key=_SEQ)]
+            if part and part[-1].kind == CHUNKS and part[-1].seq + part[-1].count > branch.start:
+                part[-1] = split(part[-1], branch.start)[0]
+            parts.append(part)
+            branch = branch.parent
+        return [item for part in reversed(parts) for item in part]
+
+    def owner_of(self, seq: int) -> "Branch":
+        branch = self
+        while branch.parent and seq < branch.start:
+            branch = branch.parent
+        return branch
+
+    def item_at(self, seq: int) -> Item:
+        items = self.owner_of(seq).items
+        return items[bisect_right(items, seq, key=_SEQ) - 1]
+
+
+class Branches:
+    """Takes a log's items in stored order."""
+
+    def __init__(self) -> None:
+        self.faults: list[Fault] = []
+        self.is_cut_short = False  # The storage is damaged, and the rest of the log cannot be read.
+        self.main = self._current = Branch(None, 0)  # The main one has the last real row.
+        self.all = [self.main]
+        self._waiting: dict[int, Branch] = {}  # The other branches, by the seq with which they would go on.
+        self._repeat_end: int | None = None
+        self._after_damage = False
+
+    @property
+    def next_seq(self) -> int:
+        return self._current.end
+
+    def add(self, item: Item) -> None:
+        if item.seq < self.next_seq:
+            if (rest := self._without_repeat(item)) is None:
+                return
+            item = rest
+        if item.seq != self.next_seq:
+            self._find_branch(item)
+        self._repeat_end, self._after_damage = None, False
+        self._append(item)
+
+    def add_gap(self, kind: str, problem: str) -> None:
+        self.faults.append(Fault(kind, self.next_seq, problem))
+        self._append(placeholder(GAP, self.next_seq))
+        self._after_damage = True
+
+    def others(self) -> Iterator[tuple[Branch, int]]:
+        """Each branch that has events which the main one lacks, and the first seq of those."""
+        taken: dict[Branch, int] = {}  # How far the branches given so far follow each one.
+        for branch in [self.main, *reversed(self.all)]:
+            first = taken.get(branch, branch.start)
+            if branch is not self.main and first < branch.end:
+                yield branch, first
+            if branch is self.main or branch.last_real >= first:
+                taken[branch] = branch.end
+                while branch.parent and taken.get(branch.parent, -1) < branch.start:
+                    taken[branch.parent] = branch.start
+                    branch = branch.parent
+
+    def _append(self, item: Item) -> None:
+        branch = self._current
+        branch.items.append(item)
+        branch.end = item.seq + item.count
+        if not _is_generated(item):
+            self.main, branch.last_real = branch, max(item.seq, branch.end - 1)
+
+    def _without_repeat(self, item: Item) -> Item | None:
+        """What is left of the item after its leading events that are already there."""
+        start = seq = item.seq
+        end = min(start + item.count, self.next_seq)
+        while seq < end and (alike := _alike(self._current.item_at(seq), item, seq)):
+            seq += alike
+        if seq == start:
+            return item
+        if start != self._repeat_end:
+            self.faults.append(Fault("repeated-rows", start, "rows are written a second time", "drop the copy"))
+        self._repeat_end = seq
+        return None if seq == start + item.count else split(item, seq)[1]
+
+    def _find_branch(self, item: Item) -> None:
+        seq, current = item.seq, self._current
+        # Rows that only generated ones follow are the place to go on from, even if an older branch would fit too.
+        overwrites_closers = current.last_real < seq < current.end and seq >= current.start
+        if seq in self._waiting and not overwrites_closers:
+            self._current = self._waiting.pop(seq)
+        elif seq < current.end:
+            self._current = Branch(current.owner_of(seq), seq)
+            self.all.append(self._current)
+        else:
+            if not self._after_damage:
+                self.faults.append(Fault("missing-rows", current.end, f"the log lacks {seqs(current.end, seq)}"))
+            self._append(placeholder(GAP, current.end, seq - current.end))
+            return
+        self._waiting[current.end] = current
+
+
+def seqs(start: int, end: int) -> str:
+    return f"seq {start}" if end == start + 1 else f"seqs {start} to {end - 1}"
+
+
+def _is_generated(item: Item) -> bool:
+    """Whether a process that took the session for crashed could have written it."""
+    if item.kind == "tool/result":
+        return str(member(item.data, "message", "id")).startswith("interrupted-tool-result-")
+    if item.kind == "turn/end":
+        return bool(member(item.data, "reason", "kind") == "interrupted")
+    return item.kind == "step/end" or (item.kind == END_SEED and not item.is_cut)
+
+
+def _alike(stored: Item, item: Item, seq: int) -> int:
+    """How many events from `seq` on the two have in common. They may be packed differently."""
+    if stored.kind != CHUNKS or item.kind != CHUNKS:
+        return int(stored.kind != GAP and jsontext.equal(stored.row, item.row))
+    end = min(stored.seq + stored.count, item.seq + item.count)
+    pairs = zip(_chunks(stored, seq, end), _chunks(item, seq, end), strict=True)
+    return next((alike for alike, pair in enumerate(pairs) if not jsontext.equal(*pair)), end - seq)
+
+
+def _chunks(item: Item, start: int, end: int) -> Iterator[Row]:
+    """The time and payload of the item's chunk events in this range."""
+    row, data = item.row, item.data
+    if "seq0" not in row:
+        yield {"time": row["time"], "data": data}
+        return
+    first, is_call = start - item.seq, tokens_key(row) == "args"
+    time = row["time0"] + sum(data["dt"][:first])
+    chunk = {key: data[key] for key in ("index", "id", "name") if key in data}
+    chunk["type"] = row["type"].replace("-chunks", "-delta")
+    for place in range(first, end - item.seq):
+        time += data["dt"][place - 1] if place > first else 0
+        delta = chunk | {"argumentsDelta" if is_call else "text": data[tokens_key(row)][place]}
+        yield {"time": time, "data": {"turn": data.get("turn"), "step": data.get("step"), "chunk": delta}}
+
+
+def tokens_key(packed: Row) -> str:
+    return "args" if packed["type"] == "tool-call-chunks" else "texts"
+
+
+def split(item: Item, seq: int) -> tuple[Item, Item]:
+    """A packed row as two, the second beginning at `seq`."""
+    row, data, key, count = item.row, item.data, tokens_key(item.row), seq - item.seq
+    left = row | {"data": data | {"dt": data["dt"][: count - 1], key: data[key][:count]}}
+    right = row | {"seq0": seq, "time0": row["time0"] + sum(data["dt"][:count])}
+    right["data"] = data | {"dt": data["dt"][count:], key: data[key][count:]}
+    return Item(CHUNKS, item.seq, item.seq, left, count), Item(CHUNKS, seq, seq, right, item.count - count)

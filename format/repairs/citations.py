@@ -1,0 +1,148 @@
+"""Rules for what a row says about earlier ones: the chunks of an answer, and the messages that it replaces."""
+
+from bisect import bisect_left, bisect_right
+from typing import Any
+
+from turnlog.format.repairs.loading import in_same_step, is_finished
+from turnlog.format.repairs.log import CHUNKS, CUT, GAP, MESSAGES, REWIND, Item, Log
+from turnlog.format.rows import spans
+from turnlog.format.shapes import member
+from turnlog.format.v1.to_v2 import ENDS_AN_ATTEMPT
+
+_CITED = "sourceEventSeqs"
+_WRONG = "wrong-citation"
+
+
+def chunk_citations(log: Log) -> None:
+    """In v0 and v1, an answer cites exactly its chunks, and is either inherited or not."""
+    if log.version >= 2:
+        return
+    attempt: list[Item] = []
+    cut: Item | None = None
+    split_answer = None
+    for item in log.items:
+        if item.kind == CUT and attempt:
+            cut = item
+        elif item.kind in ENDS_AN_ATTEMPT:
+            attempt, cut = [], None
+        elif item.kind == CHUNKS:
+            if attempt and (is_finished(attempt[-1]) or not in_same_step(attempt[-1], item)):
+                attempt, cut = [], None
+            attempt.append(item)
+            split_answer = (cut, attempt[0]) if cut else split_answer
+        elif item.kind == "assistant/message":
+            _cite_chunks(log, item, attempt)
+            split_answer = (cut, attempt[0]) if cut and item.chunks else split_answer
+            attempt, cut = [], None
+    if split_answer:
+        cut, first = split_answer
+        log.items.remove(cut)
+        log.items.insert(log.items.index(first), cut)
+        log.report("fork-boundary", cut, "the inherited part ends inside an answer", "end it before that answer")
+
+
+def _cite_chunks(log: Log, answer: Item, attempt: list[Item]) -> None:
+    cited = answer.row.get(_CITED)
+    if cited == []:
+        return
+    answer.row.pop(_CITED, None)
+    if attempt and not in_same_step(attempt[0], answer):
+        return
+    answer.chunks = attempt
+    due = spans([each.seq, each.seq + each.count - 1] for each in attempt)
+    ranges = _ranges(cited)
+    if spans(ranges) != due or (cited is not None and not ranges):
+        log.report(_WRONG, answer, "an answer does not cite exactly its chunks", "cite those that came before it")
+
+
+def other_citations(log: Log) -> None:
+    """Whatever else is cited is an earlier event and no chunk. The lists are left as plain seqs."""
+    events = sorted(item.seq for item in log.items if item.count and item.kind not in (CHUNKS, GAP))
+    is_whole = True
+    for item in log.items:
+        is_whole = is_whole and item.kind != GAP
+        cited = item.row.get(_CITED, ())
+        if cited == () or item.is_minted or item.kind == CHUNKS:
+            continue
+        if item.kind == "assistant/message" and cited == [] and log.version < 2:
+            continue
+        ranges = _ranges(cited) if item.kind != "assistant/message" else []
+        seqs: dict[int, None] = {}
+        # Ranges rise, so taking each from where the last one ended keeps this linear.
+        highest = -1
+        for first, last in ranges:
+            least = first if first == last else max(first, highest + 1)
+            seqs |= dict.fromkeys(events[bisect_left(events, least) : bisect_right(events, min(last, item.seq - 1))])
+            highest = max(highest, last)
+        item.row[_CITED] = list(seqs)
+        if not seqs and item.kind in (*MESSAGES, REWIND):
+            del item.row[_CITED]
+        is_right = _CITED in item.row and len(seqs) == sum(last - first + 1 for first, last in ranges)
+        if is_whole and not is_right:
+            log.report(_WRONG, item, "it cites what it may not, or no earlier event", "leave those citations out")
+
+
+def replaced_spans(log: Log) -> None:
+    """A result that a rule has added is hidden along with its call, and a replacement cites all that it hides."""
+    surface = _Surface()
+    for item in log.until_gap():
+        if item.kind in ("compaction/summary", "compaction/prune"):
+            bounds = item.data.get("shadowedRange")
+            span = surface.span(member(bounds, "start"), member(bounds, "end"))
+            if not span or [each.seq for each in span if not each.is_minted] != item.data.get("shadowedSeqs"):
+                return  # Converting the log will say what is wrong.
+            item.data["shadowedSeqs"], bounds["end"] = [each.seq for each in span], span[-1].seq
+        elif item.kind in MESSAGES or item.kind == REWIND:
+            operation = item.row.get("surfaceOp")
+            span = surface.span(*(member(operation, end) for end in log.ends)) if item.replaces else []
+            if item.replaces and not span:
+                return
+            if span:
+                item.row["surfaceOp"][log.ends[1]] = span[-1].seq
+                _cite_span(log, item, span)
+            surface.put(item, span)
+
+
+def _cite_span(log: Log, item: Item, span: list[Item]) -> None:
+    cited = set(item.row.get(_CITED, ()))
+    if uncited := [each for each in span if each.seq not in cited]:
+        item.row[_CITED] = [*item.row.get(_CITED, ()), *(each.seq for each in uncited)]
+    if not all(each.is_minted for each in uncited) and not item.is_blocked:
+        log.report(_WRONG, item, "it does not cite all the messages that it replaces", "cite them")
+
+
+class _Surface:
+    """The visible messages, as a ring through `None`."""
+
+    def __init__(self) -> None:
+        self._by_seq: dict[int, Item] = {}
+        self._after: dict[Item | None, Item | None] = {None: None}
+        self._before: dict[Item | None, Item | None] = {None: None}
+
+    def span(self, start: Any, end: Any) -> list[Item]:
+        """Empty unless both ends are visible, and in order."""
+        if not (type(start) is type(end) is int and start in self._by_seq and end in self._by_seq):
+            return []
+        span = [self._by_seq[start]]
+        while span[-1].seq != end:
+            if (following := self._after[span[-1]]) is None:
+                return []
+            span.append(following)
+        hidden = set(span)
+        while (following := self._after[span[-1]]) and following.answers in hidden:
+            span.append(following)
+        return span
+
+    def put(self, item: Item, replacing: list[Item]) -> None:
+        before = self._before[replacing[0] if replacing else None]
+        after = self._after[replacing[-1]] if replacing else None
+        for each in replacing:
+            del self._by_seq[each.seq]
+        self._by_seq[item.seq] = self._after[before] = self._before[after] = item
+        self._before[item], self._after[item] = before, after
+
+
+def _ranges(cited: Any) -> list[list[int]]:
+    """A stored list as inclusive pairs, without the entries that are none."""
+    pairs = (entry if type(entry) is list else [entry, entry] for entry in (cited if type(cited) is list else ()))
+    return [pair for pair in pairs if len(pair) == 2 and type(pair[0]) is type(pair[1]) is int and pair[0] <= pair[1]]

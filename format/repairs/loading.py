@@ -1,0 +1,121 @@
+"""Stored lines become items. Damage is noted and read past, so that one pass finds every fault."""
+
+from collections.abc import Collection, Iterable, Iterator
+from io import BytesIO
+from typing import Any
+
+from turnlog.format.codec import NotJson, parse_line
+from turnlog.format.errors import CorruptLogError, UnsupportedFormatError
+from turnlog.format.header import Header
+from turnlog.format.jsontext import NestingError
+from turnlog.format.repairs.branches import Branches, split, tokens_key
+from turnlog.format.repairs.fault import Fault
+from turnlog.format.repairs.log import CHUNKS, CUT, OPAQUE, Item, placeholder
+from turnlog.format.shapes import Violation, is_count, member, require
+from turnlog.format.v0 import payloads as v0
+from turnlog.format.v0.codec import PACKED_TYPES
+from turnlog.format.v0.to_v1 import RENAMED_TYPES
+from turnlog.format.v2 import payloads as v2
+from turnlog.format.v3.codec import VOCABULARY
+from turnlog.format.v4.event_types import KNOWN_TYPES
+
+_EARLY_TYPES = {*v0.PAYLOADS, *PACKED_TYPES}
+VOCABULARIES: tuple[Collection[str], ...] = (
+    {*_EARLY_TYPES, *RENAMED_TYPES, "steering/message"},
+    _EARLY_TYPES,
+    v2.PAYLOADS,
+    VOCABULARY,
+    KNOWN_TYPES,
+)
+# Rules know each event by one name, whatever its version calls it.
+_KINDS = {
+    **RENAMED_TYPES,
+    **dict.fromkeys(("assistant/chunk", *PACKED_TYPES), CHUNKS),
+    "steering/message": "user/message",
+    "tool/code-dispatch-start": "tool/ptc-dispatch-start",
+    "tool/code-dispatch": "tool/ptc-dispatch",
+}
+
+
+def load(header: Header, blocks: Iterable[bytes]) -> Branches:
+    branches = Branches()
+    for number, line in enumerate(_lines(blocks, branches), 2):
+        if not line.strip(b" \t\r\n"):
+            continue
+        try:
+            item = _item(parse_line(line), header.version)
+        except (NotJson, NestingError, Violation) as error:
+            branches.add_gap("damaged-row", f"the row on line {number} is damaged: {str(error) or 'it is not JSON'}")
+        else:
+            branches.add(item)
+    if header.declared_cut is not None and header.declared_cut > branches.next_seq:
+        branches.add_gap("missing-rows", f"the log ends before its inherited part of {header.declared_cut} events does")
+    return branches
+
+
+def _lines(blocks: Iterable[bytes], branches: Branches) -> Iterator[bytes]:
+    try:
+        for block in blocks:
+            yield from BytesIO(block)
+    except (CorruptLogError, UnsupportedFormatError) as error:
+        branches.faults.append(Fault("damaged-bytes", branches.next_seq, error.reason))
+        branches.is_cut_short = True
+
+
+def _item(row: Any, version: int) -> Item:
+    require(type(row) is dict and type(row.get("type")) is str and "data" in row, "it is no event")
+    name, data = row["type"], row["data"]
+    if version < 2 and name in PACKED_TYPES:
+        seq, tokens, gaps = row.get("seq0"), member(data, tokens_key(row)), member(data, "dt")
+        require(is_count(seq) and type(row.get("time0")) is int, "it has no seq or no time")
+        is_sound = type(tokens) is type(gaps) is list and len(tokens) == len(gaps) + 1
+        require(is_sound and {*map(type, gaps)} <= {int}, "it does not have one chunk more than it has gaps")
+        return Item(CHUNKS, seq, seq, row, len(tokens))
+    require(is_count(row.get("seq")) and type(row.get("time")) is int, "it has no seq or no time")
+    kind = _KINDS.get(name, name) if name in VOCABULARIES[version] and type(data) is dict else OPAQUE
+    require(kind != CHUNKS or "seq0" not in row, "it is half a packed row")
+    return Item(kind, row["seq"], row["seq"], row)
+
+
+def arrange(path: Iterable[Item], cut: int | None) -> list[Item]:
+    """Mark the cut of a v0 or v1 log, and join chunks into stretches, so that no rule goes through them one by one."""
+    items: list[Item] = []
+    rows: list[Any] = []
+    for item in path if cut is None else _with_cut(path, cut):
+        if item.kind == CHUNKS and items and _continues(items[-1], item):
+            items[-1].count += item.count
+            rows.append(item.row)
+            continue
+        if item.kind == CHUNKS:
+            item.rows = rows = [item.row]
+        items.append(item)
+    return items
+
+
+def is_finished(stretch: Item) -> bool:
+    return bool(member(stretch.rows[-1]["data"], "chunk", "type") == "finish")
+
+
+def in_same_step(left: Item, right: Item) -> bool:
+    return bool(left.data.get("turn") == right.data.get("turn") and left.data.get("step") == right.data.get("step"))
+
+
+def _continues(stretch: Item, item: Item) -> bool:
+    return stretch.kind == CHUNKS and in_same_step(stretch, item) and not is_finished(stretch)
+
+
+def _with_cut(path: Iterable[Item], cut: int) -> Iterator[Item]:
+    rest = iter(path)
+    for item in rest:
+        if item.seq + item.count <= cut:
+            yield item
+        elif item.seq < cut and item.kind == CHUNKS:
+            inherited, own = split(item, cut)
+            yield from (inherited, placeholder(CUT, cut), own)
+            break
+        else:
+            yield from (placeholder(CUT, cut), item)
+            break
+    else:
+        yield placeholder(CUT, cut)
+    yield from rest

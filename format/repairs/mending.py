@@ -1,0 +1,152 @@
+"""From the rows of a refused log to its faults and, if each has a safe repair, to the lines of a v4 log."""
+
+from collections.abc import Iterable
+
+import msgspec
+from msgspec.structs import replace
+
+from turnlog.format import jsontext
+from turnlog.format.header import Header
+from turnlog.format.repairs import calls, citations, ledgers, messages, turns
+from turnlog.format.repairs.branches import Branch, seqs
+from turnlog.format.repairs.converting import Conversion
+from turnlog.format.repairs.fault import Fault
+from turnlog.format.repairs.loading import arrange, load
+from turnlog.format.repairs.log import GAP, MESSAGES, Item, Log, Options
+from turnlog.format.repairs.renumbering import renumber
+from turnlog.format.rows import END_SEED
+
+# Each fork holds all that came before it, so their number bounds the work.
+MOST_FORKS = 16
+
+# Single rows first, then where rows belong, then what they say about each other.
+RULES = (
+    messages.unknown_types,
+    messages.bare_strings,
+    messages.missing_streams,
+    messages.rewind_markers,
+    messages.message_ids,
+    messages.sources,
+    messages.flat_replay_states,
+    turns.idle_pruning,
+    turns.turns_and_steps,
+    citations.chunk_citations,
+    calls.tool_calls,
+    ledgers.retry_chains,
+    ledgers.dispatch_ids,
+    ledgers.unended_compactions,
+    ledgers.stray_checkpoints,
+    ledgers.titles,
+    ledgers.catalog,
+    ledgers.deliveries,
+    ledgers.inbox,
+    ledgers.fork_boundary,
+    citations.other_citations,
+    citations.replaced_spans,
+)
+
+
+class Mended(msgspec.Struct, frozen=True):
+    header: Header  # As v4, still with the stored log's id.
+    lines: list[bytes]  # Of use only if every fault has an action.
+    faults: list[Fault]
+    forks: "tuple[Mended, ...]" = ()  # What other writers added.
+
+    @property
+    def obstacles(self) -> list[Fault]:
+        return [fault for fault in self.faults if fault.action is None]
+
+
+class Salvage(msgspec.Struct, frozen=True):
+    beginning: Mended
+    left_behind: str
+
+
+def mend(header: Header, blocks: Iterable[bytes], options: Options) -> Mended:
+    branches = load(header, blocks)
+    faults = list(branches.faults)
+    forks: list[Mended] = []
+    for branch, first in branches.others():
+        problem = f"two processes wrote {seqs(first, branch.end)}"
+        if branch.last_real < first:
+            faults.append(Fault("two-writers", first, problem, "drop what one of them wrote to close the session"))
+        elif len(forks) == MOST_FORKS:
+            faults.append(Fault("two-writers", first, f"the log branches more than the limit of {MOST_FORKS} times"))
+            break
+        else:
+            faults.append(Fault("two-writers", first, problem, "keep the later branch, and make the other a fork"))
+            forks.append(fork := _as_fork(header, branch, first, options))
+            faults += [
+                replace(fault, problem=f"on the other branch, {fault.problem}")
+                for fault in fork.faults
+                if fault.seq is None or fault.seq >= first
+            ]
+    main = _apply_rules(header, branches.main.path(), options)
+    # The inherited part may be among what could not be read.
+    faults += [fault for fault in main.faults if fault.seq is not None or not branches.is_cut_short]
+    if all(fault.action for fault in faults):  # Otherwise what the forks inherit has been reported.
+        faults += [fault for fork in forks for fault in fork.obstacles]
+    return Mended(main.header, main.lines, in_order(faults), tuple(forks))
+
+
+def salvage(header: Header, blocks: Iterable[bytes], options: Options) -> Salvage | None:
+    """The events before the first fault that has no repair, mended. None if there is no message among them."""
+    branches = load(header, blocks)
+    options = replace(options, children=(), is_offshoot=True)
+    path = branches.main.path()
+    path = path[: next((place for place, item in enumerate(path) if item.kind == GAP), None)]
+    for _ in range(3):  # Cutting a log can bring out a fault that the rest had excused.
+        if not any(item.kind in MESSAGES for item in path):
+            break
+        end = path[-1].seq + path[-1].count
+        if header.declared_cut is None:
+            header = replace(header, is_seeded=header.is_seeded and any(item.is_cut for item in path))
+        else:
+            header = replace(header, declared_cut=min(header.declared_cut, end))
+        mended = _apply_rules(header, _copies(path), options)
+        if not mended.obstacles:
+            stored = [item for branch in branches.all for item in branch.items if item.kind != GAP]
+            return Salvage(mended, _left_behind(stored, path, branches.is_cut_short))
+        end = min(fault.seq or 0 for fault in mended.obstacles)
+        path = [item for item in path if item.seq < end]
+    return None
+
+
+def in_order(faults: Iterable[Fault]) -> list[Fault]:
+    return sorted(dict.fromkeys(faults), key=lambda fault: -1 if fault.seq is None else fault.seq)
+
+
+def _apply_rules(header: Header, path: list[Item], options: Options) -> Mended:
+    log = Log(header, arrange(path, header.declared_cut), options)
+    for rule in RULES:
+        rule(log)
+    renumber(log)
+    conversion = Conversion(log)
+    conversion.run()
+    return Mended(conversion.header, conversion.lines, log.faults)
+
+
+def _as_fork(header: Header, branch: Branch, first: int, options: Options) -> Mended:
+    """The branch as a session that inherits the events before `first`."""
+    path = _copies(branch.path())
+    header = replace(header, parent_session=header.id, is_seeded=True)
+    if header.version < 2:
+        header = replace(header, declared_cut=first)
+    else:
+        place = next(place for place, item in enumerate(path) if item.seq + item.count > first or item.seq == first)
+        row = {"type": END_SEED, "seq": None, "time": path[place].row["time"], "data": {"inherited": True}}
+        path.insert(place, Item(END_SEED, -2, first, row))
+    return _apply_rules(header, path, replace(options, children=(), is_offshoot=True))
+
+
+def _copies(path: list[Item]) -> list[Item]:
+    """Rules change rows in place."""
+    return [replace(item, row=jsontext.loads(jsontext.dumps(item.row))) for item in path]
+
+
+def _left_behind(stored: list[Item], kept: list[Item], is_cut_short: bool) -> str:
+    events = sum(item.count for item in stored) - sum(item.count for item in kept)
+    count = sum(item.kind in MESSAGES for item in stored) - sum(item.kind in MESSAGES for item in kept)
+    parts = [f"{events} readable events, {count} of them messages"] if events or not is_cut_short else []
+    parts += ["all from the damaged bytes on"] if is_cut_short else []
+    return f"{' and '.join(parts)}, after seq {kept[-1].seq + kept[-1].count - 1}"

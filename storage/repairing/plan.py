@@ -1,0 +1,160 @@
+"""Working out, without writing or locking anything, what is wrong with a session and what repair would store."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from turnlog.backends import Entry, Header, StoredLog
+from turnlog.backups import Backups
+from turnlog.fingerprints import Fingerprint, WholeRows
+from turnlog.format.errors import SessionNotFoundError
+from turnlog.format.header import CURRENT_VERSION
+from turnlog.format.jsontext import quote
+from turnlog.format.repairs import mending
+from turnlog.format.repairs.fault import UNKNOWN_TYPE, Fault, unaccepted_form
+from turnlog.format.repairs.log import Options
+from turnlog.format.repairs.mending import Mended
+from turnlog.reading import REFUSALS, ChildIds, Logs, stored_departures
+from turnlog.repairing.survey import Survey
+
+# How a backend ends `Entry.misplaced` if replacing the log puts it right. Otherwise it tells the user what to do.
+_MOVABLE = ". Repair the session"
+_LONGEST_STEM = 64
+
+
+class Offshoot:
+    """A new session for what cannot stay in the repaired one.
+
+    Its id comes from its content, so a run that finds the id taken knows that an earlier run has made it.
+    """
+
+    def __init__(self, what: str, mended: Mended) -> None:
+        digest = hashlib.sha256(mended.header.to_line())
+        for line in mended.lines:
+            digest.update(line)
+        stem = mended.header.id[: _LONGEST_STEM if mended.header.id.isascii() else _LONGEST_STEM // 4]
+        # Only the original is its parent's subagent.
+        self.header = replace(
+            mended.header, id=f"{stem}-{what}-{digest.hexdigest()[:12]}", origin=None, delegation_depth=0
+        )
+        self.lines = mended.lines
+
+
+class Plan:
+    def __init__(self, logs: Logs, session_id: str, child_ids: ChildIds, ignore_types: Sequence[str] = ()) -> None:
+        self._logs = logs
+        self._options = Options(event_types=logs.event_types, ignore_types=ignore_types)
+        self.entry = logs.backend.stat(session_id)
+        self.child_ids = child_ids
+        self.children: Sequence[Entry] = ()
+        self.faults: list[Fault] = []
+        self.offshoots: list[Offshoot] = []
+        # The live log is left alone, or only needs rewriting, or is replaced by what the rules made of it.
+        self.needs_rewriting = False
+        self.mended: tuple[Mended, StoredLog, Fingerprint] | None = None
+        self.notes: bytes | None = None  # The session's notes once its changed backups are sessions of their own.
+        self._beyond_repair: list[str | None] = []  # The backups, or None for the live log.
+
+        inspection = self.entry.inspection
+        if inspection.header is None:
+            kind = "foreign-version" if inspection.status == "unsupported" else "bad-header"
+            self.faults.append(Fault(kind, None, str(inspection.reason)))
+            return
+        if self.entry.misplaced:
+            self.faults.append(self._misplacement(self.entry.misplaced, inspection.header))
+        if self.entry.misplaced or not self._is_readable():
+            self._mend_live(inspection.header)
+        self._rescue_backups()
+
+    @property
+    def obstacles(self) -> list[Fault]:
+        return [fault for fault in self.faults if fault.action is None]
+
+    @property
+    def only_needs_types_named(self) -> bool:
+        return all(fault.kind == UNKNOWN_TYPE for fault in self.obstacles)
+
+    def salvages(self) -> Iterator[tuple[Offshoot, str]]:
+        """The sound beginning of each log that cannot be mended, and what it leaves behind."""
+        for backup in () if self.only_needs_types_named else self._beyond_repair:
+            with self._logs.backend.read(self.entry.id, backup=backup) as reader:
+                if found := mending.salvage(reader.header, WholeRows(reader), self._options):
+                    source = f" of the backup {backup}" if backup else ""
+                    yield Offshoot("salvaged", found.beginning), f"{found.left_behind}{source}"
+
+    def _misplacement(self, reason: str, header: Header) -> Fault:
+        if not reason.endswith(_MOVABLE):
+            return Fault("misplaced", None, reason)
+        problem = reason.removesuffix(_MOVABLE)
+        if header.id != self.entry.id:
+            with suppress(SessionNotFoundError):
+                other = self._logs.backend.stat(header.id).live.location
+                advice = "Compare the two, and move one out of the sessions folder"
+                return Fault("misplaced", None, f"{problem}, and {other!r} has that id too. {advice}")
+        return Fault("misplaced", None, problem, f"put it where its header belongs, as {quote(header.id)}")
+
+    def _is_readable(self) -> bool:
+        """Whether the log can do without the rules, which hold all of it in memory."""
+        try:
+            with self._logs.open(self.entry.id, self.child_ids) as log:
+                survey = Survey(log)
+        except REFUSALS:
+            return False
+        if survey.is_sound:
+            return True
+        if survey.inbox.fault or survey.lacks_system_head or survey.has_flat_replay_state:
+            return False
+        self.needs_rewriting = True
+        self.faults += map(unaccepted_form, log.departures)
+        self.faults += _torn_tail(log.torn_tail.size if log.torn_tail else 0)
+        return True
+
+    def _mend_live(self, header: Header) -> None:
+        if header.id != self.entry.id:
+            self.child_ids = None  # They name it by its header's id.
+        if header.version < CURRENT_VERSION:
+            self.children = self._logs.children(header.id, self.child_ids)
+        options = replace(self._options, children=self._logs.evidence(self.children))
+        with self._logs.backend.read(self.entry.id) as reader:
+            rows = WholeRows(reader)
+            mended = mending.mend(reader.header, rows, options)
+        self.faults += [*map(unaccepted_form, sorted(set(stored_departures(reader)))), *mended.faults]
+        self.faults += _torn_tail(len(rows.tail))
+        self.mended = mended, reader.log, rows.digest.fingerprint
+        self.offshoots += [Offshoot("branch", fork) for fork in mended.forks]
+        if mended.obstacles:
+            self._beyond_repair.append(None)
+
+    def _rescue_backups(self) -> None:
+        backups = Backups(self._logs.backend, self.entry)
+        changed = [log for log, kept in backups.records.items() if kept.changed]
+        for log in changed:
+            with self._logs.backend.read(self.entry.id, backup=log.name) as reader:
+                mended = mending.mend(reader.header, WholeRows(reader), replace(self._options, is_offshoot=True))
+            rescued = Offshoot("backup", mended)
+            problem = f"the backup {log.name} was written to after it was replaced"
+            self.faults.append(Fault("changed-backup", None, problem, "make it a session of its own"))
+            self.faults += [replace(each, problem=f"in {log.name}, {each.problem}") for each in mended.faults]
+            self.offshoots += [rescued, *(Offshoot("branch", _fork_of(rescued, fork)) for fork in mended.forks)]
+            if mended.obstacles:
+                self._beyond_repair.append(log.name)
+        if changed:
+            # Such a backup no longer leads to the live log, so going back to it still needs force.
+            settled = (
+                replace(kept, changed=False, lineage=None) if kept.changed else kept for kept in backups.notes.backups
+            )
+            self.notes = replace(backups.notes, backups=tuple(settled)).encode()
+
+
+def _fork_of(parent: Offshoot, fork: Mended) -> Mended:
+    return replace(fork, header=replace(fork.header, parent_session=parent.header.id))
+
+
+def _torn_tail(size: int) -> list[Fault]:
+    return (
+        [Fault("torn-tail", None, f"its last {size} bytes are no whole row", "leave them in the backup")]
+        if size
+        else []
+    )
