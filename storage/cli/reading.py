@@ -10,11 +10,10 @@ import click
 import msgspec
 
 import turnlog
-from turnlog import Backup, ConfigError, Filter, Outcome, Session, SessionInfo, Store, TurnlogError
+from turnlog import Backup, ConfigError, Filter, Session, SessionInfo, Store, TurnlogError
 from turnlog.cli import options, output, reporting, tables
 from turnlog.cli.tables import Row, table
 from turnlog.cli.transcript import transcript
-from turnlog.jobs.verifying import Verdict
 
 
 @click.command()
@@ -132,14 +131,7 @@ def verify(store: Store, ids: Sequence[str] | None, where: Filter | None, jobs: 
     """
     with reporting.processes(jobs) as executor, reporting.progress_bar("Verifying") as progress:
         report = turnlog.verify(store, ids, where=where, executor=executor, progress=progress)
-    return reporting.print_report(report, as_json, remarks=_verdict_remarks)
-
-
-def _verdict_remarks(verdict: Outcome) -> list[str]:
-    remarks = reporting.reason_and_notes(verdict)
-    if isinstance(verdict, Verdict) and not verdict.ok and verdict.repairable:
-        remarks.append("`turnlog repair` can bring it back")
-    return remarks
+    return reporting.print_report(report, as_json)
 
 
 @click.command()

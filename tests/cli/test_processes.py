@@ -1,0 +1,111 @@
+"""Signals, workers and `copy --follow`."""
+
+import json
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+import turnlog
+from tests.cli.running import ALL, PATIENCE, eventually, started, user_message, write_log
+
+needs_proc = pytest.mark.skipif(not Path("/proc/self/task").is_dir(), reason="finds the workers through /proc")
+
+
+def next_change(process):
+    change = json.loads(process.stdout.readline())
+    return change["id"], change["status"]
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
+def test_follow_prints_changes_outlasts_an_outage_and_ends_cleanly(folder, tmp_path, ending):
+    write_log(folder, "future", version=5)
+    with started("copy", folder, tmp_path / "mirror", "--follow", "--interval", "0.05", "--json") as process:
+        assert dict(next_change(process) for _ in range(8)) == dict.fromkeys(ALL, "copied") | {"future": "refused"}
+
+        away = folder.rename(tmp_path / "away")
+        assert b"Trying again" in process.stderr.readline()
+        with turnlog.open(away) as source:
+            source.resume("dinner-v4").close()
+            source.delete("future")
+        away.rename(folder)
+        # A round that the outage cut short may have reported its sessions as failed.
+        eventually(lambda: next_change(process) == ("dinner-v4", "updated"))
+
+        process.send_signal(ending)
+        assert process.communicate(timeout=PATIENCE) == (b"", b"turnlog: copying again\n")
+        assert process.returncode == 0
+
+
+def test_follow_catches_up_before_it_ends(folder, tmp_path):
+    with started("copy", folder, tmp_path / "m.db", "dinner-v4", "--follow", "--interval", "1h", "-j2") as process:
+        assert process.stdout.readline() == b"copied  dinner-v4\n"
+        with turnlog.open(folder) as source:
+            source.resume("dinner-v4").close()
+        os.killpg(process.pid, signal.SIGINT)
+        assert process.communicate(timeout=PATIENCE) == (b"updated  dinner-v4\n", b"")
+        assert process.returncode == 0
+
+
+@pytest.fixture
+def busy(tmp_path):
+    """A job with more batches than the pool takes at once, whose two workers are frozen so that it cannot end."""
+    for number in range(20):
+        write_log(tmp_path, f"s{number}", [("user/message", user_message("Hello"))] * 500)
+    with started("verify", tmp_path, "--jobs", "2") as process:
+        workers = eventually(lambda: len(found := workers_of(process.pid)) == 2 and found)
+        for worker in workers:
+            os.kill(worker, signal.SIGSTOP)
+        eventually(lambda: is_waiting(process.pid))
+        yield process, workers
+
+
+def workers_of(parent):
+    children = Path(f"/proc/{parent}/task/{parent}/children").read_text().split()
+    return [int(child) for child in children if b"spawn_main" in Path(f"/proc/{child}/cmdline").read_bytes()]
+
+
+def is_waiting(pid):
+    """Whether it has handed out its work, and only waits."""
+    status = dict(line.split(":\t", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines())
+    return status["State"].startswith("S") and not int(status["SigBlk"], 16)
+
+
+def ending_of(process):
+    """The workers share its stderr, so that ends only when every one of them has."""
+    os.killpg(process.pid, signal.SIGCONT)
+    errors = process.communicate(timeout=PATIENCE)[1].decode()
+    return process.returncode, errors
+
+
+@needs_proc
+def test_ctrl_c_ends_the_workers_quietly(busy):
+    process, _ = busy
+    os.killpg(process.pid, signal.SIGINT)
+    assert ending_of(process) == (130, "turnlog: interrupted\n")
+
+
+@needs_proc
+@pytest.mark.parametrize(("ending", "status"), [(signal.SIGTERM, 143), (signal.SIGKILL, -signal.SIGKILL)])
+def test_workers_do_not_outlive_the_command(busy, ending, status):
+    process, _ = busy
+    process.send_signal(ending)
+    found, errors = ending_of(process)
+    assert found == status and "Traceback" not in errors
+
+
+@needs_proc
+def test_a_dead_worker_is_one_clear_error(busy):
+    process, workers = busy
+    os.kill(workers[0], signal.SIGKILL)
+    status, errors = ending_of(process)
+    assert status == 1 and errors.startswith("turnlog: a worker process died") and errors.count("\n") == 1
+
+
+@needs_proc
+def test_ctrl_c_is_heard_while_the_workers_start(folder):
+    with started("verify", folder, "--jobs", "4") as process:
+        eventually(lambda: workers_of(process.pid))
+        os.killpg(process.pid, signal.SIGINT)
+        assert ending_of(process) == (130, "turnlog: interrupted\n")
