@@ -41,6 +41,9 @@ class _Slot:
     def __init__(self) -> None:
         self.mutex = threading.Lock()
         self.tip: Tip | None = None
+        # A write that the backend refuses spoils the tip, and so costs a reading of the whole log. Once another
+        # writer has been met, it is cheaper to look for its events before each write.
+        self.is_contended = False
 
 
 class Appender:
@@ -54,11 +57,12 @@ class Appender:
         backend, drafts, slot = self._logs.backend, list(events), self._slots[session_id]
         with slot.mutex, about(session_id, backend.location), backend.claim(session_id) as claim:
             tip, slot.tip = slot.tip, None
-            if tip and tip.next_seq == at and drafts:
+            if tip and tip.next_seq == at and drafts and not slot.is_contended:
                 try:
                     return _append(slot, tip, claim, drafts)
                 except WriteConflictError:
                     pass  # Perhaps only a crashed writer's torn tail. The log will tell.
+            slot.is_contended = slot.is_contended or tip is not None
             expected = tip.mark if tip and tip.next_seq == at else None
             if tip is None or not tip.catch_up():
                 tip = Tip.prepare(self._logs, claim, session_id)
