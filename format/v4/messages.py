@@ -38,5 +38,8 @@ def surface_of(events: Iterable[Event]) -> Surface:
 
 
 def _message_of(event: Event) -> Any:
-    data = parse_abridged(event.line)["data"]
+    try:
+        data = parse_abridged(event.line)["data"]
+    except jsontext.NestingError:  # The limit is on what is stored, and converting an old event can add two levels.
+        data = event.data
     return data if event.type == "user/message" else data["message"]

@@ -20,7 +20,7 @@ READER = """
 import resource, sys, turnlog
 location, mib, *ids = sys.argv[1:]
 resource.setrlimit(resource.RLIMIT_DATA, (int(mib) << 20,) * 2)
-resource.setrlimit(resource.RLIMIT_CPU, (30, 30))
+resource.setrlimit(resource.RLIMIT_CPU, (20, 20))
 with turnlog.open(location) as store:
     for session_id in ids:
         try:
@@ -94,6 +94,17 @@ def test_blocks_nested_to_the_limit_do_not_overflow_the_stack():
         restore(log)
 
 
+def test_a_log_at_the_nesting_limit_stays_readable_where_converting_deepens_it(tmp_path):
+    log, usage = Log.begun(0), []
+    for _ in range(MAX_NESTING - 4):
+        usage = [usage]
+    log.assistant(sourceEventSeqs=[log.chunk("usage", usage=usage)])
+    put(tmp_path, log)
+    with turnlog.open(tmp_path) as store:
+        session = store.read("s")
+    assert session.messages() == session.messages() == [log.rows[-1]["data"]["message"]]
+
+
 def test_the_window_limit(tmp_path):
     for session_id, window in (("at", MAX_ZSTD_WINDOW_BYTES), ("past", 2 * MAX_ZSTD_WINDOW_BYTES)):
         parameters = zstandard.ZstdCompressionParameters.from_level(1, window_log=window.bit_length() - 1)
@@ -130,7 +141,7 @@ def replacements_at_the_far_end(log):
 
 def replacements_that_cite_everything(log):
     last = log.user([])
-    for _ in range(2 * MANY):
+    for _ in range(3 * MANY if log.version == 4 else MANY):  # Without the steps, an event costs far less.
         last = log.user([], **log.replacing(last) | {"sourceEventSeqs": [[0, last]]})
     return 1
 
