@@ -50,7 +50,7 @@ class Store:
         self.settings = settings
         self.backend = open_backend(settings.url, settings.options)
         self.logs = Logs(self.backend, settings.event_types)
-        self._appender = Appender(self.logs)
+        self.appender = Appender(self.logs)
         self._writers: weakref.WeakSet[Writer] = weakref.WeakSet()
         self._mutex = threading.Lock()
 
@@ -122,7 +122,7 @@ class Store:
 
     def append(self, session_id: str, events: Iterable[Draft], *, at: int) -> _List[Event]:
         """Add one batch if the log has exactly `at` events, or raise `WriteConflictError`. Holds no lock afterwards."""
-        return self._appender.append(self._id(session_id), events, at)
+        return self.appender.append(self._id(session_id), events, at)
 
     def fork(self, session_id: str, at: int | None = None, child_id: str | None = None) -> Session:
         """Make a session that inherits seqs 0 to `at`, by default up to the end of the last finished turn."""

@@ -32,7 +32,7 @@ class Tip:
         self.header = validator.header
         self.next_seq = validator.next_seq
         self._last_time = validator.last_time
-        self._logs = logs
+        self.logs = logs
         self._codec = V4Codec(self.header)
         self._revision = revision
         # None while it has seen events that the log does not hold. Copying it before each batch, to undo those,
@@ -67,7 +67,7 @@ class Tip:
     @property
     def validator(self) -> Validator:
         if self._validator is None:
-            with self._logs.open(self.header.id) as log:
+            with self.logs.open(self.header.id) as log:
                 log.restoration.check(log.reader.blocks())
             if log.restoration.validator.next_seq != self.next_seq:
                 raise WriteConflictError("another writer has changed the log. Open it again")
@@ -80,7 +80,7 @@ class Tip:
             return False
         restoration = Restoration.continuing(self._validator)
         try:
-            with self._logs.backend.read(self.header.id, after=self._revision) as reader:
+            with self.logs.backend.read(self.header.id, after=self._revision) as reader:
                 restoration.check(reader.blocks())
         except WriteConflictError:
             return False

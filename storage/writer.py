@@ -20,7 +20,6 @@ class Writer:
     def __init__(self, claim: Claim, tip: Tip, location: str) -> None:
         self._claim, self._tip, self._location = claim, tip, location
         self._mutex = threading.Lock()
-        self._logs = tip._logs
         self._refusal: TurnlogError | None = None
         self._in_doubt = 0  # The size of a batch whose write was interrupted, and which may be stored or not.
         self._prompt: tuple[int, Any] | None = None  # The seq and the content of the latest system message met.
@@ -89,7 +88,7 @@ class Writer:
     def system_prompt(self, seq: int) -> Any:
         """For `Turn`: the content of the system message at that seq. One from before this writer is read back."""
         if self._prompt is None or self._prompt[0] != seq:
-            with self._logs.open(self.id, validate=False) as log:
+            with self._tip.logs.open(self.id, validate=False) as log:
                 [head] = islice(log.restoration.events(log.reader.blocks()), seq, seq + 1)
             self._prompt = seq, head.data["message"]["content"]
         return self._prompt[1]
@@ -107,7 +106,7 @@ class Writer:
 
     def _settle_doubt(self) -> None:
         """Ctrl-C most often arrives during a sync, and is then raised after the batch has been stored."""
-        tip = Tip.prepare(self._logs, self._claim, self.id)
+        tip = Tip.prepare(self._tip.logs, self._claim, self.id)
         if tip.next_seq - self.next_seq not in (0, self._in_doubt):
             raise WriteConflictError("another writer has changed the log. Open it again")
         self._tip, self._in_doubt = tip, 0

@@ -6,7 +6,7 @@ read. A failure of the whole folder is one answer without an id.
 
     list          `header` and `formatStatus`
     read          `header`, `inheritedEventCount`, the v4 `events` and the model-visible `messages`
-    fork          `header`, `inheritedEventCount` and `events` of the child, in memory; `at` is the last inherited seq
+    fork          `children` made in memory, one for each seq in `at` that the log has; -1 is its last
     write         stores the answers of `read` (the file `answers`) as new v4 sessions
     hold          opens the session for writing and keeps it so; see `running`
     time-restore  `seconds`, `peak_mib` and `facts`, start-up left out (Linux only)

@@ -67,8 +67,11 @@ const perSession = {
   async fork(ctx, id, { at }) {
     const { events, session } = await restore(ctx, id)
     ctx.sessions.enter(session)
-    const child = ctx.sessions.fork(session, at ?? events.length - 1, `${id}-fork`)
-    return { header: child.header, inheritedEventCount: child.inheritedEventCount, events: child.snapshotEvents() }
+    const seqs = new Set(at.map((seq) => seq < 0 ? events.length + seq : seq).filter((seq) => seq in events))
+    const children = [...seqs].map((seq) => ctx.sessions.fork(session, seq, `${id}-forked-at-${seq}`))
+    return { children: children.map((child) => ({
+      header: child.header, inheritedEventCount: child.inheritedEventCount, events: child.snapshotEvents(),
+    })) }
   },
   async hold(ctx, id) {
     held.push(await ctx.sessionPersistence.open(id, 'write'))

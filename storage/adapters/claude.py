@@ -2,7 +2,7 @@
 
 import copy
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -10,8 +10,9 @@ from typing import Any, TypeVar
 from turnlog.adapters import claude_ids
 from turnlog.adapters.history import History, blocking, objects, patiently, require_objects
 from turnlog.aio import AsyncStore
+from turnlog.appending import Remembered
 from turnlog.backends import Entry
-from turnlog.format.errors import SessionExistsError, SessionNotFoundError
+from turnlog.format.errors import SessionExistsError, SessionNotFoundError, WriteConflictError
 from turnlog.format.event import Event
 from turnlog.format.shapes import member
 from turnlog.lanes import Lane
@@ -45,13 +46,38 @@ class _Transcript(_Log):
 
     def forget(self) -> None:
         super().forget()
-        self.uuids: set[str] = set()
+        self.count = 0  # Of entries.
+        self.uuids: dict[str, int] = {}  # Each with its entry's place.
         self.name: Any = None  # The session id or the subpath, where the log's own id has only a digest of it.
 
     def take(self, event: Event) -> None:
-        self.uuids.update(filter(None, map(_uuid, objects(event, "entries"))))
+        for entry in objects(event, "entries"):
+            if uuid := _uuid(entry):
+                self.uuids[uuid] = self.count
+            self.count += 1
         if claude_ids.is_digest(self.id.rpartition(".")[2]):
             self.name = member(event.data, "name") or self.name
+
+
+class _Acquaintance:
+    """How much of a transcript one adapter has loaded or written."""
+
+    def __init__(self, session_id: str) -> None:
+        self.count: int | None = None
+
+    def report_missed(self, transcript: _Transcript, batch: list[Any]) -> None:
+        """Raises only once: the SDK tries a batch three times, and would then drop it."""
+        if self.count is None:
+            return
+        brought_along = {
+            place for each in batch if (place := transcript.uuids.get(_uuid(each) or "", -1)) >= self.count
+        }
+        if (missed := transcript.count - self.count - len(brought_along)) > 0:
+            self.count = None
+            raise WriteConflictError(
+                f"another writer has added {missed} entries that this one has not loaded, so nothing was written. "
+                "Load the transcript, or append again to put the batch after them"
+            )
 
 
 class _Summary(_Log):
@@ -77,6 +103,7 @@ class TurnlogSessionStore:
         self._store = blocking(store)
         # By main transcript, while a call is under way: calls keep their order, yet no session waits for another.
         self._lanes: weakref.WeakValueDictionary[str, Lane] = weakref.WeakValueDictionary()
+        self._acquaintances = Remembered(_Acquaintance)
         self._summaries: dict[str, dict[str, _Summary]] = {}  # By project and id, as of the project's latest listing.
 
     @staticmethod
@@ -95,7 +122,9 @@ class TurnlogSessionStore:
 
         def load() -> list[SessionStoreEntry] | None:
             events = _Transcript.of(self._store, session_id).read(self._store)
-            return [entry for event in events for entry in objects(event, "entries")] or None
+            entries = [entry for event in events for entry in objects(event, "entries")]
+            self._acquaintances[session_id].count = len(entries)
+            return entries or None
 
         return await self._in_order(key, load)
 
@@ -129,16 +158,22 @@ class TurnlogSessionStore:
     def _append(self, key: SessionKey, entries: list[Any]) -> None:
         transcript, subpath = _Transcript.of(self._store, self.id_of(key)), key.get("subpath")
         name = key["session_id"] if subpath is None else subpath
+        known, count = self._acquaintances[transcript.id], 0
 
         def compose() -> dict[str, Any] | None:
+            nonlocal count
             transcript.catch_up(self._store)
             data: dict[str, Any] = {"entries": list(_without_repeats(entries, transcript.uuids))}
+            if data["entries"]:
+                known.report_missed(transcript, entries)
+            count = transcript.count + len(data["entries"])
             if transcript.name != name and claude_ids.is_digest(claude_ids.encode(name)):
                 data["name"] = name
             return {"type": ENTRIES, "data": data} if data["entries"] else None
 
         as_subagent = {"parent_session": _main_id(key), "origin": "subagent", "delegation_depth": 1}
-        transcript.append(self._store, compose, **({} if subpath is None else as_subagent))
+        if transcript.append(self._store, compose, **({} if subpath is None else as_subagent)):
+            known.count = count
 
     def _delete(self, session_id: str) -> None:
         with suppress(*REFUSALS):  # A damaged transcript can be deleted, but not some other conversation.
@@ -202,7 +237,7 @@ def _uuid(entry: dict[str, Any]) -> str | None:
     return uuid if isinstance(uuid, str) else None
 
 
-def _without_repeats(entries: list[Any], stored: set[str]) -> Iterator[Any]:
+def _without_repeats(entries: list[Any], stored: Container[str]) -> Iterator[Any]:
     in_batch = set()
     for entry in entries:
         uuid = _uuid(entry)

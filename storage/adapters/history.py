@@ -113,7 +113,7 @@ class History:
                     entry = store.logs.entry(self.id)
                     with store.logs.open(self.id) as log:
                         events = self._follow(log)
-                    store._appender.take_over(entry, log)
+                    store.appender.take_over(entry, log)
             return events
 
     def catch_up(self, store: Store) -> None:

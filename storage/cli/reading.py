@@ -94,23 +94,28 @@ def _session_object(session: Session) -> dict[str, Any]:
 def cat(store: Store, session_id: str) -> bool:
     """Print a session as a v4 log in JSON Lines.
 
-    A torn tail is left out. The log is checked as it is printed, so the output is whole only if the exit status is 0.
+    The log is checked as it is printed, so the output is whole only if the exit status is 0.
 
     \b
     Example:
       turnlog cat ~/.dsh/sessions session-1234 | jq -r .type
     """
-    events, header = store.events(session_id), store.stat(session_id).header
-    if header is None:
-        raise click.ClickException(f"session {session_id!r} was replaced while it was being opened. Try again")
-    log = chain([header.to_line()], (event.line for event in events))
+    store.logs.entry(session_id)
+    with store.logs.open(session_id) as log:
+        events = log.restoration.events(log.reader.blocks())
+        _print_log(chain([log.restoration.header.to_line()], (event.line for event in events)))
+    if log.torn_tail:
+        output.say(f"turnlog: a torn tail of {log.torn_tail.size} bytes was left out")
+    return True
+
+
+def _print_log(log: Iterable[bytes]) -> None:
     if sys.stdout.isatty():
         sys.stdout.writelines(output.escaped_json(line.decode().removesuffix("\n")) + "\n" for line in log)
     else:
         # Under PYTHONUNBUFFERED, `sys.stdout.buffer` makes a system call a line, and may write only part of one.
         with suppress(BrokenPipeError), open(sys.stdout.fileno(), "wb", closefd=False) as buffered:
             buffered.writelines(log)
-    return True
 
 
 @click.command()

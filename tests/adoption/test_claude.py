@@ -66,9 +66,11 @@ def test_repeats_are_dropped_across_stores_and_the_log_is_read_once(any_store, a
         run(theirs.append(KEY, entries("a", "a", "b") + plain))
         reads = whole_reads(any_store)
         run(ours.append(KEY, entries("b", "c") + plain))
+        with pytest.raises(turnlog.WriteConflictError, match="added 2 entries"):
+            run(theirs.append(KEY, entries("c", "d")))
         run(theirs.append(KEY, entries("c", "d")))
         run(TurnlogSessionStore(any_store).append(KEY, entries("d", "a")))
-        run(ours.append(KEY, entries("e")))
+        run(ours.append(KEY, entries("d", "e")))  # What it brings along, it has not missed.
         assert reads == [ours.id_of(KEY)]
         assert run(ours.load(KEY)) == entries("a", "b") + plain + entries("c") + plain + entries("d", "e")
 

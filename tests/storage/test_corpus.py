@@ -48,19 +48,19 @@ def test_upgrades_and_forks_are_what_the_harness_would_make(corpus, group, tmp_p
 
         with turnlog.open(root) as store:
             assert {store.stat(session_id).status for session_id in sessions} == {"current"}
-            children = {}
-            for at in (0, 5, 11, 14, 17, 30, None):
-                ids = [each for each, session in sessions.items() if (at or 0) < len(session.events)]
-                for session_id, theirs in (harness.fork(root, *ids, at=at) if ids else {}).items():
-                    ours = store.fork(session_id, len(sessions[session_id].events) - 1 if at is None else at)
+            children = []
+            for session_id, answer in harness.fork(root, *sessions, at=[0, 5, 11, 14, 17, -6, -1]).items():
+                assert answer["children"] or not sessions[session_id].events
+                for theirs in answer["children"]:
+                    seed_length = theirs["inheritedEventCount"]
+                    ours = store.fork(session_id, seed_length - 1)
                     events = comparable([event.to_dict() for event in ours.events], ours.seed_length)
-                    assert events == comparable(theirs["events"], theirs["inheritedEventCount"]), (session_id, at)
-                    assert ours.seed_length == theirs["inheritedEventCount"]
+                    assert events == comparable(theirs["events"], seed_length), (session_id, seed_length)
+                    assert ours.seed_length == seed_length
                     own = {"id": ours.id, "createdAt": ours.header.created_at, "delegationDepth": 0}
                     assert ours.header.to_dict() == theirs["header"] | own
-                    children[ours.id] = ours
-            last_ones = list(children)[-2 * len(sessions) :]
-            assert all(answer["ok"] for answer in harness.read(root, *last_ones).values())
+                    children.append(ours.id)
+            assert all(answer["ok"] for answer in harness.read(root, *children).values())
 
 
 def test_the_corpus_goes_through_every_backend_and_back_unchanged(corpus, tmp_path, postgres_url, s3_url):

@@ -16,6 +16,7 @@ import pytest
 
 import turnlog
 from tests.support.logs import all_stored, note, plant, plant_old, saved_tails, stored, turn, turns, types
+from turnlog.backends import frames
 from turnlog.backends.sql.sqlite_file import SqliteConnection
 
 DISK_CALLS = ("write", "fsync", "fdatasync", "link", "replace", "unlink", "ftruncate", "mkdir", "rmdir")
@@ -115,6 +116,8 @@ def test_a_fault_at_any_call_leaves_the_old_state_or_the_new(location, operation
 
 @pytest.mark.parametrize("scheme", ["jsonl", "zstd"])
 def test_a_resume_killed_at_any_call_never_loses_the_torn_tail(tmp_path, scheme):
+    torn = b'{"type":"tu' if scheme == "jsonl" else frames.compress(os.urandom(40).hex().encode())[:20]
+
     def resume(store, number):
         with failing_at(number, lambda _: os._exit(1)):
             store.resume("s").close()
@@ -123,13 +126,13 @@ def test_a_resume_killed_at_any_call_never_loses_the_torn_tail(tmp_path, scheme)
         with turnlog.open(f"{scheme}://{tmp_path}/{number}") as store:
             plant(store, "s", 4, turn(1)[:6])
             with open(store.stat("s").location, "ab") as file:
-                file.write(b"(\xb5/\xfd torn")
+                file.write(torn)
             child = forking.Process(target=resume, args=(store, number))
             child.start()
             child.join()
             store.resume("s").close()
             assert types(store.read("s").events[6:]) == ["tool/result", "step/end", "turn/end", "session/end-seed"]
-            assert saved_tails(store, "s") == [b"(\xb5/\xfd torn"]
+            assert saved_tails(store, "s") == [torn]
         if child.exitcode == 0:
             break
     assert number >= 4

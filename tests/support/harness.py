@@ -30,8 +30,8 @@ def read(root, *ids):
     return _by_id(harness.ask("read", Path(root), *ids))
 
 
-def fork(root, *ids, at=None):
-    """The child that the harness makes of each session, by the parent's id. Nothing is written."""
+def fork(root, *ids, at):
+    """The children that the harness makes of each session at those seqs, by the parent's id. Nothing is written."""
     return _by_id(harness.ask("fork", Path(root), *ids, at=at))
 
 
