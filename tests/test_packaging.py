@@ -1,0 +1,74 @@
+"""What is installed from a wheel or from git works away from the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[1]
+FOLDERS = {"storage": "turnlog", "backends": "turnlog/backends", "format": "turnlog/format"}
+
+
+def run(*command, **how):
+    done = subprocess.run(command, capture_output=True, text=True, **how)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture
+def project(tmp_path):
+    """A copy, since building leaves files behind."""
+    project = tmp_path / "project"
+    for folder in FOLDERS:
+        shutil.copytree(ROOT / folder, project / folder, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, project)
+    return project
+
+
+def as_wheel(project):
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", project / "dist", project)
+    [wheel] = (project / "dist").iterdir()
+    sources = {
+        f"{package}/{path.relative_to(project / folder)}"
+        for folder, package in FOLDERS.items()
+        for path in (project / folder).rglob("*")
+        if path.is_file()
+    }
+    assert {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name} == sources
+    return wheel
+
+
+def as_git_url(project):
+    if not shutil.which("git"):
+        pytest.skip("git is not installed")
+    for command in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=test", "commit", "-m", "all"]):
+        run("git", *command, cwd=project)
+    return f"git+{project.as_uri()}"
+
+
+@pytest.mark.parametrize("publish", [as_wheel, as_git_url])
+def test_a_fresh_install_runs_the_readmes_job(project, tmp_path, publish):
+    run(sys.executable, "-m", "venv", tmp_path / "venv")
+    run(tmp_path / "venv/bin/pip", "install", publish(project))
+    shutil.rmtree(project)
+    shutil.copytree(ROOT / "examples/sessions", tmp_path / "examples/sessions")
+    [line] = [line for line in (ROOT / "README.md").read_text().splitlines() if ".venv/bin/turnlog copy" in line]
+    job = line.rpartition(".venv/bin/turnlog")[2].split()
+    env = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+    assert "7 copied" in run(tmp_path / "venv/bin/turnlog", *job, cwd=tmp_path, env=env)
+    assert run(tmp_path / "venv/bin/turnlog", "ls", "sessions.db", cwd=tmp_path, env=env).count(" current ") == 7
+
+
+def test_reading_a_folder_imports_nothing_heavy():
+    script = f"""
+import sys, turnlog
+with turnlog.open({str(ROOT / "examples/sessions")!r}) as store:
+    store.read(store.list()[0].id)
+print(sorted({{"asyncio", "click", "fsspec", "rich", "sqlalchemy"}} & set(sys.modules)))
+"""
+    assert run(sys.executable, "-c", script) == "[]\n"
