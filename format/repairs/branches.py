@@ -39,9 +39,14 @@ class Branch:
             branch = branch.parent
         return branch
 
-    def item_at(self, seq: int) -> Item:
-        items = self.owner_of(seq).items
-        return items[bisect_right(items, seq, key=_SEQ) - 1]
+    def agrees_until(self, item: Item, seq: int) -> int:
+        """The first of the item's seqs, from `seq` on, at which this branch does not have the same event."""
+        while seq < min(item.seq + item.count, self.end):
+            items = self.owner_of(seq).items
+            if not (alike := _alike(items[bisect_right(items, seq, key=_SEQ) - 1], item, seq)):
+                break
+            seq += alike
+        return seq
 
 
 class Branches:
@@ -75,18 +80,29 @@ class Branches:
         self._append(placeholder(GAP, self.next_seq))
         self._after_damage = True
 
-    def others(self) -> Iterator[tuple[Branch, int]]:
-        """Each branch that has events which the main one lacks, and the first seq of those."""
-        taken: dict[Branch, int] = {}  # How far the branches given so far follow each one.
+    def others(self) -> Iterator[tuple[Branch, int, bool]]:
+        """Each branch that goes another way than the main one, from which seq, and whether it is worth keeping."""
+        taken: dict[Branch, int] = {}  # How far the branches that are kept follow each one.
         for branch in [self.main, *reversed(self.all)]:
             first = taken.get(branch, branch.start)
+            is_kept = branch is self.main or self._has_news(branch, first)
             if branch is not self.main and first < branch.end:
-                yield branch, first
-            if branch is self.main or branch.last_real >= first:
+                yield branch, first, is_kept
+            if is_kept:
                 taken[branch] = branch.end
                 while branch.parent and taken.get(branch.parent, -1) < branch.start:
                     taken[branch.parent] = branch.start
                     branch = branch.parent
+
+    def _has_news(self, branch: Branch, first: int) -> bool:
+        """Whether it has a real event, from `first` on, that the main branch lacks."""
+        for item in branch.items:
+            start = max(first, item.seq)
+            if item.kind == GAP and item.seq >= first:
+                return True
+            if not _is_generated(item) and self.main.agrees_until(item, start) < item.seq + item.count:
+                return True
+        return False
 
     def _append(self, item: Item) -> None:
         branch = self._current
@@ -97,10 +113,7 @@ class Branches:
 
     def _without_repeat(self, item: Item) -> Item | None:
         """What is left of the item after its leading events that are already there."""
-        start = seq = item.seq
-        end = min(start + item.count, self.next_seq)
-        while seq < end and (alike := _alike(self._current.item_at(seq), item, seq)):
-            seq += alike
+        start, seq = item.seq, self._current.agrees_until(item, item.seq)
         if seq == start:
             return item
         if start != self._repeat_end:

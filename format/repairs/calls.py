@@ -104,8 +104,11 @@ class _Calls:
 
     def _start(self, item: Item) -> None:
         data, stored_id = item.data, _id(item.data.get("callId"))
-        unstarted = (call for call in self._named(stored_id) if call.start is None)
-        if (call := next((call for call in unstarted if _may_be(call.block, data)), None)) is None:
+        fitting = (call for call in self._named(stored_id) if call.start is None and _may_be(call.block, data))
+        if (call := next(fitting, None)) is None:
+            # It is no call that the model made, which converting the log will say. Yet that one has had a start.
+            if call := next((call for call in self._named(stored_id) if call.start is None), None):
+                call.start, self._by_start[item.seq] = item, call
             return
         call.start, self._by_start[item.seq] = item, call
         block = call.block

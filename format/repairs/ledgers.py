@@ -156,7 +156,7 @@ def inbox(log: Log) -> None:
     for item in log.until_gap():
         if item.row["type"] != INBOX:
             continue
-        data = item.data if item.kind == INBOX else {"inserted": []}
+        data: Any = item.data if item.kind == INBOX else {"inserted": []}
         start, count, inserted = data.get("start"), data.get("removedCount", 0), data.get("inserted")
         if type(inserted) is not list or not all(type(message) is dict for message in inserted):
             return

@@ -66,10 +66,10 @@ def mend(header: Header, blocks: Iterable[bytes], options: Options) -> Mended:
     branches = load(header, blocks)
     faults = list(branches.faults)
     forks: list[Mended] = []
-    for branch, first in branches.others():
+    for branch, first, is_kept in branches.others():
         problem = f"two processes wrote {seqs(first, branch.end)}"
-        if branch.last_real < first:
-            faults.append(Fault("two-writers", first, problem, "drop what one of them wrote to close the session"))
+        if not is_kept:
+            faults.append(Fault("two-writers", first, problem, "drop the branch that adds nothing real"))
         elif len(forks) == MOST_FORKS:
             faults.append(Fault("two-writers", first, f"the log branches more than the limit of {MOST_FORKS} times"))
             break

@@ -156,7 +156,7 @@ def _is_read_by_a_step(item: Item, source: dict[str, Any]) -> bool:
 
 def _twins(log: Log) -> dict[int, dict[str, Any]]:
     """Input is queued and then sent, and both times it is the same message. Each of the two by the other's `id()`."""
-    twins = {}
+    twins: dict[int, dict[str, Any]] = {}
     queued: defaultdict[bytes, deque[dict[str, Any]]] = defaultdict(deque)
     for item, _, message in _messages(log):
         if item.kind in (INBOX, "user/message"):

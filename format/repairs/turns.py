@@ -60,7 +60,7 @@ class _Nesting:
             for place in range(len(kinds) - 2)
             if kinds[place + 1] == REWIND and (kinds[place], kinds[place + 2]) == ("step/start", "step/end")
         }
-        self._dropped: set[Item] = set()
+        self._dropped: set[Item] = set()  # From where they are stored.
 
     def take(self, item: Item) -> None:
         kind = item.kind
@@ -86,6 +86,8 @@ class _Nesting:
         elif kind in _IN_STEP:
             self._place_in_step(item)
         else:
+            if kind == "compaction/start" and item.data.get("turn", 0) is None:  # It says that no turn is open.
+                self._end_forgotten_turn(item)
             self._put(item)
         self._previous = item
 
@@ -109,9 +111,9 @@ class _Nesting:
         if turn != self._turn + 1 and not self._is_lost:
             self._log.decline("turn-numbering", item, f"a turn is not numbered {self._turn + 1}, which is next")
             self._lose(item)
-        if self._in_turn and (self._in_step or not queues_next_turn(self._previous and self._previous.row)):
-            self._log.report("unclosed-turn", item, f"turn {self._turn} never ends", "end it as interrupted")
-        self._close_turn(item)
+        if self._log.version < 4 and not self._in_step and queues_next_turn(self._previous and self._previous.row):
+            self._close_turn(item)  # No fault: the steps would do the same.
+        self._end_forgotten_turn(item)
         self._put(item)
         self._turn, self._step, self._in_turn, self._is_lost = turn or self._turn + 1, 0, True, False
         self._turn_end = self._step_end = None
@@ -189,10 +191,8 @@ class _Nesting:
         if self._in_turn and (turn, step) == (self._turn, self._step + 1):
             self._end_forgotten_step(item)
         elif (turn, step) == (self._turn + 1, 1):
-            if self._in_turn:
-                self._log.report("unclosed-turn", item, f"turn {self._turn} never ends", "end it as interrupted")
+            self._end_forgotten_turn(item)
             self._log.report("missing-start", item, f"turn {turn} has no start", "start it")
-            self._close_turn(item)
         else:
             return False
         if item.kind != "step/start":
@@ -231,6 +231,11 @@ class _Nesting:
             self._log.report("unclosed-step", near, f"step {self._step} of turn {self._turn} never ends", "end it")
         self._close_step(near)
 
+    def _end_forgotten_turn(self, near: Item) -> None:
+        if self._in_turn:
+            self._log.report("unclosed-turn", near, f"turn {self._turn} never ends", "end it as interrupted")
+        self._close_turn(near)
+
     def _close_step(self, near: Item, end: Item | None = None) -> None:
         if self._in_step:
             self._in_step, self._step_end = False, self._places[-1]
@@ -258,11 +263,17 @@ class _Nesting:
         if log.version < 3:
             log.report("early-message", first, "a message comes before the first step", "start the step ahead of it")
             return
+        problem = "the first message is no system message"
+        if (head := _overtaken_head(log)) and _numbers(head) == (self._turn, self._step):
+            self._places[-1].append(head)
+            self._dropped.add(head)
+            log.report("no-system-head", first, problem, "move the step's system message ahead of it")
+            return
         source = {"kind": "plugin", "plugin": SYSTEM_PROMPT_PLUGIN} if log.version == 3 else {"kind": "system-prompt"}
         message = {"id": log.minted_id("system", first), "role": "system", "source": source, "content": []}
         data = {"turn": self._turn, "step": self._step, "message": message}
         self._places[-1].append(log.mint("system/message", data, first, surfaceOp="append"))
-        log.report("no-system-head", first, "the first message is no system message", "put an empty one ahead of it")
+        log.report("no-system-head", first, problem, "put an empty one ahead of it")
 
     def _misnumbered(self, item: Item) -> None:
         turn, step = _numbers(item)
@@ -280,6 +291,16 @@ def _numbers(item: Item) -> tuple[int, int]:
     """The turn and step that it names, or 0."""
     turn, step = item.data.get("turn"), item.data.get("step")
     return turn if is_count(turn) else 0, step if is_count(step) else 0
+
+
+def _overtaken_head(log: Log) -> Item | None:
+    """The first system message, if nothing but input came before it."""
+    for item in log.items:
+        if item.kind == "system/message" and not item.replaces:
+            return item
+        if item.kind in _IN_STEP or item.kind == GAP or item.replaces or item.is_cut:
+            break
+    return None
 
 
 def _shortened_between_turns(log: Log) -> set[int | None]:
