@@ -53,8 +53,8 @@ class Branches:
     """Takes a log's items in stored order."""
 
     def __init__(self) -> None:
-        self.faults: list[Fault] = []
-        self.is_cut_short = False  # The storage is damaged, and the rest of the log cannot be read.
+        self.faults: dict[Fault, None] = {}  # In order, each once.
+        self.is_cut_short = False  # The rest of the log is too damaged to be read.
         self.main = self._current = Branch(None, 0)  # The main one has the last real row.
         self.all = [self.main]
         self._waiting: dict[int, Branch] = {}  # The other branches, by the seq with which they would go on.
@@ -75,8 +75,11 @@ class Branches:
         self._repeat_end, self._after_damage = None, False
         self._append(item)
 
+    def report(self, kind: str, seq: int, problem: str, action: str | None = None) -> None:
+        self.faults[Fault(kind, seq, problem, action)] = None
+
     def add_gap(self, kind: str, problem: str) -> None:
-        self.faults.append(Fault(kind, self.next_seq, problem))
+        self.report(kind, self.next_seq, problem)
         self._append(placeholder(GAP, self.next_seq))
         self._after_damage = True
 
@@ -117,7 +120,7 @@ class Branches:
         if seq == start:
             return item
         if start != self._repeat_end:
-            self.faults.append(Fault("repeated-rows", start, "rows are written a second time", "drop the copy"))
+            self.report("repeated-rows", start, "rows are written a second time", "drop the copy")
         self._repeat_end = seq
         return None if seq == start + item.count else split(item, seq)[1]
 
@@ -132,7 +135,7 @@ class Branches:
             self.all.append(self._current)
         else:
             if not self._after_damage:
-                self.faults.append(Fault("missing-rows", current.end, f"the log lacks {seqs(current.end, seq)}"))
+                self.report("missing-rows", current.end, f"the log lacks {seqs(current.end, seq)}")
             self._append(placeholder(GAP, current.end, seq - current.end))
             return
         self._waiting[current.end] = current

@@ -9,7 +9,6 @@ from turnlog.format.errors import CorruptLogError, UnsupportedFormatError
 from turnlog.format.header import Header
 from turnlog.format.jsontext import NestingError
 from turnlog.format.repairs.branches import Branches, split, tokens_key
-from turnlog.format.repairs.fault import Fault
 from turnlog.format.repairs.log import CHUNKS, CUT, OPAQUE, Item, placeholder
 from turnlog.format.shapes import Violation, is_count, member, require
 from turnlog.format.v0 import payloads as v0
@@ -18,6 +17,9 @@ from turnlog.format.v0.to_v1 import RENAMED_TYPES
 from turnlog.format.v2 import payloads as v2
 from turnlog.format.v3.codec import VOCABULARY
 from turnlog.format.v4.event_types import KNOWN_TYPES
+
+# A file with more is no log worth examining, and listing them all could take any amount of memory.
+MOST_DAMAGED_ROWS = 100
 
 _EARLY_TYPES = {*v0.PAYLOADS, *PACKED_TYPES}
 VOCABULARIES: tuple[Collection[str], ...] = (
@@ -38,7 +40,7 @@ _KINDS = {
 
 
 def load(header: Header, blocks: Iterable[bytes]) -> Branches:
-    branches = Branches()
+    branches, damaged = Branches(), 0
     for number, line in enumerate(_lines(blocks, branches), 2):
         if not line.strip(b" \t\r\n"):
             continue
@@ -46,9 +48,12 @@ def load(header: Header, blocks: Iterable[bytes]) -> Branches:
             item = _item(parse_line(line), header.version)
         except (NotJson, NestingError, Violation) as error:
             branches.add_gap("damaged-row", f"the row on line {number} is damaged: {str(error) or 'it is not JSON'}")
+            if (damaged := damaged + 1) == MOST_DAMAGED_ROWS:
+                branches.is_cut_short = True
+                break
         else:
             branches.add(item)
-    if header.declared_cut is not None and header.declared_cut > branches.next_seq:
+    if (header.declared_cut or 0) > branches.next_seq and not branches.is_cut_short:
         branches.add_gap("missing-rows", f"the log ends before its inherited part of {header.declared_cut} events does")
     return branches
 
@@ -58,7 +63,7 @@ def _lines(blocks: Iterable[bytes], branches: Branches) -> Iterator[bytes]:
         for block in blocks:
             yield from BytesIO(block)
     except (CorruptLogError, UnsupportedFormatError) as error:
-        branches.faults.append(Fault("damaged-bytes", branches.next_seq, error.reason))
+        branches.report("damaged-bytes", branches.next_seq, error.reason)
         branches.is_cut_short = True
 
 

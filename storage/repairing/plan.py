@@ -81,7 +81,7 @@ class Plan:
         for backup in () if self.only_needs_types_named else self._beyond_repair:
             with self._logs.backend.read(self.entry.id, backup=backup) as reader:
                 if found := mending.salvage(reader.header, WholeRows(reader), self._options):
-                    source = f" of the backup {backup}" if backup else ""
+                    source = f" of {f'the backup {backup}' if backup else 'a log'} of {reader.log.size} bytes"
                     yield Offshoot("salvaged", found.beginning), f"{found.left_behind}{source}"
 
     def _misplacement(self, reason: str, header: Header) -> Fault:

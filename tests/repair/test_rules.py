@@ -1,6 +1,7 @@
 """Each rule on a small log, in every version in which its fault can occur."""
 
 import copy
+import itertools
 import json
 
 import pytest
@@ -9,6 +10,7 @@ from tests.repair.logs import Event, Log, lines, text, words
 from turnlog.format.errors import TurnlogError
 from turnlog.format.header import inspect_header
 from turnlog.format.repairs import mending
+from turnlog.format.repairs.loading import MOST_DAMAGED_ROWS
 from turnlog.format.repairs.log import Options
 from turnlog.format.restore import Restoration
 from turnlog.format.step import Child
@@ -507,3 +509,8 @@ def test_a_row_whose_type_is_not_even_text_is_damage():
     rows = Log(0).exchange("q", "a").rows()
     rows[3] = json.dumps(rows[3] | {"type": []}).encode() + b"\n"
     assert mend(rows).obstacles == [("damaged-row", 2)]
+
+
+def test_endless_junk_is_given_up_on():
+    header = inspect_header(lines(Log(4).rows())[0]).require()
+    assert len(mending.mend(header, itertools.repeat(b"0\n"), Options()).obstacles) == MOST_DAMAGED_ROWS

@@ -76,7 +76,8 @@ def test_nothing_is_written_without_apply_nor_for_sound_or_declined_sessions(sto
 
 
 @pytest.mark.parametrize("version", [0, 4])
-def test_a_repair_is_undone_by_rollback_and_comes_out_the_same_again(store, version):
+def test_a_repair_is_undone_by_rollback_and_comes_out_the_same_again(any_store, version):
+    store = any_store
     put(store, unclosed(version))
     original, planned = stored(store), store.repair("s")
 
