@@ -5,10 +5,11 @@ would only wait for the parser. cramjam decodes any number of frames in one call
 """
 
 import mmap
+import os
 import re
 from collections import deque
 from collections.abc import Generator, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from itertools import islice
 from typing import Protocol
 
@@ -38,17 +39,18 @@ def sweep(file: SeekableFile, start: int, end: int) -> Iterator[tuple[int, list[
     Stops without a word before the first that is anything else, which is the caller's to look into.
     """
     stretches = _stretches(file, start, end)
-    with mmap.mmap(-1, _MOST_TEXT_BYTES) as scratch:
-        if end - start <= _STRETCH_BYTES:
-            texts = (_text(stretch, scratch) for stretch in stretches)
-        else:
-            texts = _texts_ahead(stretches, scratch)
-        with closing(texts):
-            for size, pieces in texts:
-                if not pieces:
-                    return
-                start += size
-                yield start, pieces
+    # Goes with its last reference. Closing it would fail in a child that was forked while the thread was using it.
+    scratch = mmap.mmap(-1, _MOST_TEXT_BYTES)
+    if end - start <= _STRETCH_BYTES:
+        texts = (_text(stretch, scratch) for stretch in stretches)
+    else:
+        texts = _texts_ahead(stretches, scratch)
+    with closing(texts):
+        for size, pieces in texts:
+            if not pieces:
+                return
+            start += size
+            yield start, pieces
 
 
 def _stretches(file: SeekableFile, start: int, end: int) -> Iterator[bytes]:
@@ -65,13 +67,16 @@ def _stretches(file: SeekableFile, start: int, end: int) -> Iterator[bytes]:
 
 
 def _texts_ahead(stretches: Iterator[bytes], scratch: mmap.mmap) -> Generator[tuple[int, list[bytes]], None, None]:
-    from concurrent.futures import ThreadPoolExecutor
+    """Stops early where there is no thread: once the main one has ended, or in a child forked during the read."""
+    process = os.getpid()
+    with suppress(RuntimeError):
+        from concurrent.futures import ThreadPoolExecutor
 
-    with ThreadPoolExecutor(1, thread_name_prefix="turnlog-zstd") as thread:
-        ahead = deque(thread.submit(_text, stretch, scratch) for stretch in islice(stretches, _STRETCHES_AHEAD))
-        while ahead:
-            ahead.extend(thread.submit(_text, stretch, scratch) for stretch in islice(stretches, 1))
-            yield ahead.popleft().result()
+        with ThreadPoolExecutor(1, thread_name_prefix="turnlog-zstd") as thread:
+            ahead = deque(thread.submit(_text, stretch, scratch) for stretch in islice(stretches, _STRETCHES_AHEAD))
+            while ahead and os.getpid() == process:
+                ahead.extend(thread.submit(_text, stretch, scratch) for stretch in islice(stretches, 1))
+                yield ahead.popleft().result()
 
 
 def _text(stretch: bytes, scratch: mmap.mmap) -> tuple[int, list[bytes]]:
