@@ -5,8 +5,8 @@ from contextlib import suppress
 import msgspec
 
 from turnlog.backends import Backend, Change, Entry, ForkPoint, StoredLog
-from turnlog.fingerprints import fingerprint_of
-from turnlog.format.errors import SessionNotFoundError, WriteConflictError, about
+from turnlog.fingerprints import WholeRows, fingerprint_of
+from turnlog.format.errors import CorruptLogError, SessionNotFoundError, WriteConflictError, about
 from turnlog.notes import Kept, Notes, Placed
 from turnlog.reading import REFUSALS, ChildIds, Logs
 from turnlog.staging import fork_point
@@ -73,7 +73,7 @@ def roll_back(logs: Logs, session_id: str, to: str | None, force: bool) -> Backu
                     f"the live log {doubt} it replaced the backup {chosen.name}. "
                     "Roll back with force to go on: the live log is then kept as a backup"
                 )
-        lineage = restored.fingerprint.sha256[:16] if restored.changed or not restored.lineage else restored.lineage
+        lineage = restored.fingerprint.lineage if restored.changed or not restored.lineage else restored.lineage
         notes = Notes((*notes.backups, *filter(None, [displaced])), Placed(restored.fingerprint, lineage))
         fork = _fork_point_of(logs, session_id, chosen)
         claim.commit(Change(expected=entry.live.revision, live=chosen, fork=fork, notes=notes.encode()))
@@ -108,8 +108,16 @@ def free_backups(logs: Logs, session_id: str, child_ids: ChildIds, *, dry_run: b
     Returns those that remain.
     """
     entry = logs.entry(session_id)
+    placed = Notes.of(entry).live
     with logs.open(session_id, child_ids) as log:
-        log.restoration.check(log.reader.blocks())
+        rows = WholeRows(log.reader, [placed.fingerprint.size] if placed else [])
+        log.restoration.check(rows)
+        # A log that has lost its end is still valid, and then the backups are all that is left of those rows.
+        if placed and placed.fingerprint not in rows.digest.beginnings:
+            raise CorruptLogError(
+                "the live log has been cut short or rewritten since it replaced its backup, so the backups are kept. "
+                "Compare them with it, and roll back if events are missing"
+            )
     backups = Backups(logs.backend, entry)
     spare = [stored for stored, kept in backups.records.items() if not kept.changed]
     if spare and not dry_run:

@@ -18,6 +18,11 @@ class Fingerprint(msgspec.Struct, frozen=True):
     size: int
     sha256: str
 
+    @property
+    def lineage(self) -> str:
+        """The name of the lineage that begins with this log."""
+        return self.sha256[:16]
+
 
 class Digest:
     def __init__(self, header_line: bytes, checkpoints: Collection[int] = ()) -> None:

@@ -75,7 +75,7 @@ class Notes(msgspec.Struct, frozen=True, omit_defaults=True):
     def displacing(self, version: int | None, fingerprint: Fingerprint) -> Kept:
         """The record for the live log, now that it becomes a backup."""
         untouched = self.live if self.live and self.live.fingerprint == fingerprint else None
-        return Kept(version, fingerprint, untouched.lineage if untouched else fingerprint.sha256[:16])
+        return Kept(version, fingerprint, untouched.lineage if untouched else fingerprint.lineage)
 
     def replaced(self, displaced: Kept, successor: Fingerprint, *, is_upgrade: bool) -> "Notes":
         placed = Placed(successor, str(displaced.lineage), displaced.fingerprint if is_upgrade else None)

@@ -34,7 +34,9 @@ class FolderBackend(Backend):
 
     def create(self) -> None:
         with self._errors(None, "make the sessions folder"):
-            if not self._tree.exists():
+            if self._tree.exists():
+                self._tree.encoding_to_write()  # So that a folder which takes no writes is refused before any work.
+            else:
                 system.make_root(self.location)
 
     def list(self) -> Sequence[Entry]:
@@ -116,7 +118,8 @@ class FolderBackend(Backend):
                 continue
             entries = sorted(filter(None, looks), key=lambda entry: (bool(entry.misplaced), entry.live.location))
             if len(entries) > 1:
-                return replace(entries[0], misplaced=doubled(os.path.dirname(e.live.location) for e in entries))
+                reason = doubled(os.path.dirname(entry.live.location) for entry in entries)
+                return replace(entries[0], misplaced=reason, is_doubled=True)
             if entries:
                 return entries[0]
             if (misses := misses + 1) == SEARCHES:

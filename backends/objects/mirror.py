@@ -189,5 +189,5 @@ def _choose(folders: Sequence[_Contents]) -> tuple[Entry, _Contents]:
         raise SessionNotFoundError("there is no such session")
     entry, contents = min(found, key=lambda pair: (bool(pair[0].misplaced), pair[0].live.location))
     if len(found) > 1:
-        entry = replace(entry, misplaced=doubled(contents.path for _, contents in found))
+        entry = replace(entry, misplaced=doubled(contents.path for _, contents in found), is_doubled=True)
     return entry, contents

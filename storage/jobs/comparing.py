@@ -1,11 +1,27 @@
 """How the logs of a session in one store stand to those of the same session in another."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 
-from turnlog.backends import Backend, Entry, StoredLog
+from turnlog.backends import Backend, Entry, LogReader, StoredLog
 from turnlog.fingerprints import Digest, Fingerprint, WholeRows
 from turnlog.format.errors import about
 from turnlog.notes import Kept, Notes
+from turnlog.reading import REFUSALS
+
+
+@contextmanager
+def reading(backend: Backend, entry: Entry, log: StoredLog) -> Iterator[LogReader]:
+    """A refusal says so if it is of a backup, since the session itself may be sound."""
+    backup = None if log is entry.live else log.name
+    try:
+        with backend.read(entry.id, backup=backup) as reader, about(entry.id, reader.log.location):
+            yield reader
+    except REFUSALS as error:
+        if backup is None:
+            raise
+        reason = f"its backup {backup} cannot be read ({error.reason}). Move {log.location} out of the store"
+        raise type(error)(reason, session_id=entry.id, location=log.location) from None
 
 
 class Survey:
@@ -16,13 +32,15 @@ class Survey:
         self.notes = Notes.of(entry)
         self.tails: dict[StoredLog, bytes] = {}
         self._digests: dict[StoredLog, Digest] = {}
+        placed = self.notes.live
         for log in (*entry.backups, entry.live):
-            name = None if log is entry.live else log.name
-            with backend.read(entry.id, backup=name) as reader, about(entry.id, reader.log.location):
-                rows = WholeRows(reader, checkpoints)
+            with reading(backend, entry, log) as reader:
+                rows = WholeRows(reader, {*checkpoints, placed.fingerprint.size} if placed else checkpoints)
                 rows.fingerprint()
             self._digests[log], self.tails[log] = rows.digest, rows.tail
         self.live_revision = reader.log.revision
+        # The record says nothing of a live log that has since been cut short, or exchanged behind our back.
+        self._placed = placed if placed and self.begins_with(entry.live, placed.fingerprint) else None
         self.backups: dict[StoredLog, Kept] = self.notes.match(entry, {log: self[log] for log in entry.backups})
 
     def __getitem__(self, log: StoredLog) -> Fingerprint:
@@ -39,12 +57,16 @@ class Survey:
     @property
     def original(self) -> Fingerprint | None:
         """The log that the live one began as the upgrade of."""
-        return self.notes.live.upgraded_from if self.notes.live else None
+        return self._placed.upgraded_from if self._placed else None
 
     @property
     def is_plain_upgrade(self) -> bool:
         """Whether the live log is still nothing but that."""
-        return self.original is not None and self.notes.live is not None and self.notes.live.fingerprint == self.live
+        return self.original is not None and self._placed is not None and self._placed.fingerprint == self.live
+
+    def has_replaced(self, earlier: Fingerprint) -> bool:
+        """Whether the live log began as the upgrade, move or repair of that one, which may have been freed since."""
+        return self._placed is not None and (earlier == self.original or earlier.lineage == self._placed.lineage)
 
     def begins_with(self, log: StoredLog, beginning: Fingerprint) -> bool:
         """For a beginning whose size is a checkpoint."""

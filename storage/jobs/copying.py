@@ -5,16 +5,19 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING
 
+from turnlog.backends import Entry
 from turnlog.format.errors import ConfigError
 from turnlog.jobs.mirroring import mirror
 from turnlog.jobs.report import Outcome, Report
-from turnlog.jobs.runner import Filter, Job, Progress
+from turnlog.jobs.runner import Filter, Job, Progress, require_stores
 from turnlog.jobs.transfer import Options, source_state
-from turnlog.notes import Notes
+from turnlog.notes import LastCopy, Notes
 from turnlog.store import Store
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
+
+_States = tuple[str, Entry | None]  # Of a session in the source and in the target.
 
 
 def copy(
@@ -62,33 +65,41 @@ def follow(
 
 class _Copier:
     def __init__(self, source: Store, target: Store, options: Options) -> None:
+        require_stores(source, target)
         if source.location == target.location:
             raise ConfigError("the source and the target are the same store", location=source.location)
         self._source, self._target, self._options = source, target, options
         # A session that diverged or was refused leaves no record in the target, yet needs no second look either.
-        self._hopeless: dict[tuple[str, str, str | None], Outcome] = {}
+        self._hopeless: dict[str, tuple[_States, Outcome]] = {}
 
     def run(
         self, ids: Iterable[str] | None, where: Filter | None, executor: "Executor | None", progress: Progress | None
     ) -> Report:
         job = Job([self._source, self._target], ids, where, progress, with_subagents=True)
-        if not self._options.dry_run:
+        if not self._options.dry_run and (job.ids or ids is None):
             self._target.backend.create()
         present = {entry.id: entry for entry in self._target.backend.list()} if self._target.exists() else {}
-        pending: dict[str, tuple[str, str, str | None]] = {}
+        pending: dict[str, _States] = {}
         for session_id in job.ids:
             children = [job.entries[child] for child in job.family.children(session_id)]
-            ours = source_state(job.entries[session_id], children, self._options)
+            ours = source_state(job.entries[session_id], children, self._options, self._source.logs.event_types)
             there = present.get(session_id)
-            theirs, last = (there.live.revision, Notes.of(there).copy) if there else (None, None)
-            if last and (last.source_state, last.target_revision) == (ours, theirs):
+            last = there and _last_copy(there)
+            if last and last.source_state == ours:
                 job.record(Outcome(session_id, last.status, last.reason))
-            elif (session_id, ours, theirs) in self._hopeless:
-                job.record(self._hopeless[session_id, ours, theirs])
+            elif (earlier := self._hopeless.get(session_id)) and earlier[0] == (ours, there):
+                job.record(earlier[1])
             else:
-                pending[session_id] = session_id, ours, theirs
+                pending[session_id] = ours, there
         report = job.run(partial(mirror, options=self._options), executor, [list(pending)])
         for session_id, states in pending.items():
             if report[session_id].status in ("diverged", "refused"):
-                self._hopeless[states] = report[session_id]
+                self._hopeless[session_id] = states, report[session_id]
         return report
+
+
+def _last_copy(there: Entry) -> LastCopy | None:
+    """The target's record of it, unless the target has been written to or has lost a backup since."""
+    notes = Notes.of(there)
+    is_whole = len(there.backups) == len(notes.backups) and not there.misplaced
+    return notes.copy if notes.copy and is_whole and notes.copy.target_revision == there.live.revision else None

@@ -17,6 +17,8 @@ def mirror(source: Logs, target: Logs, session_id: str, child_ids: Sequence[str]
         there = target.backend.stat(session_id) if target.backend.exists() else None
     if there is None:
         return transfer.create()
+    if there.misplaced:
+        return Outcome(session_id, "diverged", f"the target's copy was left alone, since {there.misplaced}")
     try:
         theirs = Survey(target.backend, there)
     except REFUSALS as error:
@@ -31,13 +33,18 @@ def mirror(source: Logs, target: Logs, session_id: str, child_ids: Sequence[str]
 
     # An old log's v4 events are not stable as it grows, so an upgraded copy is compared by its original.
     original = theirs.original if theirs.is_plain_upgrade else None
-    if ours.contains(theirs.live) or ours.contains(original):
+    is_superseded = ours.contains(theirs.live) or ours.contains(original)
+    if is_superseded or ours.has_replaced(theirs.live):
         if original and ours.begins_with(ours.entry.live, original):
             transfer.keep_upgraded()
-        return transfer.replace(ours, theirs)
+        return transfer.replace(ours, theirs, keep_displaced=not is_superseded)
 
     theirs = Survey(target.backend, there, ours.sizes)
     unique = [kept.fingerprint for kept in ours.backups.values() if kept.changed]
-    if (theirs.contains(ours.live) or ours.live == theirs.original) and all(map(theirs.contains, unique)):
-        return transfer.leave_ahead(theirs)
-    return Outcome(session_id, "diverged", "each side has rows that the other lacks, so both were left alone")
+    if (theirs.contains(ours.live) or theirs.has_replaced(ours.live)) and all(map(theirs.contains, unique)):
+        return transfer.leave_ahead(ours, theirs)
+    reason = (
+        f"it and {there.live.location} each have rows that the other lacks, so both were left alone. "
+        "Copy it to another store, or delete the one that you do not want"
+    )
+    return Outcome(session_id, "diverged", reason)

@@ -46,6 +46,12 @@ class Filter(msgspec.Struct, frozen=True, kw_only=True):
         )
 
 
+def require_stores(*stores: object) -> None:
+    for store in stores:
+        if not isinstance(store, Store):
+            raise ConfigError(f"a job takes the store that turnlog.open returns, not a {type(store).__name__}")
+
+
 class Job:
     """The first store is listed once, which also settles who is whose subagent."""
 
@@ -58,6 +64,7 @@ class Job:
         *,
         with_subagents: bool,
     ) -> None:
+        require_stores(*stores)
         self._stores, self._progress = stores, progress
         listing = stores[0].backend.list()
         self.entries = {entry.id: entry for entry in listing}

@@ -1,7 +1,8 @@
 """The ways of writing one session into a copy's target. Each is read back and compared before it counts."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 
 import msgspec
@@ -9,9 +10,9 @@ import msgspec
 from turnlog.backends import Change, Claim, Entry, ForkPoint, StoredLog, tail_name
 from turnlog.fingerprints import Digest, Fingerprint, WholeRows
 from turnlog.format import jsontext
-from turnlog.format.errors import CorruptLogError, SessionLockedError, WriteConflictError, about
+from turnlog.format.errors import CorruptLogError, SessionLockedError, WriteConflictError
 from turnlog.format.header import CURRENT_VERSION
-from turnlog.jobs.comparing import Survey
+from turnlog.jobs.comparing import Survey, reading
 from turnlog.jobs.report import Outcome
 from turnlog.notes import Kept, LastCopy, Notes
 from turnlog.reading import REFUSALS, Logs
@@ -27,7 +28,7 @@ class Options(msgspec.Struct, frozen=True):
         return self.backups or backup.changed
 
 
-def source_state(entry: Entry, children: Sequence[Entry], options: Options) -> str:
+def source_state(entry: Entry, children: Sequence[Entry], options: Options, event_types: Collection[str]) -> str:
     """Changes whenever a copy of the session could come out differently."""
     others = list(entry.backups)
     if options.upgrade and entry.inspection.version != CURRENT_VERSION:
@@ -36,6 +37,7 @@ def source_state(entry: Entry, children: Sequence[Entry], options: Options) -> s
     fork = entry.fork and [entry.fork.parent_session, entry.fork.seed_length]
     revisions = [entry.live.revision, *sorted(log.revision for log in others)]
     state = [revisions, sorted(entry.tails), flags, fork, options.upgrade, options.backups]
+    state += [entry.is_doubled, sorted(event_types)]
     return hashlib.sha256(jsontext.dumps(state)).hexdigest()[:24]
 
 
@@ -55,11 +57,11 @@ class Transfer:
         self._source, self._target, self._id, self._options = source, target, session_id, options
         self.entry = source.backend.stat(session_id)
         self._header = self.entry.inspection.require()
-        if self._header.id != session_id:
+        if self._header.id != session_id or self.entry.is_doubled:
             raise CorruptLogError(str(self.entry.misplaced))
         self._children = source.children(session_id, child_ids)
         # Taken before any log is read, so that whatever is written meanwhile makes the next run look again.
-        self._state = source_state(self.entry, self._children, options)
+        self._state = source_state(self.entry, self._children, options, source.event_types)
         self._tails = {source.backend.read_tail(session_id, name) for name in self.entry.tails}
         self.upgrades = options.upgrade and self._header.version < CURRENT_VERSION
 
@@ -69,7 +71,7 @@ class Transfer:
     def create(self) -> Outcome:
         if self._options.dry_run:
             Survey(self._source.backend, self.entry)
-            return self._rehearse("copied")
+            return self._outcome("copied", self._rehearse_upgrade()[1])
         with self._target.backend.claim(self._id, creating=self._header) as claim:
             new = self._stage(claim, None)
             outcome = self._outcome("copied", new.refusal)
@@ -77,28 +79,32 @@ class Transfer:
             claim.commit(msgspec.structs.replace(change, live=new.live, add=tuple(new.backups)))
         return outcome
 
-    def replace(self, ours: Survey, theirs: Survey) -> Outcome:
-        """For a target that has no writes of its own."""
-        if self._options.dry_run:
-            return self._rehearse("unchanged" if theirs.original == ours.live else "updated")
+    def replace(self, ours: Survey, theirs: Survey, *, keep_displaced: bool) -> Outcome:
+        """For a target that has no writes of its own. Its live log stays as a backup if the source has freed that."""
         carried = [log for log, kept in ours.backups.items() if self._options.carries(kept)]
+        held = {kept.fingerprint for kept in theirs.backups.values()}
+        if self._options.dry_run:
+            upgraded, refusal = self._rehearse_upgrade()
+            backups = [*carried, ours.entry.live] if upgraded and self._options.backups else carried
+            is_same = (upgraded or ours.live) == theirs.live and held.issuperset(ours[log] for log in backups)
+            return self._outcome("unchanged" if is_same else "updated", refusal)
         if self._options.backups or not self.upgrades:
             carried.append(ours.entry.live)
         outgrown = [log for log in theirs.backups if any(ours.begins_with(each, theirs[log]) for each in carried)]
         retained = tuple(kept for log, kept in theirs.backups.items() if log not in outgrown)
+        displaced = [theirs.notes.displacing(theirs.entry.inspection.version, theirs.live)] if keep_displaced else []
         with self._target.backend.claim(self._id) as claim:
             new = self._stage(claim, ours)
-            notes = Notes(retained + new.notes.backups, new.notes.live)
-            held = {kept.fingerprint for kept in theirs.backups.values()}
+            notes = Notes((*retained, *displaced, *new.notes.backups), new.notes.live)
             if new.fingerprint == theirs.live and held.issuperset(kept.fingerprint for kept in notes.backups):
                 return self._annotate(
-                    claim, theirs, theirs.live_revision, new.fork, self._outcome("unchanged", new.refusal)
+                    claim, theirs, theirs.entry.live.revision, new.fork, self._outcome("unchanged", new.refusal)
                 )
             self._tails.update(theirs.tails.values())
             outcome = self._outcome("updated", new.refusal)
-            change = self._change(theirs.live_revision, new.live.revision, notes, new.fork, outcome)
+            change = self._change(theirs.entry.live.revision, new.live.revision, notes, new.fork, outcome)
             logs = {"live": new.live, "add": tuple(new.backups), "drop": tuple(outgrown)}
-            claim.commit(msgspec.structs.replace(change, discard_displaced=True, **logs))
+            claim.commit(msgspec.structs.replace(change, discard_displaced=not keep_displaced, **logs))
         return outcome
 
     def extend(self, ours: Survey, theirs: Survey) -> Outcome:
@@ -106,22 +112,36 @@ class Transfer:
         outcome = Outcome(self._id, "unchanged" if ours.live == theirs.live else "updated")
         if self._options.dry_run:
             return outcome
-        self._tails.update(tail for log, tail in ours.tails.items() if log is not ours.entry.live)
-        self._keep_live_tail(ours.tails[ours.entry.live], ours.live_revision)
+        self._keep_tails(ours)
         if ours.live == theirs.live:
             return self._annotate_if_free(theirs, self.entry.fork, outcome)
         with self._target.backend.claim(self._id) as claim:
-            revision = self._append(claim, self._rows_between(theirs.live, ours.live), theirs.live_revision)
+            revision = self._append(claim, self._rows_between(theirs.live, ours.live), theirs.entry.live.revision)
             return self._annotate(claim, theirs, revision, self.entry.fork, outcome)
 
-    def leave_ahead(self, theirs: Survey) -> Outcome:
-        return self._annotate_if_free(theirs, theirs.entry.fork, Outcome(self._id, "ahead"))
+    def leave_ahead(self, ours: Survey, theirs: Survey) -> Outcome:
+        """For a target whose live log has gone further. It still gets the backups that it lacks: after a rollback by
+        force, one of them is all that holds the rows that were taken back."""
+        self._keep_tails(ours)
+        carried = (log for log, kept in ours.backups.items() if self._options.carries(kept))
+        if not (lacking := [log for log in carried if not theirs.contains(ours[log])]):
+            return self._annotate_if_free(theirs, theirs.entry.fork, Outcome(self._id, "ahead"))
+        if not self._options.dry_run:
+            with self._target.backend.claim(self._id) as claim:
+                staged = {self._stage_log(claim, log, ours): ours.backups[log] for log in lacking}
+                _require_same_source(all(each == kept.fingerprint for (_, each), kept in staged.items()))
+                # As the oldest, so that a rollback in the target still goes to its own latest backup.
+                notes = Notes((*staged.values(), *theirs.backups.values()), theirs.notes.live)
+                revision = theirs.entry.live.revision
+                change = self._change(revision, revision, notes, theirs.entry.fork, Outcome(self._id, "ahead"))
+                claim.commit(msgspec.structs.replace(change, add=tuple(log for log, _ in staged)))
+        return Outcome(self._id, "updated")
 
     def _annotate_if_free(self, theirs: Survey, fork: ForkPoint | None, outcome: Outcome) -> Outcome:
         """A target that has every row may well be in use. Without the record, the next run just looks again."""
         if not self._options.dry_run:
             with suppress(SessionLockedError, WriteConflictError), self._target.backend.claim(self._id) as claim:
-                self._annotate(claim, theirs, theirs.live_revision, fork, outcome)
+                self._annotate(claim, theirs, theirs.entry.live.revision, fork, outcome)
         return outcome
 
     def _stage(self, claim: Claim, compared: Survey | None) -> _Contents:
@@ -142,10 +162,9 @@ class Transfer:
 
     def _stage_log(self, claim: Claim, log: StoredLog, compared: Survey | None) -> tuple[StoredLog, Fingerprint]:
         is_live = log is self.entry.live
-        with self._source.backend.read(self._id, backup=None if is_live else log.name) as reader:
+        with reading(self._source.backend, self.entry, log) as reader:
             rows = WholeRows(reader, [compared[log].size] if compared else [])
-            with about(self._id, reader.log.location):
-                staged = stage_verbatim(claim, rows)
+            staged = stage_verbatim(claim, rows)
         _require_same_source(reader.header == self._header or not is_live)
         _require_same_source(compared is None or compared[log] in rows.digest.beginnings)
         if is_live:
@@ -167,14 +186,17 @@ class Transfer:
         notes = Notes(verbatim.notes.backups, notes.live)
         return _Contents(staged.log, staged.fingerprint, verbatim.backups, notes, staged.fork)
 
-    def _rehearse(self, status: str) -> Outcome:
-        if self.upgrades:
-            try:
-                with self._source.open(self._id, [child.id for child in self._children]) as log:
-                    log.restoration.check(log.reader.blocks())
-            except REFUSALS as error:
-                return self._outcome(status, error.reason)
-        return Outcome(self._id, status)
+    def _rehearse_upgrade(self) -> tuple[Fingerprint | None, str | None]:
+        """What an upgrade would give, or why it would be refused."""
+        if not self.upgrades:
+            return None, None
+        try:
+            with self._source.open(self._id, [child.id for child in self._children]) as log:
+                digest = Digest(log.restoration.header.to_line())
+                deque(digest.over(event.line for event in log.restoration.events(log.reader.blocks())), maxlen=0)
+        except REFUSALS as error:
+            return None, error.reason
+        return digest.fingerprint, None
 
     def _rows_between(self, start: Fingerprint, end: Fingerprint) -> Iterator[bytes]:
         with self._source.backend.read(self._id) as reader:
@@ -196,6 +218,10 @@ class Transfer:
                 pass
         require_intact(read_back.fingerprint == written.fingerprint)
         return revision
+
+    def _keep_tails(self, ours: Survey) -> None:
+        self._tails.update(tail for log, tail in ours.tails.items() if log is not ours.entry.live)
+        self._keep_live_tail(ours.tails[ours.entry.live], ours.live_revision)
 
     def _keep_live_tail(self, tail: bytes, revision: str) -> None:
         if tail and not self._source.has_moved_on(self._id, revision):

@@ -221,3 +221,90 @@ def test_a_target_in_use_is_reported_and_caught_up_with_later(source, store):
     with store.backend.claim("s"):
         assert copy(source, store) == "failed"
     assert copy(source, store) == "updated"
+
+
+def test_a_doubled_session_is_reported_on_either_side_and_stops_nothing(source, store):
+    for session_id in ("s", "z"):
+        plant_old(source, session_id)
+    turnlog.copy(source, store)
+    folder = Path(source.stat("s").location).parent
+    shutil.copytree(folder, Path(source.location, "--elsewhere--", "s"))
+    grow_old(store, "z", 2)
+    for pair, expected in (((source, store), ["refused", "ahead"]), ((store, source), ["diverged", "updated"])):
+        report = turnlog.copy(*pair)
+        assert [outcome.status for outcome in report] == expected
+        assert "more than once" in report["s"].reason
+
+
+def test_a_target_that_is_ahead_still_gets_the_rows_that_the_source_rolled_back(source, any_store):
+    plant_old(source)
+    copy(source, any_store)
+    for side in (source, any_store):
+        with side.resume("s") as writer:
+            writer.extend(turn(2, says=side.location))
+    source.rollback("s", force=True)
+    before = all_stored(any_store, "s")
+    assert [copy(source, any_store) for _ in range(2)] == ["updated", "ahead"]
+    assert all_stored(any_store, "s") == [all_stored(source, "s")[0], *before]
+
+
+@pytest.mark.parametrize("change", [lambda store: store.upgrade("s"), lambda store: store.move("s", "/new")])
+def test_freeing_the_sources_backups_does_not_make_it_diverge(source, any_store, change):
+    plant_old(source)
+    copy(source, any_store)
+    original = stored(source, "s")
+    change(source)
+    turnlog.free_backups(source)
+    assert copy(source, any_store) == "updated"
+    assert all_stored(any_store, "s") == [original, stored(source, "s")]
+
+
+def test_an_upgraded_copy_that_has_lost_its_end_is_not_ahead(source, store):
+    plant_old(store, count=2)
+    copy(store, source, upgrade=True, backups=False)
+    path = Path(source.stat("s").location)
+    path.write_bytes(b"".join(path.read_bytes().splitlines(keepends=True)[:-3]))
+    assert copy(store, source, upgrade=True, backups=False) == "diverged"
+
+
+def test_a_backup_that_the_target_has_lost_is_copied_again(source, store):
+    plant_old(store)
+    copy(store, source, upgrade=True)
+    Path(source.backups("s")[0].location).unlink()
+    assert copy(store, source, upgrade=True) == "updated"
+    assert all_stored(source, "s")[0] == stored(store, "s")
+
+
+def test_naming_the_event_types_gives_a_refused_upgrade_another_try(source, store):
+    plant(source, "s", 3, [*turn(1, version=3), {"type": "mine/own", "data": {}}])
+    assert copy(source, store, upgrade=True) == "not-upgraded"
+    with turnlog.open(source.location, event_types=["mine/own"]) as informed:
+        assert copy(informed, store, upgrade=True) == "updated"
+
+
+def test_a_damaged_backup_is_named_as_the_obstacle(source, store):
+    plant_old(source)
+    source.upgrade("s")
+    Path(backup := source.backups("s")[0].location).write_bytes(b"")
+    assert f"Move {backup} out" in turnlog.copy(source, store)["s"].reason
+
+
+def test_a_copy_of_no_such_session_makes_no_target(source, store):
+    plant_old(source)
+    assert not turnlog.copy(source, store, ["typo"]).ok
+    assert not store.exists()
+
+
+def test_a_copy_that_the_target_would_refuse_to_read_is_not_unchanged(source, store):
+    plant_old(store)
+    copy(store, source)
+    with turnlog.open(f"zstd://{source.location}") as other_encoding, pytest.raises(turnlog.ConfigError):
+        copy(store, other_encoding)
+    Path(source.location, "--work--").rename(Path(source.location, "--elsewhere--"))
+    assert copy(store, source) == "diverged"
+
+
+def test_a_location_in_place_of_a_store_is_refused(source):
+    for job in (lambda: turnlog.copy(source, "target.db"), lambda: turnlog.upgrade("sessions")):
+        with pytest.raises(turnlog.ConfigError, match="open returns, not a str"):
+            job()

@@ -69,3 +69,13 @@ def test_filters_choose_by_age(family):
     hour = timedelta(hours=1)
     assert len(turnlog.verify(family, where=turnlog.Filter(newer_than=hour))) == 4
     assert len(turnlog.verify(family, where=turnlog.Filter(older_than=hour))) == 0
+
+
+def test_the_backups_of_a_live_log_that_has_lost_its_end_are_kept(tmp_path):
+    with turnlog.open(f"jsonl://{tmp_path}") as store:
+        plant_old(store, count=2)
+        store.upgrade("s")
+        with open(store.stat("s").location, "r+b") as file:
+            file.truncate(store.stat("s").size // 2)
+        assert "cut short" in turnlog.free_backups(store)["s"].reason
+        assert len(store.backups("s")) == 1
