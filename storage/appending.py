@@ -8,6 +8,7 @@ from typing import Generic, TypeVar
 from turnlog.backends import Claim, Entry
 from turnlog.format.errors import InvalidEventError, WriteConflictError, about
 from turnlog.format.event import Event
+from turnlog.format.header import CURRENT_VERSION
 from turnlog.format.v4.drafts import Draft
 from turnlog.reading import Logs, OpenLog
 from turnlog.replacing import needs_rewriting
@@ -65,13 +66,11 @@ class Appender:
             slot.is_contended = slot.is_contended or tip is not None
             expected = tip.mark if tip and tip.next_seq == at else None
             if tip is None or not tip.catch_up():
+                self._check_before_upgrading(session_id, at)
                 tip = Tip.prepare(self._logs, claim, session_id)
             if tip.next_seq != at or expected not in (None, tip.mark):
                 slot.tip = tip
-                raise WriteConflictError(
-                    f"another writer has changed the log: it has {tip.next_seq} events, and this writer knows of {at}. "
-                    "Read it again first"
-                )
+                raise _conflict(tip.next_seq, at)
             return _append(slot, tip, claim, drafts)
 
     def take_over(self, entry: Entry, log: OpenLog) -> None:
@@ -81,6 +80,20 @@ class Appender:
         slot = self._slots[entry.id]
         with slot.mutex:
             slot.tip = Tip(self._logs, log.restoration.validator, log.reader.log.revision)
+
+    def _check_before_upgrading(self, session_id: str, at: int) -> None:
+        """An append at the wrong position must not take an old log away from the harness that is using it."""
+        if self._logs.entry(session_id).inspection.version != CURRENT_VERSION:
+            with self._logs.open(session_id) as log:
+                log.restoration.check(log.reader.blocks())
+            if log.restoration.validator.next_seq != at:
+                raise _conflict(log.restoration.validator.next_seq, at)
+
+
+def _conflict(count: int, at: int) -> WriteConflictError:
+    return WriteConflictError(
+        f"another writer has changed the log: it has {count} events, and this writer knows of {at}. Read it again first"
+    )
 
 
 def _append(slot: _Slot, tip: Tip, claim: Claim, drafts: list[Draft]) -> list[Event]:

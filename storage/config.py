@@ -60,7 +60,8 @@ def _named(name: str | None) -> Settings:
     if name is None:
         raise ConfigError(f'{path} names no default store. Add default = "NAME", or set {STORE_VARIABLE}')
     if name not in tables:
-        raise ConfigError(f"{path} has no store {name!r}. It has: {', '.join(map(repr, tables)) or 'none'}")
+        known = ", ".join(map(repr, tables)) or "none"
+        raise ConfigError(f"{path} has no store {without_password(name)!r}. It has: {known}")
     return _from_table(tables[name], f"{path}, store {name!r}", os.path.dirname(path))
 
 

@@ -37,6 +37,11 @@ def claim_existing(tree: Tree, session_id: str) -> FolderClaim:
 def claim_new(tree: Tree, session_id: str, header: Header) -> FolderClaim:
     if not session_id:
         raise InvalidEventError("a session's id cannot be empty")
+    if (length := len(layout.escape_id(session_id))) > layout.MAX_NAME_BYTES:
+        raise InvalidEventError(
+            f"its id is too long for a sessions folder: escaped, it has {length} characters, and a folder's name may "
+            f"have {layout.MAX_NAME_BYTES}. Use a shorter id, or keep the session in a database"
+        )
     tree.encoding_to_write()
     system.make_root(tree.root)
     if tree.holders(session_id):

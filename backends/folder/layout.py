@@ -10,6 +10,7 @@ from turnlog.format.limits import MAX_SAFE_INTEGER
 
 NO_PROJECT = "_no-cwd"
 LOCK_FILE = "session.lock"
+MAX_NAME_BYTES = 255
 # The harness ignores the rest.
 FORK_FILE = "meta.json"
 NOTES_FILE = "turnlog.json"

@@ -34,6 +34,7 @@ from turnlog.backends.testing.logs import (
 from turnlog.format.errors import (
     BackendError,
     ConfigError,
+    InvalidEventError,
     SessionExistsError,
     SessionLockedError,
     SessionNotFoundError,
@@ -377,10 +378,10 @@ class TestOperatingSystem:
         create(backend, "s")
         assert ids(backend) == ["s"]
 
-    def test_a_name_that_is_too_long_is_a_backend_error(self, backend, root):
-        with pytest.raises(BackendError, match="too long"):
+    def test_a_name_that_is_too_long_is_refused(self, backend, root):
+        with pytest.raises(InvalidEventError, match="too long"):
             create(backend, "x" * 300)
-        assert tree(root) == []
+        assert not root.exists()
 
     @pytest.mark.parametrize("scheme", ["jsonl", "zstd"])
     def test_a_failed_read_is_a_backend_error(self, root, monkeypatch, scheme):

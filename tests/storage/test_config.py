@@ -89,3 +89,11 @@ def test_a_mistake_is_named(project, text, complaint):
 def test_a_location_is_needed(location, complaint):
     with pytest.raises(turnlog.ConfigError, match=complaint):
         turnlog.open(location)
+
+
+def test_a_url_given_in_place_of_a_stores_name_keeps_its_password_hidden(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("TURNLOG_STORE", raising=False)
+    (tmp_path / "turnlog.toml").write_text('default = "postgresql://me:hunter2@127.0.0.1/db"')
+    with pytest.raises(turnlog.ConfigError, match=r"no store 'postgresql://me:\*\*\*@"):
+        turnlog.open()

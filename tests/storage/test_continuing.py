@@ -248,3 +248,12 @@ def test_verify_flags_what_we_read_but_the_harness_would_not(store):
     expected = {"member": "payload member", "windows": "Windows cwd", "headless": "no system message", "inbox": "inbox"}
     for session_id, phrase in expected.items():
         assert phrase in " ".join(report[session_id].notes)
+
+
+def test_an_append_at_the_wrong_position_leaves_an_old_log_as_it_is(store):
+    plant_old(store)
+    count = len(store.read("s").events)
+    with pytest.raises(turnlog.WriteConflictError):
+        store.append("s", turn(2), at=count - 1)
+    assert store.stat("s").stored_version == 0
+    assert store.append("s", turn(2), at=count)[0].seq == count

@@ -197,3 +197,12 @@ def test_a_refusal_names_the_session_its_place_and_what_to_do(store):
         store.read("s")
     assert all(part in str(refusal.value) for part in ("'s'", store.stat("s").location, "line 12", "turnlog repair"))
     assert str(pickle.loads(pickle.dumps(refusal.value))) == str(refusal.value)
+
+
+@pytest.mark.parametrize("longest", ["x" * 255, "é" * 51])
+def test_an_id_too_long_for_a_folder_is_refused_before_anything_is_made(tmp_path, longest):
+    with turnlog.open(tmp_path / "sessions") as store:
+        with pytest.raises(turnlog.InvalidEventError, match="Use a shorter id"):
+            store.create(longest + "x")
+        assert not store.exists()
+        store.create(longest).close()
