@@ -140,11 +140,6 @@ class Codec:
 
 def _checked_citations(stored: Any, seq: int, distinct_and_earlier: bool) -> StoredSeqs:
     require(type(stored) is list, "sourceEventSeqs is not an array")
-    # An old message cites each of its chunks, often thousands in a row: one comparison makes them a pair.
-    if len(stored) > 8 and type(first := stored[0]) is type(stored[1]) is int:
-        end = first + len(stored)
-        if 0 <= first < end <= seq and stored == list(range(first, end)):
-            return [[first, end - 1]]
     count, highest, rising, paired = 0, -1, True, False
     for entry in stored:
         is_pair = type(entry) is list and len(entry) == 2

@@ -11,6 +11,7 @@ from turnlog.format.codec import Codec
 from turnlog.format.limits import MAX_SAFE_INTEGER
 from turnlog.format.rows import Run
 from turnlog.format.shapes import Violation, require
+from turnlog.format.v0.citations import with_citations_as_range
 
 PACKED_TYPES = ("text-chunks", "reasoning-chunks", "tool-call-chunks")
 
@@ -92,7 +93,7 @@ class V0Codec(Codec):
                 yield from self._stretch(block[start:end])
             else:
                 end = block.index(b"\n", start) + 1
-                if row := self._row_of(block[start:end]):
+                if row := self._row_of(with_citations_as_range(block[start:end])):
                     yield row
             start = end
 
