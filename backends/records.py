@@ -39,6 +39,7 @@ class Entry(msgspec.Struct, frozen=True, gc=False):
     notes: bytes = b""  # The coordinator's records, opaque to the backend.
     # Why the log is not where its header says it belongs, and what to do. It is then read only to repair it.
     misplaced: str | None = None
+    is_movable: bool = False  # Replacing the live log would put it where it belongs.
     is_doubled: bool = False  # The id is stored more than once, and this is but one of them. `misplaced` says where.
 
 

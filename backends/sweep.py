@@ -40,7 +40,7 @@ def sweep(file: SeekableFile, start: int, end: int) -> Iterator[tuple[int, list[
     """
     stretches = _stretches(file, start, end)
     # Goes with its last reference. Closing it would fail in a child that was forked while the thread was using it.
-    scratch = mmap.mmap(-1, _MOST_TEXT_BYTES)
+    scratch = mmap.mmap(-1, _MOST_TEXT_BYTES, access=mmap.ACCESS_COPY)
     if end - start <= _STRETCH_BYTES:
         texts = (_text(stretch, scratch) for stretch in stretches)
     else:

@@ -119,7 +119,7 @@ class FolderBackend(Backend):
             entries = sorted(filter(None, looks), key=lambda entry: (bool(entry.misplaced), entry.live.location))
             if len(entries) > 1:
                 reason = doubled(os.path.dirname(entry.live.location) for entry in entries)
-                return replace(entries[0], misplaced=reason, is_doubled=True)
+                return replace(entries[0], misplaced=reason, is_movable=False, is_doubled=True)
             if entries:
                 return entries[0]
             if (misses := misses + 1) == SEARCHES:

@@ -3,6 +3,8 @@
 import os
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from turnlog.backends.folder import layout, system
 from turnlog.backends.folder.journal import Journal, decode_journal
 from turnlog.backends.folder.logfile import LogFile
@@ -88,12 +90,7 @@ def look_at(root: str, project: str, folder: str, compressed: bool | None) -> En
             else:
                 name = contents.live.name
                 live, inspection = contents.describe(name)
-                misplaced = None
-                if len(contents.generations) > 1 or compressed not in (None, contents.live.compressed):
-                    misplaced = wrong_encoding(contents, compressed)
-                if inspection.header and not misplaced:
-                    misplaced = wrong_place(inspection.header, contents, root, (project, folder))
-                entry = Entry(session_id, inspection, live, misplaced=misplaced)
+                entry = placed(Entry(session_id, inspection, live), contents, root, (project, folder), compressed)
                 if len(contents.files) > 1 + (layout.LOCK_FILE in contents.files):
                     entry = with_the_rest(entry, contents)
                 elif live.revision.startswith(f"{contents.inodes[name]:x}."):
@@ -129,15 +126,12 @@ def _decode_fork(stored: bytes) -> ForkPoint | None:
 
 
 def with_the_rest(entry: Entry, contents: Contents) -> Entry:
-    return Entry(
-        entry.id,
-        entry.inspection,
-        entry.live,
+    return replace(
+        entry,
         backups=tuple(contents.describe(name)[0] for name in contents.backups()),
         tails=tuple(sorted(filter(None, map(layout.parse_tail, contents.files)))),
         fork=_decode_fork(contents.metadata(layout.FORK_FILE)) if layout.FORK_FILE in contents.files else None,
         notes=contents.metadata(layout.NOTES_FILE),
-        misplaced=entry.misplaced,
     )
 
 
@@ -150,20 +144,29 @@ def other_encoding(compressed: bool) -> str:
     )
 
 
-def wrong_encoding(contents: Contents, compressed: bool | None) -> str | None:
+def placed(entry: Entry, contents: Contents, root: str, place: tuple[str, str], compressed: bool | None) -> Entry:
+    """The entry, with what is wrong about where or how it is stored."""
+    if reason := _wrong_encoding(contents, compressed):
+        return replace(entry, misplaced=reason)
+    if entry.inspection.header and (reason := _wrong_place(entry.inspection.header, contents, root, place)):
+        return replace(entry, misplaced=f"{reason}. `turnlog repair` puts it right", is_movable=True)
+    return entry
+
+
+def _wrong_encoding(contents: Contents, compressed: bool | None) -> str | None:
     encodings = {generation.compressed for generation in contents.generations}
     if len(encodings) > 1:
         return "it has both plain and zstd logs, which the harness refuses. Move one kind out of the sessions folder"
     return other_encoding(*encodings) if compressed is not None and compressed not in encodings else None
 
 
-def wrong_place(header: Header, contents: Contents, root: str, place: tuple[str, str]) -> str | None:
+def _wrong_place(header: Header, contents: Contents, root: str, place: tuple[str, str]) -> str | None:
     if contents.live and contents.live.version != header.version:
-        return f"its header says v{header.version}, but the file is named {contents.live.name}. Repair the session"
+        return f"its header says v{header.version}, but the file is named {contents.live.name}"
     home = layout.home_of(header)
     if home == place or (home[1] == place[1] and (contents.is_moving or system.same(contents.path, root, *home))):
         return None
-    return f"its header belongs in {os.path.join(*home)}, but it is in {os.path.join(*place)!r}. Repair the session"
+    return f"its header belongs in {os.path.join(*home)}, but it is in {os.path.join(*place)!r}"
 
 
 def _unreadable(error: OSError) -> Inspection:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from turnlog.backends.contract import Backend, Claim
 from turnlog.backends.folder import layout
 from turnlog.backends.folder.backend import with_minority_flagged
-from turnlog.backends.folder.contents import Contents, with_the_rest, wrong_encoding, wrong_place
+from turnlog.backends.folder.contents import Contents, placed, with_the_rest
 from turnlog.backends.folder.journal import decode_journal
 from turnlog.backends.folder.readers import FileReader, inspect_file
 from turnlog.backends.folder.tree import Place, doubled
@@ -73,10 +73,8 @@ class _Contents(Contents):
     def entry(self) -> Entry:
         assert self.live
         live, inspection = self.describe(self.live.name)
-        misplaced = wrong_encoding(self, None)
-        if inspection.header and not misplaced:
-            misplaced = wrong_place(inspection.header, self, self._source.location, self.place)
-        return with_the_rest(Entry(layout.unescape_id(self.place[1]), inspection, live, misplaced=misplaced), self)
+        entry = Entry(layout.unescape_id(self.place[1]), inspection, live)
+        return with_the_rest(placed(entry, self, self._source.location, self.place, None), self)
 
     def _file(self, name: str) -> Listed:
         return self._listed[self.files[name]]
@@ -189,5 +187,7 @@ def _choose(folders: Sequence[_Contents]) -> tuple[Entry, _Contents]:
         raise SessionNotFoundError("there is no such session")
     entry, contents = min(found, key=lambda pair: (bool(pair[0].misplaced), pair[0].live.location))
     if len(found) > 1:
-        entry = replace(entry, misplaced=doubled(contents.path for _, contents in found), is_doubled=True)
+        entry = replace(
+            entry, misplaced=doubled(contents.path for _, contents in found), is_movable=False, is_doubled=True
+        )
     return entry, contents

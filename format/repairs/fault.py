@@ -16,4 +16,6 @@ UNKNOWN_TYPE = "unknown-type"
 
 def unaccepted_form(departure: str, seq: int | None = None) -> Fault:
     """Something that turnlog reads past, and that a v4 log written by turnlog no longer has or may have."""
-    return Fault("unaccepted-form", seq, f"the harness would refuse it for {departure}", "rewrite the log as v4")
+    return Fault(
+        "unaccepted-form", seq, f"the harness would refuse it, or stop short, for {departure}", "rewrite the log as v4"
+    )

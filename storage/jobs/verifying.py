@@ -50,7 +50,9 @@ def _verify(logs: Logs, session_id: str, child_ids: Sequence[str]) -> Verdict:
     if log.torn_tail and not logs.has_moved_on(session_id, log.reader.log.revision):
         notes.append(f"it has a torn tail of {log.torn_tail.size} bytes, which resuming saves and cuts off")
     if log.departures:
-        notes.append(f"the harness would refuse it for {', '.join(log.departures)}; `turnlog repair` rewrites it")
+        notes.append(
+            f"the harness would refuse it, or stop short, for {', '.join(log.departures)}; `turnlog repair` rewrites it"
+        )
     notes += _beyond_the_harness(survey, survey.required_types & {*ADAPTERS, *logs.event_types})
     notes += _metadata_mismatch(entry, log.restoration)
     backups = Backups(logs.backend, entry).described()

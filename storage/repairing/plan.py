@@ -19,8 +19,6 @@ from turnlog.format.repairs.mending import Mended
 from turnlog.reading import REFUSALS, ChildIds, Logs, stored_departures
 from turnlog.repairing.survey import Survey
 
-# How a backend ends `Entry.misplaced` if replacing the log puts it right. Otherwise it tells the user what to do.
-_MOVABLE = ". Repair the session"
 _LONGEST_STEM = 64
 
 
@@ -85,9 +83,9 @@ class Plan:
                     yield Offshoot("salvaged", found.beginning), f"{found.left_behind}{source}"
 
     def _misplacement(self, reason: str, header: Header) -> Fault:
-        if not reason.endswith(_MOVABLE):
+        if not self.entry.is_movable:
             return Fault("misplaced", None, reason)
-        problem = reason.removesuffix(_MOVABLE)
+        problem = reason.rpartition(". ")[0] or reason  # Without the advice to repair it.
         if header.id != self.entry.id:
             with suppress(SessionNotFoundError):
                 other = self._logs.backend.stat(header.id).live.location
