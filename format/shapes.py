@@ -190,14 +190,15 @@ def exactly(members: Mapping[str, Shape], *relations: Relation) -> Shape:
 def _object(
     members: Mapping[str, Shape], relations: tuple[Relation, ...], on_other: Callable[[str, Scope], None] | None
 ) -> Shape:
+    required = tuple(key for key in members if not key.endswith("?"))
     shapes = {key.removesuffix("?"): shape for key, shape in members.items()}
-    required = frozenset(key for key in members if not key.endswith("?"))
 
     def check(value: Any, scope: Scope) -> None:
         if type(value) is not dict:
             raise mismatch(value, "an object")
-        if not value.keys() >= required:
-            raise Violation(f"lacks {', '.join(sorted(required - value.keys()))}")
+        for key in required:
+            if key not in value:
+                raise Violation(f"lacks {', '.join(sorted(set(required) - value.keys()))}")
         for key, each in value.items():
             if key in shapes:
                 try:

@@ -4,7 +4,7 @@ import re
 
 _KEY = b',"sourceEventSeqs":['
 _ROW_END = b'],"surfaceOp":"append"}\n'
-_FIRST_SEQ = re.compile(rb"(0|[1-9][0-9]{0,14}),")
+_SEQ = re.compile(rb"[0-9]{1,15}")
 _LAST_DIGITS = b"".join(b",%03d" % number for number in range(1000))
 
 
@@ -13,11 +13,11 @@ def with_citations_as_range(line: bytes) -> bytes:
     if not line.endswith(_ROW_END):
         return line
     start, end = line.rfind(b"[") + 1, len(line) - len(_ROW_END)
-    if not line.endswith(_KEY, 0, start) or not (found := _FIRST_SEQ.match(line, start)):
+    first_seq, last_seq = _SEQ.match(line, start), _SEQ.fullmatch(line, line.rfind(b",", 0, end) + 1, end)
+    if not (line.endswith(_KEY, 0, start) and first_seq and last_seq):
         return line
-    first = int(found[1])
-    last = first + line.count(b",", start, end)
-    if line[start:end] != _consecutive(first, last + 1):
+    first, last = int(first_seq[0]), int(last_seq[0])
+    if not 0 < last - first < end - start or line[start:end] != _consecutive(first, last + 1):
         return line
     return b"%s[%d,%d]%s" % (line[:start], first, last, _ROW_END)
 

@@ -102,7 +102,8 @@ class V0Codec(Codec):
             rows = _decode_usual.decode_lines(lines)
         except ValueError:
             rows = []
-        runs = self._joined(rows, self.next_seq) if len(rows) == lines.count(b"\n") else []
+        line_count = len(lines) - len(lines.replace(b"\n", b""))  # Several times as fast as `count`.
+        runs = self._joined(rows, self.next_seq) if len(rows) == line_count else []
         if not runs:
             # Something is unusual, if only a lone surrogate. Line by line, it is either read or named.
             yield from super()._rows_of(lines)
