@@ -14,7 +14,7 @@ import zstandard
 
 from turnlog.backends.reader import BLOCK_BYTES, take_header_line
 from turnlog.backends.sweep import MAGIC, SKIPPABLE, SeekableFile, sweep
-from turnlog.format.errors import CorruptLogError, UnsupportedFormatError
+from turnlog.format.errors import REPAIR_HINT, CorruptLogError, UnsupportedFormatError
 from turnlog.format.limits import MAX_ROW_BYTES, MAX_ZSTD_WINDOW_BYTES, MIB
 
 # Four bytes can stand for 128 KiB, so this much input makes at most 16 MiB of text.
@@ -235,7 +235,7 @@ class _Frames:
                     f"{MAX_ZSTD_WINDOW_BYTES // MIB} MiB. Compress the log again with a smaller one"
                 ) from None
             cause = str(error).rpartition(": ")[2]
-            raise CorruptLogError(f"the zstd frame at byte {start} is damaged ({cause})") from None
+            raise CorruptLogError(f"the zstd frame at byte {start} is damaged ({cause}). {REPAIR_HINT}") from None
 
     def decodes(self, start: int, end: int) -> bool:
         try:
@@ -252,7 +252,9 @@ class _Frames:
                 return
             if (end := self.frame_end(start + found)) is not None and self.decodes(start + found, end):
                 break
-        raise CorruptLogError(f"there is no whole zstd frame at byte {start}, but more follow at byte {start + found}")
+        raise CorruptLogError(
+            f"there is no whole zstd frame at byte {start}, but more follow at byte {start + found}. {REPAIR_HINT}"
+        )
 
 
 def _is_skippable(start: bytes) -> bool:

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from turnlog.format.codec import REPAIR_HINT, Codec
-from turnlog.format.errors import UnsupportedFormatError
+from turnlog.format.codec import Codec
+from turnlog.format.errors import REPAIR_HINT, UnsupportedFormatError
 from turnlog.format.header import CURRENT_VERSION, Header, version_gap
 from turnlog.format.jsontext import quote
 from turnlog.format.rows import Row, Run

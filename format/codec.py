@@ -5,13 +5,11 @@ from io import BytesIO
 from typing import Any, ClassVar
 
 from turnlog.format import jsontext
-from turnlog.format.errors import CorruptLogError
+from turnlog.format.errors import REPAIR_HINT, CorruptLogError
 from turnlog.format.header import Header
 from turnlog.format.limits import MAX_SAFE_INTEGER
 from turnlog.format.rows import END_SEED, StoredSeqs, is_inherited_marker
 from turnlog.format.shapes import ANY, COUNT, STRING, TRUE, Scope, Violation, exactly, integer, is_count, require
-
-REPAIR_HINT = "`turnlog repair` shows what can be done"
 
 _ENVELOPE = exactly(
     {"type": STRING, "seq": COUNT, "time": integer(), "data": ANY}

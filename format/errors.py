@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+REPAIR_HINT = "`turnlog repair` shows what can be done"
+
 
 class TurnlogError(Exception):
     """Base of every error. `reason` is the message without the session and its location."""
@@ -12,6 +14,11 @@ class TurnlogError(Exception):
         self.reason = reason
         self.session_id = session_id
         self.location = location
+
+    @property
+    def finding(self) -> str:
+        """The reason without its pointer to `repair`, for where that would be no help."""
+        return self.reason.removesuffix(f". {REPAIR_HINT}")
 
     def __str__(self) -> str:
         if self.session_id is None:

@@ -106,6 +106,8 @@ def inspect_header(line: bytes) -> Inspection:
         return malformed(f"the header line is longer than the limit of {MAX_HEADER_BYTES // MIB} MiB")
     if line.startswith((b"\xff\xfe", b"\xfe\xff")):
         return malformed("the log was saved as UTF-16; save it as UTF-8")
+    if b"}\r{" in line:
+        return malformed("the log was saved with CR alone at the ends of its lines; save it with LF")
     if not line.endswith(b"\n"):
         return malformed("the log has no complete header line")
     try:

@@ -8,8 +8,7 @@ from typing import Any, Self
 
 from turnlog.format import jsontext
 from turnlog.format.chain import CHAIN, EVIDENCE_CHAIN
-from turnlog.format.codec import REPAIR_HINT
-from turnlog.format.errors import CorruptLogError, TurnlogError, UnsupportedFormatError
+from turnlog.format.errors import REPAIR_HINT, CorruptLogError, TurnlogError, UnsupportedFormatError
 from turnlog.format.event import Event
 from turnlog.format.header import CURRENT_VERSION, Header
 from turnlog.format.jsontext import quote

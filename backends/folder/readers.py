@@ -51,7 +51,7 @@ def inspect_file(file: SeekableFile, size: int, *, compressed: bool) -> Inspecti
     try:
         return inspect_header(_read_header_line(file, size, compressed)[0])
     except CorruptLogError as error:
-        return malformed(error.reason)
+        return malformed(error.finding)  # There is no repair without a header.
     except UnsupportedFormatError as error:
         return Inspection("unsupported", error.reason)
 

@@ -63,7 +63,7 @@ def _lines(blocks: Iterable[bytes], branches: Branches) -> Iterator[bytes]:
         for block in blocks:
             yield from BytesIO(block)
     except (CorruptLogError, UnsupportedFormatError) as error:
-        branches.report("damaged-bytes", branches.next_seq, error.reason)
+        branches.report("damaged-bytes", branches.next_seq, error.finding)
         branches.is_cut_short = True
 
 

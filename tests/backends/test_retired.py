@@ -4,7 +4,6 @@ import json
 import shutil
 import sqlite3
 from contextlib import closing
-from pathlib import Path
 
 import pytest
 import zstandard
@@ -20,7 +19,6 @@ from turnlog.format.errors import (
     WriteConflictError,
 )
 
-CORPUS = Path(__file__).parents[3] / "shared/corpus/retired-sqlite"
 TABLES = """
     PRAGMA journal_mode = WAL;
     PRAGMA application_id = 0x44534850;
@@ -236,11 +234,10 @@ def events(content):
             yield {"type": "assistant/chunk", "seq": row["seq0"] + k, "time": time, "data": payload}
 
 
-@pytest.mark.skipif(not CORPUS.is_dir(), reason="the corpus is not beside the checkout")
 @pytest.mark.parametrize("name", ["sessions.db", "sessions-schema15.db"])
-def test_the_harness_databases_equal_their_jsonl_twins(name):
-    backend = open_backend(str(CORPUS / name))
-    twins = {path.parent.name: path.read_bytes() for path in CORPUS.glob("jsonl/*/*/session.jsonl")}
+def test_the_harness_databases_equal_their_jsonl_twins(corpus, name):
+    backend = open_backend(str(corpus / "retired-sqlite" / name))
+    twins = {path.parent.name: path.read_bytes() for path in corpus.glob("retired-sqlite/jsonl/*/*/session.jsonl")}
     assert ids(backend) == sorted(twins)
     for session_id, twin in twins.items():
         header, _, content = twin.partition(b"\n")

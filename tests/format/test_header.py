@@ -63,6 +63,7 @@ def test_a_header_has_a_status(name):
         (b'{"version":NaN}\n', "not JSON"),
         (b'{"version":4,"id":"\xe9"}\n', "not JSON in UTF-8"),
         (bytes(Log()).decode().encode("utf-16"), "UTF-16"),
+        (bytes(Log()).replace(b"\n", b"\r") * 2, "CR alone"),
         (b"[" * 10_000 + b"\n", "nested deeper"),
         (bytes(Log(4, "")), "non-empty string"),
     ],

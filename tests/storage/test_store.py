@@ -206,3 +206,16 @@ def test_an_id_too_long_for_a_folder_is_refused_before_anything_is_made(tmp_path
             store.create(longest + "x")
         assert not store.exists()
         store.create(longest).close()
+
+
+def test_damaged_bytes_are_refused_by_their_offset_with_a_pointer_to_repair(tmp_path):
+    with turnlog.open(tmp_path) as store:
+        with store.create("s") as writer:
+            offset = store.stat("s").size
+            writer.extend(turn(1))
+        with open(store.stat("s").location, "r+b") as file:
+            file.seek(offset + 50)
+            file.write(b"damage")
+        with pytest.raises(turnlog.CorruptLogError, match=f"byte {offset} .*turnlog repair"):
+            store.read("s")
+        assert "turnlog repair" not in store.repair("s").faults[0].problem
