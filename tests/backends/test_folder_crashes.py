@@ -306,8 +306,9 @@ def test_files_are_synced_before_they_get_a_name_and_names_before_a_commit_retur
 @harness.needs_harness
 def test_the_harness_lists_and_reads_every_state_that_a_kill_leaves(tmp_path):
     backend = open_backend(str(tmp_path / "all"))
+    backend.create()
     root, shapes, expected = tmp_path / "distinct", set(), {}
-    for kind in COMMITS.keys() - {"append", "fix-place", "fix-name"}:
+    for kind in sorted(COMMITS.keys() - {"append", "fix-place", "fix-name"}):
         for session_id in interruptions(backend, kind, killed_at):
             names = {(project, re.sub(r"[0-9a-f]{16}", "", name)) for project, name, _ in files(backend, session_id)}
             found = state(backend, session_id)
