@@ -3,10 +3,15 @@
 from pathlib import Path
 
 import pytest
+from hypothesis import HealthCheck, settings
 
 import turnlog
 
 pytest_plugins = ["tests.support.postgres", "tests.support.s3"]
+
+# Property tests give the same verdict on every run, however slow the machine.
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
+settings.load_profile("seeded")
 
 LOCAL = {"jsonl": "jsonl://{}/sessions", "zstd": "zstd://{}/sessions", "sqlite": "sqlite:///{}/sessions.db"}
 SERVERS = {"postgres": "postgres_url", "s3": "s3_url"}

@@ -10,7 +10,7 @@ from itertools import count
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import turnlog
@@ -113,7 +113,6 @@ def test_keys_of_any_text(store, location):
         assert [run(adapter.load(key)) for key in keys] == [entries(str(number)) for number in range(len(keys))]
 
 
-@settings(derandomize=True, database=None)
 @given(st.text(st.characters() | st.sampled_from("_.-aA0\ud83d\ude00"), max_size=100))
 def test_a_part_of_an_id_is_short_plain_and_stands_for_one_text(text):
     part = claude_ids.encode(text)

@@ -205,7 +205,7 @@ def test_threads_share_a_turn(store):
     assert sorted(said[1] for said in texts(store) if said[0] == "tool") == sorted(ids)
 
 
-@settings(derandomize=True, max_examples=40, deadline=None, database=None)
+@settings(max_examples=40)
 @given(st.lists(st.lists(st.sampled_from(["system", "user", "assistant", "call", "result"]), max_size=9), max_size=3))
 def test_in_any_order_of_calls_nothing_comes_between_calls_and_their_results(tmp_path_factory, turns):
     with turnlog.open(tmp_path_factory.mktemp("turns") / "sessions") as store:

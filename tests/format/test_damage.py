@@ -16,7 +16,7 @@ from turnlog.format.rows import PAYLOAD_REFERENCES, expand, pack, translate_refe
 from turnlog.format.shapes import Scope
 from turnlog.format.step import Insertions
 
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=300)
+seeded = settings(max_examples=300)
 
 STAGES = [(version, name) for version in VERSIONS for name in scenes_of(version)]
 # These take the fast paths, which skip or join what the general one parses.

@@ -1,7 +1,7 @@
 """Random operations on a real store, beside a model in memory."""
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
@@ -157,13 +157,5 @@ class Sessions(RuleBasedStateMachine):
 def test_a_store_behaves_as_the_model_does(any_location):
     examples = 3 if any_location.startswith("s3") else 25  # Every request to the mock server takes its time.
     run_state_machine_as_test(
-        lambda: Sessions(any_location),
-        settings=settings(
-            derandomize=True,
-            database=None,
-            deadline=None,
-            max_examples=examples,
-            stateful_step_count=20,
-            suppress_health_check=list(HealthCheck),
-        ),
+        lambda: Sessions(any_location), settings=settings(max_examples=examples, stateful_step_count=20)
     )
