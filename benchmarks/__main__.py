@@ -108,7 +108,7 @@ def _setting(cache: Path, scale: float) -> dict[str, str]:
     processors = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or [platform.machine()]
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
     filesystem = subprocess.check_output(["df", "--output=fstype", cache], text=True).split()[-1]
-    packages = ("turnlog", "deepseek-harness-sdk", "msgspec", "zstandard", "sqlalchemy")
+    packages = ("turnlog", "deepseek-harness-sdk", "msgspec", "cramjam", "zstandard", "sqlalchemy")
     versions = [f"Python {platform.python_version()}", *(f"{name} {metadata.version(name)}" for name in packages)]
     return {
         "Machine": f"{processors[0]}, {len(os.sched_getaffinity(0))} cores, {memory:.0f} GiB, Linux, {filesystem}",

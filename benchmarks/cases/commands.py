@@ -7,6 +7,7 @@ from pathlib import Path
 
 import turnlog
 from benchmarks import probes
+from benchmarks.cases.reading import DETAIL_RUNS
 from benchmarks.results import MeasurementError, Outcome, Sample, target
 from benchmarks.runner import CHECKOUT, Bench, Measurement, probe, whole_process
 from benchmarks.stores import size_on_disk, url
@@ -46,10 +47,7 @@ def _small_and_large(bench: Bench, verb: str, roots: dict[str, Path]) -> dict[st
             return sample
         return probe(probes.command, verb, root, *(["big"] if verb == "cat" else []))
 
-    return {
-        label: Measurement(partial(take, root), runs, size_on_disk(root))
-        for (label, root), runs in zip(roots.items(), (3, 1), strict=True)
-    }
+    return {label: Measurement(partial(take, root), DETAIL_RUNS, size_on_disk(root)) for label, root in roots.items()}
 
 
 def copy_many(bench: Bench) -> Outcome:
@@ -63,9 +61,11 @@ def copy_many(bench: Bench) -> Outcome:
 
     series = bench.alternate(
         {
-            "`--jobs 1`": Measurement(partial(first, 1), 1),
-            "`--jobs 1` again, nothing changed": Measurement(partial(_copy, root, database, "--jobs", "1"), 1),
-            "`--jobs 2`": Measurement(partial(first, 2), 1),
+            "`--jobs 1`": Measurement(partial(first, 1), DETAIL_RUNS),
+            "`--jobs 1` again, nothing changed": Measurement(
+                partial(_copy, root, database, "--jobs", "1"), DETAIL_RUNS
+            ),
+            "`--jobs 2`": Measurement(partial(first, 2), DETAIL_RUNS),
         }
     )
     one, again, two = (measured.seconds for measured in series.values())
