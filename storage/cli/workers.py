@@ -17,7 +17,7 @@ _T = TypeVar("_T")
 
 class _Pool(ProcessPoolExecutor):
     def submit(self, task: Callable[..., _T], /, *arguments: Any, **keywords: Any) -> Future[_T]:
-        with _ctrl_c_deferred():  # Workers start here.
+        with _signals_deferred():  # Workers start here.
             future = super().submit(task, *arguments, **keywords)
         # In Python 3.11 the pool's own thread crashes on a cancelled future once a worker has ended.
         future.cancel = lambda: False  # type: ignore[method-assign]
@@ -26,9 +26,12 @@ class _Pool(ProcessPoolExecutor):
 
 @contextmanager
 def pool(size: int) -> Iterator[Executor]:
-    # A forked worker would share the command's database connections and locks.
-    with _Pool(size, multiprocessing.get_context("spawn"), initializer=_prepare_worker) as executor:
+    """Enter it after opening the stores and before using them. Forked then, a worker has their backends' imports,
+    which take most of a second, and no connection, lock or thread."""
+    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+    with _Pool(size, context, initializer=_prepare_worker) as executor:
         try:
+            executor.submit(int)  # The first call forks them all.
             yield executor
         except BrokenExecutor:
             raise click.ClickException(
@@ -43,17 +46,17 @@ def pool(size: int) -> Iterator[Executor]:
 
 
 @contextmanager
-def _ctrl_c_deferred() -> Iterator[None]:
-    """A process started meanwhile inherits the blocked signal, and so is safe from it even during its imports."""
+def _signals_deferred() -> Iterator[None]:
+    """A process started meanwhile inherits the blocked signals, and so is safe from them until it is prepared."""
     heard: list[int] = []
     handler = signal.signal(signal.SIGINT, lambda number, _: heard.append(number))
     if sys.platform != "win32":
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM])
     try:
         yield
     finally:
         if sys.platform != "win32":
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT, signal.SIGTERM])
         signal.signal(signal.SIGINT, handler)
         if heard:
             signal.raise_signal(signal.SIGINT)
@@ -67,4 +70,7 @@ def _prepare_worker() -> None:
         os._exit(1)
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    if sys.platform != "win32":
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     threading.Thread(target=exit_after_parent, daemon=True).start()

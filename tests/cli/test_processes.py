@@ -49,11 +49,19 @@ def test_follow_catches_up_before_it_ends(folder, tmp_path):
 
 
 @pytest.fixture
-def busy(tmp_path):
-    """A job with more batches than the pool takes at once, whose two workers are frozen so that it cannot end."""
+def slow_folder(tmp_path):
+    """It makes more batches than a pool takes at once, and some that take seconds."""
     for number in range(20):
-        write_log(tmp_path, f"s{number}", [("user/message", user_message("Hello"))] * 500)
-    with started("verify", tmp_path, "--jobs", "2") as process:
+        write_log(tmp_path, f"s{number}", [("user/message", user_message("Hello"))])
+    for path in sorted(tmp_path.glob("*/*/*.jsonl"))[:2]:
+        path.write_bytes(path.read_bytes() + b"\n" * 30_000_000)
+    return tmp_path
+
+
+@pytest.fixture
+def busy(slow_folder):
+    """A job whose two workers are frozen, so that it cannot end."""
+    with started("verify", slow_folder, "--jobs", "2") as process:
         workers = eventually(lambda: len(found := workers_of(process.pid)) == 2 and found)
         for worker in workers:
             os.kill(worker, signal.SIGSTOP)
@@ -63,7 +71,7 @@ def busy(tmp_path):
 
 def workers_of(parent):
     children = Path(f"/proc/{parent}/task/{parent}/children").read_text().split()
-    return [int(child) for child in children if b"spawn_main" in Path(f"/proc/{child}/cmdline").read_bytes()]
+    return [int(child) for child in children]
 
 
 def is_waiting(pid):
@@ -104,8 +112,8 @@ def test_a_dead_worker_is_one_clear_error(busy):
 
 
 @needs_proc
-def test_ctrl_c_is_heard_while_the_workers_start(folder):
-    with started("verify", folder, "--jobs", "4") as process:
+def test_ctrl_c_is_heard_while_the_workers_start(slow_folder):
+    with started("verify", slow_folder, "--jobs", "4") as process:
         eventually(lambda: workers_of(process.pid))
         os.killpg(process.pid, signal.SIGINT)
         assert ending_of(process) == (130, "turnlog: interrupted\n")
