@@ -8,9 +8,15 @@ from pathlib import Path
 import pytest
 
 import turnlog
-from tests.cli.running import ALL, PATIENCE, eventually, started, user_message, write_log
+from tests.cli.running import ALL, PATIENCE, eventually, run, started, user_message, write_log
 
 needs_proc = pytest.mark.skipif(not Path("/proc/self/task").is_dir(), reason="finds the workers through /proc")
+
+
+def test_workers_write_to_and_read_from_every_backend(folder, any_location):
+    assert "7 copied" in run("copy", folder, any_location, "--jobs", "2").stdout
+    assert "5 upgraded" in run("upgrade", any_location, "--jobs", "2").stdout
+    assert "7 ok" in run("verify", any_location, "--jobs", "2").stdout
 
 
 def next_change(process):
