@@ -8,7 +8,8 @@ import msgspec
 
 from turnlog.format import jsontext
 from turnlog.format.errors import CorruptLogError, UnsupportedFormatError
-from turnlog.format.limits import MAX_HEADER_BYTES, MAX_SAFE_INTEGER, MIB
+from turnlog.format.limits import MAX_HEADER_BYTES, MIB
+from turnlog.format.shapes import is_count
 
 CURRENT_VERSION = 4
 BYTE_ORDER_MARK = b"\xef\xbb\xbf"
@@ -71,10 +72,6 @@ class Inspection(msgspec.Struct, frozen=True, gc=False):
         raise refusal(str(self.reason))
 
 
-def _is_count(value: Any) -> bool:
-    return type(value) is int and 0 <= value <= MAX_SAFE_INTEGER
-
-
 def _is_string(value: Any) -> bool:
     return type(value) is str
 
@@ -85,17 +82,17 @@ _ABSOLUTE_PATH = re.compile(r"[/\\]|[A-Za-z]:[/\\]")
 _Members = dict[str, tuple[Callable[[Any], object], str]]
 _COMMON: _Members = {
     "type": (lambda value: value == "session", '"session"'),
-    "version": (_is_count, "a whole number"),
+    "version": (is_count, "a whole number"),
     "id": (lambda value: type(value) is str and value, "a non-empty string"),
-    "createdAt": (_is_count, "a whole number of milliseconds"),
+    "createdAt": (is_count, "a whole number of milliseconds"),
     "cwd": (lambda value: type(value) is str and _ABSOLUTE_PATH.match(value), "an absolute path"),
     "parentSession": (_is_string, "a string"),
     "origin": (lambda value: value == "subagent", '"subagent"'),
-    "delegationDepth": (_is_count, "a whole number"),
+    "delegationDepth": (is_count, "a whole number"),
     "agentPreset": (_is_string, "a string"),
 }
 _REQUIRED = frozenset({"type", "version", "id", "createdAt", "delegationDepth"})
-_WITH_SEED_LENGTH = (_COMMON | {"seedLength": (_is_count, "a whole number")}, _REQUIRED)
+_WITH_SEED_LENGTH = (_COMMON | {"seedLength": (is_count, "a whole number")}, _REQUIRED)
 _WITH_SEED_FLAG = (_COMMON | {"isSeeded": (lambda value: type(value) is bool, "a boolean")}, _REQUIRED | {"isSeeded"})
 _LAYOUTS = {0: _WITH_SEED_LENGTH, 1: _WITH_SEED_LENGTH, 2: _WITH_SEED_FLAG, 3: _WITH_SEED_FLAG, 4: _WITH_SEED_FLAG}
 
@@ -117,7 +114,7 @@ def inspect_header(line: bytes) -> Inspection:
         return malformed(f"the header line's {error}")
     except ValueError:
         return malformed("the header line is not JSON in UTF-8")
-    if type(members) is not dict or not _is_count(version := members.get("version")):
+    if type(members) is not dict or not is_count(version := members.get("version")):
         return malformed("the first line is not a session header: it has no format version")
     if version not in _LAYOUTS:
         return Inspection("unsupported", version_gap(members["version"]), version)

@@ -84,8 +84,7 @@ class Appender:
     def _check_before_upgrading(self, session_id: str, at: int) -> None:
         """An append at the wrong position must not take an old log away from the harness that is using it."""
         if self._logs.entry(session_id).inspection.version != CURRENT_VERSION:
-            with self._logs.open(session_id) as log:
-                log.restoration.check(log.reader.blocks())
+            log = self._logs.check(session_id)
             if log.restoration.validator.next_seq != at:
                 raise _conflict(log.restoration.validator.next_seq, at)
 

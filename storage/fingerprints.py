@@ -41,6 +41,11 @@ class Digest:
             self._add(block)
             yield block
 
+    def finish(self, blocks: Iterable[bytes]) -> Fingerprint:
+        """For a caller that has no use for the blocks."""
+        deque(self.over(blocks), maxlen=0)
+        return self.fingerprint
+
     def _add(self, data: bytes) -> None:
         while self._checkpoints and self._checkpoints[-1] <= self._size + len(data):
             size, partial = self._checkpoints.pop(), self._hash.copy()
@@ -63,8 +68,7 @@ class WholeRows:
 
     def fingerprint(self) -> Fingerprint:
         """Reads to the end, for a caller that has no use for the rows."""
-        deque(self, maxlen=0)
-        return self.digest.fingerprint
+        return self.digest.finish(self._without_debris())
 
     def _without_debris(self) -> Iterator[bytes]:
         debris = bytearray()

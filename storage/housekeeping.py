@@ -30,8 +30,7 @@ def move(logs: Logs, session_id: str, child_ids: ChildIds, cwd: str, *, dry_run:
     if logs.entry(session_id).inspection.require().cwd == cwd:
         return False
     if dry_run:
-        with logs.open(session_id, child_ids) as log:
-            log.restoration.check(log.reader.blocks())
+        logs.check(session_id, child_ids)
     else:
         with logs.backend.claim(session_id) as claim:
             rewrite(logs, claim, session_id, child_ids, cwd)

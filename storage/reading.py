@@ -69,6 +69,12 @@ class Logs:
             children = self.children(session_id, child_ids) if header.version < CURRENT_VERSION else ()
             yield OpenLog(reader, self.restoration(header, children, validate=validate), children)
 
+    def check(self, session_id: str, child_ids: ChildIds = None) -> OpenLog:
+        """Read the live log through with every rule on, for the verdict and for what is known of it afterwards."""
+        with self.open(session_id, child_ids) as log:
+            log.restoration.check(log.reader.blocks())
+        return log
+
     def restoration(self, header: Header, children: Sequence[Entry], *, validate: bool = True) -> Restoration:
         return Restoration(header, self.evidence(children), self.event_types, validate=validate)
 

@@ -17,8 +17,7 @@ def upgrade(logs: Logs, session_id: str, child_ids: ChildIds = None, *, dry_run:
     """Whether the log needed it: it is old, or is v4 in a form that the harness would refuse."""
     is_old = logs.entry(session_id).inspection.version != CURRENT_VERSION
     if dry_run or not is_old:
-        with logs.open(session_id, child_ids) as log:
-            log.restoration.check(log.reader.blocks())
+        log = logs.check(session_id, child_ids)
         if dry_run or not needs_rewriting(log):
             return needs_rewriting(log)
     with logs.backend.claim(session_id) as claim:

@@ -44,8 +44,7 @@ class Tip:
         """Read the log through, and leave it as v4 with nothing after its last row."""
         entry = logs.entry(session_id)
         if entry.inspection.version == CURRENT_VERSION:
-            with logs.open(session_id) as log:
-                log.restoration.check(log.reader.blocks())
+            log = logs.check(session_id)
             revision = log.reader.log.revision
             if len(entry.backups) > len(Notes.of(entry).backups):
                 notes = Backups(logs.backend, entry).notes.encode()
@@ -67,8 +66,7 @@ class Tip:
     @property
     def validator(self) -> Validator:
         if self._validator is None:
-            with self.logs.open(self.header.id) as log:
-                log.restoration.check(log.reader.blocks())
+            log = self.logs.check(self.header.id)
             if log.restoration.validator.next_seq != self.next_seq:
                 raise WriteConflictError("another writer has changed the log. Open it again")
             self._validator = log.restoration.validator

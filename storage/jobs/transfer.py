@@ -1,7 +1,6 @@
 """The ways of writing one session into a copy's target. Each is read back and compared before it counts."""
 
 import hashlib
-from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 
@@ -192,11 +191,10 @@ class Transfer:
             return None, None
         try:
             with self._source.open(self._id, [child.id for child in self._children]) as log:
-                digest = Digest(log.restoration.header.to_line())
-                deque(digest.over(event.line for event in log.restoration.events(log.reader.blocks())), maxlen=0)
+                lines = (event.line for event in log.restoration.events(log.reader.blocks()))
+                return Digest(log.restoration.header.to_line()).finish(lines), None
         except REFUSALS as error:
             return None, error.reason
-        return digest.fingerprint, None
 
     def _rows_between(self, start: Fingerprint, end: Fingerprint) -> Iterator[bytes]:
         with self._source.backend.read(self._id) as reader:
@@ -213,10 +211,8 @@ class Transfer:
         for block in written.over(blocks):
             revision = claim.append(block, revision)
         with self._target.backend.read(self._id, after=start) as reader:
-            read_back = Digest(b"")
-            for _ in read_back.over(reader.blocks()):
-                pass
-        require_intact(read_back.fingerprint == written.fingerprint)
+            read_back = Digest(b"").finish(reader.blocks())
+        require_intact(read_back == written.fingerprint)
         return revision
 
     def _keep_tails(self, ours: Survey) -> None:
