@@ -84,6 +84,10 @@ class Backend(ABC):
         """The live log, or a backup by name, as it is now. `after` skips the rows that an earlier revision without
         a torn tail held, at no cost for them; `WriteConflictError` if the live log does not continue that one."""
 
+    def is_claimed(self, session_id: str) -> bool:
+        """Whether a writer has it now, so that a torn tail may yet be finished. Only for backends that can tear."""
+        return False
+
     @abstractmethod
     def read_tail(self, session_id: str, name: str) -> bytes:
         """A saved torn tail."""

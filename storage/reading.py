@@ -86,7 +86,7 @@ class Logs:
             restoration, stored = log.restoration, log.reader.log
             events = tuple(restoration.events(log.reader.blocks(), keep_messages=True))
             torn_tail = log.torn_tail
-            if torn_tail and recovery == "strict" and not self.has_moved_on(session_id, stored.revision):
+            if torn_tail and recovery == "strict" and not self.is_being_written(session_id, stored.revision):
                 raise CorruptLogError(
                     f"after {len(events)} events it has a torn tail of {torn_tail.size} bytes. "
                     "Read it as recoverable, or resume it, which saves the tail and cuts it off"
@@ -97,9 +97,10 @@ class Logs:
             restoration.header, restoration.seed_length, events, version, stored.location, torn_tail, surface
         )
 
-    def has_moved_on(self, session_id: str, revision: str) -> bool:
-        """If so, an unfinished end at that revision was a batch that a writer had not finished yet."""
-        return self.backend.stat(session_id).live.revision != revision
+    def is_being_written(self, session_id: str, revision: str) -> bool:
+        """If so, an unfinished end at that revision is no torn tail, but a batch that its writer was still at."""
+        # In this order, since a writer may finish and leave between the two.
+        return self.backend.is_claimed(session_id) or self.backend.stat(session_id).live.revision != revision
 
     def children(self, session_id: str, child_ids: ChildIds = None) -> Sequence[Entry]:
         if child_ids is None:

@@ -74,6 +74,11 @@ class FolderBackend(Backend):
                     raise WriteConflictError(CHANGED)
                 return file.reader(session_id, log.name, earlier.size)
 
+    def is_claimed(self, session_id: str) -> bool:
+        with self._errors(session_id, "look at the session's lock"):
+            folders = map(self._tree.path, self._tree.folders_for(session_id))
+            return any(system.is_locked(os.path.join(folder, layout.LOCK_FILE)) for folder in folders)
+
     def read_tail(self, session_id: str, name: str) -> bytes:
         with self._errors(session_id, "read the saved tail"):
             for _ in range(MOST_LOOKS):

@@ -6,6 +6,7 @@ import io
 import os
 import stat
 import sys
+import time
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -19,6 +20,7 @@ NO_SUCH_PATH = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
 # Not blocking, since opening a named pipe that stands in for a file would otherwise hang.
 _OPEN_FLAGS = getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
 _NO_HARD_LINKS = (errno.EPERM, errno.EACCES, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL)
+_LOCK_TRIES = 100
 _LOCKED = "another writer has it open. Try again when that one has finished"
 
 
@@ -113,8 +115,8 @@ if sys.platform == "win32":
     from ctypes import wintypes
 
     _kernel = ctypes.WinDLL("kernel32", use_last_error=True)
-    _kernel.CreateSemaphoreW.restype = wintypes.HANDLE
-    _REPLACE_EXISTING, _WRITE_THROUGH, _WAIT_TIMEOUT = 0x1, 0x8, 0x102
+    _kernel.CreateSemaphoreW.restype = _kernel.OpenSemaphoreW.restype = wintypes.HANDLE
+    _REPLACE_EXISTING, _WRITE_THROUGH, _WAIT_TIMEOUT, _SYNCHRONIZE = 0x1, 0x8, 0x102, 0x100000
 
     def read_at(descriptor: int, size: int, offset: int) -> bytes:
         os.lseek(descriptor, offset, os.SEEK_SET)
@@ -127,6 +129,15 @@ if sys.platform == "win32":
     def sync_folder(path: str) -> None:
         """A folder cannot be opened here. Renaming writes through instead."""
 
+    def _semaphore_name(path: str) -> str:
+        return f"Local\\dsh-session-lock-{digest(os.path.abspath(path).lower())}"
+
+    def is_locked(path: str) -> bool:
+        """The semaphore exists only while somebody has it open."""
+        if handle := wintypes.HANDLE(_kernel.OpenSemaphoreW(_SYNCHRONIZE, False, _semaphore_name(path))):
+            _kernel.CloseHandle(handle)
+        return bool(handle)
+
     class Lock:
         """The semaphore that the harness names after the path of a lock file. There is no such file."""
 
@@ -135,8 +146,7 @@ if sys.platform == "win32":
             self.follow(path)
 
         def follow(self, path: str) -> None:
-            name = f"Local\\dsh-session-lock-{digest(os.path.abspath(path).lower())}"
-            handle = wintypes.HANDLE(_kernel.CreateSemaphoreW(None, 1, 1, name))
+            handle = wintypes.HANDLE(_kernel.CreateSemaphoreW(None, 1, 1, _semaphore_name(path)))
             if not handle:
                 raise ctypes.WinError(ctypes.get_last_error())
             if outcome := _kernel.WaitForSingleObject(handle, 0):
@@ -175,6 +185,18 @@ else:
 
     os.register_at_fork(after_in_child=_close_lock_files)
 
+    def is_locked(path: str) -> bool:
+        """`flock` cannot be asked, only tried. A shared try fails just where a writer has the lock."""
+        try:
+            import fcntl
+
+            with os.fdopen(open_file(path), "rb", buffering=0) as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                fcntl.flock(file, fcntl.LOCK_UN)
+        except (ImportError, OSError) as error:
+            return isinstance(error, BlockingIOError)
+        return False
+
     class Lock:
         """The harness's lock: `flock` on a file, taken without waiting. The kernel frees it if we die."""
 
@@ -184,7 +206,7 @@ else:
             except ImportError:
                 raise BackendError("cannot lock the session: this Python has no fcntl, so it can only read") from None
             self._path = path
-            for _ in range(3):
+            for _ in range(_LOCK_TRIES):
                 self._file = os.fdopen(open_file(path, os.O_WRONLY | os.O_CREAT), "wb", buffering=0)
                 _lock_files.add(self._file)
                 try:
@@ -193,9 +215,11 @@ else:
                         return
                 except OSError as error:
                     self._file.close()
-                    if isinstance(error, BlockingIOError):
+                    if not isinstance(error, BlockingIOError):
+                        raise
+                    if is_locked(path):
                         break
-                    raise
+                    time.sleep(0.01)  # Only somebody's `is_locked` was in the way.
                 self._file.close()
             raise SessionLockedError(_LOCKED)
 

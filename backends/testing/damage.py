@@ -106,6 +106,12 @@ class TornTailConformance(Subject):
             assert (b"".join(reader.blocks()), reader.torn_tail) == (rows(0, 3), tail)
         assert revision(backend, "s") == torn != whole
 
+    def test_a_reader_can_tell_whether_a_writer_may_yet_finish_the_tail(self, backend: Backend) -> None:
+        create(backend, "s", rows(0, 3))
+        with claimed(backend, "s"):
+            assert backend.is_claimed("s") == self.locks
+        assert not backend.is_claimed("s")
+
     def test_a_torn_tail_is_saved_before_it_is_cut(self, backend: Backend, location: str) -> None:
         create(backend, "s", rows(0, 3))
         tail = self.tear(location, "s")

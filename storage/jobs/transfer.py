@@ -220,7 +220,9 @@ class Transfer:
         self._keep_live_tail(ours.tails[ours.entry.live], ours.live_revision)
 
     def _keep_live_tail(self, tail: bytes, revision: str) -> None:
-        if tail and not self._source.has_moved_on(self._id, revision):
+        if tail and self._source.is_being_written(self._id, revision):
+            self._state = ""  # Its writer may die just there, so the next run looks again though nothing has changed.
+        else:
             self._tails.add(tail)
 
     def _annotate(

@@ -47,7 +47,7 @@ def _verify(logs: Logs, session_id: str, child_ids: Sequence[str]) -> Verdict:
         return Verdict(session_id, "refused", error.reason, (note,), is_repairable)
 
     notes = []
-    if log.torn_tail and not logs.has_moved_on(session_id, log.reader.log.revision):
+    if log.torn_tail and not logs.is_being_written(session_id, log.reader.log.revision):
         notes.append(f"it has a torn tail of {log.torn_tail.size} bytes, which resuming saves and cuts off")
     if log.departures:
         notes.append(

@@ -1,6 +1,7 @@
 """What is particular to folders: the files that are left, the oddities that are found, and the operating system."""
 
 import errno
+import fcntl
 import json
 import os
 import shutil
@@ -416,6 +417,14 @@ class TestOperatingSystem:
         assert b"BackendError" in result.stderr.splitlines()[-1] and b"fcntl" in result.stderr.splitlines()[-1]
 
     @harness.needs_harness
+    def test_a_reader_that_is_trying_the_lock_turns_no_writer_away(self, backend, root, monkeypatch):
+        create(backend, "s")
+        with next(root.rglob("session.lock")).open("rb") as trying:
+            fcntl.flock(trying, fcntl.LOCK_SH)
+            monkeypatch.setattr(system.time, "sleep", lambda seconds: trying.close())
+            append(backend, "s", rows(0, 1))
+            assert trying.closed
+
     def test_the_lock_is_the_harnesss_own(self, backend, root):
         create(backend, "s", header=header_line("s", cwd="/w"))
         with harness.hold(root, "s"), pytest.raises(SessionLockedError):

@@ -1,14 +1,16 @@
 """Creating, appending and reading, alike on every backend."""
 
 import enum
+import os
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 from datetime import date
+from pathlib import Path
 
 import pytest
 
 import turnlog
-from tests.support.logs import EXAMPLES, files, note, plant, rows, stored, turn, turns, types
+from tests.support.logs import EXAMPLES, files, note, plant, rows, saved_tails, stored, turn, turns, types
 
 
 def test_what_is_appended_is_read_back(any_store):
@@ -178,6 +180,25 @@ def test_readers_never_take_half_a_batch_for_damage(store):
             counts.append(len(store.read("s", recovery="strict").events))
         writing.result()
     assert counts == sorted(counts)
+
+
+@pytest.mark.parametrize("scheme", ["jsonl", "zstd"])
+def test_half_a_row_is_a_torn_tail_only_once_its_writer_is_gone(tmp_path, scheme):
+    """The system shows a long write page by page, and may pause the writer between two for any time."""
+    with turnlog.open(f"{scheme}://{tmp_path}/source") as store, turnlog.open(tmp_path / "copy.db") as target:
+        with store.create("s") as writer:
+            writer.extend([note("whole")])
+            log = Path(store.stat("s").location)
+            size = log.stat().st_size
+            writer.extend([note("half")])
+            os.truncate(log, size + 10)
+            assert len(store.read("s", recovery="strict").events) == 1
+            assert turnlog.verify(store)["s"].notes == ()
+            assert (turnlog.copy(store, target).ok, saved_tails(target, "s")) == (True, [])
+        with pytest.raises(turnlog.CorruptLogError, match="torn tail of 10 bytes"):
+            store.read("s", recovery="strict")
+        assert "torn tail of 10 bytes" in turnlog.verify(store)["s"].notes[0]
+        assert (turnlog.copy(store, target).ok, saved_tails(target, "s")) == (True, [log.read_bytes()[size:]])
 
 
 def test_appending_at_a_position_never_merges_with_another_writer(any_location):
