@@ -3,11 +3,13 @@
 import json
 import os
 import pty
+import signal
 import subprocess
 import sysconfig
 import time
 import tty
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import turnlog
@@ -52,8 +54,10 @@ def statuses(*arguments, **keywords):
 def started(*arguments, cwd=None, **streams):
     """In a process group of its own, as a shell would start it."""
     streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | streams
+    # Tests that a script runs in the background ignore Ctrl-C, and would pass that on.
+    hear_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
     with subprocess.Popen(
-        [COMMAND, *arguments], cwd=cwd, env=environment(), start_new_session=True, **streams
+        [COMMAND, *arguments], cwd=cwd, env=environment(), start_new_session=True, preexec_fn=hear_ctrl_c, **streams
     ) as process:
         try:
             yield process
