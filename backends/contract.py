@@ -6,7 +6,7 @@ row is longer. Bytes come back exactly as they went in. Threads share a `Backend
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Self
 
 from turnlog.backends.reader import LogReader
@@ -74,6 +74,11 @@ class Backend(ABC):
     @abstractmethod
     def stat(self, session_id: str) -> Entry:
         """One session, or `SessionNotFoundError`."""
+
+    def expecting(self, locations: Mapping[str, str]) -> Self:
+        """The same store, for a job that has just listed these ids, each once, with their live logs' locations.
+        Override it if finding a session by its id is a search. What it returns is never closed."""
+        return self
 
     def children(self, session_id: str) -> Sequence[Entry]:
         """The sessions whose header makes them subagents of this one. Override it if there is an index."""

@@ -1,8 +1,10 @@
 """A sessions folder as a backend: listing, lookup, reading and taking the lock."""
 
+import copy
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from typing import Self
 
 from msgspec.structs import replace
 
@@ -63,6 +65,12 @@ class FolderBackend(Backend):
     def stat(self, session_id: str) -> Entry:
         with self._errors(session_id, "look up the session"):
             return self._find(session_id)
+
+    def expecting(self, locations: Mapping[str, str]) -> Self:
+        view = copy.copy(self)
+        view._tree = copy.copy(self._tree)
+        view._tree.listed_logs = locations
+        return view
 
     def read(self, session_id: str, *, backup: str | None = None, after: str | None = None) -> LogReader:
         with self._errors(session_id, "read the log"):

@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 
 from turnlog.backends.folder import layout, system
@@ -20,6 +20,7 @@ class Tree:
 
     def __init__(self, root: str, compressed: bool | None) -> None:
         self.root, self.compressed = root, compressed
+        self.listed_logs: Mapping[str, str] = {}  # By id, the path of the live log as a job's listing found it.
         self._writes_compressed: bool | None = None
         self._is_store = False
 
@@ -45,8 +46,13 @@ class Tree:
             raise ConfigError("there is no such sessions folder. Check the path", location=self.root) from None
 
     def folders_for(self, session_id: str) -> list[Place]:
-        """Every folder named for this id, with or without a session in it."""
+        """Every folder named for this id, with or without a session in it. A listed one that still has it will do."""
         names = layout.folder_names(session_id)
+        if log := self.listed_logs.get(session_id):
+            project, name = log.split(os.sep)[-3:-1]
+            with suppress(OSError):
+                if name in names and self.holds_session((project, name)):
+                    return [(project, name)]
         found: dict[tuple[int, int], Place] = {}
         for project in self.projects():
             for name in names:

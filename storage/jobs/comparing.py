@@ -24,7 +24,7 @@ def reading(backend: Backend, entry: Entry, log: StoredLog) -> Iterator[LogReade
         raise type(error)(reason, session_id=entry.id, location=log.location) from None
 
 
-class Survey:
+class Inventory:
     """Each log of a session, read through once and digested, also at the sizes that the other side's logs have."""
 
     def __init__(self, backend: Backend, entry: Entry, checkpoints: Collection[int] = ()) -> None:

@@ -1,5 +1,6 @@
 """The copy job: which sessions need looking at, once or again and again."""
 
+import os
 import threading
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -66,7 +67,7 @@ def follow(
 class _Copier:
     def __init__(self, source: Store, target: Store, options: Options) -> None:
         require_stores(source, target)
-        if source.location == target.location:
+        if _identity(source) == _identity(target):
             raise ConfigError("the source and the target are the same store", location=source.location)
         self._source, self._target, self._options = source, target, options
         # A session that diverged or was refused leaves no record in the target, yet needs no second look either.
@@ -75,10 +76,11 @@ class _Copier:
     def run(
         self, ids: Iterable[str] | None, where: Filter | None, executor: "Executor | None", progress: Progress | None
     ) -> Report:
-        job = Job([self._source, self._target], ids, where, progress, with_subagents=True)
+        job = Job(self._source, ids, where, progress, with_subagents=True)
         if not self._options.dry_run and (job.ids or ids is None):
             self._target.backend.create()
         present = {entry.id: entry for entry in self._target.backend.list()} if self._target.exists() else {}
+        job.add_store(self._target, present.values())
         pending: dict[str, _States] = {}
         for session_id in job.ids:
             children = [job.entries[child] for child in job.family.children(session_id)]
@@ -96,6 +98,12 @@ class _Copier:
             if report[session_id].status in ("diverged", "refused"):
                 self._hopeless[session_id] = states, report[session_id]
         return report
+
+
+def _identity(store: Store) -> str:
+    """The same for every path that leads to a local store."""
+    path = store.location.removeprefix("sqlite:///")
+    return os.path.realpath(path) if os.path.isabs(path) else path
 
 
 def _last_copy(there: Entry) -> LastCopy | None:

@@ -25,7 +25,7 @@ def upgrade(
     progress: Progress | None = None,
 ) -> Report:
     """Store each old session as v4, keeping the original as a backup. Statuses: `upgraded`, `current`."""
-    job = Job([store], ids, where, progress, with_subagents=False)
+    job = Job(store, ids, where, progress, with_subagents=False)
     return job.run(partial(_upgrade, dry_run=dry_run), executor, job.family.children_first(job.ids))
 
 
@@ -45,7 +45,7 @@ def move(
 ) -> Report:
     """Give the sessions and their subagents another project. Statuses: `moved`, `unchanged`."""
     housekeeping.require_cwd(cwd)
-    job = Job([store], ids, where, progress, with_subagents=True)
+    job = Job(store, ids, where, progress, with_subagents=True)
     return job.run(partial(_move, cwd=cwd, dry_run=dry_run), None, job.family.children_first(job.ids))
 
 
@@ -63,7 +63,7 @@ def delete(
     progress: Progress | None = None,
 ) -> Report:
     """Destroy the sessions with their backups and subagents, but not their forks. Status: `deleted`."""
-    job = Job([store], ids, where, progress, with_subagents=True)
+    job = Job(store, ids, where, progress, with_subagents=True)
     done: set[str] = set()
     # Parents go first, so that a subagent is spared if its parent is in use.
     for session_id in (each for wave in reversed(job.family.children_first(job.ids)) for each in wave):
@@ -74,7 +74,7 @@ def delete(
         status, reason = "deleted", None
         try:
             if not dry_run:
-                housekeeping.delete(store.backend, session_id, doomed[1:])
+                housekeeping.delete(job.logs[0].backend, session_id, doomed[1:])
         except ConfigError:
             raise
         except TurnlogError as error:
@@ -93,7 +93,7 @@ def free_backups(
     progress: Progress | None = None,
 ) -> Report:
     """Destroy the backups of the sessions that verify, but none that was written to. Statuses: `freed`, `unchanged`."""
-    return Job([store], ids, where, progress, with_subagents=False).run(partial(_free, dry_run=dry_run), None)
+    return Job(store, ids, where, progress, with_subagents=False).run(partial(_free, dry_run=dry_run), None)
 
 
 def _free(logs: Logs, session_id: str, child_ids: Sequence[str], *, dry_run: bool) -> Outcome:

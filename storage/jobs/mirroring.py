@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from turnlog.format.errors import SessionNotFoundError
-from turnlog.jobs.comparing import Survey
+from turnlog.jobs.comparing import Inventory
 from turnlog.jobs.report import Outcome
 from turnlog.jobs.transfer import Options, Transfer
 from turnlog.reading import REFUSALS, Logs
@@ -20,10 +20,10 @@ def mirror(source: Logs, target: Logs, session_id: str, child_ids: Sequence[str]
     if there.misplaced:
         return Outcome(session_id, "diverged", f"the target's copy was left alone, since {there.misplaced}")
     try:
-        theirs = Survey(target.backend, there)
+        theirs = Inventory(target.backend, there)
     except REFUSALS as error:
         return Outcome(session_id, "diverged", f"the target's copy cannot be read, and was left alone: {error.reason}")
-    ours = Survey(source.backend, transfer.entry, theirs.sizes)
+    ours = Inventory(source.backend, transfer.entry, theirs.sizes)
 
     held = {kept.fingerprint for kept in theirs.backups.values()}
     has_backups = held.issuperset(kept.fingerprint for kept in ours.backups.values() if options.carries(kept))
@@ -39,7 +39,7 @@ def mirror(source: Logs, target: Logs, session_id: str, child_ids: Sequence[str]
             transfer.keep_upgraded()
         return transfer.replace(ours, theirs, keep_displaced=not is_superseded)
 
-    theirs = Survey(target.backend, there, ours.sizes)
+    theirs = Inventory(target.backend, there, ours.sizes)
     unique = [kept.fingerprint for kept in ours.backups.values() if kept.changed]
     if (theirs.contains(ours.live) or theirs.has_replaced(ours.live)) and all(map(theirs.contains, unique)):
         return transfer.leave_ahead(ours, theirs)

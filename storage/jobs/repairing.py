@@ -28,5 +28,5 @@ def repair(
     from turnlog.repairing import session
 
     task = partial(session.repair, request=Request.of(apply, ignore_types, salvage))
-    job = Job([store], ids, where, progress, with_subagents=False)
+    job = Job(store, ids, where, progress, with_subagents=False)
     return job.run(task, executor, job.family.children_first(job.ids))

@@ -2,10 +2,10 @@
 
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 Progress = Callable[[Outcome, int], object]
 # Takes the `Logs` of each of the job's stores, a session's id, and the ids of its subagents. Must pickle.
 Task = Callable[..., Outcome]
+_Work = Sequence[tuple[str, Sequence[str]]]  # Sessions, each with its subagents.
 
 # Each batch opens the stores anew. This many keep that cheap, and the workers evenly loaded.
 _BATCHES = 64
@@ -53,20 +54,24 @@ def require_stores(*stores: object) -> None:
 
 
 class Job:
-    """The first store is listed once, which also settles who is whose subagent."""
+    """The store is listed once, which also settles where each session is, and who is whose subagent."""
 
     def __init__(
         self,
-        stores: Sequence[Store],
+        store: Store,
         ids: Iterable[str] | None,
         where: Filter | None,
         progress: Progress | None,
         *,
         with_subagents: bool,
     ) -> None:
-        require_stores(*stores)
-        self._stores, self._progress = stores, progress
-        listing = stores[0].backend.list()
+        require_stores(store)
+        self._progress = progress
+        self._settings: list[Settings] = []
+        self._locations: list[dict[str, str]] = []
+        self.logs: list[Logs] = []
+        listing = store.backend.list()
+        self.add_store(store, listing)
         self.entries = {entry.id: entry for entry in listing}
         self.family = Family(listing)
         named = sorted(self.entries) if ids is None else list(dict.fromkeys([ids] if isinstance(ids, str) else ids))
@@ -76,7 +81,13 @@ class Job:
         self._total = len(self.ids) + len(missing)
         self._outcomes: list[Outcome] = []
         for session_id in missing:
-            self.record(Outcome(session_id, "failed", f"{stores[0].location} has no such session"))
+            self.record(Outcome(session_id, "failed", f"{store.location} has no such session"))
+
+    def add_store(self, store: Store, listing: Iterable[Entry]) -> None:
+        locations = {entry.id: entry.live.location for entry in listing if not entry.is_doubled}
+        self._settings.append(store.settings)
+        self._locations.append(locations)
+        self.logs.append(_logs_of(store, locations))
 
     def record(self, outcome: Outcome) -> None:
         self._outcomes.append(outcome)
@@ -87,21 +98,23 @@ class Job:
         """A wave starts when the one before it is done. By default all the job's sessions are one wave."""
         for wave in [self.ids] if waves is None else waves:
             work = [(session_id, self.family.children(session_id)) for session_id in wave]
-            for outcome in self._elsewhere(task, work, executor) if executor else _perform(task, self._stores, work):
+            for outcome in self._elsewhere(task, work, executor) if executor else _perform(task, self.logs, work):
                 self.record(outcome)
         return self.report()
 
     def report(self) -> Report:
         return Report(self._outcomes)
 
-    def _elsewhere(self, task: Task, work: Sequence[Any], executor: "Executor") -> Iterator[Outcome]:
+    def _elsewhere(self, task: Task, work: _Work, executor: "Executor") -> Iterator[Outcome]:
         from concurrent.futures import as_completed
 
-        settings = [store.settings for store in self._stores]
         # Dask would take a call that it has seen before for the same work, and give the old result.
         nonce = os.urandom(8)
         batches = filter(None, (work[start::_BATCHES] for start in range(_BATCHES)))
-        futures = [executor.submit(_perform_batch, task, settings, batch, nonce) for batch in batches]
+        futures = [
+            executor.submit(_perform_batch, task, self._settings, self._locations_in(batch), batch, nonce)
+            for batch in batches
+        ]
         try:
             for future in as_completed(futures):
                 yield from future.result()
@@ -109,14 +122,24 @@ class Job:
             for future in futures:
                 future.cancel()
 
+    def _locations_in(self, work: _Work) -> list[dict[str, str]]:
+        ids = [each for session_id, child_ids in work for each in (session_id, *child_ids)]
+        return [{each: listed[each] for each in ids if each in listed} for listed in self._locations]
 
-def _perform_batch(task: Task, settings: Sequence[Settings], work: Sequence[Any], nonce: bytes) -> list[Outcome]:
+
+def _logs_of(store: Store, locations: Mapping[str, str]) -> Logs:
+    return Logs(store.backend.expecting(locations), store.logs.event_types)
+
+
+def _perform_batch(
+    task: Task, settings: Sequence[Settings], locations: Sequence[Mapping[str, str]], work: _Work, nonce: bytes
+) -> list[Outcome]:
     with ExitStack() as stack:
-        return list(_perform(task, [stack.enter_context(Store(each)) for each in settings], work))
+        stores = [stack.enter_context(Store(each)) for each in settings]
+        return list(_perform(task, list(map(_logs_of, stores, locations)), work))
 
 
-def _perform(task: Task, stores: Sequence[Store], work: Sequence[Any]) -> Iterator[Outcome]:
-    logs: list[Logs] = [store.logs for store in stores]
+def _perform(task: Task, logs: Sequence[Logs], work: _Work) -> Iterator[Outcome]:
     for session_id, child_ids in work:
         try:
             yield task(*logs, session_id, child_ids)

@@ -11,7 +11,7 @@ from turnlog.fingerprints import Digest, Fingerprint, WholeRows
 from turnlog.format import jsontext
 from turnlog.format.errors import CorruptLogError, SessionLockedError, WriteConflictError
 from turnlog.format.header import CURRENT_VERSION
-from turnlog.jobs.comparing import Survey, reading
+from turnlog.jobs.comparing import Inventory, reading
 from turnlog.jobs.report import Outcome
 from turnlog.notes import Kept, LastCopy, Notes
 from turnlog.reading import REFUSALS, Logs
@@ -69,7 +69,7 @@ class Transfer:
 
     def create(self) -> Outcome:
         if self._options.dry_run:
-            Survey(self._source.backend, self.entry)
+            Inventory(self._source.backend, self.entry)
             return self._outcome("copied", self._rehearse_upgrade()[1])
         with self._target.backend.claim(self._id, creating=self._header) as claim:
             new = self._stage(claim, None)
@@ -78,7 +78,7 @@ class Transfer:
             claim.commit(msgspec.structs.replace(change, live=new.live, add=tuple(new.backups)))
         return outcome
 
-    def replace(self, ours: Survey, theirs: Survey, *, keep_displaced: bool) -> Outcome:
+    def replace(self, ours: Inventory, theirs: Inventory, *, keep_displaced: bool) -> Outcome:
         """For a target that has no writes of its own. Its live log stays as a backup if the source has freed that."""
         carried = [log for log, kept in ours.backups.items() if self._options.carries(kept)]
         held = {kept.fingerprint for kept in theirs.backups.values()}
@@ -106,7 +106,7 @@ class Transfer:
             claim.commit(msgspec.structs.replace(change, discard_displaced=not keep_displaced, **logs))
         return outcome
 
-    def extend(self, ours: Survey, theirs: Survey) -> Outcome:
+    def extend(self, ours: Inventory, theirs: Inventory) -> Outcome:
         """For a target whose live log is the beginning of the source's, or all of it."""
         outcome = Outcome(self._id, "unchanged" if ours.live == theirs.live else "updated")
         if self._options.dry_run:
@@ -118,7 +118,7 @@ class Transfer:
             revision = self._append(claim, self._rows_between(theirs.live, ours.live), theirs.entry.live.revision)
             return self._annotate(claim, theirs, revision, self.entry.fork, outcome)
 
-    def leave_ahead(self, ours: Survey, theirs: Survey) -> Outcome:
+    def leave_ahead(self, ours: Inventory, theirs: Inventory) -> Outcome:
         """For a target whose live log has gone further. It still gets the backups that it lacks: after a rollback by
         force, one of them is all that holds the rows that were taken back."""
         self._keep_tails(ours)
@@ -136,14 +136,14 @@ class Transfer:
                 claim.commit(msgspec.structs.replace(change, add=tuple(log for log, _ in staged)))
         return Outcome(self._id, "updated")
 
-    def _annotate_if_free(self, theirs: Survey, fork: ForkPoint | None, outcome: Outcome) -> Outcome:
+    def _annotate_if_free(self, theirs: Inventory, fork: ForkPoint | None, outcome: Outcome) -> Outcome:
         """A target that has every row may well be in use. Without the record, the next run just looks again."""
         if not self._options.dry_run:
             with suppress(SessionLockedError, WriteConflictError), self._target.backend.claim(self._id) as claim:
                 self._annotate(claim, theirs, theirs.entry.live.revision, fork, outcome)
         return outcome
 
-    def _stage(self, claim: Claim, compared: Survey | None) -> _Contents:
+    def _stage(self, claim: Claim, compared: Inventory | None) -> _Contents:
         live, fingerprint = self._stage_log(claim, self.entry.live, compared)
         staged = {log: self._stage_log(claim, log, compared) for log in self.entry.backups}
         stored = Notes.of(self.entry)
@@ -159,7 +159,7 @@ class Transfer:
         except REFUSALS as error:
             return msgspec.structs.replace(verbatim, refusal=error.reason)
 
-    def _stage_log(self, claim: Claim, log: StoredLog, compared: Survey | None) -> tuple[StoredLog, Fingerprint]:
+    def _stage_log(self, claim: Claim, log: StoredLog, compared: Inventory | None) -> tuple[StoredLog, Fingerprint]:
         is_live = log is self.entry.live
         with reading(self._source.backend, self.entry, log) as reader:
             rows = WholeRows(reader, [compared[log].size] if compared else [])
@@ -215,7 +215,7 @@ class Transfer:
         require_intact(read_back == written.fingerprint)
         return revision
 
-    def _keep_tails(self, ours: Survey) -> None:
+    def _keep_tails(self, ours: Inventory) -> None:
         self._tails.update(tail for log, tail in ours.tails.items() if log is not ours.entry.live)
         self._keep_live_tail(ours.tails[ours.entry.live], ours.live_revision)
 
@@ -226,7 +226,7 @@ class Transfer:
             self._tails.add(tail)
 
     def _annotate(
-        self, claim: Claim, theirs: Survey, revision: str, fork: ForkPoint | None, outcome: Outcome
+        self, claim: Claim, theirs: Inventory, revision: str, fork: ForkPoint | None, outcome: Outcome
     ) -> Outcome:
         self._tails = {tail for tail in self._tails if tail_name(tail) not in theirs.entry.tails}
         notes = Notes(tuple(theirs.backups.values()), theirs.notes.live)

@@ -32,7 +32,7 @@ def verify(
     progress: Progress | None = None,
 ) -> Report:
     """Read each session with every check on, changing nothing. Statuses: `ok`, `refused`."""
-    return Job([store], ids, where, progress, with_subagents=False).run(_verify, executor)
+    return Job(store, ids, where, progress, with_subagents=False).run(_verify, executor)
 
 
 def _verify(logs: Logs, session_id: str, child_ids: Sequence[str]) -> Verdict:

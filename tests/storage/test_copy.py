@@ -196,6 +196,14 @@ def test_a_verbatim_copy_can_be_upgraded_by_a_later_run_and_stays_so(source, sto
     assert (store.stat("s").stored_version, len(store.backups("s"))) == (4, 1)
 
 
+def test_a_store_is_not_copied_onto_itself_through_a_link(store, location, tmp_path):
+    plant_old(store)
+    (tmp_path / "link").symlink_to(tmp_path)
+    linked = location.replace(str(tmp_path), f"{tmp_path}/link")
+    with turnlog.open(linked) as same, pytest.raises(turnlog.ConfigError, match="same store"):
+        turnlog.copy(store, same, upgrade=True, backups=False)
+
+
 def test_a_mirror_keeps_up_with_a_writer(source, store):
     stop = threading.Event()
 

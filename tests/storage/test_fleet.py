@@ -3,12 +3,15 @@
 import multiprocessing
 import subprocess
 import sys
+import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import pytest
 
 import turnlog
 from tests.support.logs import grow_old, plant, plant_old, plant_subagent, snapshot, turn
+from turnlog.backends.folder.tree import Tree, subfolders
+from turnlog.jobs import runner
 
 
 @pytest.fixture
@@ -48,10 +51,45 @@ def test_any_executor_runs_the_same_jobs(source, tmp_path, executor):
         assert turnlog.repair(target, executor=executor).totals["sound"] == 24
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_job_goes_through_a_folders_projects_only_to_list_them(tmp_path, monkeypatch, workers):
+    def searches_with(count):
+        with turnlog.open(tmp_path / f"a{count}") as one, turnlog.open(tmp_path / f"b{count}") as other:
+            for number in range(count):
+                plant_old(one, f"s{number}", cwd=f"/{number}")
+                plant_subagent(one, f"kid{number}", f"s{number}")
+            turnlog.copy(one, other)
+            searches = []
+            with monkeypatch.context() as patch, ThreadPoolExecutor(1) as pool:
+                patch.setattr(runner, "_BATCHES", 2)
+                patch.setattr(Tree, "projects", lambda tree: searches.append(tree) or subfolders(tree.root))
+                executor = pool if workers else None
+                assert turnlog.upgrade(one, executor=executor).totals == {"upgraded": 2 * count}
+                assert turnlog.verify(one, executor=executor).totals == {"ok": 2 * count}
+                assert turnlog.copy(one, other, executor=executor).totals == {"updated": 2 * count}
+                assert turnlog.delete(one, None).totals == {"deleted": 2 * count}
+            return len(searches)
+
+    assert 0 < searches_with(2) == searches_with(6)
+
+
+def test_a_job_finds_a_session_that_has_moved_since_its_listing(source):
+    def move_the_last(outcome, total):
+        source.move("s9", "/elsewhere")
+
+    assert turnlog.verify(source, ["s0", "s9"], progress=move_the_last).totals == {"ok": 2}
+
+
 COPY = """
-import sys, turnlog
+import signal, sys, turnlog
+statuses = []
+def report(outcome, total):
+    statuses.append(outcome.status)
+    print(outcome.status, flush=True)
+    if statuses.count("copied") == 8:  # However late the kill comes, it leaves work to do.
+        signal.pause()
 with turnlog.open(sys.argv[1]) as source, turnlog.open(sys.argv[2]) as target:
-    turnlog.copy(source, target, upgrade=True, progress=lambda outcome, total: print(outcome.status, flush=True))
+    turnlog.copy(source, target, upgrade=True, progress=report)
 """
 
 
@@ -66,8 +104,11 @@ def test_a_killed_copy_goes_on_where_it_stopped(source, any_location):
                 assert status
                 copied += status == b"copied\n"
             job.kill()
+    deadline = time.monotonic() + 30
     with turnlog.open(any_location) as target:
         totals = turnlog.copy(source, target, upgrade=True).totals
+        while "failed" in totals and time.monotonic() < deadline:  # A server takes a moment to free a dead job's lock.
+            totals = turnlog.copy(source, target, upgrade=True).totals
         assert totals["unchanged"] >= 6
         assert (totals["unchanged"] + totals.get("copied", 0), totals["not-upgraded"]) == (24, 1)
         assert {key: logs[0] for key, logs in snapshot(target).items()} == {
