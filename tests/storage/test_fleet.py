@@ -107,7 +107,7 @@ def test_a_killed_copy_goes_on_where_it_stopped(source, any_location):
     deadline = time.monotonic() + 30
     with turnlog.open(any_location) as target:
         totals = turnlog.copy(source, target, upgrade=True).totals
-        while "failed" in totals and time.monotonic() < deadline:  # A server takes a moment to free a dead job's lock.
+        while "failed" in totals and time.monotonic() < deadline:  # A server may still be at the dead job's last write.
             totals = turnlog.copy(source, target, upgrade=True).totals
         assert totals["unchanged"] >= 6
         assert (totals["unchanged"] + totals.get("copied", 0), totals["not-upgraded"]) == (24, 1)

@@ -51,9 +51,11 @@ def test_it_is_read_whole(large, when):
 
 
 def test_an_abandoned_iterator_leaves_no_thread_or_descriptor(large):
-    before = set(threading.enumerate()), os.listdir("/dev/fd")
+    threads, descriptors = set(threading.enumerate()), len(os.listdir("/dev/fd"))
     events = large.events("s")
     assert len(list(islice(events, 300))) == 300
-    assert set(threading.enumerate()) > before[0]
+    assert set(threading.enumerate()) - threads
     del events
-    assert (set(threading.enumerate()), os.listdir("/dev/fd")) == before
+    # What earlier tests have left may go meanwhile.
+    assert set(threading.enumerate()) <= threads
+    assert len(os.listdir("/dev/fd")) <= descriptors

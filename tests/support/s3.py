@@ -15,6 +15,20 @@ import pytest
 
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
+# moto tests a PUT's condition and then stores the object, with nothing to keep a second PUT out. S3 does both at once.
+_SERVER = """
+import threading
+from moto import server
+from moto.s3.responses import S3Response
+
+def put_object(response, put=S3Response.put_object, one_at_a_time=threading.Lock()):
+    with one_at_a_time:
+        return put(response)
+
+S3Response.put_object = put_object
+server.main()
+"""
+
 
 def require(*modules):
     if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
@@ -33,7 +47,7 @@ def s3_server():
     """The endpoint's URL."""
     require("moto", "flask", "flask_cors", "s3fs")
     port = free_port()
-    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
+    command = [sys.executable, "-c", _SERVER, "-H", "127.0.0.1", "-p", str(port)]
     environment = os.environ | {"AWS_EC2_METADATA_DISABLED": "true"}
     with subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
         try:
