@@ -1,23 +1,34 @@
 """Deleting sessions, and moving them to another project."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 
-from turnlog.backends import Backend
-from turnlog.format.errors import ConfigError
+from turnlog.backends import Backend, Entry
+from turnlog.format.errors import ConfigError, SessionNotFoundError, WriteConflictError
 from turnlog.format.header import Header, inspect_header
 from turnlog.reading import ChildIds, Logs
 from turnlog.replacing import rewrite
 
 
-def delete(backend: Backend, session_id: str, descendants: Sequence[str]) -> None:
-    """Nothing is deleted if any of them is in use. The deepest go first, so an interrupted run can be repeated."""
+def delete(
+    backend: Backend, session_id: str, descendants: Sequence[str], only_if: Callable[[Entry], bool] | None = None
+) -> Iterator[str]:
+    """Gives each id once it is gone. The deepest go first, so an interrupted run can be repeated.
+
+    Nothing is deleted if any of them is in use at the start, or if the session, once locked, fails `only_if`.
+    """
     with backend.claim(session_id) as claim:
+        if only_if and not only_if(backend.stat(session_id)):
+            raise WriteConflictError("it has changed since it was listed, and the filter no longer takes it")
         for descendant in descendants:
-            backend.claim(descendant).release()
+            with suppress(SessionNotFoundError):
+                backend.claim(descendant).release()
         for descendant in reversed(descendants):
-            with backend.claim(descendant) as child_claim:
+            with suppress(SessionNotFoundError), backend.claim(descendant) as child_claim:
                 child_claim.delete()
+            yield descendant
         claim.delete()
+    yield session_id
 
 
 def require_cwd(cwd: str) -> None:

@@ -1,12 +1,12 @@
 """What the coordinator remembers beside a session's logs. Without it the session still opens, whole."""
 
 from collections.abc import Mapping
-from typing import Self
 
 import msgspec
 
 from turnlog.backends import Entry, StoredLog
 from turnlog.fingerprints import Fingerprint
+from turnlog.format.header import BYTE_ORDER_MARK
 
 
 class Kept(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -41,12 +41,9 @@ class Notes(msgspec.Struct, frozen=True, omit_defaults=True):
     live: Placed | None = None
     copy: LastCopy | None = None
 
-    @classmethod
-    def of(cls, entry: Entry) -> Self:
-        try:
-            return msgspec.json.decode(entry.notes or b"{}", type=cls)
-        except (ValueError, RecursionError):
-            return cls()
+    @staticmethod
+    def of(entry: Entry) -> "Notes":
+        return _unless_damaged(entry.notes) or Notes()
 
     def encode(self) -> bytes:
         return b"" if self == Notes() else msgspec.json.encode(self)
@@ -69,7 +66,9 @@ class Notes(msgspec.Struct, frozen=True, omit_defaults=True):
                 places[log] = stale[-1]
                 records[log] = Kept(log.version, fingerprint, unclaimed.pop(stale[-1]).lineage, changed=True)
             else:
-                records[log] = Kept(log.version, fingerprint, changed=log.modified > entry.live.modified)
+                # Records that cannot be read may have been all that told of a write, so that is assumed.
+                is_in_doubt = is_reachable and _unless_damaged(entry.notes) is None
+                records[log] = Kept(log.version, fingerprint, changed=is_in_doubt or log.modified > entry.live.modified)
         return {log: records[log] for log in sorted(fingerprints, key=lambda log: places.get(log, -1))}
 
     def displacing(self, version: int | None, fingerprint: Fingerprint) -> Kept:
@@ -80,3 +79,10 @@ class Notes(msgspec.Struct, frozen=True, omit_defaults=True):
     def replaced(self, displaced: Kept, successor: Fingerprint, *, is_upgrade: bool) -> "Notes":
         placed = Placed(successor, str(displaced.lineage), displaced.fingerprint if is_upgrade else None)
         return Notes((*self.backups, displaced), placed)
+
+
+def _unless_damaged(stored: bytes) -> Notes | None:
+    try:
+        return msgspec.json.decode(stored.removeprefix(BYTE_ORDER_MARK) or b"{}", type=Notes)
+    except (ValueError, RecursionError):
+        return None

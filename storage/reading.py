@@ -43,6 +43,13 @@ def stored_departures(reader: LogReader) -> Iterator[str]:
         yield "a blank line"
 
 
+def require_readable(entry: Entry) -> None:
+    with about(entry.id, entry.live.location):
+        entry.inspection.require()
+        if entry.misplaced:
+            raise CorruptLogError(entry.misplaced)
+
+
 class Logs:
     """The logs of one backend, as a caller with these event types reads them."""
 
@@ -52,11 +59,7 @@ class Logs:
 
     def entry(self, session_id: str) -> Entry:
         """The session's entry, if its header and its place let it be read."""
-        entry = self.backend.stat(session_id)
-        with about(session_id, entry.live.location):
-            entry.inspection.require()
-            if entry.misplaced:
-                raise CorruptLogError(entry.misplaced)
+        require_readable(entry := self.backend.stat(session_id))
         return entry
 
     @contextmanager
@@ -85,8 +88,8 @@ class Logs:
         with self.open(session_id, validate=validation == "current") as log:
             restoration, stored = log.restoration, log.reader.log
             events = tuple(restoration.events(log.reader.blocks(), keep_messages=True))
-            torn_tail = log.torn_tail
-            if torn_tail and recovery == "strict" and not self.is_being_written(session_id, stored.revision):
+            torn_tail = self.torn_tail(session_id, log)
+            if torn_tail and recovery == "strict":
                 raise CorruptLogError(
                     f"after {len(events)} events it has a torn tail of {torn_tail.size} bytes. "
                     "Read it as recoverable, or resume it, which saves the tail and cuts it off"
@@ -96,6 +99,10 @@ class Logs:
         return Session(
             restoration.header, restoration.seed_length, events, version, stored.location, torn_tail, surface
         )
+
+    def torn_tail(self, session_id: str, log: OpenLog) -> TornTail | None:
+        """For a reader without the lock, of a log that it has read through."""
+        return None if log.torn_tail and self.is_being_written(session_id, log.reader.log.revision) else log.torn_tail
 
     def is_being_written(self, session_id: str, revision: str) -> bool:
         """If so, an unfinished end at that revision is no torn tail, but a batch that its writer was still at."""

@@ -164,8 +164,7 @@ class Store:
     def delete(self, session_id: str) -> _List[str]:
         """Destroy a session with its backups and its subagents, but not its forks. Returns the ids."""
         doomed = Family(self.backend.list()).with_descendants([self._id(session_id)])
-        housekeeping.delete(self.backend, session_id, doomed[1:])
-        return doomed
+        return [*housekeeping.delete(self.backend, session_id, doomed[1:])][::-1]
 
     def close(self) -> None:
         """Also closes the writers that are still open."""

@@ -67,7 +67,9 @@ class FolderClaim(Claim):
             compressed = self._tree.encoding_to_write()
             self._close_live()
             contents = self._contents()
-            if any(generation.compressed != compressed for generation in contents.generations):
+            if any(
+                generation.compressed != compressed for generation in (*contents.generations, *self._staged.values())
+            ):
                 raise ConfigError("it has a log that is not in the folder's encoding. Move that log out of the folder")
             self._check(change, contents)
             if self._is_new:

@@ -16,6 +16,7 @@ from turnlog.format.limits import MAX_SAFE_INTEGER
 
 # Readers take no lock, so they look again when a commit has got in between. This is for folders that never hold still.
 MOST_LOOKS = 100
+DAMAGED = b"unreadable"  # Stands for the content of a metadata file that cannot be read.
 
 
 class Contents:
@@ -51,11 +52,13 @@ class Contents:
             return file.read() or b""
 
     def metadata(self, name: str) -> bytes:
-        """Empty if the file is missing or unreadable, which never refuses a session."""
+        """Empty if the file is missing. Neither that nor damage ever refuses a session."""
         try:
             return self.read(name) if name in self.files else b""
-        except OSError:
-            return b""
+        except OSError as error:
+            if error.errno in system.OUT_OF_RESOURCES:
+                raise
+            return DAMAGED
 
     def backups(self) -> list[str]:
         """Oldest first. Those missing from the recorded order were left since, by a harness."""
@@ -170,6 +173,8 @@ def _wrong_place(header: Header, contents: Contents, root: str, place: tuple[str
 
 
 def _unreadable(error: OSError) -> Inspection:
+    if error.errno in system.OUT_OF_RESOURCES:
+        raise error
     return Inspection("malformed", system.failure("read it", error).reason)
 
 

@@ -93,8 +93,10 @@ class LogFile:
         try:
             system.write_all(self.descriptor, data)
             system.sync(self.descriptor, data_only=True)
-        except BaseException:
-            self._take_back()
+        except BaseException as error:
+            # Ctrl-C leaves a whole batch where it is, since a mirror may have it already.
+            if isinstance(error, OSError) or os.fstat(self.descriptor).st_size != self.status.st_size + len(data):
+                self._take_back()
             raise
         self.status = os.fstat(self.descriptor)
         if len(self._first) < _EDGE_BYTES:

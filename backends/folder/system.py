@@ -16,6 +16,8 @@ from turnlog.format.errors import BackendError, SessionLockedError
 FILE_MODE = 0o600
 FOLDER_MODE = 0o700
 NO_SUCH_PATH = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
+# These say nothing of the file, so no verdict on a session may rest on one.
+OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS)
 
 # Not blocking, since opening a named pipe that stands in for a file would otherwise hang.
 _OPEN_FLAGS = getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)

@@ -104,6 +104,8 @@ class Tree:
                     f"encodings. Open it as {'zstd' if compressed else 'jsonl'}://, or write to another folder",
                     location=self.root,
                 )
+            if not held:
+                return compressed  # For now. Whoever writes the first log decides.
             self._writes_compressed = compressed
         return self._writes_compressed
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from turnlog.backends.contract import Backend, Claim
 from turnlog.backends.folder import layout
 from turnlog.backends.folder.backend import with_minority_flagged
-from turnlog.backends.folder.contents import Contents, placed, with_the_rest
+from turnlog.backends.folder.contents import DAMAGED, Contents, placed, with_the_rest
 from turnlog.backends.folder.journal import decode_journal
 from turnlog.backends.folder.readers import FileReader, inspect_file
 from turnlog.backends.folder.tree import Place, doubled
@@ -50,7 +50,7 @@ class _Contents(Contents):
     def metadata(self, name: str) -> bytes:
         with suppress(CorruptLogError):
             return super().metadata(name)
-        return b""
+        return DAMAGED
 
     def describe(self, name: str) -> tuple[StoredLog, Inspection]:
         with closing(self._source.open(found := self._file(name))) as file:

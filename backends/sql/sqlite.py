@@ -47,7 +47,7 @@ class _SqliteDatabase(Database):
         writable = self._is_writable()
         if writable and os.path.exists(f"{self._path}-wal"):
             # A connection that can write would, on closing, fold that file into a database that may not be ours.
-            with closing(connect_read_only(self._path)) as connection:
+            with closing(SqliteConnection(self._path, "mode=ro")) as connection:
                 self._recognise(connection)
         # Readers too get one that can write, since only such a one clears away the -wal and -shm files after it.
         connection = SqliteConnection(self._path, "mode=rw") if writable else connect_read_only(self._path)

@@ -137,9 +137,13 @@ class History:
 
         def attempt() -> Event | None:
             with self.mutex, about(self.id, store.location):
-                if (draft := compose()) is None:
-                    return None
+                draft = compose()
                 try:
+                    if draft is None:
+                        # What made it needless may be a batch that its writer is still syncing, and may take back.
+                        if self._length:
+                            store.append(self.id, [], at=self._length)
+                        return None
                     if self._length is None:
                         _require_storable(draft)  # A refused call must not leave an empty session behind.
                         store.create(self.id, **header).close()

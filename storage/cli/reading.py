@@ -104,8 +104,8 @@ def cat(store: Store, session_id: str) -> bool:
     with store.logs.open(session_id) as log:
         events = log.restoration.events(log.reader.blocks())
         _print_log(chain([log.restoration.header.to_line()], (event.line for event in events)))
-    if log.torn_tail:
-        output.say(f"turnlog: a torn tail of {log.torn_tail.size} bytes was left out")
+    if torn_tail := store.logs.torn_tail(session_id, log):
+        output.say(f"turnlog: a torn tail of {torn_tail.size} bytes was left out")
     return True
 
 

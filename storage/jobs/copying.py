@@ -93,7 +93,7 @@ class _Copier:
                 job.record(earlier[1])
             else:
                 pending[session_id] = ours, there
-        report = job.run(partial(mirror, options=self._options), executor, [list(pending)])
+        report = job.run(partial(mirror, options=self._options), executor, job.family.children_first(pending))
         for session_id, states in pending.items():
             if report[session_id].status in ("diverged", "refused"):
                 self._hopeless[session_id] = states, report[session_id]

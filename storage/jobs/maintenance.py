@@ -1,6 +1,6 @@
 """The jobs that change sessions where they are: upgrade, move, delete, and freeing backups."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -8,7 +8,7 @@ from turnlog import backups, housekeeping, replacing
 from turnlog.format.errors import ConfigError, TurnlogError
 from turnlog.jobs.report import Outcome, Report
 from turnlog.jobs.runner import Filter, Job, Progress
-from turnlog.reading import Logs
+from turnlog.reading import ChildIds, Logs
 from turnlog.store import Store
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ def upgrade(
     return job.run(partial(_upgrade, dry_run=dry_run), executor, job.family.children_first(job.ids))
 
 
-def _upgrade(logs: Logs, session_id: str, child_ids: Sequence[str], *, dry_run: bool) -> Outcome:
+def _upgrade(logs: Logs, session_id: str, child_ids: ChildIds, *, dry_run: bool) -> Outcome:
     was_needed = replacing.upgrade(logs, session_id, child_ids, dry_run=dry_run)
     return Outcome(session_id, "upgraded" if was_needed else "current")
 
@@ -49,7 +49,7 @@ def move(
     return job.run(partial(_move, cwd=cwd, dry_run=dry_run), None, job.family.children_first(job.ids))
 
 
-def _move(logs: Logs, session_id: str, child_ids: Sequence[str], *, cwd: str, dry_run: bool) -> Outcome:
+def _move(logs: Logs, session_id: str, child_ids: ChildIds, *, cwd: str, dry_run: bool) -> Outcome:
     was_elsewhere = housekeeping.move(logs, session_id, child_ids, cwd, dry_run=dry_run)
     return Outcome(session_id, "moved" if was_elsewhere else "unchanged")
 
@@ -69,18 +69,20 @@ def delete(
     for session_id in (each for wave in reversed(job.family.children_first(job.ids)) for each in wave):
         if session_id in done:
             continue
-        doomed = [each for each in job.family.with_descendants([session_id]) if each not in done]
+        doomed = dict.fromkeys(each for each in job.family.with_descendants([session_id]) if each not in done)
         done.update(doomed)
-        status, reason = "deleted", None
+        gone = housekeeping.delete(job.logs[0].backend, session_id, [*doomed][1:], where.admits if where else None)
+        reason = None
         try:
-            if not dry_run:
-                housekeeping.delete(job.logs[0].backend, session_id, doomed[1:])
+            for each in [*doomed] if dry_run else gone:
+                job.record(Outcome(each, "deleted"))
+                del doomed[each]
         except ConfigError:
             raise
         except TurnlogError as error:
-            status, reason = "failed", str(error)
+            reason = str(error)
         for each in doomed:
-            job.record(Outcome(each, status, reason))
+            job.record(Outcome(each, "failed", reason))
     return job.report()
 
 
@@ -96,7 +98,7 @@ def free_backups(
     return Job(store, ids, where, progress, with_subagents=False).run(partial(_free, dry_run=dry_run), None)
 
 
-def _free(logs: Logs, session_id: str, child_ids: Sequence[str], *, dry_run: bool) -> Outcome:
+def _free(logs: Logs, session_id: str, child_ids: ChildIds, *, dry_run: bool) -> Outcome:
     if not (count := len(logs.backend.stat(session_id).backups)):
         return Outcome(session_id, "unchanged")
     kept = backups.free_backups(logs, session_id, child_ids, dry_run=dry_run)

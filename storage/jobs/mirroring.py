@@ -1,18 +1,23 @@
 """Deciding what one session needs so that the target is up to date. No row that only the target has is ever lost."""
 
-from collections.abc import Sequence
 from contextlib import suppress
 
+from turnlog.backends import Entry
 from turnlog.format.errors import SessionNotFoundError
 from turnlog.jobs.comparing import Inventory
 from turnlog.jobs.report import Outcome
+from turnlog.jobs.runner import unless_replaced
 from turnlog.jobs.transfer import Options, Transfer
-from turnlog.reading import REFUSALS, Logs
+from turnlog.reading import REFUSALS, ChildIds, Logs
 
 
-def mirror(source: Logs, target: Logs, session_id: str, child_ids: Sequence[str], *, options: Options) -> Outcome:
-    transfer = Transfer(source, target, session_id, child_ids, options)
-    there = None
+def mirror(source: Logs, target: Logs, session_id: str, child_ids: ChildIds, *, options: Options) -> Outcome:
+    return unless_replaced(source, session_id, lambda entry: _mirror(source, target, entry, child_ids, options))
+
+
+def _mirror(source: Logs, target: Logs, entry: Entry, child_ids: ChildIds, options: Options) -> Outcome:
+    transfer = Transfer(source, target, entry, child_ids, options)
+    session_id, there = entry.id, None
     with suppress(SessionNotFoundError):
         there = target.backend.stat(session_id) if target.backend.exists() else None
     if there is None:
@@ -23,7 +28,7 @@ def mirror(source: Logs, target: Logs, session_id: str, child_ids: Sequence[str]
         theirs = Inventory(target.backend, there)
     except REFUSALS as error:
         return Outcome(session_id, "diverged", f"the target's copy cannot be read, and was left alone: {error.reason}")
-    ours = Inventory(source.backend, transfer.entry, theirs.sizes)
+    ours = Inventory(source.backend, entry, theirs.sizes)
 
     held = {kept.fingerprint for kept in theirs.backups.values()}
     has_backups = held.issuperset(kept.fingerprint for kept in ours.backups.values() if options.carries(kept))

@@ -5,16 +5,17 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from datetime import timedelta
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import msgspec
 
 from turnlog.backends import Entry
 from turnlog.config import Settings
 from turnlog.family import Family
-from turnlog.format.errors import ConfigError, TurnlogError
+from turnlog.format.errors import ConfigError, SessionNotFoundError, TurnlogError, WriteConflictError
+from turnlog.format.header import CURRENT_VERSION
 from turnlog.jobs.report import Outcome, Report
-from turnlog.reading import REFUSALS, Logs
+from turnlog.reading import REFUSALS, ChildIds, Logs
 from turnlog.store import Store
 
 if TYPE_CHECKING:
@@ -22,12 +23,13 @@ if TYPE_CHECKING:
 
 # Called with each outcome as it comes, and the number of sessions in the job.
 Progress = Callable[[Outcome, int], object]
-# Takes the `Logs` of each of the job's stores, a session's id, and the ids of its subagents. Must pickle.
+# Takes the `Logs` of each of the job's stores, a session's id, and its `ChildIds`. Must pickle.
 Task = Callable[..., Outcome]
-_Work = Sequence[tuple[str, Sequence[str]]]  # Sessions, each with its subagents.
+_Outcome = TypeVar("_Outcome", bound=Outcome)
 
 # Each batch opens the stores anew. This many keep that cheap, and the workers evenly loaded.
 _BATCHES = 64
+_LOOKS = 3
 
 
 class Filter(msgspec.Struct, frozen=True, kw_only=True):
@@ -45,6 +47,17 @@ class Filter(msgspec.Struct, frozen=True, kw_only=True):
             and (self.newer_than is None or age <= self.newer_than)
             and (self.older_than is None or age >= self.older_than)
         )
+
+
+class _Listed(NamedTuple):
+    id: str
+    child_ids: Sequence[str]
+    old_revision: str | None  # Only for an old log, whose events depend on its subagents.
+
+    def children_now(self, logs: Logs) -> ChildIds:
+        """A log that has grown since the listing may have started subagents too."""
+        has_grown = self.old_revision is not None and logs.backend.stat(self.id).live.revision != self.old_revision
+        return None if has_grown else self.child_ids
 
 
 def require_stores(*stores: object) -> None:
@@ -97,7 +110,7 @@ class Job:
     def run(self, task: Task, executor: "Executor | None", waves: Iterable[Sequence[str]] | None = None) -> Report:
         """A wave starts when the one before it is done. By default all the job's sessions are one wave."""
         for wave in [self.ids] if waves is None else waves:
-            work = [(session_id, self.family.children(session_id)) for session_id in wave]
+            work = [self._listed(self.entries[session_id]) for session_id in wave]
             for outcome in self._elsewhere(task, work, executor) if executor else _perform(task, self.logs, work):
                 self.record(outcome)
         return self.report()
@@ -105,7 +118,11 @@ class Job:
     def report(self) -> Report:
         return Report(self._outcomes)
 
-    def _elsewhere(self, task: Task, work: _Work, executor: "Executor") -> Iterator[Outcome]:
+    def _listed(self, entry: Entry) -> _Listed:
+        is_old = entry.inspection.version != CURRENT_VERSION
+        return _Listed(entry.id, self.family.children(entry.id), entry.live.revision if is_old else None)
+
+    def _elsewhere(self, task: Task, work: Sequence[_Listed], executor: "Executor") -> Iterator[Outcome]:
         from concurrent.futures import as_completed
 
         # Dask would take a call that it has seen before for the same work, and give the old result.
@@ -122,8 +139,8 @@ class Job:
             for future in futures:
                 future.cancel()
 
-    def _locations_in(self, work: _Work) -> list[dict[str, str]]:
-        ids = [each for session_id, child_ids in work for each in (session_id, *child_ids)]
+    def _locations_in(self, work: Sequence[_Listed]) -> list[dict[str, str]]:
+        ids = [each for session in work for each in (session.id, *session.child_ids)]
         return [{each: listed[each] for each in ids if each in listed} for listed in self._locations]
 
 
@@ -132,18 +149,41 @@ def _logs_of(store: Store, locations: Mapping[str, str]) -> Logs:
 
 
 def _perform_batch(
-    task: Task, settings: Sequence[Settings], locations: Sequence[Mapping[str, str]], work: _Work, nonce: bytes
+    task: Task,
+    settings: Sequence[Settings],
+    locations: Sequence[Mapping[str, str]],
+    work: Sequence[_Listed],
+    nonce: bytes,
 ) -> list[Outcome]:
     with ExitStack() as stack:
         stores = [stack.enter_context(Store(each)) for each in settings]
         return list(_perform(task, list(map(_logs_of, stores, locations)), work))
 
 
-def _perform(task: Task, logs: Sequence[Logs], work: _Work) -> Iterator[Outcome]:
-    for session_id, child_ids in work:
+def _perform(task: Task, logs: Sequence[Logs], work: Sequence[_Listed]) -> Iterator[Outcome]:
+    for session in work:
         try:
-            yield task(*logs, session_id, child_ids)
+            yield task(*logs, session.id, session.children_now(logs[0]))
         except ConfigError:
             raise  # It is about a store, and would be the same for every session.
         except TurnlogError as error:
-            yield Outcome(session_id, "refused" if isinstance(error, REFUSALS) else "failed", error.reason)
+            yield Outcome(session.id, "refused" if isinstance(error, REFUSALS) else "failed", error.reason)
+
+
+def unless_replaced(logs: Logs, session_id: str, attempt: Callable[[Entry], _Outcome]) -> _Outcome:
+    """For a task that takes no lock. What it finds amiss while the session's logs change places is no finding."""
+    entry = logs.backend.stat(session_id)
+    for _ in range(_LOOKS):
+        result: _Outcome | TurnlogError
+        try:
+            result = attempt(entry)
+            if result.ok and not result.notes:
+                return result
+        except (SessionNotFoundError, WriteConflictError) as error:
+            result = error
+        before, entry = entry, logs.backend.stat(session_id)
+        if (before.inspection, before.backups, before.notes) == (entry.inspection, entry.backups, entry.notes):
+            if isinstance(result, TurnlogError):
+                raise result
+            return result
+    raise WriteConflictError("it keeps being replaced. Try again")

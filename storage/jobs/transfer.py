@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import cached_property
 
 import msgspec
 
@@ -14,7 +15,7 @@ from turnlog.format.header import CURRENT_VERSION
 from turnlog.jobs.comparing import Inventory, reading
 from turnlog.jobs.report import Outcome
 from turnlog.notes import Kept, LastCopy, Notes
-from turnlog.reading import REFUSALS, Logs
+from turnlog.reading import REFUSALS, ChildIds, Logs
 from turnlog.staging import require_intact, stage_v4, stage_verbatim
 
 
@@ -52,24 +53,27 @@ class _Contents(msgspec.Struct):
 
 
 class Transfer:
-    def __init__(self, source: Logs, target: Logs, session_id: str, child_ids: Sequence[str], options: Options) -> None:
-        self._source, self._target, self._id, self._options = source, target, session_id, options
-        self.entry = source.backend.stat(session_id)
-        self._header = self.entry.inspection.require()
-        if self._header.id != session_id or self.entry.is_doubled:
-            raise CorruptLogError(str(self.entry.misplaced))
-        self._children = source.children(session_id, child_ids)
-        # Taken before any log is read, so that whatever is written meanwhile makes the next run look again.
-        self._state = source_state(self.entry, self._children, options, source.event_types)
-        self._tails = {source.backend.read_tail(session_id, name) for name in self.entry.tails}
+    def __init__(self, source: Logs, target: Logs, entry: Entry, child_ids: ChildIds, options: Options) -> None:
+        self._source, self._target, self._entry, self._id, self._options = source, target, entry, entry.id, options
+        self._header = entry.inspection.require()
+        if self._header.id != entry.id or entry.is_doubled:
+            raise CorruptLogError(str(entry.misplaced))
+        self._child_ids = child_ids
         self.upgrades = options.upgrade and self._header.version < CURRENT_VERSION
+        # Taken before any log is read, so that whatever is written meanwhile makes the next run look again.
+        self._state = source_state(entry, self._children if self.upgrades else (), options, source.event_types)
+        self._tails = {source.backend.read_tail(entry.id, name) for name in entry.tails}
+
+    @cached_property
+    def _children(self) -> Sequence[Entry]:
+        return self._source.children(self._id, self._child_ids)
 
     def keep_upgraded(self) -> None:
         self.upgrades = self._header.version < CURRENT_VERSION
 
     def create(self) -> Outcome:
         if self._options.dry_run:
-            Inventory(self._source.backend, self.entry)
+            Inventory(self._source.backend, self._entry)
             return self._outcome("copied", self._rehearse_upgrade()[1])
         with self._target.backend.claim(self._id, creating=self._header) as claim:
             new = self._stage(claim, None)
@@ -113,10 +117,15 @@ class Transfer:
             return outcome
         self._keep_tails(ours)
         if ours.live == theirs.live:
-            return self._annotate_if_free(theirs, self.entry.fork, outcome)
+            return self._annotate_if_free(theirs, self._entry.fork, outcome)
         with self._target.backend.claim(self._id) as claim:
-            revision = self._append(claim, self._rows_between(theirs.live, ours.live), theirs.entry.live.revision)
-            return self._annotate(claim, theirs, revision, self.entry.fork, outcome)
+            revision = theirs.entry.live.revision
+            if tuple(theirs.backups.values()) != theirs.notes.backups:
+                # A backup without a record is judged by whether it is newer than the live log, as it soon will not be.
+                notes = Notes(tuple(theirs.backups.values()), theirs.notes.live)
+                claim.commit(Change(expected=revision, fork=theirs.entry.fork, notes=notes.encode()))
+            revision = self._append(claim, self._rows_between(theirs.live, ours.live), revision)
+            return self._annotate(claim, theirs, revision, self._entry.fork, outcome)
 
     def leave_ahead(self, ours: Inventory, theirs: Inventory) -> Outcome:
         """For a target whose live log has gone further. It still gets the backups that it lacks: after a rollback by
@@ -144,13 +153,13 @@ class Transfer:
         return outcome
 
     def _stage(self, claim: Claim, compared: Inventory | None) -> _Contents:
-        live, fingerprint = self._stage_log(claim, self.entry.live, compared)
-        staged = {log: self._stage_log(claim, log, compared) for log in self.entry.backups}
-        stored = Notes.of(self.entry)
-        records = stored.match(self.entry, {log: each for log, (_, each) in staged.items()})
+        live, fingerprint = self._stage_log(claim, self._entry.live, compared)
+        staged = {log: self._stage_log(claim, log, compared) for log in self._entry.backups}
+        stored = Notes.of(self._entry)
+        records = stored.match(self._entry, {log: each for log, (_, each) in staged.items()})
         carried = {staged[log][0]: kept for log, kept in records.items() if self._options.carries(kept)}
         verbatim = _Contents(
-            live, fingerprint, list(carried), Notes(tuple(carried.values()), stored.live), self.entry.fork
+            live, fingerprint, list(carried), Notes(tuple(carried.values()), stored.live), self._entry.fork
         )
         if not self.upgrades:
             return verbatim
@@ -160,8 +169,8 @@ class Transfer:
             return msgspec.structs.replace(verbatim, refusal=error.reason)
 
     def _stage_log(self, claim: Claim, log: StoredLog, compared: Inventory | None) -> tuple[StoredLog, Fingerprint]:
-        is_live = log is self.entry.live
-        with reading(self._source.backend, self.entry, log) as reader:
+        is_live = log is self._entry.live
+        with reading(self._source.backend, self._entry, log) as reader:
             rows = WholeRows(reader, [compared[log].size] if compared else [])
             staged = stage_verbatim(claim, rows)
         _require_same_source(reader.header == self._header or not is_live)
@@ -198,13 +207,17 @@ class Transfer:
 
     def _rows_between(self, start: Fingerprint, end: Fingerprint) -> Iterator[bytes]:
         with self._source.backend.read(self._id) as reader:
-            rows, offset = WholeRows(reader, [start.size]), len(reader.header_line)
+            rows, offset = WholeRows(reader, [start.size, end.size]), len(reader.header_line)
             for block in rows:
+                is_last = offset + len(block) >= end.size
                 if fresh := block[max(start.size - offset, 0) : end.size - offset]:
-                    _require_same_source(start in rows.digest.beginnings)
+                    # In any other log than the one that was compared, those two sizes may fall inside a row.
+                    _require_same_source(rows.digest.beginnings >= ({start, end} if is_last else {start}))
                     yield fresh
-                if (offset := offset + len(block)) >= end.size:
-                    return
+                if is_last:
+                    break
+                offset += len(block)
+        _require_same_source(end in rows.digest.beginnings)
 
     def _append(self, claim: Claim, blocks: Iterable[bytes], start: str) -> str:
         written, revision = Digest(b""), start

@@ -1,7 +1,7 @@
 """Reading every session through, and saying what stands between it and the harness."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from turnlog.backends import Entry
@@ -9,8 +9,8 @@ from turnlog.backups import Backups
 from turnlog.format.restore import Restoration
 from turnlog.format.v4.event_types import ADAPTERS
 from turnlog.jobs.report import Outcome, Report
-from turnlog.jobs.runner import Filter, Job, Progress
-from turnlog.reading import REFUSALS, Logs
+from turnlog.jobs.runner import Filter, Job, Progress, unless_replaced
+from turnlog.reading import REFUSALS, ChildIds, Logs, require_readable
 from turnlog.repairing.survey import Survey
 from turnlog.staging import fork_point
 from turnlog.store import Store
@@ -35,9 +35,14 @@ def verify(
     return Job(store, ids, where, progress, with_subagents=False).run(_verify, executor)
 
 
-def _verify(logs: Logs, session_id: str, child_ids: Sequence[str]) -> Verdict:
+def _verify(logs: Logs, session_id: str, child_ids: ChildIds) -> Verdict:
+    return unless_replaced(logs, session_id, lambda entry: _verdict(logs, entry, child_ids))
+
+
+def _verdict(logs: Logs, entry: Entry, child_ids: ChildIds) -> Verdict:
+    session_id = entry.id
     try:
-        entry = logs.entry(session_id)
+        require_readable(entry)
         with logs.open(session_id, child_ids) as log:
             survey = Survey(log)
     except REFUSALS as error:
@@ -47,8 +52,8 @@ def _verify(logs: Logs, session_id: str, child_ids: Sequence[str]) -> Verdict:
         return Verdict(session_id, "refused", error.reason, (note,), is_repairable)
 
     notes = []
-    if log.torn_tail and not logs.is_being_written(session_id, log.reader.log.revision):
-        notes.append(f"it has a torn tail of {log.torn_tail.size} bytes, which resuming saves and cuts off")
+    if torn_tail := logs.torn_tail(session_id, log):
+        notes.append(f"it has a torn tail of {torn_tail.size} bytes, which resuming saves and cuts off")
     if log.departures:
         notes.append(
             f"the harness would refuse it, or stop short, for {', '.join(log.departures)}; `turnlog repair` rewrites it"

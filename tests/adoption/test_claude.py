@@ -1,8 +1,10 @@
 """`TurnlogSessionStore` against the Claude Agent SDK's own conformance suite, and what that leaves out."""
 
 import asyncio
+import errno
 import subprocess
 import sys
+import threading
 from asyncio import run
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -14,8 +16,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import turnlog
+from tests.support.meanwhile import just_before
 from turnlog import aio
 from turnlog.adapters import claude_ids
+from turnlog.backends.folder import system
 
 sdk = pytest.importorskip("claude_agent_sdk", reason="the Claude Agent SDK is not installed")
 
@@ -88,6 +92,28 @@ def test_writers_racing_with_the_same_entries_store_each_once(location):
 
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(mirror, range(4))) == [entries(*map(str, range(15)))] * 4
+
+
+def test_an_entry_is_no_repeat_of_one_whose_writer_then_fails_to_sync_it(tmp_path):
+    with turnlog.open(tmp_path) as one, turnlog.open(tmp_path) as other, ThreadPoolExecutor(1) as pool:
+        failing, second = TurnlogSessionStore(one), TurnlogSessionStore(other)
+        run(failing.append(KEY, entries("a")))
+        has_looked, appends = threading.Event(), []
+
+        def let_the_second_look_and_fail():
+            appends.append(pool.submit(run, second.append(KEY, entries("b"))))
+            appends[0].add_done_callback(lambda _: has_looked.set())
+            has_looked.wait()
+            raise OSError(errno.EIO, "Input/output error")
+
+        with (
+            just_before(system, "sync", let_the_second_look_and_fail),
+            just_before(other, "append", has_looked.set),
+        ):
+            with pytest.raises(turnlog.BackendError):
+                run(failing.append(KEY, entries("b")))
+            appends[0].result()
+        assert run(second.load(KEY)) == entries("a", "b")
 
 
 def test_concurrent_calls_keep_their_order(store):

@@ -193,6 +193,7 @@ def test_half_a_row_is_a_torn_tail_only_once_its_writer_is_gone(tmp_path, scheme
             writer.extend([note("half")])
             os.truncate(log, size + 10)
             assert len(store.read("s", recovery="strict").events) == 1
+            assert store.read("s").torn_tail is None
             assert turnlog.verify(store)["s"].notes == ()
             assert (turnlog.copy(store, target).ok, saved_tails(target, "s")) == (True, [])
         with pytest.raises(turnlog.CorruptLogError, match="torn tail of 10 bytes"):
