@@ -6,11 +6,12 @@ from operator import attrgetter
 
 from turnlog.format import jsontext
 from turnlog.format.repairs.fault import Fault
-from turnlog.format.repairs.log import CHUNKS, GAP, Item, placeholder
+from turnlog.format.repairs.log import CHUNKS, GAP, MESSAGES, Item, placeholder
 from turnlog.format.rows import END_SEED, Row
 from turnlog.format.shapes import member
 
 _SEQ = attrgetter("seq")
+_BOUNDS = ("turn/start", "turn/end", "step/start", "step/end")
 
 
 class Branch:
@@ -39,6 +40,17 @@ class Branch:
             branch = branch.parent
         return branch
 
+    def place_before(self, seq: int) -> tuple[object, ...]:
+        """The last start or end of a turn or step."""
+        branch = self
+        while True:
+            for index in reversed(range(bisect_left(branch.items, seq, key=_SEQ))):
+                if (item := branch.items[index]).kind in _BOUNDS:
+                    return item.kind, item.data.get("turn"), item.data.get("step")
+            if branch.parent is None:
+                return ()
+            branch, seq = branch.parent, min(seq, branch.start)
+
     def agrees_until(self, item: Item, seq: int) -> int:
         """The first of the item's seqs, from `seq` on, at which this branch does not have the same event."""
         while seq < min(item.seq + item.count, self.end):
@@ -55,9 +67,12 @@ class Branches:
     def __init__(self) -> None:
         self.faults: dict[Fault, None] = {}  # In order, each once.
         self.is_cut_short = False  # The rest of the log is too damaged to be read.
-        self.main = self._current = Branch(None, 0)  # The main one has the last real row.
+        self.main = self._current = Branch(None, 0)  # Of those with the last real message, it has the last real row.
+        self.tie: int | None = None  # The first seq from which it cannot be told whose rows are whose.
         self.all = [self.main]
         self._waiting: dict[int, Branch] = {}  # The other branches, by the seq with which they would go on.
+        self._overtaken: dict[Branch, tuple[Branch, int]] = {}  # While waiting at a seq, by one that came to it too.
+        self._last_message: tuple[Branch, int] | None = None
         self._repeat_end: int | None = None
         self._after_damage = False
 
@@ -72,6 +87,8 @@ class Branches:
             item = rest
         if item.seq != self.next_seq:
             self._find_branch(item)
+        if (rival := self._waiting.get(item.seq)) and rival.last_real >= 0:
+            self._overtaken[rival] = self._current, item.seq
         self._repeat_end, self._after_damage = None, False
         self._append(item)
 
@@ -111,8 +128,24 @@ class Branches:
         branch = self._current
         branch.items.append(item)
         branch.end = item.seq + item.count
-        if not _is_generated(item):
-            self.main, branch.last_real = branch, max(item.seq, branch.end - 1)
+        if _is_generated(item):
+            return
+        branch.last_real = max(item.seq, branch.end - 1)
+        if branch in self._overtaken:
+            self._check_tie(branch, *self._overtaken.pop(branch))
+        if item.kind in MESSAGES:
+            self._last_message = branch, item.seq
+        if branch is not self.main:
+            speaker, seq = self._last_message or (branch, branch.start)
+            self.main = branch if branch.owner_of(seq) is speaker else self.main
+
+    def _check_tie(self, one: Branch, other: Branch, seq: int) -> None:
+        """Both have gone on from that seq. If they stood at the same point of a turn, either's rows fit either."""
+        if self.tie is None and other.last_real >= seq and one.place_before(seq) == other.place_before(seq):
+            self.tie = seq
+            self.report(
+                "crossed-writers", seq, "two processes both went on from here, and whose rows are whose is lost"
+            )
 
     def _without_repeat(self, item: Item) -> Item | None:
         """What is left of the item after its leading events that are already there."""

@@ -1,11 +1,14 @@
 """Rules for what a row says about earlier ones: the chunks of an answer, and the messages that it replaces."""
 
 from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
+from operator import itemgetter
 from typing import Any
 
 from turnlog.format.repairs.loading import in_same_step, is_finished
 from turnlog.format.repairs.log import CHUNKS, CUT, GAP, MESSAGES, REWIND, Item, Log
-from turnlog.format.rows import spans
+from turnlog.format.rows import expand, spans
 from turnlog.format.shapes import member
 from turnlog.format.v1.to_v2 import ENDS_AN_ATTEMPT
 
@@ -56,8 +59,8 @@ def _cite_chunks(log: Log, answer: Item, attempt: list[Item]) -> None:
 
 
 def other_citations(log: Log) -> None:
-    """Whatever else is cited is an earlier event and no chunk. The lists are left as plain seqs."""
-    events = sorted(item.seq for item in log.items if item.count and item.kind not in (CHUNKS, GAP))
+    """Whatever else is cited is an earlier event and no chunk. Ranges stay ranges: each may cite the whole log."""
+    events = spans(sorted({item.seq for item in log.items if item.count and item.kind not in (CHUNKS, GAP)}))
     is_whole = True
     for item in log.items:
         is_whole = is_whole and item.kind != GAP
@@ -67,17 +70,19 @@ def other_citations(log: Log) -> None:
         if item.kind == "assistant/message" and cited == [] and log.version < 2:
             continue
         ranges = _ranges(cited) if item.kind != "assistant/message" else []
-        seqs: dict[int, None] = {}
+        kept: dict[tuple[int, int], None] = {}
         # Ranges rise, so taking each from where the last one ended keeps this linear.
         highest = -1
         for first, last in ranges:
             least = first if first == last else max(first, highest + 1)
-            seqs |= dict.fromkeys(events[bisect_left(events, least) : bisect_right(events, min(last, item.seq - 1))])
+            kept |= dict.fromkeys(_overlaps(events, least, min(last, item.seq - 1)))
             highest = max(highest, last)
-        item.row[_CITED] = list(seqs)
-        if not seqs and item.kind in (*MESSAGES, REWIND):
+        if any(left[1] >= right[0] for left, right in pairwise(kept)):  # Then they are stored one by one anyway.
+            kept = dict.fromkeys((seq, seq) for seq in expand(map(list, kept)))
+        item.row[_CITED] = [first if first == last else [first, last] for first, last in kept]
+        if not kept and item.kind in (*MESSAGES, REWIND):
             del item.row[_CITED]
-        is_right = _CITED in item.row and len(seqs) == sum(last - first + 1 for first, last in ranges)
+        is_right = _CITED in item.row and _count(kept) == _count(ranges)
         if is_whole and not is_right:
             log.report(_WRONG, item, "it cites what it may not, or no earlier event", "leave those citations out")
 
@@ -104,8 +109,8 @@ def replaced_spans(log: Log) -> None:
 
 
 def _cite_span(log: Log, item: Item, span: list[Item]) -> None:
-    cited = set(item.row.get(_CITED, ()))
-    if uncited := [each for each in span if each.seq not in cited]:
+    cited = sorted(spans(item.row.get(_CITED, ())))
+    if uncited := [each for each in span if not any(_overlaps(cited, each.seq, each.seq))]:
         item.row[_CITED] = [*item.row.get(_CITED, ()), *(each.seq for each in uncited)]
     if not all(each.is_minted for each in uncited) and not item.is_blocked:
         log.report(_WRONG, item, "it does not cite all the messages that it replaces", "cite them")
@@ -146,3 +151,13 @@ def _ranges(cited: Any) -> list[list[int]]:
     """A stored list as inclusive pairs, without the entries that are none."""
     pairs = (entry if type(entry) is list else [entry, entry] for entry in (cited if type(cited) is list else ()))
     return [pair for pair in pairs if len(pair) == 2 and type(pair[0]) is type(pair[1]) is int and pair[0] <= pair[1]]
+
+
+def _overlaps(ranges: list[list[int]], first: int, last: int) -> Iterator[tuple[int, int]]:
+    """What these rising ranges have of another."""
+    start, end = bisect_left(ranges, first, key=itemgetter(1)), bisect_right(ranges, last, key=itemgetter(0))
+    return ((max(low, first), min(high, last)) for low, high in ranges[start:end] if first <= last)
+
+
+def _count(ranges: Iterable[Sequence[int]]) -> int:
+    return sum(last - first + 1 for first, last in ranges)

@@ -1,6 +1,7 @@
 """From the rows of a refused log to its faults and, if each has a safe repair, to the lines of a v4 log."""
 
 from collections.abc import Iterable
+from itertools import takewhile
 
 import msgspec
 from msgspec.structs import replace
@@ -74,7 +75,9 @@ def mend(header: Header, blocks: Iterable[bytes], options: Options) -> Mended:
             faults.append(Fault("two-writers", first, f"the log branches more than the limit of {MOST_FORKS} times"))
             break
         else:
-            faults.append(Fault("two-writers", first, problem, "keep the later branch, and make the other a fork"))
+            faults.append(
+                Fault("two-writers", first, problem, "keep the branch with the last message, and make this one a fork")
+            )
             forks.append(fork := _as_fork(header, branch, first, options))
             faults += [
                 replace(fault, problem=f"on the other branch, {fault.problem}")
@@ -94,7 +97,7 @@ def salvage(header: Header, blocks: Iterable[bytes], options: Options) -> Salvag
     branches = load(header, blocks)
     options = replace(options, children=(), is_offshoot=True)
     path = branches.main.path()
-    path = path[: next((place for place, item in enumerate(path) if item.kind == GAP), None)]
+    path = list(takewhile(lambda item: item.kind != GAP and (branches.tie is None or item.seq < branches.tie), path))
     for _ in range(3):  # Cutting a log can bring out a fault that the rest had excused.
         if not any(item.kind in MESSAGES for item in path):
             break

@@ -44,16 +44,21 @@ class _Numbering:
                 self._positions[item.seq] = next_seq
                 next_seq += item.count
         self._labels = sorted(self._positions)
+        # Each begins a stretch of neighbours that are still neighbours.
+        self._starts = [it for it in self._labels if self._positions.get(it - 1) != self._positions[it] - 1]
 
     def new_seq(self, label: object) -> int:
         return self._positions.get(label, _NOWHERE) if type(label) is int else _NOWHERE
+
+    def moved_with(self, label: int) -> int:
+        return self._starts[bisect_right(self._starts, label) - 1] if label in self._positions else label
 
     def translate(self, item: Item) -> None:
         row = item.row
         row["seq"] = self.new_seq(item.seq)
         references = {row["type"]: ALL_REFERENCES.get(item.kind, ())}
         with suppress(Violation):  # Then the row is malformed, which converting it will report.
-            translate_references(row, self.new_seq, references)
+            translate_references(row, self.new_seq, references, self.moved_with)
         if item.replaces and item.kind != OPAQUE:
             row["surfaceOp"] |= {end: self.new_seq(row["surfaceOp"].get(end)) for end in self._log.ends}
         if item.chunks:

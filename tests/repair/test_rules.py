@@ -9,7 +9,7 @@ import pytest
 from tests.repair.logs import Event, Log, lines, text, words
 from turnlog.format.errors import TurnlogError
 from turnlog.format.header import inspect_header
-from turnlog.format.repairs import mending
+from turnlog.format.repairs import mending, renumbering
 from turnlog.format.repairs.loading import MOST_DAMAGED_ROWS
 from turnlog.format.repairs.log import Options
 from turnlog.format.restore import Restoration
@@ -131,6 +131,52 @@ def test_closers_that_land_after_the_real_rows_do_not_win(log):
     late = {"type": "session/end-seed", "seq": seq_of(log, log.of_type("turn/start")[1]), "time": 1, "data": {}}
     result = mend([*rows, late])
     assert (result.words, result.mended.forks) == (["q1", "a1", "q2", "a2"], ())
+
+
+@versions()
+def test_a_stale_writer_without_a_message_does_not_displace_the_conversation(log):
+    log.exchange("q1", "a1")
+    stale, shared = copy.deepcopy(log), len(log.rows())
+    stale.add("plan/mode", {"active": True})
+
+    result = mend(log.exchange("q2", "a2").exchange("q3", "a3").rows() + stale.rows()[shared:])
+
+    assert result.words == ["q1", "a1", "q2", "a2", "q3", "a3"]
+    assert [Result(fork).words for fork in result.mended.forks] == [["q1", "a1"]]
+
+
+@versions()
+def test_writers_whose_answers_would_fit_either_question_are_declined(log):
+    log.exchange("q1", "a1")
+    other, shared = copy.deepcopy(log), len(log.rows())
+    ours, theirs = log.exchange("France?", "Paris").rows(), other.exchange("Peru?", "Lima!").rows()
+    asked = max(place for place, row in enumerate(ours) if row["type"] == "user/message") + 1
+    rows = ours[:asked] + theirs[shared:asked] + ours[asked:] + theirs[asked:]
+
+    assert ("crossed-writers", ours[asked - 1]["seq"] + 1) in mend(rows).obstacles
+    header_line, *body = lines(rows)
+    beginning = mending.salvage(inspect_header(header_line).require(), body, Options()).beginning
+    assert Result(beginning).words == ["q1", "a1", "France?"]
+
+
+def test_ranges_of_citations_are_never_expanded(monkeypatch):
+    log = Log(4)
+    log.start_turn(), log.start_step()
+    for _ in range(50):
+        log.user("q")
+    log.end_turn()
+    rows = log.rows()
+    for row in rows[6:-1]:
+        row["sourceEventSeqs"] = [[0, row["seq"] - 1]]
+    asked = []
+    new_seq = renumbering._Numbering.new_seq
+    monkeypatch.setattr(renumbering._Numbering, "new_seq", lambda self, seq: asked.append(seq) or new_seq(self, seq))
+
+    result = mend(rows)
+
+    assert result.kinds == ["unclosed-step"]
+    assert result.of_type("user/message")[-1]["sourceEventSeqs"] == list(range(rows[-2]["seq"]))
+    assert len(asked) < 3 * len(rows)
 
 
 def test_too_many_branches_are_declined():
