@@ -6,6 +6,8 @@ import msgspec
 
 from turnlog.format.header import Inspection
 
+UNOPENED = "unreadable"  # The revision of a log that the system would not let us open.
+
 
 class StoredLog(msgspec.Struct, frozen=True, gc=False):
     """One log of a session: the live one, a backup, or one that is staged."""
@@ -14,7 +16,7 @@ class StoredLog(msgspec.Struct, frozen=True, gc=False):
     version: int | None  # As far as the backend can tell without opening the log.
     location: str  # For people, and never with a password.
     size: int  # Bytes in storage, so after any compression.
-    modified: float  # Seconds since the epoch.
+    modified: float  # Seconds since the epoch, or 0 if that cannot be learnt.
     # Opaque. Changes whenever the bytes do, never comes back for other bytes (not even after a delete), and is kept
     # by a commit. It is the position that appends compare and that a reader can go on from.
     revision: str

@@ -27,6 +27,8 @@ _BUILT_IN = {
 }
 # The scheme may name a driver (postgresql+psycopg://) or begin an fsspec chain (simplecache::s3://).
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9._-]+)(?:\+\w+|(?:::\w+)+)?://")
+# With a stray quote or space, a slash or the scheme missing, or as libpq's list of keys.
+_MISTYPED_URL = re.compile(r"""[\s"']*[A-Za-z][\w+.-]+:/|(?:\w+//)?[^/\\]*(?::[^/\\]*@|\bpassword=)""")
 # A user may be an e-mail address, and a password may hold anything. Two colons are a link of an fsspec chain.
 _USER_PASSWORD = re.compile(r"://[^/:]*:(?!:(?:/|\w+://))(.*)@", re.DOTALL)
 _SECRET_PARAMETER = re.compile(r"[?&][^=&]*(?:pass|pwd|secret|token|key|sig)[^=&]*=([^&]*)", re.IGNORECASE)
@@ -40,6 +42,11 @@ def open_backend(location: str, options: Mapping[str, Any] | None = None) -> Bac
 def to_url(location: str, base: str = os.curdir) -> str:
     """Give a bare path its scheme, and make a local path absolute so that it means the same in any process."""
     scheme = _scheme(location)
+    if scheme is None and _MISTYPED_URL.match(location):  # It is not shown, since any part of it may be a password.
+        raise ConfigError(
+            "the store's location looks like a mistyped URL. Write SCHEME://... with no quote or space before it, "
+            "or begin a path with ./"
+        )
     if location.startswith("sqlite:///") and location != "sqlite:///:memory:":
         path = location.removeprefix("sqlite:///")
     elif scheme in (None, "file", "jsonl", "zstd"):

@@ -68,7 +68,7 @@ def roll_back(logs: Logs, session_id: str, to: str | None, force: bool) -> Backu
             with suppress(*REFUSALS):
                 displaced = notes.displacing(entry.inspection.version, fingerprint_of(backend, session_id))
             if not force and (displaced is None or displaced.lineage != restored.lineage):
-                doubt = "has grown since" if displaced and restored.lineage else "may have grown since"
+                doubt = "has changed since" if displaced and restored.lineage else "may have grown since"
                 raise WriteConflictError(
                     f"the live log {doubt} it replaced the backup {chosen.name}. "
                     "Roll back with force to go on: the live log is then kept as a backup"

@@ -17,7 +17,7 @@ STORE_VARIABLE = "TURNLOG_STORE"
 
 _T = TypeVar("_T")
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
-_URL_CREDENTIALS = re.compile(r"(?<=://)[^/@]*(?=@)")
+_URL_CREDENTIALS = re.compile(r"(?<=://)[^/@]*(?=@)|(?<=password=)[^&]*|(?<=[?&]user=)[^&]*")
 
 
 class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -90,8 +90,8 @@ def _find_config() -> tuple[str, Any]:
 
 def _from_table(table: Mapping[str, Any], origin: str, base: str) -> Settings:
     settings = _converted(dict(table), Settings, origin)
-    # A password may hold @, / or %, which in that part of a URL must be escaped.
-    url = _URL_CREDENTIALS.sub(lambda part: _expanded(part[0], origin, escape=True), settings.url, count=1)
+    # A password may hold @, /, & or %, which in those parts of a URL must be escaped.
+    url = _URL_CREDENTIALS.sub(lambda part: _expanded(part[0], origin, escape=True), settings.url)
     return Settings(to_url(_expanded(url, origin), base), _expanded(settings.options, origin), settings.event_types)
 
 

@@ -32,7 +32,7 @@ class FolderBackend(Backend):
 
     def exists(self) -> bool:
         with self._errors(None, "look at the sessions folder"):
-            return self._tree.exists()
+            return self._tree.exists() and self._tree.is_store()
 
     def create(self) -> None:
         with self._errors(None, "make the sessions folder"):
@@ -58,7 +58,7 @@ class FolderBackend(Backend):
                 with suppress(SessionNotFoundError):
                     entries[session_id] = self._find(session_id)
             if not entries:
-                self._tree.refuse_lookalike()
+                self._tree.require_store()
             found = [*entries.values()]
             return with_minority_flagged(found) if self._tree.compressed is None else found
 
@@ -115,7 +115,7 @@ class FolderBackend(Backend):
                     pass
                 except OSError as error:
                     # Sessions may be hidden in there, unless it is something like lost+found.
-                    if project == layout.NO_PROJECT or project.startswith("--"):
+                    if layout.is_project(project):
                         unreadable[project] = unreadable_folder(project, path, error)
         return [*places]
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from turnlog.backends.folder import layout, system
 from turnlog.backends.folder.journal import Journal, decode_journal
 from turnlog.backends.folder.logfile import LogFile
-from turnlog.backends.records import Entry, ForkPoint, StoredLog
+from turnlog.backends.records import UNOPENED, Entry, ForkPoint, StoredLog
 from turnlog.format import jsontext
 from turnlog.format.errors import TurnlogError
 from turnlog.format.header import Header, Inspection
@@ -77,8 +77,11 @@ class Contents:
             with self.open(name) as file:
                 return file.describe(name), file.inspect()
         except OSError as error:
-            version = layout.generation_of(name).version
-            return StoredLog(name, version, self.path_of(name), 0, 0.0, "unreadable"), _unreadable(error)
+            log = StoredLog(name, layout.generation_of(name).version, self.path_of(name), 0, 0.0, UNOPENED)
+            with suppress(OSError):
+                status = os.stat(log.location)
+                log = replace(log, size=status.st_size, modified=status.st_mtime)
+            return log, _unreadable(error)
 
 
 def look_at(root: str, project: str, folder: str, compressed: bool | None) -> Entry | None:
@@ -108,7 +111,7 @@ def look_at(root: str, project: str, folder: str, compressed: bool | None) -> En
 
 
 def unreadable_folder(session_id: str, path: str, error: OSError) -> Entry:
-    return Entry(session_id, _unreadable(error), StoredLog("", None, path, 0, 0.0, "unreadable"))
+    return Entry(session_id, _unreadable(error), StoredLog("", None, path, 0, 0.0, UNOPENED))
 
 
 def encode_fork(fork: ForkPoint | None) -> bytes:
@@ -149,18 +152,15 @@ def other_encoding(compressed: bool) -> str:
 
 def placed(entry: Entry, contents: Contents, root: str, place: tuple[str, str], compressed: bool | None) -> Entry:
     """The entry, with what is wrong about where or how it is stored."""
-    if reason := _wrong_encoding(contents, compressed):
-        return replace(entry, misplaced=reason)
-    if entry.inspection.header and (reason := _wrong_place(entry.inspection.header, contents, root, place)):
-        return replace(entry, misplaced=f"{reason}. `turnlog repair` puts it right", is_movable=True)
-    return entry
-
-
-def _wrong_encoding(contents: Contents, compressed: bool | None) -> str | None:
     encodings = {generation.compressed for generation in contents.generations}
     if len(encodings) > 1:
-        return "it has both plain and zstd logs, which the harness refuses. Move one kind out of the sessions folder"
-    return other_encoding(*encodings) if compressed is not None and compressed not in encodings else None
+        both = "it has both plain and zstd logs, which the harness refuses. Move one kind out of the sessions folder"
+        return replace(entry, misplaced=both, is_doubled=True)
+    if compressed is not None and compressed not in encodings:
+        return replace(entry, misplaced=other_encoding(*encodings))
+    if entry.inspection.header and (reason := _wrong_place(entry.inspection.header, contents, root, place)):
+        return replace(entry, misplaced=f"{reason}. Run `turnlog repair`", is_movable=True)
+    return entry
 
 
 def _wrong_place(header: Header, contents: Contents, root: str, place: tuple[str, str]) -> str | None:

@@ -70,6 +70,10 @@ def project_key(cwd: str | None) -> str:
     return f"--{(_escape(_SEPARATORS.sub('-', cwd)).lstrip('-') or 'root')[:251]}--"
 
 
+def is_project(name: str) -> bool:
+    return name == NO_PROJECT or name.startswith("--")
+
+
 def home_of(header: Header) -> tuple[str, str]:
     """The project folder and the session folder in which a log belongs."""
     return project_key(header.cwd), escape_id(header.id)

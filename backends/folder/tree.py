@@ -22,7 +22,7 @@ class Tree:
         self.root, self.compressed = root, compressed
         self.listed_logs: Mapping[str, str] = {}  # By id, the path of the live log as a job's listing found it.
         self._writes_compressed: bool | None = None
-        self._is_store = False
+        self._has_logs = self._has_projects = False  # Once true, they are not looked into again.
 
     def path(self, place: Place) -> str:
         return os.path.join(self.root, *place)
@@ -111,8 +111,8 @@ class Tree:
 
     def refuse_lookalike(self) -> None:
         """A path one level off must not pass for an empty store."""
-        self._is_store = self._is_store or any(self._generations())
-        if self._is_store or not self.exists():
+        self._has_logs = self._has_logs or any(self._generations())
+        if self._has_logs or not self.exists():
             return
         inner = os.path.join(self.root, "sessions")
         if _generations_in(self.root):
@@ -125,6 +125,24 @@ class Tree:
             return
         raise ConfigError(f"this looks like {kind}, not a sessions folder. Try {meant}", location=self.root)
 
+    def is_store(self) -> bool:
+        """False for a folder with other things and no project. A write makes it one."""
+        if self._has_projects:
+            return True
+        with os.scandir(self.root) as found:
+            names = {item.name for item in found if not (item.name.startswith(".") and item.is_file())}
+        self._has_projects = any(map(layout.is_project, names))
+        if self._has_projects or names <= {"lost+found"}:
+            return True
+        self.refuse_lookalike()
+        return self._has_logs
+
+    def require_store(self) -> None:
+        """Where no session was found."""
+        self.refuse_lookalike()
+        if self.exists() and not self.is_store():
+            raise ConfigError("it holds other files, but no sessions. Check the path", location=self.root)
+
     def lock_id(self, session_id: str) -> system.Lock:
         """The harness's lock lies within one project. This one is for giving an id its folder, in whichever."""
         return system.Lock(self._id_lock_path(session_id))
@@ -135,7 +153,7 @@ class Tree:
                 system.remove_and_release(self.lock_id(session_id))
 
     def not_found(self) -> SessionNotFoundError:
-        self.refuse_lookalike()
+        self.require_store()
         return SessionNotFoundError("there is no such session")
 
     def _id_lock_path(self, session_id: str) -> str:

@@ -42,6 +42,8 @@ def size(count: float) -> str:
 
 
 def age(modified: float) -> str:
+    if not modified:
+        return "-"
     seconds = time.time() - modified
     return next((f"{seconds // span:.0f}{unit}" for unit, span in reversed(SECONDS.items()) if seconds >= span), "0s")
 

@@ -68,6 +68,13 @@ class Inventory:
         """Whether the live log began as the upgrade, move or repair of that one, which may have been freed since."""
         return self._placed is not None and (earlier == self.original or earlier.lineage == self._placed.lineage)
 
+    def descends_from_copy(self, copy: "Inventory") -> bool:
+        """Whether that live log is as a copy left it, and came by replacing alone from where this one began."""
+        last, placed = copy.notes.copy, copy.notes.live
+        is_as_copied = last is not None and last.status != "ahead" and last.target_revision == copy.live_revision
+        lineage = placed.lineage if is_as_copied and placed and placed.fingerprint == copy.live else None
+        return self._placed is not None and self._placed.lineage == lineage
+
     def begins_with(self, log: StoredLog, beginning: Fingerprint) -> bool:
         """For a beginning whose size is a checkpoint."""
         return beginning == self[log] or beginning in self._digests[log].beginnings

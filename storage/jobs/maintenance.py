@@ -63,6 +63,8 @@ def delete(
     progress: Progress | None = None,
 ) -> Report:
     """Destroy the sessions with their backups and subagents, but not their forks. Status: `deleted`."""
+    if ids is None and where is None:
+        raise ConfigError("name the sessions to delete, or give a filter. An empty Filter() takes them all")
     job = Job(store, ids, where, progress, with_subagents=True)
     done: set[str] = set()
     # Parents go first, so that a subagent is spared if its parent is in use.

@@ -48,6 +48,8 @@ def _mirror(source: Logs, target: Logs, entry: Entry, child_ids: ChildIds, optio
     unique = [kept.fingerprint for kept in ours.backups.values() if kept.changed]
     if (theirs.contains(ours.live) or theirs.has_replaced(ours.live)) and all(map(theirs.contains, unique)):
         return transfer.leave_ahead(ours, theirs)
+    if ours.descends_from_copy(theirs):
+        return transfer.replace(ours, theirs, keep_displaced=True)
     reason = (
         f"it and {there.live.location} each have rows that the other lacks, so both were left alone. "
         "Copy it to another store, or delete the one that you do not want"

@@ -33,19 +33,20 @@ _LOOKS = 3
 
 
 class Filter(msgspec.Struct, frozen=True, kw_only=True):
-    """Narrows a job to some sessions. Ages count from the last write."""
+    """Narrows a job to some sessions. Ages count from the last write, and one that is unknown matches none."""
 
     project: str | None = None  # The `cwd` of the header.
     newer_than: timedelta | None = None
     older_than: timedelta | None = None
 
     def admits(self, entry: Entry) -> bool:
-        age, header = timedelta(seconds=time.time() - entry.live.modified), entry.inspection.header
+        modified, header = entry.live.modified, entry.inspection.header
+        age = timedelta(seconds=time.time() - modified) if modified else None
         cwd = header.cwd if header else None
         return (
             (self.project is None or (cwd is not None and cwd.rstrip("/\\") == self.project.rstrip("/\\")))
-            and (self.newer_than is None or age <= self.newer_than)
-            and (self.older_than is None or age >= self.older_than)
+            and (self.newer_than is None or (age is not None and age <= self.newer_than))
+            and (self.older_than is None or (age is not None and age >= self.older_than))
         )
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from turnlog.backends import Entry
 from turnlog.backups import Backups
 from turnlog.format.restore import Restoration
-from turnlog.format.v4.event_types import ADAPTERS
+from turnlog.format.v4.event_types import ADAPTERS, KNOWN_TYPES
 from turnlog.jobs.report import Outcome, Report
 from turnlog.jobs.runner import Filter, Job, Progress, unless_replaced
 from turnlog.reading import REFUSALS, ChildIds, Logs, require_readable
@@ -58,7 +58,7 @@ def _verdict(logs: Logs, entry: Entry, child_ids: ChildIds) -> Verdict:
         notes.append(
             f"the harness would refuse it, or stop short, for {', '.join(log.departures)}; `turnlog repair` rewrites it"
         )
-    notes += _beyond_the_harness(survey, survey.required_types & {*ADAPTERS, *logs.event_types})
+    notes += _beyond_the_harness(survey, survey.required_types - (KNOWN_TYPES - {*ADAPTERS}))
     notes += _metadata_mismatch(entry, log.restoration)
     backups = Backups(logs.backend, entry).described()
     for backup in backups:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from turnlog.backends import Entry, Header, StoredLog
+from turnlog.backends.records import UNOPENED
 from turnlog.backups import Backups
 from turnlog.fingerprints import Fingerprint, WholeRows
 from turnlog.format.errors import SessionNotFoundError
@@ -58,6 +59,7 @@ class Plan:
         inspection = self.entry.inspection
         if inspection.header is None:
             kind = "foreign-version" if inspection.status == "unsupported" else "bad-header"
+            kind = "no-access" if self.entry.live.revision == UNOPENED else kind
             self.faults.append(Fault(kind, None, str(inspection.reason)))
             return
         if self.entry.misplaced:

@@ -97,3 +97,27 @@ def test_a_url_given_in_place_of_a_stores_name_keeps_its_password_hidden(tmp_pat
     (tmp_path / "turnlog.toml").write_text('default = "postgresql://me:hunter2@127.0.0.1/db"')
     with pytest.raises(turnlog.ConfigError, match=r"no store 'postgresql://me:\*\*\*@"):
         turnlog.open()
+
+
+@pytest.mark.parametrize(
+    "mistyped",
+    [
+        " postgresql://u:hunter2@h/d",
+        '"s3://u:hunter2@h"',
+        "postgresql:/u:hunter2@h/d",
+        "postgresql//u:hunter2@h/d",
+        "u:hunter2@h/d",
+        "host=h password=hunter2",
+    ],
+)
+def test_a_mistyped_url_is_no_folder_and_is_not_shown(mistyped):
+    with pytest.raises(turnlog.ConfigError, match="mistyped") as refusal:
+        turnlog.open(mistyped)
+    assert "hunter2" not in str(refusal.value)
+    assert turnlog.config.resolve(f"./{mistyped}").url.startswith("file://")
+
+
+def test_a_password_among_the_parameters_is_escaped_too(monkeypatch):
+    monkeypatch.setenv("SECRET", "a&b=c")
+    url = turnlog.config.resolve({"url": "postgresql://h/d?password=${SECRET}&sslmode=require"}).url
+    assert url == "postgresql://h/d?password=a%26b%3Dc&sslmode=require"

@@ -204,6 +204,51 @@ def test_a_store_is_not_copied_onto_itself_through_a_link(store, location, tmp_p
         turnlog.copy(store, same, upgrade=True, backups=False)
 
 
+def test_a_session_with_logs_of_both_encodings_is_not_copied(source, store, tmp_path):
+    plant(source, "s", 4, turn(1))
+    with turnlog.open(f"zstd://{tmp_path}/stale") as stale:
+        copy(source, stale)
+        grow(source, "s", rows(turn(2), 10))
+        shutil.copy(stale.stat("s").location, Path(source.stat("s").location).parent)
+    assert (copy(source, store), store.list()) == ("refused", [])
+
+
+@pytest.mark.parametrize("upgraded", ["before", "by the copy"])
+def test_a_copy_follows_a_move_whose_backups_have_been_freed(source, store, upgraded):
+    plant_old(source)
+    if upgraded == "before":
+        source.upgrade("s")
+    copy(source, store, upgrade=True)
+    source.move("s", "/new")
+    turnlog.free_backups(source)
+    assert [copy(source, store, upgrade=True) for _ in range(2)] == ["updated", "unchanged"]
+    assert (store.read("s"), len(store.backups("s"))) == (source.read("s"), 2)
+
+
+def test_a_copy_does_not_undo_the_targets_own_move(source, store):
+    plant_old(source)
+    source.upgrade("s")
+    copy(source, store)
+    store.move("s", "/new")
+    turnlog.free_backups(store)
+    copy(source, store)
+    assert store.stat("s").header.cwd == "/new"
+
+
+def test_a_folder_of_other_things_is_no_source_but_may_become_a_target(source, tmp_path):
+    plant_old(source)
+    (tmp_path / "home" / ".dsh").mkdir(parents=True)
+    with turnlog.open(tmp_path / "home") as home:
+        assert not home.exists()
+        for use in (home.list, lambda: home.read("s"), lambda: turnlog.copy(home, source)):
+            with pytest.raises(turnlog.ConfigError, match="other files, but no sessions"):
+                use()
+        assert copy(source, home) == "copied"
+        home.delete("s")
+    with turnlog.open(tmp_path / "home") as emptied:
+        assert emptied.list() == []
+
+
 def test_a_mirror_keeps_up_with_a_writer(source, store):
     stop = threading.Event()
 

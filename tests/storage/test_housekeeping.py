@@ -1,9 +1,12 @@
+import errno
 from datetime import timedelta
+from unittest.mock import Mock
 
 import pytest
 
 import turnlog
 from tests.support.logs import all_stored, grow, plant, plant_old, plant_subagent, rows, snapshot, statuses, turn
+from turnlog.backends.folder import contents, system
 
 
 @pytest.fixture
@@ -35,7 +38,7 @@ def test_unreadable_sessions_and_circles_of_subagents_can_be_deleted(any_store):
     plant(any_store, "bad", 4, b"garbage\n{}\n")
     plant_subagent(any_store, "a", "b")
     plant_subagent(any_store, "b", "a")
-    assert turnlog.delete(any_store, None).totals == {"deleted": 3}
+    assert turnlog.delete(any_store, None, where=turnlog.Filter()).totals == {"deleted": 3}
     assert any_store.list() == []
 
 
@@ -79,3 +82,19 @@ def test_the_backups_of_a_live_log_that_has_lost_its_end_are_kept(tmp_path):
             file.truncate(store.stat("s").size // 2)
         assert "cut short" in turnlog.free_backups(store)["s"].reason
         assert len(store.backups("s")) == 1
+
+
+def test_deleting_everything_takes_more_than_an_unset_variable(family):
+    with pytest.raises(turnlog.ConfigError, match="name the sessions"):
+        turnlog.delete(family, None)
+    assert len(family.list()) == 4
+
+
+@pytest.mark.parametrize(("owner", "call"), [(system, "open_file"), (contents, "_inodes")])
+def test_a_new_session_that_may_not_be_read_does_not_pass_for_an_old_one(tmp_path, monkeypatch, owner, call):
+    with turnlog.open(tmp_path) as store:
+        plant_old(store)
+        monkeypatch.setattr(owner, call, Mock(side_effect=PermissionError(errno.EACCES, "Permission denied")))
+        old = turnlog.Filter(older_than=timedelta(days=365))
+        assert statuses(turnlog.delete(store, None, where=old, dry_run=True)) == {}
+        assert [fault.kind for fault in store.repair("s").faults] == ["no-access"]

@@ -48,7 +48,7 @@ class Sessions(RuleBasedStateMachine):
         self.logs = {}  # By id: the backups, oldest first, and then the live log.
 
     def teardown(self):
-        turnlog.delete(self.store, None)
+        turnlog.delete(self.store, None, where=turnlog.Filter())
         self.store.close()
 
     def some(self, data):
