@@ -71,7 +71,8 @@ class Codec:
         # Nearly every row passes this, and the table is there to say why another does not.
         if not (
             type(value) is dict
-            and len(value) == 4 + ("surfaceOp" in value) + ("sourceEventSeqs" in value)
+            and len(value)
+            == 4 + ("surfaceOp" in value) + ("sourceEventSeqs" in value) + (value.get("ignorable") is True)
             and type(value.get("type")) is str
             and type(seq := value.get("seq")) is int
             and type(time := value.get("time")) is int

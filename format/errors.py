@@ -1,8 +1,5 @@
 """The errors that turnlog raises, each named for what the caller should do next."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 REPAIR_HINT = "`turnlog repair` shows what can be done"
 
 
@@ -63,12 +60,15 @@ class BackendError(TurnlogError):
     """The disk, database or server failed."""
 
 
-@contextmanager
-def about(session_id: str | None, location: str) -> Iterator[None]:
-    """Name the session and its location in errors from code that knows neither."""
-    try:
-        yield
-    except TurnlogError as error:
-        if error.session_id is None and error.location is None:
-            error.session_id, error.location = session_id, location
-        raise
+class about:
+    """Name the session and its location in errors from code that knows neither. A class, as every append enters it."""
+
+    def __init__(self, session_id: str | None, location: str) -> None:
+        self._subject = session_id, location
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, TurnlogError) and error.session_id is None and error.location is None:
+            error.session_id, error.location = self._subject

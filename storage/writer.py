@@ -52,9 +52,15 @@ class Writer:
     ) -> Event:
         """Add one event, durably. A message goes to the end of the conversation unless `surface_op` says otherwise."""
         draft = {"type": type, "data": data}
-        optional = {"time": time, "ignorable": ignorable or None, "surfaceOp": surface_op}
-        optional["sourceEventSeqs"] = source_event_seqs and list(source_event_seqs)
-        return self.extend([draft | {key: value for key, value in optional.items() if value is not None}])[0]
+        if time is not None:
+            draft["time"] = time
+        if ignorable:
+            draft["ignorable"] = ignorable
+        if surface_op is not None:
+            draft["surfaceOp"] = surface_op
+        if source_event_seqs is not None:
+            draft["sourceEventSeqs"] = source_event_seqs and list(source_event_seqs)
+        return self.extend_with(lambda log: [draft])[0]
 
     def extend(self, events: Iterable[Draft]) -> list[Event]:
         """Add one batch, durably. If any of its events is invalid, none is written and the writer can go on."""

@@ -15,21 +15,26 @@ from turnlog.format.v4.event_types import SURFACE
 # An event of another log, or a mapping in the shape of `Event.to_dict()` that may leave out `seq` and `time`.
 Draft = Event | Mapping[str, Any]
 
+_MAPPINGS = (dict, Mapping)  # The first is the quicker to recognise.
+_TOO_LONG = f"it is longer than the limit of {MAX_ROW_BYTES // MIB} MiB"
+_TOO_DEEP = f"it is nested deeper than the limit of {MAX_NESTING} levels"
+
 
 def draft_line(draft: Draft, seq: int, now: int) -> bytes:
     """Raises `Violation` for what JSON cannot hold, and for what no caller may write."""
     members = draft.to_dict() if isinstance(draft, Event) else draft
-    require(isinstance(members, Mapping), "it is neither an Event nor a mapping")
+    require(isinstance(members, _MAPPINGS), "it is neither an Event nor a mapping")
     row: Row = {"type": None, "seq": seq, "time": now} | _plain(members, 1)
     kind = row["type"]
-    require(row["seq"] == seq, f"its seq is {jsontext.quote(row['seq'])}, but the next is {seq}")
+    if row["seq"] != seq:
+        raise Violation(f"its seq is {jsontext.quote(row['seq'])}, but the next is {seq}")
     require(kind != END_SEED, "only resume and fork write that type")
     if type(kind) is str and kind in SURFACE:
         row.setdefault("surfaceOp", "append")
     if type(cited := row.get("sourceEventSeqs")) is list and all(type(each) is int for each in cited):
         row["sourceEventSeqs"] = pack(cited)
     line = encode(row)
-    require(len(line) <= MAX_ROW_BYTES, f"it is longer than the limit of {MAX_ROW_BYTES // MIB} MiB")
+    require(len(line) <= MAX_ROW_BYTES, _TOO_LONG)
     return line
 
 
@@ -45,10 +50,14 @@ def _plain(value: Any, depth: int) -> Any:
     if isinstance(value, float):
         require(math.isfinite(value), "it holds NaN or an infinity, which JSON cannot")
         return float(value) + 0.0  # Makes -0.0 plain zero, as JavaScript writes it.
-    require(depth <= MAX_NESTING, f"it is nested deeper than the limit of {MAX_NESTING} levels")
-    if isinstance(value, dict | Mapping):
-        require(all(isinstance(key, str) for key in value), "it has a key that is not a string")
-        return {str.__str__(key): _plain(each, depth + 1) for key, each in value.items()}
+    require(depth <= MAX_NESTING, _TOO_DEEP)
+    if isinstance(value, _MAPPINGS):
+        members = {}
+        for key, each in value.items():
+            if not isinstance(key, str):
+                raise Violation("it has a key that is not a string")
+            members[str.__str__(key)] = each if type(each) is str else _plain(each, depth + 1)
+        return members
     if isinstance(value, list | tuple):
         return [_plain(each, depth + 1) for each in value]
     raise Violation(f"it holds a {type(value).__name__}, which JSON cannot")
