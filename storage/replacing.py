@@ -51,6 +51,12 @@ def require_same_children(logs: Logs, session_id: str, child_ids: ChildIds, befo
         raise WriteConflictError("its subagents changed while it was being converted. Try again once they are done")
 
 
+def require_same_log(entry: Entry, opened: StoredLog) -> None:
+    """Where there is no lock, a rival may get in between lookup and opening, which makes the entry's records stale."""
+    if entry.live.revision != opened.revision:
+        raise WriteConflictError("another writer has changed it meanwhile. Try again")
+
+
 def replace_live(
     logs: Logs,
     claim: Claim,
@@ -62,6 +68,7 @@ def replace_live(
     is_upgrade: bool = False,
 ) -> None:
     """`original` is the live log as it was read, and the commit fails if it has changed since."""
+    require_same_log(entry, original)
     notes = Backups(logs.backend, entry).notes
     displaced = notes.displacing(entry.inspection.version, fingerprint)
     notes = notes.replaced(displaced, staged.fingerprint, is_upgrade=is_upgrade)

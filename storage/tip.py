@@ -18,7 +18,9 @@ from turnlog.format.v4.event_types import KNOWN_TYPES
 from turnlog.format.v4.validator import Validator
 from turnlog.notes import Notes
 from turnlog.reading import Logs
-from turnlog.replacing import needs_rewriting, rewrite
+from turnlog.replacing import needs_rewriting, require_same_log, rewrite
+
+_CHANGED = "another writer has changed the log. Open it again"
 
 
 def now() -> int:
@@ -35,6 +37,7 @@ class Tip:
         self.logs = logs
         self._codec = V4Codec(self.header)
         self._revision = revision
+        self.rows_in_doubt = b""  # A batch whose write was interrupted, and which may be stored or not.
         # None while it has seen events that the log does not hold. Copying it before each batch, to undo those,
         # would make appending slower as the log grows, so it is rebuilt from the log when that is needed.
         self._validator: Validator | None = validator
@@ -47,6 +50,7 @@ class Tip:
             log = logs.check(session_id)
             revision = log.reader.log.revision
             if len(entry.backups) > len(Notes.of(entry).backups):
+                require_same_log(entry, log.reader.log)
                 notes = Backups(logs.backend, entry).notes.encode()
                 claim.commit(Change(expected=revision, fork=entry.fork, notes=notes))
             if log.reader.torn_tail and not log.restoration.codec.debris_bytes:
@@ -68,7 +72,7 @@ class Tip:
         if self._validator is None:
             log = self.logs.check(self.header.id)
             if log.restoration.validator.next_seq != self.next_seq:
-                raise WriteConflictError("another writer has changed the log. Open it again")
+                raise WriteConflictError(_CHANGED)
             self._validator = log.restoration.validator
         return self._validator
 
@@ -100,8 +104,19 @@ class Tip:
             return []
         validator, self._validator = self.validator, None
         events = [self._checked(validator, line) for line in lines]
-        self._advance(validator, claim.append(b"".join(lines), self._revision))
+        self.rows_in_doubt = b"".join(lines)
+        self._advance(validator, claim.append(self.rows_in_doubt, self._revision))
+        self.rows_in_doubt = b""
         return events
+
+    def after_interruption(self, claim: Claim) -> Self:
+        """Ctrl-C most often arrives during a sync, and is then raised after the batch has been stored."""
+        tip = self.prepare(self.logs, claim, self.header.id)
+        with self.logs.backend.read(self.header.id, after=self._revision) as reader:
+            # Where there is no lock, a rival's batch may stand in its place.
+            if b"".join(reader.blocks()) not in (b"", self.rows_in_doubt):
+                raise WriteConflictError(_CHANGED)
+        return tip
 
     def _advance(self, validator: Validator, revision: str) -> None:
         self._validator, self._revision = validator, revision

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from turnlog.backends import Claim, Header
 from turnlog.conversation import Content, Turn
-from turnlog.format.errors import BackendError, InvalidEventError, TurnlogError, WriteConflictError, about
+from turnlog.format.errors import BackendError, InvalidEventError, TurnlogError, about
 from turnlog.format.event import Event
 from turnlog.format.v4.drafts import Draft
 from turnlog.format.v4.validator import Validator
@@ -21,7 +21,6 @@ class Writer:
         self._claim, self._tip, self._location = claim, tip, location
         self._mutex = threading.Lock()
         self._refusal: TurnlogError | None = None
-        self._in_doubt = 0  # The size of a batch whose write was interrupted, and which may be stored or not.
         self._prompt: tuple[int, Any] | None = None  # The seq and the content of the latest system message met.
 
     @property
@@ -73,14 +72,10 @@ class Writer:
             if self._refusal:
                 raise type(self._refusal)(self._refusal.reason)
             try:
-                if self._in_doubt:
-                    self._settle_doubt()
-                drafts = compose(self._tip.validator)
-                self._in_doubt = len(drafts)
-                events = self._tip.append(self._claim, drafts)
-                self._in_doubt = 0
+                if self._tip.rows_in_doubt:
+                    self._tip = self._tip.after_interruption(self._claim)
+                events = self._tip.append(self._claim, compose(self._tip.validator))
             except InvalidEventError:
-                self._in_doubt = 0
                 raise
             except TurnlogError as error:
                 # After a failed write or sync, nobody knows what the storage holds until it is read again.
@@ -109,10 +104,3 @@ class Writer:
 
     def __exit__(self, *error: object) -> None:
         self.close()
-
-    def _settle_doubt(self) -> None:
-        """Ctrl-C most often arrives during a sync, and is then raised after the batch has been stored."""
-        tip = Tip.prepare(self._tip.logs, self._claim, self.id)
-        if tip.next_seq - self.next_seq not in (0, self._in_doubt):
-            raise WriteConflictError("another writer has changed the log. Open it again")
-        self._tip, self._in_doubt = tip, 0

@@ -10,6 +10,7 @@ from contextlib import closing, suppress
 
 import pytest
 
+from tests.support.meanwhile import just_before
 from tests.support.sql import files_in, in_child, run_sql, without_write_access
 from turnlog.backends.registry import open_backend
 from turnlog.backends.sql.sqlite_file import SqliteConnection, connect_read_only
@@ -92,6 +93,25 @@ def test_an_empty_file_is_no_store_until_it_is_written_to(backend, path):
     assert (backend.exists(), files_in(path.parent)) == (False, {"store.db": b""})
     create(backend, "s")
     assert ids(backend) == ["s"]
+
+
+def test_connecting_while_the_last_writer_leaves_and_another_comes_and_goes(backend, path, monkeypatch):
+    leaving, exists = open_backend(str(path)), os.path.exists
+    create(leaving, "first")
+
+    def look_as_it_leaves(name):
+        found = exists(name)
+        if name == f"{path}-wal":
+            leaving.close()
+        return found
+
+    def come_and_go():
+        with closing(open_backend(str(path))) as other:
+            create(other, "second")
+
+    monkeypatch.setattr(os.path, "exists", look_as_it_leaves)
+    with just_before(SqliteConnection, "identify", come_and_go):
+        assert ids(backend) == ["first", "second"]
 
 
 def foreign_database(path, journal_mode="DELETE"):

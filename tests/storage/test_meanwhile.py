@@ -205,3 +205,28 @@ def test_the_first_log_in_a_folder_decides_its_encoding_whoever_writes_it(folder
         other.create("theirs").close()
         mirror.create("ours").close()
         assert [info.status for info in other.list()] == ["current", "current"]
+
+
+def test_after_ctrl_c_a_writer_does_not_take_a_rivals_batch_for_its_own(s3_url):
+    def lose_the_place_and_be_interrupted():
+        rival.append("s", [note("them")], at=0)
+        raise KeyboardInterrupt
+
+    with turnlog.open(s3_url) as store, turnlog.open(s3_url) as rival, store.create("s") as writer:
+        with (
+            just_before(type(writer._claim), "append", lose_the_place_and_be_interrupted),
+            pytest.raises(KeyboardInterrupt),
+        ):
+            writer.extend([note("ours")])
+        with pytest.raises(turnlog.WriteConflictError):
+            writer.extend([note("next")])
+        assert [event.data for event in store.read("s").events] == ["them"]
+
+
+def test_an_upgrade_that_a_rival_overtakes_leaves_the_original_as_the_one_backup(s3_url):
+    with turnlog.open(s3_url) as store, turnlog.open(s3_url) as rival:
+        plant_old(store)
+        with just_before(store.logs, "open", lambda: rival.upgrade("s")), pytest.raises(turnlog.WriteConflictError):
+            store.upgrade("s")
+        assert [backup.version for backup in store.backups("s")] == [0]
+        assert store.rollback("s").version == 0
