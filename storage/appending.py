@@ -90,9 +90,8 @@ class Appender:
 
 
 def _conflict(count: int, at: int) -> WriteConflictError:
-    return WriteConflictError(
-        f"another writer has changed the log: it has {count} events, and this writer knows of {at}. Read it again first"
-    )
+    how = "it is another of the same length" if count == at else f"it has {count} events, and this writer knows of {at}"
+    return WriteConflictError(f"another writer has changed the log: {how}. Read it again first")
 
 
 def _append(slot: _Slot, tip: Tip, claim: Claim, drafts: list[Draft]) -> list[Event]:

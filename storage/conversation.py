@@ -50,7 +50,7 @@ class Turn:
         self,
         content: Content = "",
         *,
-        tool_calls: Iterable[Mapping[str, Any]] = (),
+        tool_calls: Iterable[Mapping[str, Any]] | None = None,
         provider: str | None = None,
         model: str | None = None,
     ) -> list[str]:
@@ -61,7 +61,7 @@ class Turn:
         """
         source = {"kind": "model", "provider": provider or self._provider, "model": model or self._model}
         blocks = [_call_block(block) if block["type"] == "tool-call" else block for block in _blocks(content)]
-        blocks += map(_call_block, tool_calls)
+        blocks += map(_call_block, tool_calls or ())
 
         def compose(batch: _Batch) -> None:
             batch.require_no_pending_call()

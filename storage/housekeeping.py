@@ -27,7 +27,11 @@ def delete(
             with suppress(SessionNotFoundError), backend.claim(descendant) as child_claim:
                 child_claim.delete()
             yield descendant
-        claim.delete()
+        try:
+            claim.delete()
+        except WriteConflictError as error:  # Where there is no lock, this is the first that shows of a writer.
+            gone = f". Its subagents are gone already: {', '.join(map(repr, descendants))}" if descendants else ""
+            raise WriteConflictError(error.reason + gone, session_id=session_id, location=backend.location) from None
     yield session_id
 
 

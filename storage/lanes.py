@@ -1,16 +1,25 @@
 """Running blocking writes from asyncio: in the order of the calls, and never abandoned halfway."""
 
 import asyncio
+import random
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, TypeVar
 
 from turnlog.format.errors import TurnlogError
 
+_PAUSE_SECONDS = 0.01
+
 _T = TypeVar("_T")
+
+
+class Again(Exception):
+    """From a call that is to be made again shortly. It keeps its place in the lane, but frees its thread for others:
+    what it waits for may itself be queued on the executor."""
 
 
 class Lane:
@@ -32,7 +41,8 @@ class Lane:
         ended, cancellation = asyncio.wrap_future(outcome), None
         while not ended.done():
             try:
-                await asyncio.wait([ended])
+                with _shield() if cancellation else nullcontext():
+                    await asyncio.wait([ended])
             except asyncio.CancelledError as error:
                 cancellation = error
         if cancellation is None:
@@ -50,6 +60,18 @@ class Lane:
                     return
                 call, outcome = self._calls.popleft()
             try:
-                outcome.set_result(call())
+                try:
+                    outcome.set_result(call())
+                except Again:
+                    with self._mutex:
+                        threading.Timer(random.uniform(0, _PAUSE_SECONDS), self._drain).start()
+                        self._calls.appendleft((call, outcome))
+                    return
             except BaseException as error:
                 outcome.set_exception(error)
+
+
+def _shield() -> AbstractContextManager[object]:
+    """anyio, which the Claude Agent SDK uses, cancels a task again on every pass of the loop, and so would spin it."""
+    anyio = sys.modules.get("anyio")
+    return anyio.CancelScope(shield=True) if anyio else nullcontext()

@@ -20,7 +20,7 @@ from turnlog.notes import Notes
 from turnlog.reading import Logs
 from turnlog.replacing import needs_rewriting, require_same_log, rewrite
 
-_CHANGED = "another writer has changed the log. Open it again"
+CHANGED = "another writer has changed the log. Open it again"
 
 
 def now() -> int:
@@ -72,7 +72,7 @@ class Tip:
         if self._validator is None:
             log = self.logs.check(self.header.id)
             if log.restoration.validator.next_seq != self.next_seq:
-                raise WriteConflictError(_CHANGED)
+                raise WriteConflictError(CHANGED)
             self._validator = log.restoration.validator
         return self._validator
 
@@ -115,7 +115,7 @@ class Tip:
         with self.logs.backend.read(self.header.id, after=self._revision) as reader:
             # Where there is no lock, a rival's batch may stand in its place.
             if b"".join(reader.blocks()) not in (b"", self.rows_in_doubt):
-                raise WriteConflictError(_CHANGED)
+                raise WriteConflictError(CHANGED)
         return tip
 
     def _advance(self, validator: Validator, revision: str) -> None:

@@ -7,11 +7,11 @@ from typing import Any, Self
 
 from turnlog.backends import Claim, Header
 from turnlog.conversation import Content, Turn
-from turnlog.format.errors import BackendError, InvalidEventError, TurnlogError, about
+from turnlog.format.errors import BackendError, InvalidEventError, TurnlogError, WriteConflictError, about
 from turnlog.format.event import Event
 from turnlog.format.v4.drafts import Draft
 from turnlog.format.v4.validator import Validator
-from turnlog.tip import Tip
+from turnlog.tip import CHANGED, Tip
 
 
 class Writer:
@@ -90,7 +90,9 @@ class Writer:
         """For `Turn`: the content of the system message at that seq. One from before this writer is read back."""
         if self._prompt is None or self._prompt[0] != seq:
             with self._tip.logs.open(self.id, validate=False) as log:
-                [head] = islice(log.restoration.events(log.reader.blocks()), seq, seq + 1)
+                head = next(islice(log.restoration.events(log.reader.blocks()), seq, None), None)
+                if head is None or head.type != "system/message":
+                    raise WriteConflictError(CHANGED)
             self._prompt = seq, head.data["message"]["content"]
         return self._prompt[1]
 

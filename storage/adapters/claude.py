@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from turnlog.adapters import claude_ids
-from turnlog.adapters.history import History, blocking, objects, patiently, require_objects
+from turnlog.adapters.history import History, Mark, blocking, mark_of, objects, patient, require_objects
 from turnlog.aio import AsyncStore
 from turnlog.appending import Remembered
 from turnlog.backends import Entry
@@ -47,6 +47,7 @@ class _Transcript(_Log):
     def forget(self) -> None:
         super().forget()
         self.count = 0  # Of entries.
+        self.counts: dict[Mark, int] = {}  # What that count was after each event.
         self.uuids: dict[str, int] = {}  # Each with its entry's place.
         self.name: Any = None  # The session id or the subpath, where the log's own id has only a digest of it.
 
@@ -55,6 +56,7 @@ class _Transcript(_Log):
             if uuid := _uuid(entry):
                 self.uuids[uuid] = self.count
             self.count += 1
+        self.counts[self.mark] = self.count
         if claude_ids.is_digest(self.id.rpartition(".")[2]):
             self.name = member(event.data, "name") or self.name
 
@@ -63,17 +65,20 @@ class _Acquaintance:
     """How much of a transcript one adapter has loaded or written."""
 
     def __init__(self, session_id: str) -> None:
-        self.count: int | None = None
+        self.mark: Mark | None = None
+
+    def missed(self, transcript: _Transcript, batch: list[Any]) -> int:
+        """How many entries are neither known nor in the batch. Of a transcript begun again, none is known."""
+        if self.mark is None:
+            return 0
+        known = transcript.counts.get(self.mark, 0)
+        brought_along = {place for each in batch if (place := transcript.uuids.get(_uuid(each) or "", -1)) >= known}
+        return transcript.count - known - len(brought_along)
 
     def report_missed(self, transcript: _Transcript, batch: list[Any]) -> None:
         """Raises only once: the SDK tries a batch three times, and would then drop it."""
-        if self.count is None:
-            return
-        brought_along = {
-            place for each in batch if (place := transcript.uuids.get(_uuid(each) or "", -1)) >= self.count
-        }
-        if (missed := transcript.count - self.count - len(brought_along)) > 0:
-            self.count = None
+        if missed := self.missed(transcript, batch):
+            self.mark = None
             raise WriteConflictError(
                 f"another writer has added {missed} entries that this one has not loaded, so nothing was written. "
                 "Load the transcript, or append again to put the batch after them"
@@ -121,10 +126,11 @@ class TurnlogSessionStore:
         session_id = self.id_of(key)
 
         def load() -> list[SessionStoreEntry] | None:
-            events = _Transcript.of(self._store, session_id).read(self._store)
-            entries = [entry for event in events for entry in objects(event, "entries")]
-            self._acquaintances[session_id].count = len(entries)
-            return entries or None
+            transcript = _Transcript.of(self._store, session_id)
+            with transcript.mutex:
+                events = transcript.read(self._store)
+                self._acquaintances[session_id].mark = transcript.mark
+            return [entry for event in events for entry in objects(event, "entries")] or None
 
         return await self._in_order(key, load)
 
@@ -148,7 +154,7 @@ class TurnlogSessionStore:
         return await self._in_order(key, lambda: [name for name, _ in self._named(main_id, self._children(main_id))])
 
     async def _in_order(self, key: SessionKey | SessionListSubkeysKey, call: Callable[[], _T]) -> _T:
-        return await self._lanes.setdefault(_main_id(key), Lane()).run(call)
+        return await self._lanes.setdefault(_main_id(key), Lane()).run(patient(call))
 
     async def _after_earlier_calls(self, call: Callable[[], _T]) -> _T:
         for lane in list(self._lanes.values()):
@@ -158,22 +164,23 @@ class TurnlogSessionStore:
     def _append(self, key: SessionKey, entries: list[Any]) -> None:
         transcript, subpath = _Transcript.of(self._store, self.id_of(key)), key.get("subpath")
         name = key["session_id"] if subpath is None else subpath
-        known, count = self._acquaintances[transcript.id], 0
+        known = self._acquaintances[transcript.id]
 
         def compose() -> dict[str, Any] | None:
-            nonlocal count
             transcript.catch_up(self._store)
             data: dict[str, Any] = {"entries": list(_without_repeats(entries, transcript.uuids))}
             if data["entries"]:
                 known.report_missed(transcript, entries)
-            count = transcript.count + len(data["entries"])
             if transcript.name != name and claude_ids.is_digest(claude_ids.encode(name)):
                 data["name"] = name
             return {"type": ENTRIES, "data": data} if data["entries"] else None
 
         as_subagent = {"parent_session": _main_id(key), "origin": "subagent", "delegation_depth": 1}
-        if transcript.append(self._store, compose, **({} if subpath is None else as_subagent)):
-            known.count = count
+        with transcript.mutex:
+            if written := transcript.append(self._store, compose, **({} if subpath is None else as_subagent)):
+                known.mark = mark_of(written)
+            elif known.mark and not known.missed(transcript, entries):
+                known.mark = transcript.mark  # The batch was stored by an earlier try, whose answer was lost.
 
     def _delete(self, session_id: str) -> None:
         with suppress(*REFUSALS):  # A damaged transcript can be deleted, but not some other conversation.
@@ -181,7 +188,7 @@ class TurnlogSessionStore:
         if not self._store.exists():
             return
         try:
-            patiently(partial(self._store.delete, session_id))
+            self._store.delete(session_id)
         except SessionNotFoundError:  # Subpaths may have been written before their main transcript.
             for child in self._children(session_id):
                 self._delete(child.id)

@@ -1,6 +1,5 @@
 """Following and extending an adapter's log without holding a lock, at a cost that does not grow with the log."""
 
-import random
 import threading
 import time
 import weakref
@@ -27,12 +26,16 @@ from turnlog.format.restore import Restoration
 from turnlog.format.rows import END_SEED
 from turnlog.format.shapes import Violation, member
 from turnlog.format.v4.drafts import draft_line
+from turnlog.lanes import Again
 from turnlog.reading import OpenLog
 from turnlog.store import Store
 
 # Another adapter holds the lock for one append. Whoever holds it for this long has the session open for good.
 PATIENCE_SECONDS = 10.0
-_PAUSE_SECONDS = 0.01
+
+# Of an event. It tells one state of a log from every other, even after the session has been deleted and begun again.
+Mark = tuple[int, int]
+UNWRITTEN: Mark = (-1, 0)
 
 _T = TypeVar("_T")
 
@@ -51,16 +54,25 @@ def blocking(store: Store | AsyncStore) -> Store:
     return store.sync if isinstance(store, AsyncStore) else store
 
 
-def patiently(attempt: Callable[[], _T]) -> _T:
-    """Try again while other writers are in the way."""
-    deadline = time.monotonic() + PATIENCE_SECONDS
-    while True:
+def patient(call: Callable[[], _T]) -> Callable[[], _T]:
+    """For a `Lane`: the call is made again while other writers are in the way."""
+    deadline = 0.0
+
+    def attempt() -> _T:
+        nonlocal deadline
+        deadline = deadline or time.monotonic() + PATIENCE_SECONDS
         try:
-            return attempt()
+            return call()
         except (_Raced, SessionLockedError) as error:
             if time.monotonic() > deadline:
                 raise (error.args[0] if isinstance(error, _Raced) else error) from None
-        time.sleep(random.uniform(0, _PAUSE_SECONDS))
+        raise Again
+
+    return attempt
+
+
+def mark_of(event: Event) -> Mark:
+    return event.seq, hash(event.line)
 
 
 def objects(event: Event, key: str) -> list[Any]:
@@ -99,6 +111,7 @@ class History:
         self.revision: str | None = None  # Where reading can go on from.
         self._length: int | None = None  # In events. None if there is no such session.
         self._cut: int | None = None
+        self.mark = UNWRITTEN  # Of the last event of `TYPES`.
 
     def take(self, event: Event) -> None:
         """Keep what is needed of the next event of `TYPES`."""
@@ -132,26 +145,22 @@ class History:
             self.read(store)
 
     def append(self, store: Store, compose: Callable[[], dict[str, Any] | None], **header: Any) -> Event | None:
-        """Add the event that `compose` makes, after it has caught up, unless it makes none. If another writer comes in
-        between, `compose` is asked again. `header` is for `Store.create`, should the session be new."""
-
-        def attempt() -> Event | None:
-            with self.mutex, about(self.id, store.location):
-                draft = compose()
-                try:
-                    if draft is None:
-                        # What made it needless may be a batch that its writer is still syncing, and may take back.
-                        if self._length:
-                            store.append(self.id, [], at=self._length)
-                        return None
-                    if self._length is None:
-                        _require_storable(draft)  # A refused call must not leave an empty session behind.
-                        store.create(self.id, **header).close()
-                    return store.append(self.id, [draft], at=self._length or 0)[0]
-                except (SessionExistsError, SessionNotFoundError, WriteConflictError) as error:
-                    raise _Raced(error) from None
-
-        return patiently(attempt)
+        """Add the event that `compose` makes, after it has caught up, unless it makes none. Only within a `patient`
+        call, since another writer may come in between. `header` is for `Store.create`, should the session be new."""
+        with self.mutex, about(self.id, store.location):
+            draft = compose()
+            try:
+                if draft is None:
+                    # What made it needless may be a batch that its writer is still syncing, and may take back.
+                    if self._length:
+                        store.append(self.id, [], at=self._length)
+                    return None
+                if self._length is None:
+                    _require_storable(draft)  # A refused call must not leave an empty session behind.
+                    store.create(self.id, **header).close()
+                return store.append(self.id, [draft], at=self._length or 0)[0]
+            except (SessionExistsError, SessionNotFoundError, WriteConflictError) as error:
+                raise _Raced(error) from None
 
     def _follow(self, log: OpenLog) -> list[Event]:
         self.revision = None  # So that whatever goes wrong from here, the next call starts afresh.
@@ -166,6 +175,7 @@ class History:
         for event in events:
             self._length = event.seq + 1
             if event.type in self.TYPES:
+                self.mark = mark_of(event)
                 self.take(event)
                 yield event
             elif event.type != END_SEED and not event.ignorable:

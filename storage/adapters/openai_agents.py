@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from turnlog.adapters.history import History, blocking, objects, require_objects
+from turnlog.adapters.history import UNWRITTEN, History, Mark, blocking, mark_of, objects, patient, require_objects
 from turnlog.aio import AsyncStore
 from turnlog.format.errors import ConfigError, WriteConflictError, about
 from turnlog.format.event import Event
@@ -14,21 +14,10 @@ if TYPE_CHECKING:
 
 ITEMS, POP, CLEAR = "openai-agents/items", "openai-agents/pop", "openai-agents/clear"
 
-# Tells one state of the items from every other, even after the session has been deleted and begun again.
-_Mark = tuple[int, int]
-_UNWRITTEN: _Mark = (-1, 0)
-
 
 class _Items(History):
     OWNER = "OpenAI Agents SDK"
     TYPES = frozenset({ITEMS, POP, CLEAR})
-
-    def forget(self) -> None:
-        super().forget()
-        self.mark = _UNWRITTEN
-
-    def take(self, event: Event) -> None:
-        self.mark = _mark(event)
 
 
 class TurnlogSession:
@@ -39,15 +28,23 @@ class TurnlogSession:
     """
 
     def __init__(
-        self, store: Store | AsyncStore, session_id: str, *, session_settings: "SessionSettings | None" = None
+        self,
+        store: Store | AsyncStore,
+        session_id: str,
+        *,
+        session_settings: "SessionSettings | dict[str, Any] | None" = None,
     ) -> None:
         if not isinstance(session_id, str) or not session_id:
             raise ConfigError(f"a session's id is text that is not empty, not {session_id!r}")
+        if isinstance(session_settings, dict):
+            from agents import SessionSettings
+
+            session_settings = SessionSettings(**session_settings)
         self.session_id = session_id
         self.session_settings = session_settings
         self._store = blocking(store)
         self._lane = Lane()
-        self._seen: _Mark | None = None
+        self._seen: Mark | None = None
 
     async def get_items(self, limit: int | None = None) -> "list[TResponseInputItem]":
         """The items in order, or the latest `limit` of them."""
@@ -65,14 +62,14 @@ class TurnlogSession:
     async def add_items(self, items: "list[TResponseInputItem]") -> None:
         """They are stored as one event, so all or none."""
         if items := require_objects(items, "items"):
-            await self._lane.run(lambda: self._write(ITEMS, {"items": items}))
+            await self._lane.run(patient(lambda: self._write(ITEMS, {"items": items})))
 
     async def pop_item(self) -> "TResponseInputItem | None":
-        return await self._lane.run(self._pop)
+        return await self._lane.run(patient(self._pop))
 
     async def clear_session(self) -> None:
         """The items stay in the log, which only grows. `Store.delete` destroys them."""
-        await self._lane.run(lambda: self._write(CLEAR, {}))
+        await self._lane.run(patient(lambda: self._write(CLEAR, {})))
 
     def _write(self, kind: str, data: dict[str, Any]) -> None:
         history = self._history()
@@ -80,7 +77,7 @@ class TurnlogSession:
         def compose() -> dict[str, Any] | None:
             history.catch_up(self._store)
             self._require_seen(history)
-            return None if kind == CLEAR and history.mark == _UNWRITTEN else {"type": kind, "data": data}
+            return None if kind == CLEAR and history.mark == UNWRITTEN else {"type": kind, "data": data}
 
         self._note(history.append(self._store, compose))
 
@@ -118,8 +115,4 @@ class TurnlogSession:
 
     def _note(self, written: Event | None) -> None:
         if written:
-            self._seen = _mark(written)
-
-
-def _mark(event: Event) -> _Mark:
-    return event.seq, hash(event.line)
+            self._seen = mark_of(written)

@@ -10,6 +10,7 @@ import pytest
 
 import turnlog
 from turnlog import aio
+from turnlog.lanes import Lane
 
 
 def note(value):
@@ -169,3 +170,17 @@ def test_threads_share_one_store(any_store):
     with any_store.create("shared") as shared, ThreadPoolExecutor(6) as pool:
         assert list(pool.map(work, range(6))) == [[0, 1, 2, 3]] * 6
     assert sorted(notes(any_store, "shared")) == [[number, value] for number in range(6) for value in range(3)]
+
+
+def test_a_call_that_anyio_cancels_is_waited_for_without_spinning(monkeypatch):
+    anyio = pytest.importorskip("anyio", reason="anyio is not installed")
+    may_end, waits, wait = threading.Event(), [], asyncio.wait
+    monkeypatch.setattr(asyncio, "wait", lambda futures: waits.append(futures) or wait(futures))
+
+    async def main():
+        asyncio.get_running_loop().call_later(0.05, may_end.set)
+        with pytest.raises(TimeoutError), anyio.fail_after(0):
+            await Lane().run(may_end.wait)
+
+    asyncio.run(main())
+    assert may_end.is_set() and len(waits) == 2

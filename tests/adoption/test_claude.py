@@ -217,3 +217,29 @@ def test_without_the_sdk_the_error_names_the_extra():
     code = "import sys; sys.modules['claude_agent_sdk'] = None; import turnlog.adapters.claude"
     error = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr.splitlines()[-1]
     assert error.startswith("ImportError") and "turnlog[claude]" in error
+
+
+def test_entries_of_a_transcript_begun_again_are_all_missed(store):
+    ours, theirs = TurnlogSessionStore(store), TurnlogSessionStore(store)
+    run(ours.append(KEY, entries("a", "b", "c")))
+    run(theirs.delete(KEY))
+    run(theirs.append(KEY, entries("x", "y")))
+    with pytest.raises(turnlog.WriteConflictError, match="added 2 entries"):
+        run(ours.append(KEY, entries("d")))
+    assert run(ours.load(KEY)) == entries("x", "y")
+
+
+def test_a_batch_whose_answer_was_lost_is_not_another_writers(store, monkeypatch):
+    adapter, append = TurnlogSessionStore(store), store.append
+
+    def unanswered(*arguments, at):
+        append(*arguments, at=at)
+        raise turnlog.BackendError("no answer")
+
+    run(adapter.append(KEY, entries("a")))
+    with monkeypatch.context() as patch, pytest.raises(turnlog.BackendError):
+        patch.setattr(store, "append", unanswered)
+        run(adapter.append(KEY, entries("b")))
+    run(adapter.append(KEY, entries("b")))
+    run(adapter.append(KEY, entries("c")))
+    assert run(adapter.load(KEY)) == entries("a", "b", "c")

@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 from asyncio import run
+from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -151,6 +152,16 @@ def test_a_session_held_open_is_waited_for_and_then_reported(store, monkeypatch)
         run(TurnlogSession(store, "s").add_items(said("a")))
 
 
+def test_waiting_for_a_lock_leaves_the_executor_to_its_holder(store):
+    async def main():
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1))
+        writer, session = await aio.AsyncStore(store).create("s"), TurnlogSession(store, "s")
+        await asyncio.gather(session.add_items(said("a")), session.add_items(said("b")), writer.close())
+
+    run(main())
+    assert items(store) == said("a", "b")
+
+
 def test_forks_and_copies_go_on_alone(store, tmp_path):
     run(TurnlogSession(store, "s").add_items(said("a", "b")))
     store.fork("s", child_id="fork")
@@ -252,3 +263,4 @@ def test_session_settings_give_the_default_limit(tmp_path):
         session = TurnlogSession(store, "s", session_settings=SessionSettings(limit=1))
         run(session.add_items(said("a", "b")))
         assert [run(session.get_items()), run(session.get_items(2))] == [said("b"), said("a", "b")]
+        assert run(TurnlogSession(store, "s", session_settings={"limit": 1}).get_items()) == said("b")

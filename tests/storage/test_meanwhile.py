@@ -230,3 +230,25 @@ def test_an_upgrade_that_a_rival_overtakes_leaves_the_original_as_the_one_backup
             store.upgrade("s")
         assert [backup.version for backup in store.backups("s")] == [0]
         assert store.rollback("s").version == 0
+
+
+def test_a_delete_that_a_rivals_write_stops_names_the_subagents_that_are_gone(s3_url):
+    with turnlog.open(s3_url) as store, store.create("s") as writer:
+        plant_subagent(store, "kid", "s")
+        with (
+            just_before(type(writer._claim), "delete", lambda: writer.extend([note("late")])),
+            pytest.raises(turnlog.WriteConflictError, match="gone already: 'kid'"),
+        ):
+            store.delete("s")
+        assert ids(store) == ["s"]
+
+
+@pytest.mark.parametrize("length", [0, 5])
+def test_a_turn_on_a_session_that_a_rival_has_begun_again_is_a_conflict(s3_url, length):
+    with turnlog.open(s3_url) as store:
+        plant(store, "s", 4, turn(1))
+        writer = store.resume("s")
+        store.delete("s")
+        store.create("s").extend([note("new")] * length)
+        with pytest.raises(turnlog.WriteConflictError), writer.turn(system="Be brief."):
+            pass
