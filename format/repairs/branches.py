@@ -23,6 +23,15 @@ class Branch:
         self.items: list[Item] = []
         self.last_real = -1  # The last seq that no recovering process would have generated.
 
+    @property
+    def is_only_closers(self) -> bool:
+        return bool(self.items) and self.last_real < 0
+
+    @property
+    def is_live(self) -> bool:
+        """Whether it ends as a writer at work leaves a log. Closers never stop at the end of a step."""
+        return self.last_real >= 0 and (self.items[-1].kind == "step/end" or not _is_generated(self.items[-1]))
+
     def path(self) -> list[Item]:
         """All its events from seq 0."""
         parts, branch = [self.items], self
@@ -72,6 +81,8 @@ class Branches:
         self.all = [self.main]
         self._waiting: dict[int, Branch] = {}  # The other branches, by the seq with which they would go on.
         self._overtaken: dict[Branch, tuple[Branch, int]] = {}  # While waiting at a seq, by one that came to it too.
+        # A live branch that waits at the very seq to which the current one has come by closers alone.
+        self._contender: Branch | None = None
         self._last_message: tuple[Branch, int] | None = None
         self._repeat_end: int | None = None
         self._after_damage = False
@@ -81,7 +92,7 @@ class Branches:
         return self._current.end
 
     def add(self, item: Item) -> None:
-        if item.seq < self.next_seq:
+        if item.seq < self.next_seq and not self._passes_late_closers(item.seq):
             if (rest := self._without_repeat(item)) is None:
                 return
             item = rest
@@ -89,6 +100,10 @@ class Branches:
             self._find_branch(item)
         if (rival := self._waiting.get(item.seq)) and rival.last_real >= 0:
             self._overtaken[rival] = self._current, item.seq
+            if self._current.is_only_closers and rival.is_live:
+                self._contender = rival
+        if self._contender and type(member(item.data, "turn")) is int and not item.replaces:
+            self._settle_contest(self._contender, item)
         self._repeat_end, self._after_damage = None, False
         self._append(item)
 
@@ -147,6 +162,27 @@ class Branches:
                 "crossed-writers", seq, "two processes both went on from here, and whose rows are whose is lost"
             )
 
+    def _settle_contest(self, live: Branch, item: Item) -> None:
+        """The first row to name a turn shows whose the rows since are. They are the closing process's only if it starts
+        a turn while the other's is still open."""
+        closing, seq, self._contender = self._current, live.end, None
+        if item.kind == "turn/start" and live.place_before(seq)[:1] not in ((), ("turn/end",)):
+            return
+        count = bisect_left(closing.items, seq, key=_SEQ)
+        closing.items, moved = closing.items[:count], closing.items[count:]
+        closing.end, closing.last_real = seq, -1
+        self._current, self._waiting[seq] = live, closing
+        del self._overtaken[live]
+        self._overtaken[closing] = live, seq
+        for each in moved:
+            self._append(each)
+
+    def _passes_late_closers(self, seq: int) -> bool:
+        """Whether the live writer goes on here, having written more before another's closers reached the log."""
+        current, live = self._current, self._waiting.get(seq)
+        is_inside_closers = current.is_only_closers and current.start < seq != self._repeat_end
+        return is_inside_closers and live is not None and live.is_live
+
     def _without_repeat(self, item: Item) -> Item | None:
         """What is left of the item after its leading events that are already there."""
         start, seq = item.seq, self._current.agrees_until(item, item.seq)
@@ -158,10 +194,10 @@ class Branches:
         return None if seq == start + item.count else split(item, seq)[1]
 
     def _find_branch(self, item: Item) -> None:
-        seq, current = item.seq, self._current
+        seq, current, self._contender = item.seq, self._current, None
         # Rows that only generated ones follow are the place to go on from, even if an older branch would fit too.
         overwrites_closers = current.last_real < seq < current.end and seq >= current.start
-        if seq in self._waiting and not overwrites_closers:
+        if self._passes_late_closers(seq) or (seq in self._waiting and not overwrites_closers):
             self._current = self._waiting.pop(seq)
         elif seq < current.end:
             self._current = Branch(current.owner_of(seq), seq)

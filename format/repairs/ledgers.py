@@ -147,6 +147,9 @@ def deliveries(log: Log) -> None:
         if is_current and item.data.get("sessionId") != own_id:
             log.report("foreign-delivery", item, "a delivery marker names another session", SET_ASIDE)
             log.set_aside(item)
+        elif is_current and is_count(through := item.data.get("throughSeq")) and through >= item.seq > 0:
+            # The renumbering sees to it.
+            log.report("wrong-citation", item, "a delivery marker names no earlier event", "name the one before it")
 
 
 def inbox(log: Log) -> None:

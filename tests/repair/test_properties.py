@@ -144,6 +144,8 @@ def check_mangled(number):
     """Whether it was mended."""
     header, rows = parse(mangled(number))
     mended = mending.mend(header, rows, OPTIONS)
+    if not mended.faults:
+        restore(header, rows)  # Nothing is mended in silence.
     if not mended.obstacles:
         results = [mended, *mended.forks]
     else:

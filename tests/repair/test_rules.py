@@ -125,6 +125,53 @@ def test_writers_that_take_turns_are_not_mixed(log):
     assert [Result(fork).words for fork in result.mended.forks] == [["q1", "a1", "first", "one", "more", "three"]]
 
 
+def closers(log, rows, time):
+    """What a process that took the log for crashed after these rows would add."""
+    closed = copy.deepcopy(log)
+    closed.events = closed.events[: len(rows) - 1]
+    count = {kind: len(closed.of_type(kind)) for kind in ("turn/start", "turn/end", "step/start", "step/end")}
+    here = {"turn": count["turn/start"], "step": 1}
+    for call in closed.of_type("tool/call")[len(closed.of_type("tool/result")) :]:
+        message = closed.result_message("interrupted-tool-result-x-1", call.data["callId"], "unknown", isError=True)
+        closed.show("tool/result", here | {"message": message}, cites=[call])
+    if count["step/start"] > count["step/end"]:
+        closed.add("step/end", here)
+    if count["turn/start"] > count["turn/end"]:
+        closed.turn = here["turn"]
+        closed.end_turn("interrupted")
+    closed.add("session/end-seed", {})
+    return closed, [row | {"time": time or row["time"]} for row in closed.rows()[len(rows) :]]
+
+
+@versions(0, 4)
+@pytest.mark.parametrize("time", [1, None], ids=["at another time", "at the live rows' times"])
+def test_closers_that_land_among_the_live_writers_later_rows_are_dropped(log, time):
+    log.exchange("q1", "a1")
+    first = len(log.rows())
+    log.tool_turn("c"), log.add("plan/mode", {"active": True}), log.tool_turn("d"), log.exchange("q4", "a4")
+    rows, expected = log.rows(), mend(log, is_refused=False).messages
+    for seen, more in itertools.product(range(first, len(rows) - 8), range(1, 6)):
+        late = closers(log, rows[:seen], time)[1]
+        result = mend(rows[: seen + more] + late + rows[seen + more :])
+        assert not result.obstacles and (result.messages, result.mended.forks) == (expected, ()), (seen, more)
+
+
+@versions()
+def test_the_process_that_wrote_late_closers_may_be_the_one_to_go_on(log):
+    log.exchange("q1", "a1")
+    log.start_turn(), log.start_step(), log.user("lost")
+    seen = log.rows()
+    other, late = closers(log, seen, 1)
+    for _ in late:
+        log.user("more")
+    other.add("plan/mode", {"active": True})
+
+    result = mend(log.rows() + late + other.exchange("q3", "a3").rows()[len(seen) + len(late) :])
+
+    assert result.words == ["q1", "a1", "lost", "q3", "a3"]
+    assert [Result(fork).words for fork in result.mended.forks] == [["q1", "a1", "lost", "more", "more", "more"]]
+
+
 @versions()
 def test_closers_that_land_after_the_real_rows_do_not_win(log):
     rows = log.exchange("q1", "a1").exchange("q2", "a2").rows()
@@ -528,6 +575,13 @@ def test_another_sessions_delivery_marker_is_set_aside(log):
     version = {"sessionFormatVersion": log.version} if log.version else {}
     log.exchange("q", "a").add("session-log-deepseek/delivery-accepted", {"sessionId": "x", "throughSeq": 0} | version)
     assert mend(log).kinds == ["foreign-delivery"]
+
+
+@versions()
+def test_a_delivery_marker_that_names_no_earlier_event_is_a_fault(log):
+    version = {"sessionFormatVersion": log.version} if log.version else {}
+    log.exchange("q", "a").add("session-log-deepseek/delivery-accepted", {"sessionId": "s", "throughSeq": 99} | version)
+    assert mend(log).kinds == ["wrong-citation"]
 
 
 @versions()
