@@ -100,9 +100,9 @@ class Branches:
             self._find_branch(item)
         if (rival := self._waiting.get(item.seq)) and rival.last_real >= 0:
             self._overtaken[rival] = self._current, item.seq
-            if self._current.is_only_closers and rival.is_live:
+            if rival.is_live and self._follows_closers(item):
                 self._contender = rival
-        if self._contender and type(member(item.data, "turn")) is int and not item.replaces:
+        if self._contender and _shows_its_writer(item, self._contender.end):
             self._settle_contest(self._contender, item)
         self._repeat_end, self._after_damage = None, False
         self._append(item)
@@ -162,9 +162,13 @@ class Branches:
                 "crossed-writers", seq, "two processes both went on from here, and whose rows are whose is lost"
             )
 
+    def _follows_closers(self, item: Item) -> bool:
+        """Whether the current branch is a whole set of closers, of which the item is not one more."""
+        current = self._current
+        return current.is_only_closers and current.items[-1].kind in ("turn/end", END_SEED) and item.kind != END_SEED
+
     def _settle_contest(self, live: Branch, item: Item) -> None:
-        """The first row to name a turn shows whose the rows since are. They are the closing process's only if it starts
-        a turn while the other's is still open."""
+        """The rows since the closers are the closing process's only if it starts a turn while the other's is open."""
         closing, seq, self._contender = self._current, live.end, None
         if item.kind == "turn/start" and live.place_before(seq)[:1] not in ((), ("turn/end",)):
             return
@@ -221,6 +225,13 @@ def _is_generated(item: Item) -> bool:
     if item.kind == "turn/end":
         return bool(member(item.data, "reason", "kind") == "interrupted")
     return item.kind == "step/end" or (item.kind == END_SEED and not item.is_cut)
+
+
+def _shows_its_writer(item: Item, after_closers: int) -> bool:
+    """It names a turn, or comes straight after the closers and goes on with a compaction, which they abandon."""
+    if item.replaces or item.kind in ("compaction/summary", "compaction/end"):
+        return item.seq == after_closers
+    return type(member(item.data, "turn")) is int
 
 
 def _alike(stored: Item, item: Item, seq: int) -> int:

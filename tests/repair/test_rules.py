@@ -154,6 +154,19 @@ def test_closers_that_land_among_the_live_writers_later_rows_are_dropped(log, ti
         late = closers(log, rows[:seen], time)[1]
         result = mend(rows[: seen + more] + late + rows[seen + more :])
         assert not result.obstacles and (result.messages, result.mended.forks) == (expected, ()), (seen, more)
+        assert result.kinds.count("two-writers") == 1, (seen, more)
+        unharmed = mend(rows[: seen + more], is_refused=False)
+        assert mend(rows[: seen + more] + late, is_refused=False).messages == unharmed.messages, (seen, more)
+
+
+@versions()
+def test_late_closers_do_not_cut_a_compaction_in_two(log):
+    log.exchange("q1", "a1")
+    log.compact(list(log.surface), "summary")
+    rows = log.rows()
+    for seen in range(len(rows) - 4, len(rows) - 1):
+        result = mend(rows[: seen + 1] + closers(log, rows[:seen], 1)[1] + rows[seen + 1 :])
+        assert (result.words, result.mended.forks) == (["summary"], ())
 
 
 @versions()
