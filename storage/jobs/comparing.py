@@ -68,6 +68,11 @@ class Inventory:
         """Whether the live log began as the upgrade, move or repair of that one, which may have been freed since."""
         return self._placed is not None and (earlier == self.original or earlier.lineage == self._placed.lineage)
 
+    @property
+    def fresh_notes(self) -> Notes:
+        """With a record for each backup as it is now, and none of the last copy."""
+        return Notes(tuple(self.backups.values()), self.notes.live)
+
     def descends_from_copy(self, copy: "Inventory") -> bool:
         """Whether that live log is as a copy left it, and came by replacing alone from where this one began."""
         last, placed = copy.notes.copy, copy.notes.live

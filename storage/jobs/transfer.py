@@ -122,8 +122,7 @@ class Transfer:
             revision = theirs.entry.live.revision
             if tuple(theirs.backups.values()) != theirs.notes.backups:
                 # A backup without a record is judged by whether it is newer than the live log, as it soon will not be.
-                notes = Notes(tuple(theirs.backups.values()), theirs.notes.live)
-                claim.commit(Change(expected=revision, fork=theirs.entry.fork, notes=notes.encode()))
+                claim.commit(Change(expected=revision, fork=theirs.entry.fork, notes=theirs.fresh_notes.encode()))
             revision = self._append(claim, self._rows_between(theirs.live, ours.live), revision)
             return self._annotate(claim, theirs, revision, self._entry.fork, outcome)
 
@@ -242,7 +241,7 @@ class Transfer:
         self, claim: Claim, theirs: Inventory, revision: str, fork: ForkPoint | None, outcome: Outcome
     ) -> Outcome:
         self._tails = {tail for tail in self._tails if tail_name(tail) not in theirs.entry.tails}
-        notes = Notes(tuple(theirs.backups.values()), theirs.notes.live)
+        notes = theirs.fresh_notes
         claim.commit(self._change(revision, revision, notes, fork, outcome))
         return outcome
 

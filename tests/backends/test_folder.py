@@ -416,7 +416,6 @@ class TestOperatingSystem:
         assert result.stdout == rows(0, 1)
         assert b"BackendError" in result.stderr.splitlines()[-1] and b"fcntl" in result.stderr.splitlines()[-1]
 
-    @harness.needs_harness
     def test_a_reader_that_is_trying_the_lock_turns_no_writer_away(self, backend, root, monkeypatch):
         create(backend, "s")
         with next(root.rglob("session.lock")).open("rb") as trying:
@@ -425,6 +424,7 @@ class TestOperatingSystem:
             append(backend, "s", rows(0, 1))
             assert trying.closed
 
+    @harness.needs_harness
     def test_the_lock_is_the_harnesss_own(self, backend, root):
         create(backend, "s", header=header_line("s", cwd="/w"))
         with harness.hold(root, "s"), pytest.raises(SessionLockedError):
