@@ -75,7 +75,7 @@ class Backend(ABC):
     def stat(self, session_id: str) -> Entry:
         """One session, or `SessionNotFoundError`."""
 
-    def expecting(self, locations: Mapping[str, str]) -> Self:
+    def with_known_locations(self, locations: Mapping[str, str]) -> Self:
         """The same store, for a job that has just listed these ids, each once, with their live logs' locations.
         Override it if finding a session by its id is a search. What it returns is never closed."""
         return self

@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterable, Iterator
 from typing import Self
 
 from turnlog.backends.records import StoredLog
-from turnlog.format.errors import UnsupportedFormatError, about
+from turnlog.format.errors import UnsupportedFormatError, error_context
 from turnlog.format.header import BYTE_ORDER_MARK, inspect_header
 from turnlog.format.limits import MAX_HEADER_BYTES, MAX_ROW_BYTES, MIB
 
@@ -19,7 +19,7 @@ class LogReader(ABC):
     """
 
     def __init__(self, session_id: str, log: StoredLog, header_line: bytes) -> None:
-        with about(session_id, log.location):
+        with error_context(session_id, log.location):
             self.header = inspect_header(header_line).require()
         self.log = log
         self.header_line = header_line

@@ -43,6 +43,8 @@ class Entry(msgspec.Struct, frozen=True, gc=False):
     misplaced: str | None = None
     is_movable: bool = False  # Replacing the live log would put it where it belongs.
     is_doubled: bool = False  # The id is stored more than once, and this is but one of them. `misplaced` says where.
+    # Set if a crash interrupted a change that the next claim will finish. It says what is wrong until then.
+    unfinished: str | None = None
 
 
 class Change(msgspec.Struct, frozen=True, kw_only=True):

@@ -100,8 +100,8 @@ def _run(
 
 
 def _refusal(step: type[Step], where: str, cause: str) -> UnsupportedFormatError:
-    hint = "" if "turnlog repair" in cause else f". {REPAIR_HINT}"
-    return UnsupportedFormatError(f"{step.name} refuses this format v{step.source} log at {where}: {cause}{hint}")
+    hint = None if "turnlog repair" in cause else REPAIR_HINT
+    return UnsupportedFormatError(f"{step.name} refuses this format v{step.source} log at {where}: {cause}", hint=hint)
 
 
 _CODECS_TO_V3 = (V0Codec, V1Codec, V2Codec, V3Codec)

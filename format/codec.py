@@ -60,7 +60,7 @@ class Codec:
                 yield from self._rows_of(block)
         except Violation as violation:
             raise CorruptLogError(
-                f"the row on line {self._line_number} is damaged: {violation}. {REPAIR_HINT}"
+                f"the row on line {self._line_number} is damaged: {violation}", hint=REPAIR_HINT
             ) from None
         except jsontext.NestingError as error:
             raise jsontext.NestingError(f"on line {self._line_number}, {error}") from None
@@ -133,7 +133,8 @@ class Codec:
         if self.header.is_seeded and (self.cut is None or self.cut > self.next_seq):
             raise CorruptLogError(
                 f"the header says that the log has an inherited part, but its end is not among the {self.next_seq} "
-                f"events. {REPAIR_HINT}"
+                "events",
+                hint=REPAIR_HINT,
             )
 
 

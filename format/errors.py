@@ -4,18 +4,24 @@ REPAIR_HINT = "`turnlog repair` shows what can be done"
 
 
 class TurnlogError(Exception):
-    """Base of every error. `reason` is the message without the session and its location."""
+    """The base of every error that turnlog raises.
 
-    def __init__(self, reason: str, *, session_id: str | None = None, location: str | None = None) -> None:
-        super().__init__(reason)
-        self.reason = reason
+    `finding` says what is wrong, and `hint`, if there is one, what to do about it.
+    """
+
+    def __init__(
+        self, finding: str, *, hint: str | None = None, session_id: str | None = None, location: str | None = None
+    ) -> None:
+        super().__init__(finding)
+        self.finding = finding
+        self.hint = hint
         self.session_id = session_id
         self.location = location
 
     @property
-    def finding(self) -> str:
-        """The reason without its pointer to `repair`, for where that would be no help."""
-        return self.reason.removesuffix(f". {REPAIR_HINT}")
+    def reason(self) -> str:
+        """The message without the session and its location: the finding, and then the hint."""
+        return self.finding if self.hint is None else f"{self.finding}. {self.hint}"
 
     def __str__(self) -> str:
         if self.session_id is None:
@@ -60,8 +66,11 @@ class BackendError(TurnlogError):
     """The disk, database or server failed."""
 
 
-class about:
-    """Name the session and its location in errors from code that knows neither. A class, as every append enters it."""
+class error_context:
+    """Add the session and its location to errors from code that knows neither.
+
+    It is a class because every append enters it, and a generator would be slower.
+    """
 
     def __init__(self, session_id: str | None, location: str) -> None:
         self._subject = session_id, location

@@ -91,7 +91,7 @@ class Restoration:
             subject = f"taken from v{self.codec.version} to v{CURRENT_VERSION}, {subject}"
         if isinstance(violation, NotUnderstood):
             return UnsupportedFormatError(f"{subject} cannot be read: {violation}")
-        return CorruptLogError(f"{subject} breaks a rule of format v{CURRENT_VERSION}: {violation}. {REPAIR_HINT}")
+        return CorruptLogError(f"{subject} breaks a rule of format v{CURRENT_VERSION}: {violation}", hint=REPAIR_HINT)
 
 
 def child_evidence(header: Header, blocks: Iterable[bytes], event_types: Collection[str] = ()) -> Child:

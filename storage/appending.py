@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Generic, TypeVar
 
 from turnlog.backends import Claim, Entry
-from turnlog.format.errors import InvalidEventError, WriteConflictError, about
+from turnlog.format.errors import InvalidEventError, WriteConflictError, error_context
 from turnlog.format.event import Event
 from turnlog.format.header import CURRENT_VERSION
 from turnlog.format.v4.drafts import Draft
@@ -56,7 +56,7 @@ class Appender:
 
     def append(self, session_id: str, events: Iterable[Draft], at: int) -> list[Event]:
         backend, drafts, slot = self._logs.backend, list(events), self._slots[session_id]
-        with slot.mutex, about(session_id, backend.location), backend.claim(session_id) as claim:
+        with slot.mutex, error_context(session_id, backend.location), backend.claim(session_id) as claim:
             tip, slot.tip = slot.tip, None
             if tip and tip.next_seq == at and drafts and not slot.is_contended:
                 try:

@@ -6,7 +6,7 @@ import msgspec
 
 from turnlog.backends import Backend, Change, Entry, ForkPoint, StoredLog
 from turnlog.fingerprints import WholeRows, fingerprint_of
-from turnlog.format.errors import CorruptLogError, SessionNotFoundError, WriteConflictError, about
+from turnlog.format.errors import CorruptLogError, SessionNotFoundError, WriteConflictError, error_context
 from turnlog.notes import Kept, Notes, Placed
 from turnlog.reading import REFUSALS, ChildIds, Logs
 from turnlog.staging import fork_point
@@ -61,7 +61,7 @@ def roll_back(logs: Logs, session_id: str, to: str | None, force: bool) -> Backu
     with backend.claim(session_id) as claim:
         entry = backend.stat(session_id)
         backups = Backups(backend, entry)
-        with about(session_id, entry.live.location):
+        with error_context(session_id, entry.live.location):
             chosen = _choose(backups, to)
             restored, notes = backups.records[chosen], backups.notes_without(chosen)
             displaced = None

@@ -8,7 +8,7 @@ import msgspec
 
 from turnlog.backends import Backend, LogReader
 from turnlog.format.codec import is_debris
-from turnlog.format.errors import about
+from turnlog.format.errors import error_context
 from turnlog.format.limits import MAX_ROW_BYTES
 
 
@@ -98,5 +98,5 @@ def _find_end(block: bytes) -> tuple[int, int]:
 
 
 def fingerprint_of(backend: Backend, session_id: str, backup: str | None = None) -> Fingerprint:
-    with backend.read(session_id, backup=backup) as reader, about(session_id, reader.log.location):
+    with backend.read(session_id, backup=backup) as reader, error_context(session_id, reader.log.location):
         return WholeRows(reader).fingerprint()

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from turnlog.backends import Header
 from turnlog.format import jsontext
-from turnlog.format.errors import InvalidEventError, about
+from turnlog.format.errors import InvalidEventError, error_context
 from turnlog.format.event import Event
 from turnlog.format.v4.closers import fork_rows
 from turnlog.format.v4.codec import encode
@@ -28,7 +28,7 @@ def fork(logs: Logs, source: Session, at: int | None, header: Header) -> None:
     for line in lines:
         inherited.check(jsontext.loads(line))
     lines += map(encode, fork_rows(inherited))
-    with about(header.id, logs.backend.location), logs.backend.claim(header.id, creating=header) as claim:
+    with error_context(header.id, logs.backend.location), logs.backend.claim(header.id, creating=header) as claim:
         create_session(claim, header, lines, logs.event_types)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from turnlog.backends import Backend, Entry, Header, LogReader
-from turnlog.format.errors import CorruptLogError, SessionNotFoundError, UnsupportedFormatError, about
+from turnlog.format.errors import CorruptLogError, SessionNotFoundError, UnsupportedFormatError, error_context
 from turnlog.format.header import BYTE_ORDER_MARK, CURRENT_VERSION, inspect_header
 from turnlog.format.restore import Restoration, child_evidence
 from turnlog.format.step import Child
@@ -44,7 +44,7 @@ def stored_departures(reader: LogReader) -> Iterator[str]:
 
 
 def require_readable(entry: Entry) -> None:
-    with about(entry.id, entry.live.location):
+    with error_context(entry.id, entry.live.location):
         entry.inspection.require()
         if entry.misplaced:
             raise CorruptLogError(entry.misplaced)
@@ -67,7 +67,7 @@ class Logs:
         self, session_id: str, child_ids: ChildIds = None, *, backup: str | None = None, validate: bool = True
     ) -> Iterator[OpenLog]:
         """Whoever calls this has asked for the `entry`, or means to read a misplaced log."""
-        with self.backend.read(session_id, backup=backup) as reader, about(session_id, reader.log.location):
+        with self.backend.read(session_id, backup=backup) as reader, error_context(session_id, reader.log.location):
             header = inspect_header(reader.header_line).require()  # The backend has too, if it keeps the contract.
             children = self.children(session_id, child_ids) if header.version < CURRENT_VERSION else ()
             yield OpenLog(reader, self.restoration(header, children, validate=validate), children)

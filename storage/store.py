@@ -15,7 +15,7 @@ from turnlog.backends import Header, open_backend
 from turnlog.backups import Backup, Backups
 from turnlog.config import Location, Settings, resolve
 from turnlog.family import Family
-from turnlog.format.errors import ConfigError, InvalidEventError, SessionNotFoundError, about
+from turnlog.format.errors import ConfigError, InvalidEventError, SessionNotFoundError, error_context
 from turnlog.format.event import Event
 from turnlog.format.header import RESTORE_HINT, inspect_header
 from turnlog.format.v4.closers import resume_rows
@@ -104,7 +104,7 @@ class Store:
             agent_preset=agent_preset,
             created_at=now() if created_at is None else created_at,
         )
-        with about(header.id, self.location), ExitStack() as on_error:
+        with error_context(header.id, self.location), ExitStack() as on_error:
             claim = on_error.enter_context(self.backend.claim(header.id, creating=header))
             staged = create_session(claim, header, (), self.logs.event_types)
             on_error.pop_all()
@@ -113,7 +113,7 @@ class Store:
     def resume(self, session_id: str) -> Writer:
         """Go on with a session: upgrade it if it is old, cut off a torn tail, and close an interrupted turn."""
         self.logs.entry(self._id(session_id))  # A foreign log is refused before even a lock is left beside it.
-        with about(session_id, self.location), ExitStack() as on_error:
+        with error_context(session_id, self.location), ExitStack() as on_error:
             claim = on_error.enter_context(self.backend.claim(session_id))
             tip = Tip.prepare(self.logs, claim, session_id)
             tip.append_lines(claim, [encode(row) for row in resume_rows(tip.validator, now())])

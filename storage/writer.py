@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from turnlog.backends import Claim, Header
 from turnlog.conversation import Content, Turn
-from turnlog.format.errors import BackendError, InvalidEventError, TurnlogError, WriteConflictError, about
+from turnlog.format.errors import BackendError, InvalidEventError, TurnlogError, WriteConflictError, error_context
 from turnlog.format.event import Event
 from turnlog.format.v4.drafts import Draft
 from turnlog.format.v4.validator import Validator
@@ -68,7 +68,7 @@ class Writer:
 
     def extend_with(self, compose: Callable[[Validator], Sequence[Draft]]) -> list[Event]:
         """For `Turn`: add the batch that `compose` makes from the state of the log, with no other write in between."""
-        with self._mutex, about(self.id, self._location):
+        with self._mutex, error_context(self.id, self._location):
             if self._refusal:
                 raise type(self._refusal)(self._refusal.reason)
             try:

@@ -8,8 +8,9 @@ from typing import Self
 
 from msgspec.structs import replace
 
+from turnlog.backends import osfiles
 from turnlog.backends.contract import Backend, Claim
-from turnlog.backends.folder import layout, system
+from turnlog.backends.folder import layout
 from turnlog.backends.folder.claiming import claim_existing, claim_new
 from turnlog.backends.folder.contents import MOST_LOOKS, Contents, look_at, other_encoding, unreadable_folder
 from turnlog.backends.folder.logfile import CHANGED, LogFile, Revision
@@ -20,7 +21,7 @@ from turnlog.format.errors import (
     BackendError,
     SessionNotFoundError,
     WriteConflictError,
-    about,
+    error_context,
 )
 from turnlog.format.header import Header
 
@@ -39,7 +40,7 @@ class FolderBackend(Backend):
             if self._tree.exists():
                 self._tree.encoding_to_write()  # So that a folder which takes no writes is refused before any work.
             else:
-                system.make_root(self.location)
+                osfiles.make_root(self.location)
 
     def list(self) -> Sequence[Entry]:
         with self._errors(None, "list the sessions"):
@@ -66,7 +67,7 @@ class FolderBackend(Backend):
         with self._errors(session_id, "look up the session"):
             return self._find(session_id)
 
-    def expecting(self, locations: Mapping[str, str]) -> Self:
+    def with_known_locations(self, locations: Mapping[str, str]) -> Self:
         view = copy.copy(self)
         view._tree = copy.copy(self._tree)
         view._tree.listed_logs = locations
@@ -85,7 +86,7 @@ class FolderBackend(Backend):
     def is_claimed(self, session_id: str) -> bool:
         with self._errors(session_id, "look at the session's lock"):
             folders = map(self._tree.path, self._tree.folders_for(session_id))
-            return any(system.is_locked(os.path.join(folder, layout.LOCK_FILE)) for folder in folders)
+            return any(osfiles.is_locked(os.path.join(folder, layout.LOCK_FILE)) for folder in folders)
 
     def read_tail(self, session_id: str, name: str) -> bytes:
         with self._errors(session_id, "read the saved tail"):
@@ -161,7 +162,7 @@ class FolderBackend(Backend):
 
     @contextmanager
     def _errors(self, session_id: str | None, action: str) -> Iterator[None]:
-        with about(session_id, self.location), system.os_errors(action):
+        with error_context(session_id, self.location), osfiles.os_errors(action):
             yield
 
 

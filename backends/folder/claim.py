@@ -5,20 +5,28 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain
 
-from turnlog.backends import frames
+from turnlog.backends import osfiles
 from turnlog.backends.contract import Claim
-from turnlog.backends.folder import layout, system
+from turnlog.backends.filereader import read_range
+from turnlog.backends.folder import layout
 from turnlog.backends.folder.contents import Contents
 from turnlog.backends.folder.journal import Journal
 from turnlog.backends.folder.layout import Generation
 from turnlog.backends.folder.locked import LockedFolder
 from turnlog.backends.folder.logfile import CHANGED, LogFile, Revision
 from turnlog.backends.folder.plan import Plan
-from turnlog.backends.folder.readers import read_range
 from turnlog.backends.folder.tree import Tree, doubled
 from turnlog.backends.reader import LogReader, take_header_line, whole_rows
 from turnlog.backends.records import Change, StoredLog, tail_name
-from turnlog.format.errors import BackendError, ConfigError, SessionExistsError, TurnlogError, WriteConflictError, about
+from turnlog.backends.zstd import frames
+from turnlog.format.errors import (
+    BackendError,
+    ConfigError,
+    SessionExistsError,
+    TurnlogError,
+    WriteConflictError,
+    error_context,
+)
 from turnlog.format.header import CURRENT_VERSION, inspect_header
 
 TAKEN = "the id is taken. Choose another, or resume that session"
@@ -74,8 +82,8 @@ class FolderClaim(Claim):
             self._check(change, contents)
             if self._is_new:
                 # Another writer may have made these a moment ago, and not have synced them yet.
-                system.sync_folder(self._tree.root)
-                system.sync_folder(os.path.dirname(self._folder.path))
+                osfiles.sync_folder(self._tree.root)
+                osfiles.sync_folder(os.path.dirname(self._folder.path))
             if journal := Plan(self._folder, contents, change, self._staged, compressed).journal():
                 self._folder.commit(journal)
             self._is_new = False
@@ -113,7 +121,7 @@ class FolderClaim(Claim):
         sound_size = live.status.st_size - len(tail)
         if not (live.generation.compressed and any(whole_rows(frames.text_of_tail(tail)))):
             os.ftruncate(live.descriptor, sound_size)
-            system.sync(live.descriptor)
+            osfiles.sync(live.descriptor)
             return
         # The tail holds whole rows. They would be lost to a crash between cutting it off and appending them again.
         rows: Iterator[bytes] = whole_rows(frames.text_of_tail(tail))
@@ -186,7 +194,7 @@ class FolderClaim(Claim):
             yield
         except OSError as error:
             with self._watching_syncs():
-                raise system.failure(action, error) from error
+                raise osfiles.failure(action, error) from error
         except TurnlogError:
             with self._watching_syncs():
                 raise
@@ -194,9 +202,9 @@ class FolderClaim(Claim):
     @contextmanager
     def _watching_syncs(self) -> Iterator[None]:
         try:
-            with about(self._session_id, self._folder.path):
+            with error_context(self._session_id, self._folder.path):
                 yield
         except BackendError as error:
-            if isinstance(error.__cause__, system.SyncError):
+            if isinstance(error.__cause__, osfiles.SyncError):
                 self._refusal = "an earlier write failed, and what is on the disk is unknown. Open the session again"
             raise

@@ -3,7 +3,8 @@
 import os
 from contextlib import ExitStack, suppress
 
-from turnlog.backends.folder import layout, system
+from turnlog.backends import osfiles
+from turnlog.backends.folder import layout
 from turnlog.backends.folder.claim import TAKEN, FolderClaim
 from turnlog.backends.folder.locked import LockedFolder
 from turnlog.backends.folder.tree import SEARCHES, Place, Tree
@@ -29,7 +30,7 @@ def claim_existing(tree: Tree, session_id: str) -> FolderClaim:
     # So that deleting again finishes a deletion that was killed.
     with suppress(SessionLockedError, OSError), ExitStack() as locks:
         if any(layout.is_temporary(name) for at in tree.folders_for(session_id) for name in os.listdir(tree.path(at))):
-            locks.callback(system.remove_and_release, tree.lock_id(session_id))
+            locks.callback(osfiles.remove_and_release, tree.lock_id(session_id))
             _sweep_leftovers(tree, session_id)
     raise tree.not_found()
 
@@ -43,12 +44,12 @@ def claim_new(tree: Tree, session_id: str, header: Header) -> FolderClaim:
             f"have {layout.MAX_NAME_BYTES}. Use a shorter id, or keep the session in a database"
         )
     tree.encoding_to_write()
-    system.make_root(tree.root)
+    osfiles.make_root(tree.root)
     if tree.holders(session_id):
         raise SessionExistsError(TAKEN)
     with ExitStack() as locks:
         id_lock = tree.lock_id(session_id)
-        locks.callback(system.remove_and_release, id_lock)
+        locks.callback(osfiles.remove_and_release, id_lock)
         if tree.holders(session_id):  # Only now can no rival be creating or moving it.
             raise SessionExistsError(TAKEN)
         _sweep_leftovers(tree, session_id)
@@ -62,12 +63,12 @@ def claim_new(tree: Tree, session_id: str, header: Header) -> FolderClaim:
 
 
 def _make_and_lock(tree: Tree, place: Place) -> LockedFolder:
-    system.make_folder(os.path.join(tree.root, place[0]))
-    system.make_folder(tree.path(place))
+    osfiles.make_folder(os.path.join(tree.root, place[0]))
+    osfiles.make_folder(tree.path(place))
     try:
         return LockedFolder(tree, place)
     except FileNotFoundError:  # The last step of deleting the id's previous session has removed the folder again.
-        system.make_folder(tree.path(place))
+        osfiles.make_folder(tree.path(place))
         return LockedFolder(tree, place)
 
 

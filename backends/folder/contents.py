@@ -5,7 +5,8 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from turnlog.backends.folder import layout, system
+from turnlog.backends import osfiles
+from turnlog.backends.folder import layout
 from turnlog.backends.folder.journal import Journal, decode_journal
 from turnlog.backends.folder.logfile import LogFile
 from turnlog.backends.records import UNOPENED, Entry, ForkPoint, StoredLog
@@ -48,7 +49,7 @@ class Contents:
         return f"{self.path}{os.sep}{self.files[name]}"
 
     def read(self, name: str) -> bytes:
-        with open(self.path_of(name), "rb", buffering=0, opener=system.open_file) as file:
+        with open(self.path_of(name), "rb", buffering=0, opener=osfiles.open_file) as file:
             return file.read() or b""
 
     def metadata(self, name: str) -> bytes:
@@ -56,7 +57,7 @@ class Contents:
         try:
             return self.read(name) if name in self.files else b""
         except OSError as error:
-            if error.errno in system.OUT_OF_RESOURCES:
+            if error.errno in osfiles.OUT_OF_RESOURCES:
                 raise
             return DAMAGED
 
@@ -104,7 +105,7 @@ def look_at(root: str, project: str, folder: str, compressed: bool | None) -> En
             if contents.is_current():
                 break
     except OSError as error:
-        if error.errno in system.NO_SUCH_PATH:
+        if error.errno in osfiles.NO_SUCH_PATH:
             raise FileNotFoundError(*error.args) from error
         return unreadable_folder(session_id, path, error)
     return entry
@@ -167,15 +168,15 @@ def _wrong_place(header: Header, contents: Contents, root: str, place: tuple[str
     if contents.live and contents.live.version != header.version:
         return f"its header says v{header.version}, but the file is named {contents.live.name}"
     home = layout.home_of(header)
-    if home == place or (home[1] == place[1] and (contents.is_moving or system.same(contents.path, root, *home))):
+    if home == place or (home[1] == place[1] and (contents.is_moving or osfiles.same(contents.path, root, *home))):
         return None
     return f"its header belongs in {os.path.join(*home)}, but it is in {os.path.join(*place)!r}"
 
 
 def _unreadable(error: OSError) -> Inspection:
-    if error.errno in system.OUT_OF_RESOURCES:
+    if error.errno in osfiles.OUT_OF_RESOURCES:
         raise error
-    return Inspection("malformed", system.failure("read it", error).reason)
+    return Inspection("malformed", osfiles.failure("read it", error).reason)
 
 
 def _inodes(path: str) -> dict[str, int]:

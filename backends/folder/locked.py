@@ -8,7 +8,8 @@ from contextlib import suppress
 
 import msgspec
 
-from turnlog.backends.folder import layout, system
+from turnlog.backends import osfiles
+from turnlog.backends.folder import layout
 from turnlog.backends.folder.contents import Contents
 from turnlog.backends.folder.journal import Journal, Rename
 from turnlog.backends.folder.tree import Place, Tree
@@ -21,8 +22,8 @@ class LockedFolder:
         self._tree, self.place = tree, place
         self.root = tree.root
         self.path = tree.path(place)
-        self._lock = system.Lock(self.path_of(layout.LOCK_FILE))
-        self._id_locks: dict[str, system.Lock] = {}
+        self._lock = osfiles.Lock(self.path_of(layout.LOCK_FILE))
+        self._id_locks: dict[str, osfiles.Lock] = {}
         self._temporaries: set[str] = set()  # Ours, and perhaps still there.
         self._is_unsettled = False  # A commit of ours has begun and not ended.
 
@@ -36,17 +37,17 @@ class LockedFolder:
         """Write a temporary file durably, and return its name. Errors from `pieces` pass through as they are."""
         name = self.reserve()
         path = self.path_of(name)
-        with system.os_errors("write to the session's folder"):
-            descriptor = system.open_file(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
+        with osfiles.os_errors("write to the session's folder"):
+            descriptor = osfiles.open_file(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
         try:
             for piece in pieces:
-                with system.os_errors("write to the session's folder"):
-                    system.write_all(descriptor, piece)
-            with system.os_errors("write to the session's folder"):
+                with osfiles.os_errors("write to the session's folder"):
+                    osfiles.write_all(descriptor, piece)
+            with osfiles.os_errors("write to the session's folder"):
                 # The kernel's own stamp is too coarse to tell this file from the last one with its inode number.
                 with suppress(PermissionError):
                     os.utime(path, ns=(now := time.time_ns(), now))
-                system.sync(descriptor)
+                osfiles.sync(descriptor)
         except BaseException:
             with suppress(OSError):
                 os.unlink(path)
@@ -64,7 +65,7 @@ class LockedFolder:
     def link(self, name: str) -> str | None:
         """Give a file a second, temporary name, if the file system can."""
         second = self.reserve()
-        return second if system.link(self.path_of(name), self.path_of(second)) else None
+        return second if osfiles.link(self.path_of(name), self.path_of(second)) else None
 
     def commit(self, journal: Journal) -> None:
         if len(journal.renames) == 1 and not journal.moving:
@@ -97,14 +98,14 @@ class LockedFolder:
         if header.id not in self._id_locks:
             self._id_locks[header.id] = self._tree.lock_id(header.id)
         for place in self._tree.holders(header.id):
-            if not system.same(self.path, self.root, *place):
+            if not osfiles.same(self.path, self.root, *place):
                 raise SessionExistsError(
                     f"it belongs under the id {header.id!r}, which the session in {self._tree.path(place)} has. "
                     "Compare the two, and move one out of the sessions folder"
                 )
         home = layout.home_of(header)
         projects = os.path.dirname(self.path), os.path.join(self.root, home[0])
-        system.make_folder(projects[1])
+        osfiles.make_folder(projects[1])
         # The folder moves after the switch, when it is too late to give up.
         if len({os.stat(project).st_dev for project in projects}) > 1:
             raise OSError(errno.EXDEV, "The new project folder is on another file system", projects[1])
@@ -119,7 +120,7 @@ class LockedFolder:
             squatter.recover()
             if not squatter.remove_if_empty():
                 # No session is in there, but somebody's files are. They come along, in a folder of their own.
-                system.rename(squatter.path, self.path_of(f"found-{os.urandom(4).hex()}"))
+                osfiles.rename(squatter.path, self.path_of(f"found-{os.urandom(4).hex()}"))
         finally:
             squatter.release()
 
@@ -152,12 +153,12 @@ class LockedFolder:
                 raise
         return True
 
-    def hold_id(self, session_id: str, lock: system.Lock) -> None:
+    def hold_id(self, session_id: str, lock: osfiles.Lock) -> None:
         self._id_locks[session_id] = lock
 
     def release_ids(self) -> None:
         while self._id_locks:
-            system.remove_and_release(self._id_locks.popitem()[1])
+            osfiles.remove_and_release(self._id_locks.popitem()[1])
 
     def release(self, *, is_abandoned: bool = False) -> None:
         try:
@@ -173,16 +174,16 @@ class LockedFolder:
     def _is_alias(self, header: Header | None) -> bool:
         """Whether this is another session's folder, reached through a link or on a file system that ignores case."""
         home = layout.home_of(header) if header else self.place
-        return home[1] != self.place[1] and system.same(self.path, self.root, *home)
+        return home[1] != self.place[1] and osfiles.same(self.path, self.root, *home)
 
     def _write_journal(self, journal: Journal) -> None:
-        descriptor = system.open_file(self.path_of(layout.JOURNAL_FILE), os.O_WRONLY | os.O_CREAT | os.O_EXCL)
+        descriptor = osfiles.open_file(self.path_of(layout.JOURNAL_FILE), os.O_WRONLY | os.O_CREAT | os.O_EXCL)
         try:
-            system.write_all(descriptor, msgspec.json.encode(journal))
-            system.sync(descriptor)
+            osfiles.write_all(descriptor, msgspec.json.encode(journal))
+            osfiles.sync(descriptor)
         finally:
             os.close(descriptor)
-        system.sync_folder(self.path)
+        osfiles.sync_folder(self.path)
 
     def _finish(self, contents: Contents) -> None:
         if contents.is_moving and contents.live and (header := contents.describe(contents.live.name)[1].header):
@@ -194,29 +195,29 @@ class LockedFolder:
         if layout.JOURNAL_FILE in contents.inodes:
             os.unlink(self.path_of(layout.JOURNAL_FILE))
             # A journal that came back after its temporary files had gone would tell another story.
-            system.sync_folder(self.path)
+            osfiles.sync_folder(self.path)
         self._is_unsettled = False
 
     def _move(self, header: Header) -> None:
         home, old_project = layout.home_of(header), os.path.dirname(self.path)
-        if not system.same(self.path, self.root, *home):
+        if not osfiles.same(self.path, self.root, *home):
             self.prepare_move(header)
-            system.sync_folder(self.root)
-            system.rename(self.path, self._tree.path(home))
+            osfiles.sync_folder(self.root)
+            osfiles.rename(self.path, self._tree.path(home))
             self.place, self.path = home, self._tree.path(home)
             self._lock.follow(self.path_of(layout.LOCK_FILE))
-            system.sync_folder(old_project)
-        system.sync_folder(os.path.dirname(self.path))
+            osfiles.sync_folder(old_project)
+        osfiles.sync_folder(os.path.dirname(self.path))
 
     def _rename(self, renames: Iterable[Rename]) -> None:
         """Whether a target may be replaced was decided under the lock, so no hard link is needed to publish."""
         renames = list(renames)
         for source, target in renames:
-            system.rename(self.path_of(source), self.path_of(target))
+            osfiles.rename(self.path_of(source), self.path_of(target))
         if renames:
-            system.sync_folder(self.path)
+            osfiles.sync_folder(self.path)
 
     def _discard(self, names: Iterable[str]) -> None:
         for name in names:
-            system.remove(self.path_of(name))
+            osfiles.remove(self.path_of(name))
             self._temporaries.discard(name)

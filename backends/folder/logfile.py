@@ -8,11 +8,11 @@ import zlib
 from contextlib import suppress
 from typing import NamedTuple
 
-from turnlog.backends import frames
-from turnlog.backends.folder import system
+from turnlog.backends import osfiles
+from turnlog.backends.filereader import FileReader, inspect_file, usual_header_line
 from turnlog.backends.folder.layout import Generation
-from turnlog.backends.folder.readers import FileReader, inspect_file, usual_header_line
 from turnlog.backends.records import StoredLog
+from turnlog.backends.zstd import frames
 from turnlog.format.errors import WriteConflictError
 from turnlog.format.header import Inspection, inspect_header
 
@@ -45,7 +45,7 @@ class LogFile:
 
     def __init__(self, path: str, generation: Generation, flags: int = os.O_RDONLY) -> None:
         self.path, self.generation = path, generation
-        self.descriptor = system.open_file(path, flags)
+        self.descriptor = osfiles.open_file(path, flags)
         try:
             self.status = os.fstat(self.descriptor)
             if not stat.S_ISREG(self.status.st_mode):
@@ -91,8 +91,8 @@ class LogFile:
     def append(self, rows: bytes) -> None:
         data = frames.compress(rows) if self.generation.compressed else rows
         try:
-            system.write_all(self.descriptor, data)
-            system.sync(self.descriptor, data_only=True)
+            osfiles.write_all(self.descriptor, data)
+            osfiles.sync(self.descriptor, data_only=True)
         except BaseException as error:
             # Ctrl-C leaves a whole batch where it is, since a mirror may have it already.
             if isinstance(error, OSError) or os.fstat(self.descriptor).st_size != self.status.st_size + len(data):
@@ -121,17 +121,19 @@ class LogFile:
         self.close()
 
     def _edges(self, size: int) -> tuple[bytes, bytes]:
-        first = system.read_at(self.descriptor, min(size, _EDGE_BYTES), 0)
-        return first, first if size <= _EDGE_BYTES else system.read_at(self.descriptor, _EDGE_BYTES, size - _EDGE_BYTES)
+        first = osfiles.read_at(self.descriptor, min(size, _EDGE_BYTES), 0)
+        return first, first if size <= _EDGE_BYTES else osfiles.read_at(
+            self.descriptor, _EDGE_BYTES, size - _EDGE_BYTES
+        )
 
     def _take_back(self) -> None:
         try:
             os.ftruncate(self.descriptor, self.status.st_size)
         except OSError as error:
-            raise system.SyncError(*error.args) from error
+            raise osfiles.SyncError(*error.args) from error
         with suppress(OSError):  # Only its owner may set a file's time.
             os.utime(self.path, ns=(self.status.st_atime_ns, self.status.st_mtime_ns))
-        system.sync(self.descriptor)
+        osfiles.sync(self.descriptor)
 
 
 class _ShrinkingFile:
@@ -148,8 +150,8 @@ class _ShrinkingFile:
 
     def read(self, size: int, /) -> bytes:
         descriptor, behind = self._file.fileno(), self._behind
-        data = system.read_at(descriptor, size, self._offset)
-        if behind and system.read_at(descriptor, len(behind), self._offset - len(behind)) != behind:
+        data = osfiles.read_at(descriptor, size, self._offset)
+        if behind and osfiles.read_at(descriptor, len(behind), self._offset - len(behind)) != behind:
             return b""
         self._offset += len(data)
         self._behind = data[-_EDGE_BYTES:] or behind

@@ -4,7 +4,8 @@ The harness takes the highest generation name in a folder for the live log. So t
 which file that is, and before it only lower generations may be touched.
 """
 
-from turnlog.backends.folder import layout, system
+from turnlog.backends import osfiles
+from turnlog.backends.folder import layout
 from turnlog.backends.folder.contents import Contents, encode_fork
 from turnlog.backends.folder.journal import Journal, Rename
 from turnlog.backends.folder.layout import Generation
@@ -41,7 +42,7 @@ class Plan:
 
     def journal(self) -> Journal | None:
         """None if there is nothing to do."""
-        moving = not system.same(self._folder.path, self._folder.root, *self._home)
+        moving = not osfiles.same(self._folder.path, self._folder.root, *self._home)
         if moving and self._header:
             self._folder.prepare_move(self._header)
         second_name, by_way_of_nothing = self._route(moving)

@@ -5,7 +5,8 @@ import stat
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 
-from turnlog.backends.folder import layout, system
+from turnlog.backends import osfiles
+from turnlog.backends.folder import layout
 from turnlog.backends.folder.contents import MOST_LOOKS, Contents
 from turnlog.format.errors import ConfigError, SessionLockedError, SessionNotFoundError
 
@@ -61,7 +62,7 @@ class Tree:
                 except (PermissionError, UnicodeEncodeError):
                     continue
                 except OSError as error:
-                    if error.errno in system.NO_SUCH_PATH:
+                    if error.errno in osfiles.NO_SUCH_PATH:
                         continue
                     raise
                 # One folder may be met twice, through a symbolic link or because it is being moved.
@@ -143,21 +144,21 @@ class Tree:
         if self.exists() and not self.is_store():
             raise ConfigError("it holds other files, but no sessions. Check the path", location=self.root)
 
-    def lock_id(self, session_id: str) -> system.Lock:
+    def lock_id(self, session_id: str) -> osfiles.Lock:
         """The harness's lock lies within one project. This one is for giving an id its folder, in whichever."""
-        return system.Lock(self._id_lock_path(session_id))
+        return osfiles.Lock(self._id_lock_path(session_id))
 
     def sweep_id_lock(self, session_id: str) -> None:
         if os.path.lexists(self._id_lock_path(session_id)):
             with suppress(SessionLockedError, OSError):
-                system.remove_and_release(self.lock_id(session_id))
+                osfiles.remove_and_release(self.lock_id(session_id))
 
     def not_found(self) -> SessionNotFoundError:
         self.require_store()
         return SessionNotFoundError("there is no such session")
 
     def _id_lock_path(self, session_id: str) -> str:
-        return f"{self.root}{os.sep}.turnlog-{system.digest(session_id)[:32]}.lock"
+        return f"{self.root}{os.sep}.turnlog-{osfiles.digest(session_id)[:32]}.lock"
 
     def _generations(self) -> Iterator[tuple[str, layout.Generation]]:
         for project in self.projects() if self.exists() else ():
@@ -183,6 +184,6 @@ def _generations_in(path: str) -> list[layout.Generation]:
     try:
         return list(filter(None, map(layout.parse_generation, os.listdir(path))))
     except OSError as error:
-        if isinstance(error, PermissionError) or error.errno in system.NO_SUCH_PATH:
+        if isinstance(error, PermissionError) or error.errno in osfiles.NO_SUCH_PATH:
             return []
         raise

@@ -22,7 +22,7 @@ from turnlog.backends.objects.segments import (
 )
 from turnlog.backends.reader import LogReader
 from turnlog.backends.records import Change, StoredLog, tail_name
-from turnlog.format.errors import SessionExistsError, TurnlogError, WriteConflictError, about
+from turnlog.format.errors import SessionExistsError, TurnlogError, WriteConflictError, error_context
 from turnlog.format.header import inspect_header
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ class ObjectClaim(Claim):
         return live.revision
 
     def stage(self, header_line: bytes, blocks: Iterable[bytes]) -> StoredLog:
-        with about(self._session_id, self._bucket.location):
+        with error_context(self._session_id, self._bucket.location):
             sweep = self._head.state.sweep
         segments = self._store(blocks)
         log = Log(layout.fresh_name(), inspect_header(header_line).version, header_line, time.time(), segments)
@@ -107,7 +107,7 @@ class ObjectClaim(Claim):
 
     def _write(self, plan: _Plan) -> State:
         """Publish what `plan` makes of the head. If another writer is quicker, `plan` judges the new head."""
-        with about(self._session_id, self._bucket.location):
+        with error_context(self._session_id, self._bucket.location):
             # Without this look a long-stale writer would still lose, but could not always tell that it had.
             self._head = self._journal.head(known=self._head)
             for _ in range(_ATTEMPTS):

@@ -8,17 +8,17 @@ from contextlib import closing, suppress
 from msgspec.structs import replace
 
 from turnlog.backends.contract import Backend, Claim
+from turnlog.backends.filereader import FileReader, inspect_file
 from turnlog.backends.folder import layout
 from turnlog.backends.folder.backend import with_minority_flagged
 from turnlog.backends.folder.contents import DAMAGED, Contents, placed, with_the_rest
 from turnlog.backends.folder.journal import decode_journal
-from turnlog.backends.folder.readers import FileReader, inspect_file
 from turnlog.backends.folder.tree import Place, doubled
 from turnlog.backends.objects.files import Files, Listed
 from turnlog.backends.objects.ranges import CHANGED
 from turnlog.backends.reader import LogReader
 from turnlog.backends.records import Entry, StoredLog
-from turnlog.format.errors import ConfigError, CorruptLogError, SessionNotFoundError, WriteConflictError, about
+from turnlog.format.errors import ConfigError, CorruptLogError, SessionNotFoundError, WriteConflictError, error_context
 from turnlog.format.header import Header, Inspection
 
 _MOST_LOOKS = 3
@@ -112,14 +112,14 @@ class MirroredFolder(Backend):
 
     def read(self, session_id: str, *, backup: str | None = None, after: str | None = None) -> LogReader:
         entry, contents = self._find(session_id)
-        with about(session_id, self.location):
+        with error_context(session_id, self.location):
             if backup is not None and backup not in (log.name for log in entry.backups):
                 raise SessionNotFoundError(f"it has no backup named {backup!r}")
             return contents.reader(session_id, entry.live.name if backup is None else backup, after)
 
     def read_tail(self, session_id: str, name: str) -> bytes:
         entry, contents = self._find(session_id)
-        with about(session_id, self.location):
+        with error_context(session_id, self.location):
             if name not in entry.tails:
                 raise SessionNotFoundError(f"it has no saved tail named {name!r}")
             return contents.read(layout.tail_file(name))
@@ -144,7 +144,7 @@ class MirroredFolder(Backend):
         return [*sessions.values()]
 
     def _find(self, session_id: str) -> tuple[Entry, _Contents]:
-        with about(session_id, self.location):
+        with error_context(session_id, self.location):
             for _ in range(_MOST_LOOKS):
                 try:
                     found = self._look_in(self._places.get(session_id, ())) or self._search(session_id)

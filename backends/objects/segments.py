@@ -7,7 +7,7 @@ from turnlog.backends.objects.files import Files
 from turnlog.backends.objects.layout import Log, Segment
 from turnlog.backends.reader import BLOCK_BYTES, LogReader, whole_rows
 from turnlog.backends.records import StoredLog
-from turnlog.format.errors import CorruptLogError, about
+from turnlog.format.errors import CorruptLogError, error_context
 from turnlog.format.limits import MIB
 
 SEGMENT_BYTES = 4 * MIB
@@ -93,7 +93,7 @@ class SegmentReader(LogReader):
 
     def blocks(self) -> Iterator[bytes]:
         pieces = (data[at : at + BLOCK_BYTES] for data in self._ranges() for at in range(0, len(data), BLOCK_BYTES))
-        with about(self._session_id, self.log.location):
+        with error_context(self._session_id, self.log.location):
             self.torn_tail = yield from whole_rows(pieces)
 
     def close(self) -> None:

@@ -18,7 +18,7 @@ from turnlog.format.errors import (
     SessionNotFoundError,
     TurnlogError,
     WriteConflictError,
-    about,
+    error_context,
 )
 from turnlog.format.header import Header, inspect_header, malformed
 
@@ -48,7 +48,7 @@ class ObjectStore(Backend):
 
     def read(self, session_id: str, *, backup: str | None = None, after: str | None = None) -> LogReader:
         key, head = layout.key_of(session_id), self._existing(session_id)
-        with about(session_id, self.location):
+        with error_context(session_id, self.location):
             log = head.state.live if backup is None else _named(head.state.backups, backup)
             if log is None:
                 raise SessionNotFoundError(f"it has no backup {backup!r}")
@@ -64,14 +64,14 @@ class ObjectStore(Backend):
         return SegmentReader(session_id, segments, log, look_again=look_again, start=start, record_size=size)
 
     def read_tail(self, session_id: str, name: str) -> bytes:
-        with about(session_id, self.location):
+        with error_context(session_id, self.location):
             segments = self._existing(session_id).state.tails.get(name)
             if segments is None:
                 raise SessionNotFoundError(f"it has no saved tail {name!r}")
             return b"".join(map(Segments(self._files, layout.key_of(session_id)).read, segments))
 
     def claim(self, session_id: str, *, creating: Header | None = None) -> Claim:
-        with about(session_id, self.location):
+        with error_context(session_id, self.location):
             head = Journal(self._files, layout.key_of(session_id)).head()
             claim = ObjectClaim(self._files.for_writing(), session_id, head)
             if creating and head.holds_session:
@@ -87,7 +87,7 @@ class ObjectStore(Backend):
         self._files.close()
 
     def _existing(self, session_id: str) -> Head:
-        with about(session_id, self.location):
+        with error_context(session_id, self.location):
             head = Journal(self._files, layout.key_of(session_id)).head()
             if not head.holds_session:
                 raise SessionNotFoundError("there is no such session")

@@ -13,7 +13,7 @@ from turnlog.backends.sql.database import Connection, Database, MissingStoreErro
 from turnlog.backends.sql.reader import LogRow, open_log
 from turnlog.backends.sql.schema import from_text, to_key, to_text
 from turnlog.format import jsontext
-from turnlog.format.errors import CorruptLogError, SessionNotFoundError, about
+from turnlog.format.errors import CorruptLogError, SessionNotFoundError, error_context
 from turnlog.format.header import Header, inspect_header, malformed
 
 _SESSION_COLUMNS = 5  # How many columns of `statements.ENTRIES` come before those of the log.
@@ -61,7 +61,7 @@ class SqlBackend(Backend):
         return open_log(self._database, session_id, find, after)
 
     def read_tail(self, session_id: str, name: str) -> bytes:
-        with about(session_id, self.location), self._database.borrowed() as connection:
+        with error_context(session_id, self.location), self._database.borrowed() as connection:
             for (tail,) in connection.rows(statements.TAIL, key=to_key(session_id), tail=to_text(name)):
                 if tail_name(tail) != name:
                     raise CorruptLogError(f"the saved tail {name} fails its checksum")
@@ -69,7 +69,7 @@ class SqlBackend(Backend):
             raise SessionNotFoundError(f"there is no saved tail {jsontext.quote(name)}")
 
     def claim(self, session_id: str, *, creating: Header | None = None) -> Claim:
-        with about(session_id, self.location):
+        with error_context(session_id, self.location):
             return SqlClaim(self._database, session_id, creating is not None)
 
     def close(self) -> None:
@@ -77,7 +77,7 @@ class SqlBackend(Backend):
 
     def _entries(self, statement: Statement, **parameters: Any) -> Sequence[Entry]:
         rows_by_session = defaultdict(list)
-        with about(None, self.location), self._database.borrowed() as connection:
+        with error_context(None, self.location), self._database.borrowed() as connection:
             for row in connection.rows(statement, **parameters):
                 rows_by_session[row[0]].append(row)
         return [self._entry(rows) for rows in rows_by_session.values()]

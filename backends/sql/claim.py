@@ -20,7 +20,7 @@ from turnlog.format.errors import (
     SessionNotFoundError,
     TurnlogError,
     WriteConflictError,
-    about,
+    error_context,
 )
 from turnlog.format.header import Inspection, inspect_header
 from turnlog.format.limits import MIB
@@ -121,7 +121,7 @@ class SqlClaim(Claim):
 
     @contextmanager
     def _connection(self) -> Iterator[Connection]:
-        with about(self._session_id, self._database.location):
+        with error_context(self._session_id, self._database.location):
             if self._refusal:
                 raise BackendError(self._refusal)
             try:

@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 
 from sqlalchemy import ClauseElement, Dialect
 
-from turnlog.format.errors import BackendError, ConfigError, TurnlogError, about
+from turnlog.format.errors import BackendError, ConfigError, TurnlogError, error_context
 
 Statement = ClauseElement | str
 Row = tuple[Any, ...]
@@ -140,7 +140,7 @@ class Database(ABC):
             if connection.is_usable():
                 return connection
             connection.close()
-        with about(None, self.location):  # Whichever session was asked for, it is not the cause.
+        with error_context(None, self.location):  # Whichever session was asked for, it is not the cause.
             return self.connect(create)
 
     def put_back(self, connection: Connection) -> None:

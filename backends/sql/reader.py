@@ -8,7 +8,7 @@ from turnlog.backends.records import StoredLog
 from turnlog.backends.sql import statements
 from turnlog.backends.sql.blocks import MAX_BLOCK_BYTES, Position, damaged, unpack
 from turnlog.backends.sql.database import Connection, Database, Row
-from turnlog.format.errors import CorruptLogError, WriteConflictError, about
+from turnlog.format.errors import CorruptLogError, WriteConflictError, error_context
 
 
 class LogRow(NamedTuple):
@@ -39,7 +39,7 @@ class LogRow(NamedTuple):
 def open_log(
     database: Database, session_id: str, find: Callable[[Connection], LogRow], after: str | None = None
 ) -> LogReader:
-    with about(session_id, database.location):
+    with error_context(session_id, database.location):
         connection = database.take()
         try:
             connection.begin_reading()
@@ -65,7 +65,7 @@ class _SqlReader(LogReader):
         self._fetched = self._fetch()
 
     def blocks(self) -> Iterator[bytes]:
-        with about(self._session_id, self.log.location):
+        with error_context(self._session_id, self.log.location):
             if (yield from whole_rows(self._pieces())):
                 raise CorruptLogError("the log ends in the middle of a row. Restore it from a backup")
 

@@ -20,7 +20,7 @@ from turnlog.format.errors import (
     SessionNotFoundError,
     UnsupportedFormatError,
     WriteConflictError,
-    about,
+    error_context,
 )
 from turnlog.format.header import Header, inspect_header
 
@@ -108,7 +108,7 @@ class RetiredBackend(Backend):
         return [entry for row in rows if (entry := _Session(row).entry(self.location)).inspection.header]
 
     def read(self, session_id: str, *, backup: str | None = None, after: str | None = None) -> LogReader:
-        with about(session_id, self.location):
+        with error_context(session_id, self.location):
             connection = connect_read_only(self._path)
             try:
                 connection.begin_reading()
@@ -137,7 +137,7 @@ class RetiredBackend(Backend):
 
     @contextmanager
     def _connected(self, session_id: str | None) -> Iterator[SqliteConnection]:
-        with about(session_id, self.location), closing(connect_read_only(self._path)) as connection:
+        with error_context(session_id, self.location), closing(connect_read_only(self._path)) as connection:
             _known_schema(connection)
             yield connection
 
@@ -157,7 +157,7 @@ class _RetiredReader(LogReader):
         block = bytearray()
         undecodable: list[bytes] = []
         fault = ""
-        with about(self._session.id, self.log.location):
+        with error_context(self._session.id, self.log.location):
             for row in self._rows():
                 try:
                     line = event_line(row, self._schema_version)

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager, closing, suppress
 from typing import Any
 
+from turnlog.backends import osfiles
 from turnlog.backends.contract import Backend
-from turnlog.backends.folder import system
 from turnlog.backends.sql import retired, schema
 from turnlog.backends.sql.backend import SqlBackend
 from turnlog.backends.sql.database import Connection, Database, Locks, MissingStoreError, refuse_options
@@ -81,10 +81,10 @@ class _SqliteDatabase(Database):
         """SQLite would let everybody read it. The -wal and -shm files take their mode from this one."""
         if os.path.exists(self._path):
             return
-        with system.os_errors("make the database"):
-            system.make_root(os.path.dirname(self._path))
+        with osfiles.os_errors("make the database"):
+            osfiles.make_root(os.path.dirname(self._path))
             with files_lock, suppress(FileExistsError):
-                os.close(system.open_file(self._path, os.O_CREAT | os.O_EXCL | os.O_WRONLY))
+                os.close(osfiles.open_file(self._path, os.O_CREAT | os.O_EXCL | os.O_WRONLY))
 
     def _recognise(self, connection: SqliteConnection) -> bool:
         """True for a store, False for an empty database."""
@@ -111,15 +111,15 @@ class _FileLocks(Locks):
     def __init__(self, database: Database, folder: str) -> None:
         self._database = database
         self._folder = folder
-        self._held: list[system.Lock] = []
+        self._held: list[osfiles.Lock] = []
         self._process = os.getpid()
 
     def try_acquire(self, name: str) -> bool:
-        path = os.path.join(self._folder, system.digest(name)[:32])
-        with system.os_errors("lock the session"):
-            system.make_folder(self._folder)
+        path = os.path.join(self._folder, osfiles.digest(name)[:32])
+        with osfiles.os_errors("lock the session"):
+            osfiles.make_folder(self._folder)
             try:
-                self._held.append(system.Lock(path))
+                self._held.append(osfiles.Lock(path))
             except SessionLockedError:
                 return False
         return True

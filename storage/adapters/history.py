@@ -17,7 +17,7 @@ from turnlog.format.errors import (
     SessionLockedError,
     SessionNotFoundError,
     WriteConflictError,
-    about,
+    error_context,
 )
 from turnlog.format.event import Event
 from turnlog.format.header import CURRENT_VERSION
@@ -135,7 +135,7 @@ class History:
             if self.revision is not None:
                 with (
                     suppress(WriteConflictError, SessionNotFoundError, ConfigError),
-                    about(self.id, store.location),
+                    error_context(self.id, store.location),
                     store.backend.read(self.id, after=self.revision) as reader,
                 ):
                     restoration = Restoration(reader.header, event_types=store.logs.event_types, validate=False)
@@ -147,7 +147,7 @@ class History:
     def append(self, store: Store, compose: Callable[[], dict[str, Any] | None], **header: Any) -> Event | None:
         """Add the event that `compose` makes, after it has caught up, unless it makes none. Only within a `patient`
         call, since another writer may come in between. `header` is for `Store.create`, should the session be new."""
-        with self.mutex, about(self.id, store.location):
+        with self.mutex, error_context(self.id, store.location):
             draft = compose()
             try:
                 if draft is None:

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from turnlog.adapters.history import UNWRITTEN, History, Mark, blocking, mark_of, objects, patient, require_objects
 from turnlog.aio import AsyncStore
-from turnlog.format.errors import ConfigError, WriteConflictError, about
+from turnlog.format.errors import ConfigError, WriteConflictError, error_context
 from turnlog.format.event import Event
 from turnlog.lanes import Lane
 from turnlog.store import Store
@@ -95,7 +95,7 @@ class TurnlogSession:
 
     def _read(self, history: _Items) -> list[Any]:
         items: list[Any] = []
-        with about(self.session_id, self._store.location):
+        with error_context(self.session_id, self._store.location):
             for event in history.read(self._store):
                 if event.type == ITEMS:
                     items += objects(event, "items")

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from turnlog.backends import Backend, Entry, LogReader, StoredLog
 from turnlog.fingerprints import Digest, Fingerprint, WholeRows
-from turnlog.format.errors import about
+from turnlog.format.errors import error_context
 from turnlog.notes import Kept, Notes
 from turnlog.reading import REFUSALS
 
@@ -15,7 +15,7 @@ def reading(backend: Backend, entry: Entry, log: StoredLog) -> Iterator[LogReade
     """A refusal says so if it is of a backup, since the session itself may be sound."""
     backup = None if log is entry.live else log.name
     try:
-        with backend.read(entry.id, backup=backup) as reader, about(entry.id, reader.log.location):
+        with backend.read(entry.id, backup=backup) as reader, error_context(entry.id, reader.log.location):
             yield reader
     except REFUSALS as error:
         if backup is None:

@@ -146,7 +146,7 @@ class Job:
 
 
 def _logs_of(store: Store, locations: Mapping[str, str]) -> Logs:
-    return Logs(store.backend.expecting(locations), store.logs.event_types)
+    return Logs(store.backend.with_known_locations(locations), store.logs.event_types)
 
 
 def _perform_batch(

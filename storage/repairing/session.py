@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from turnlog.backends import Change, Claim
-from turnlog.format.errors import SessionExistsError, WriteConflictError, about
+from turnlog.format.errors import SessionExistsError, WriteConflictError, error_context
 from turnlog.format.header import CURRENT_VERSION
 from turnlog.reading import ChildIds, Logs
 from turnlog.repairing import Repair, Request
@@ -21,7 +21,7 @@ def repair(logs: Logs, session_id: str, child_ids: ChildIds, request: Request) -
         return _salvage_or_decline(logs, plan, request)
     if not request.apply:
         return Repair(session_id, "repairable", faults=faults)
-    with about(session_id, plan.entry.live.location), logs.backend.claim(session_id) as claim:
+    with error_context(session_id, plan.entry.live.location), logs.backend.claim(session_id) as claim:
         created = _carry_out(logs, claim, plan)
     return Repair(session_id, "repaired", faults=faults, created=created)
 
@@ -68,7 +68,10 @@ def _create(logs: Logs, offshoots: Iterable[Offshoot]) -> tuple[str, ...]:
     for offshoot in offshoots:
         header = offshoot.header
         try:
-            with about(header.id, logs.backend.location), logs.backend.claim(header.id, creating=header) as claim:
+            with (
+                error_context(header.id, logs.backend.location),
+                logs.backend.claim(header.id, creating=header) as claim,
+            ):
                 create_session(claim, header, offshoot.lines, logs.event_types)
         except SessionExistsError:
             continue

@@ -19,7 +19,7 @@ import turnlog
 from tests.support.meanwhile import just_before
 from turnlog import aio
 from turnlog.adapters import claude_ids
-from turnlog.backends.folder import system
+from turnlog.backends import osfiles
 
 sdk = pytest.importorskip("claude_agent_sdk", reason="the Claude Agent SDK is not installed")
 
@@ -107,7 +107,7 @@ def test_an_entry_is_no_repeat_of_one_whose_writer_then_fails_to_sync_it(tmp_pat
             raise OSError(errno.EIO, "Input/output error")
 
         with (
-            just_before(system, "sync", let_the_second_look_and_fail),
+            just_before(osfiles, "sync", let_the_second_look_and_fail),
             just_before(other, "append", has_looked.set),
         ):
             with pytest.raises(turnlog.BackendError):

@@ -13,8 +13,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import harness
-from turnlog.backends import frames
-from turnlog.backends.folder import system
+from turnlog.backends import osfiles
 from turnlog.backends.records import ForkPoint, tail_name
 from turnlog.backends.registry import open_backend
 from turnlog.backends.testing.logs import (
@@ -32,6 +31,7 @@ from turnlog.backends.testing.logs import (
     revision,
     rows,
 )
+from turnlog.backends.zstd import frames
 from turnlog.format.errors import (
     BackendError,
     ConfigError,
@@ -388,7 +388,7 @@ class TestOperatingSystem:
     def test_a_failed_read_is_a_backend_error(self, root, monkeypatch, scheme):
         create(backend := open_backend(f"{scheme}://{root}"), "s", rows(0, 1))
         with backend.read("s") as reader, pytest.raises(BackendError, match="Input/output"):
-            monkeypatch.setattr(system, "read_at", raising(errno.EIO))
+            monkeypatch.setattr(osfiles, "read_at", raising(errno.EIO))
             list(reader.blocks())
         with pytest.raises(BackendError, match="Input/output"):
             backend.read("s")
@@ -420,7 +420,7 @@ class TestOperatingSystem:
         create(backend, "s")
         with next(root.rglob("session.lock")).open("rb") as trying:
             fcntl.flock(trying, fcntl.LOCK_SH)
-            monkeypatch.setattr(system.time, "sleep", lambda seconds: trying.close())
+            monkeypatch.setattr(osfiles.time, "sleep", lambda seconds: trying.close())
             append(backend, "s", rows(0, 1))
             assert trying.closed
 

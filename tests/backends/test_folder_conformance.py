@@ -2,11 +2,11 @@ from pathlib import Path
 
 import pytest
 
-from turnlog.backends import frames
 from turnlog.backends.folder.layout import Generation
 from turnlog.backends.registry import open_backend
 from turnlog.backends.testing import BackendConformance, ChecksumConformance, TornTailConformance
 from turnlog.backends.testing.logs import rows
+from turnlog.backends.zstd import frames
 
 
 def live_file(location, session_id):

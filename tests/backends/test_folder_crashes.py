@@ -12,7 +12,6 @@ from pathlib import Path
 import pytest
 
 from tests.support import harness
-from turnlog.backends import frames
 from turnlog.backends.records import ForkPoint
 from turnlog.backends.registry import open_backend
 from turnlog.backends.testing.logs import (
@@ -28,6 +27,7 @@ from turnlog.backends.testing.logs import (
     revision,
     rows,
 )
+from turnlog.backends.zstd import frames
 from turnlog.format.errors import BackendError, SessionNotFoundError
 
 CHANGING_CALLS = ("write", "fsync", "fdatasync", "link", "replace", "unlink", "ftruncate", "mkdir", "rmdir")

@@ -6,12 +6,12 @@ from itertools import accumulate
 import pytest
 import zstandard
 
-from turnlog.backends import frames, sweep
-from turnlog.backends.folder.readers import FileReader, inspect_file
-from turnlog.backends.frames import compress
+from turnlog.backends.filereader import FileReader, inspect_file
 from turnlog.backends.reader import BLOCK_BYTES
 from turnlog.backends.records import StoredLog
 from turnlog.backends.testing.logs import bulky_blocks, header_line, rows
+from turnlog.backends.zstd import frames, readahead
+from turnlog.backends.zstd.frames import compress
 from turnlog.format.errors import CorruptLogError, UnsupportedFormatError
 from turnlog.format.limits import MIB
 
@@ -133,7 +133,7 @@ def test_a_first_frame_that_is_not_the_header_alone_is_read_with_a_quirk(stored)
 @pytest.mark.parametrize("offset", STARTS)
 def test_a_skippable_frame_is_passed_over_with_a_quirk(monkeypatch, offset, tail):
     for stretch_bytes in range(8, len(SOUND), 7):
-        monkeypatch.setattr(sweep, "_STRETCH_BYTES", stretch_bytes)
+        monkeypatch.setattr(readahead, "_STRETCH_BYTES", stretch_bytes)
         text, torn_tail, quirks = read(SOUND[:offset] + SKIPPABLE + SOUND[offset:] + tail)
         assert (text, torn_tail, quirks[-1:]) == (TEXT, tail, ["a skippable zstd frame"])
 

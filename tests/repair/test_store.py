@@ -15,7 +15,7 @@ import turnlog
 from tests.repair.logs import Log, lines, put, snapshot, text, words
 from tests.repair.test_rules import rewind
 from tests.support import harness
-from turnlog.backends import frames
+from turnlog.backends.zstd import frames
 from turnlog.repairing import session
 
 CLEAN = ["q1", "a1", "q2", "a2"]

@@ -85,7 +85,7 @@ def test_rows_that_we_refuse_are_carried_but_damaged_bytes_and_foreign_versions_
         path.write_bytes(path.read_bytes()[:-9] + b"\xff" * 9)
         newer = path.parents[1] / "newer" / "session.v5.jsonl.zstd"
         newer.parent.mkdir()
-        newer.write_bytes(turnlog.backends.frames.compress(header_line("newer", 5)) + b"garbage")
+        newer.write_bytes(turnlog.backends.zstd.frames.compress(header_line("newer", 5)) + b"garbage")
         for dry_run in (True, False):
             report = turnlog.copy(source, store, upgrade=True, dry_run=dry_run)
             expected = {"sound": "copied", "refused": "not-upgraded", "damaged": "refused", "newer": "refused"}

@@ -16,8 +16,8 @@ import pytest
 
 import turnlog
 from tests.support.logs import all_stored, note, plant, plant_old, saved_tails, stored, turn, turns, types
-from turnlog.backends import frames
 from turnlog.backends.sql.sqlite_file import SqliteConnection
+from turnlog.backends.zstd import frames
 
 DISK_CALLS = ("write", "fsync", "fdatasync", "link", "replace", "unlink", "ftruncate", "mkdir", "rmdir")
 forking = multiprocessing.get_context("fork")

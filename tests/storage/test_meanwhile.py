@@ -25,7 +25,7 @@ from tests.support.logs import (
 )
 from tests.support.meanwhile import just_before
 from turnlog import housekeeping
-from turnlog.backends.folder import system
+from turnlog.backends import osfiles
 from turnlog.backends.folder.claim import FolderClaim
 from turnlog.jobs import mirroring, verifying
 from turnlog.jobs.transfer import Transfer
@@ -120,7 +120,7 @@ def test_a_batch_that_ctrl_c_interrupts_stays_since_a_mirror_may_have_it(folder,
         raise KeyboardInterrupt
 
     with folder.create("s") as writer:
-        with just_before(system, "sync", copy_and_interrupt), pytest.raises(KeyboardInterrupt):
+        with just_before(osfiles, "sync", copy_and_interrupt), pytest.raises(KeyboardInterrupt):
             writer.extend([note("interrupted")])
         writer.extend([note("next")])
     assert statuses(turnlog.copy(folder, store)) == {"s": "updated"}
@@ -183,15 +183,15 @@ def test_running_out_of_descriptors_at_any_point_gives_no_verdict_on_a_log(folde
     def look():
         return folder.list(), folder.read("s"), folder.backups("kid")
 
-    expected, real, opened = look(), system.open_file, []
+    expected, real, opened = look(), osfiles.open_file, []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(system, "open_file", lambda *arguments: opened.append(arguments) or real(*arguments))
+        patch.setattr(osfiles, "open_file", lambda *arguments: opened.append(arguments) or real(*arguments))
         assert look() == expected
     for failing in range(len(opened)):
         is_due = map(failing.__eq__, itertools.count())
         shortage = OSError(errno.EMFILE, "Too many open files")
         with (
-            just_before(system, "open_file", shortage, lambda *_, is_due=is_due: next(is_due)),
+            just_before(osfiles, "open_file", shortage, lambda *_, is_due=is_due: next(is_due)),
             pytest.raises(turnlog.BackendError, match="Too many"),
         ):
             look()

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 import zstandard
 
 from turnlog.backends.reader import BLOCK_BYTES, take_header_line
-from turnlog.backends.sweep import MAGIC, SKIPPABLE, SeekableFile, sweep
+from turnlog.backends.zstd.readahead import MAGIC, SKIPPABLE, SeekableFile, read_ahead
 from turnlog.format.errors import REPAIR_HINT, CorruptLogError, UnsupportedFormatError
 from turnlog.format.limits import MAX_ROW_BYTES, MAX_ZSTD_WINDOW_BYTES, MIB
 
@@ -100,7 +100,7 @@ class Plaintext:
         self._seam = b""  # and the last of them.
 
     def __iter__(self) -> Iterator[bytes]:
-        for end, pieces in sweep(self._file, self._start, self._size):
+        for end, pieces in read_ahead(self._file, self._start, self._size):
             self._start = end
             yield from pieces
         while self._start < self._size:
@@ -235,7 +235,7 @@ class _Frames:
                     f"{MAX_ZSTD_WINDOW_BYTES // MIB} MiB. Compress the log again with a smaller one"
                 ) from None
             cause = str(error).rpartition(": ")[2]
-            raise CorruptLogError(f"the zstd frame at byte {start} is damaged ({cause}). {REPAIR_HINT}") from None
+            raise CorruptLogError(f"the zstd frame at byte {start} is damaged ({cause})", hint=REPAIR_HINT) from None
 
     def decodes(self, start: int, end: int) -> bool:
         try:
@@ -253,7 +253,7 @@ class _Frames:
             if (end := self.frame_end(start + found)) is not None and self.decodes(start + found, end):
                 break
         raise CorruptLogError(
-            f"there is no whole zstd frame at byte {start}, but more follow at byte {start + found}. {REPAIR_HINT}"
+            f"there is no whole zstd frame at byte {start}, but more follow at byte {start + found}", hint=REPAIR_HINT
         )
 
 

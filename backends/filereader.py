@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable, Iterator
 
-from turnlog.backends import frames
-from turnlog.backends.folder.system import os_errors
+from turnlog.backends.osfiles import os_errors
 from turnlog.backends.reader import BLOCK_BYTES, LogReader, take_header_line, whole_rows
 from turnlog.backends.records import StoredLog
-from turnlog.backends.sweep import SeekableFile
-from turnlog.format.errors import CorruptLogError, UnsupportedFormatError, about
+from turnlog.backends.zstd import frames
+from turnlog.backends.zstd.readahead import SeekableFile
+from turnlog.format.errors import CorruptLogError, UnsupportedFormatError, error_context
 from turnlog.format.header import Inspection, inspect_header, malformed
 
 _HEADER_PIECE_BYTES = 64 * 1024
@@ -22,7 +22,7 @@ class FileReader(LogReader):
     def __init__(self, session_id: str, log: StoredLog, file: SeekableFile, *, compressed: bool, start: int = 0):
         self._session_id, self._file, self._compressed, self._start = session_id, file, compressed, start
         try:
-            with about(session_id, log.location), os_errors("read the log"):
+            with error_context(session_id, log.location), os_errors("read the log"):
                 header_line, well_framed = _read_header_line(file, log.size, compressed)
             super().__init__(session_id, log, header_line)
         except BaseException:
@@ -32,7 +32,7 @@ class FileReader(LogReader):
             self.quirks.append("a first zstd frame that is not the header line alone")
 
     def blocks(self) -> Iterator[bytes]:
-        with about(self._session_id, self.log.location), os_errors("read the log"):
+        with error_context(self._session_id, self.log.location), os_errors("read the log"):
             if self._compressed:
                 text = frames.Plaintext(self._file, self.log.size, self._start)
                 yield from whole_rows(_without_first(0 if self._start else len(self.header_line), text))

@@ -33,7 +33,7 @@ class SeekableFile(Protocol):
     def close(self) -> None: ...
 
 
-def sweep(file: SeekableFile, start: int, end: int) -> Iterator[tuple[int, list[bytes]]]:
+def read_ahead(file: SeekableFile, start: int, end: int) -> Iterator[tuple[int, list[bytes]]]:
     """Stretches of whole, checked frames that end with a row: where each ends in the file, and its text in pieces.
 
     Stops without a word before the first that is anything else, which is the caller's to look into.

@@ -1,0 +1,1 @@
+"""Logs stored as zstd frames: compressing a batch, and reading frames back."""
