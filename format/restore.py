@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from turnlog.format import jsontext
 from turnlog.format.chain import CHAIN, EVIDENCE_CHAIN
+from turnlog.format.current import NotUnderstood, Validator, encode, is_known
 from turnlog.format.errors import REPAIR_HINT, CorruptLogError, TurnlogError, UnsupportedFormatError
 from turnlog.format.event import Event
 from turnlog.format.header import CURRENT_VERSION, Header
@@ -15,8 +16,6 @@ from turnlog.format.jsontext import quote
 from turnlog.format.rows import END_SEED, Row, is_inherited_marker
 from turnlog.format.shapes import Violation, member
 from turnlog.format.step import Child, Circumstances
-from turnlog.format.v4.codec import encode
-from turnlog.format.v4.validator import NotUnderstood, Validator, is_known
 
 
 class Restoration:

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable
 from typing import Generic, TypeVar
 
 from turnlog.backends import Claim, Entry
+from turnlog.format.current import Draft
 from turnlog.format.errors import InvalidEventError, WriteConflictError, error_context
 from turnlog.format.event import Event
 from turnlog.format.header import CURRENT_VERSION
-from turnlog.format.v4.drafts import Draft
 from turnlog.reading import Logs, OpenLog
 from turnlog.replacing import needs_rewriting
 from turnlog.tip import Tip

@@ -6,11 +6,10 @@ import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
+from turnlog.format.current import Validator, closers
 from turnlog.format.errors import InvalidEventError, TurnlogError
 from turnlog.format.jsontext import quote
 from turnlog.format.rows import Row
-from turnlog.format.v4.closers import closers
-from turnlog.format.v4.validator import Validator
 from turnlog.tip import now
 
 if TYPE_CHECKING:

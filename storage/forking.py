@@ -4,11 +4,9 @@ from collections.abc import Sequence
 
 from turnlog.backends import Header
 from turnlog.format import jsontext
+from turnlog.format.current import Validator, encode, fork_rows
 from turnlog.format.errors import InvalidEventError, error_context
 from turnlog.format.event import Event
-from turnlog.format.v4.closers import fork_rows
-from turnlog.format.v4.codec import encode
-from turnlog.format.v4.validator import Validator
 from turnlog.reading import Logs
 from turnlog.session import Session
 from turnlog.staging import create_session

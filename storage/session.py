@@ -6,12 +6,11 @@ import msgspec
 
 from turnlog.backends import Entry
 from turnlog.format.chain import CHAIN
+from turnlog.format.current import Surface, surface_of, visible_messages
 from turnlog.format.errors import CorruptLogError
 from turnlog.format.event import Event
 from turnlog.format.header import Header, Status
 from turnlog.format.shapes import Violation
-from turnlog.format.v4.messages import surface_of, visible_messages
-from turnlog.format.v4.surface import Surface
 
 Recovery = Literal["recoverable", "strict"]
 Validation = Literal["current", "transformed"]

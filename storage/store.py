@@ -15,12 +15,10 @@ from turnlog.backends import Header, open_backend
 from turnlog.backups import Backup, Backups
 from turnlog.config import Location, Settings, resolve
 from turnlog.family import Family
+from turnlog.format.current import Draft, encode, resume_rows
 from turnlog.format.errors import ConfigError, InvalidEventError, SessionNotFoundError, error_context
 from turnlog.format.event import Event
 from turnlog.format.header import RESTORE_HINT, inspect_header
-from turnlog.format.v4.closers import resume_rows
-from turnlog.format.v4.codec import encode
-from turnlog.format.v4.drafts import Draft
 from turnlog.reading import Logs
 from turnlog.repairing import Repair, Request
 from turnlog.session import Recovery, Session, SessionInfo, Validation

@@ -7,15 +7,12 @@ from typing import Self
 from turnlog.backends import Change, Claim
 from turnlog.backups import Backups
 from turnlog.format import jsontext
+from turnlog.format.current import KNOWN_TYPES, CurrentCodec, Draft, Validator, draft_line
 from turnlog.format.errors import InvalidEventError, WriteConflictError
 from turnlog.format.event import Event
 from turnlog.format.header import CURRENT_VERSION
 from turnlog.format.restore import Restoration
 from turnlog.format.shapes import Violation
-from turnlog.format.v4.codec import V4Codec
-from turnlog.format.v4.drafts import Draft, draft_line
-from turnlog.format.v4.event_types import KNOWN_TYPES
-from turnlog.format.v4.validator import Validator
 from turnlog.notes import Notes
 from turnlog.reading import Logs
 from turnlog.replacing import needs_rewriting, require_same_log, rewrite
@@ -35,7 +32,7 @@ class Tip:
         self.next_seq = validator.next_seq
         self._last_time = validator.last_time
         self.logs = logs
-        self._codec = V4Codec(self.header)
+        self._codec = CurrentCodec(self.header)
         self._revision = revision
         self.rows_in_doubt = b""  # A batch whose write was interrupted, and which may be stored or not.
         # None while it has seen events that the log does not hold. Copying it before each batch, to undo those,

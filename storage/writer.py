@@ -7,10 +7,9 @@ from typing import Any, Self
 
 from turnlog.backends import Claim, Header
 from turnlog.conversation import Content, Turn
+from turnlog.format.current import Draft, Validator
 from turnlog.format.errors import BackendError, InvalidEventError, TurnlogError, WriteConflictError, error_context
 from turnlog.format.event import Event
-from turnlog.format.v4.drafts import Draft
-from turnlog.format.v4.validator import Validator
 from turnlog.tip import CHANGED, Tip
 
 

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Self, TypeVar
 
 from turnlog.aio import AsyncStore
 from turnlog.appending import Remembered
+from turnlog.format.current import draft_line
 from turnlog.format.errors import (
     ConfigError,
     CorruptLogError,
@@ -25,7 +26,6 @@ from turnlog.format.jsontext import quote
 from turnlog.format.restore import Restoration
 from turnlog.format.rows import END_SEED
 from turnlog.format.shapes import Violation, member
-from turnlog.format.v4.drafts import draft_line
 from turnlog.lanes import Again
 from turnlog.reading import OpenLog
 from turnlog.store import Store

@@ -7,7 +7,7 @@ from typing import Any
 from turnlog import Event, Session
 from turnlog.cli.content import Passage, blocks, claude_entry, details, member, openai_item, text_of
 from turnlog.cli.tables import counted
-from turnlog.format.v4.event_types import ADAPTERS, KNOWN_TYPES, SURFACE_TYPES
+from turnlog.format.current import ADAPTERS, KNOWN_TYPES, SURFACE_TYPES
 
 # What the harness notes for its own use, or says again in a message. `cat` has these.
 _BOOKKEEPING = frozenset(

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 from turnlog.backends import Entry
 from turnlog.backups import Backups
+from turnlog.format.current import ADAPTERS, KNOWN_TYPES
 from turnlog.format.restore import Restoration
-from turnlog.format.v4.event_types import ADAPTERS, KNOWN_TYPES
 from turnlog.jobs.report import Outcome, Report
 from turnlog.jobs.runner import Filter, Job, Progress, unless_replaced
 from turnlog.reading import REFUSALS, ChildIds, Logs, require_readable

@@ -1,8 +1,8 @@
 """One strict reading of a log, which tells whether it needs the rules at all. It never holds the log."""
 
+from turnlog.format.current import Inbox
 from turnlog.format.header import CURRENT_VERSION
 from turnlog.format.repairs.log import has_flat_state
-from turnlog.format.v4.inbox import Inbox
 from turnlog.reading import OpenLog
 
 

@@ -10,12 +10,11 @@ from tests.repair import injection
 from tests.repair.injection import conversation
 from tests.repair.logs import lines, put
 from tests.support import harness
+from turnlog.format.current import Inbox, visible_messages
 from turnlog.format.header import inspect_header
 from turnlog.format.repairs import mending
 from turnlog.format.repairs.log import Options
 from turnlog.format.restore import Restoration
-from turnlog.format.v4.inbox import Inbox
-from turnlog.format.v4.messages import visible_messages
 
 OPTIONS = Options(ignore_types=["acme/*"])
 

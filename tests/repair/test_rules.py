@@ -7,6 +7,7 @@ import json
 import pytest
 
 from tests.repair.logs import Event, Log, lines, text, words
+from turnlog.format.current import visible_messages
 from turnlog.format.errors import TurnlogError
 from turnlog.format.header import inspect_header
 from turnlog.format.repairs import mending, renumbering
@@ -14,7 +15,6 @@ from turnlog.format.repairs.loading import MOST_DAMAGED_ROWS
 from turnlog.format.repairs.log import Options
 from turnlog.format.restore import Restoration
 from turnlog.format.step import Child
-from turnlog.format.v4.messages import visible_messages
 
 
 def versions(*numbers):

@@ -1,0 +1,34 @@
+"""The current format version's codec, rules and event types, under names that carry no version number.
+
+Code outside `format/` imports them from here and never from a version's folder, so a new version changes no caller.
+"""
+
+from turnlog.format.v4.closers import closers, fork_rows, resume_rows
+from turnlog.format.v4.codec import V4Codec as CurrentCodec
+from turnlog.format.v4.codec import encode
+from turnlog.format.v4.drafts import Draft, draft_line
+from turnlog.format.v4.event_types import ADAPTERS, KNOWN_TYPES, SURFACE_TYPES
+from turnlog.format.v4.inbox import Inbox
+from turnlog.format.v4.messages import surface_of, visible_messages
+from turnlog.format.v4.surface import Surface
+from turnlog.format.v4.validator import NotUnderstood, Validator, is_known
+
+__all__ = [
+    "ADAPTERS",
+    "KNOWN_TYPES",
+    "SURFACE_TYPES",
+    "CurrentCodec",
+    "Draft",
+    "Inbox",
+    "NotUnderstood",
+    "Surface",
+    "Validator",
+    "closers",
+    "draft_line",
+    "encode",
+    "fork_rows",
+    "is_known",
+    "resume_rows",
+    "surface_of",
+    "visible_messages",
+]
