@@ -2,11 +2,12 @@
 
 from turnlog.backends.contract import Backend, Claim
 from turnlog.backends.reader import LogReader
-from turnlog.backends.records import Change, Entry, ForkPoint, StoredLog, tail_name
+from turnlog.backends.records import ActivityQuery, Change, Entry, ForkPoint, StoredLog, tail_name
 from turnlog.backends.registry import open_backend, without_password
 from turnlog.format.header import Header, inspect_header
 
 __all__ = [
+    "ActivityQuery",
     "Backend",
     "Change",
     "Claim",

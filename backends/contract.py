@@ -2,6 +2,8 @@
 
 A log is a header line and rows, each ended by LF. A *block* is one or more whole rows, about 1 MiB at most unless one
 row is longer. Bytes come back exactly as they went in. Threads share a `Backend`; a `Claim` has one at a time.
+
+Only the abstract methods are needed. The others have a default that is right but slow, or that refuses clearly.
 """
 
 import os
@@ -10,7 +12,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Self
 
 from turnlog.backends.reader import LogReader
-from turnlog.backends.records import Change, Entry, StoredLog
+from turnlog.backends.records import ActivityQuery, Change, Entry, StoredLog
+from turnlog.format.errors import BackendError
 from turnlog.format.header import Header
 
 
@@ -36,6 +39,13 @@ class Claim(ABC):
     def cut_tail(self, at: str) -> str:
         """Save the live log's torn tail, cut it off, and return the revision. Only for backends that can tear."""
         raise NotImplementedError
+
+    def save_checkpoint(self, at: str, last_active: int, checkpoint: bytes | None) -> None:  # noqa: B027
+        """Keep what the coordinator has derived from the live log, unless the log is no longer at revision `at`.
+
+        `checkpoint` replaces the stored one; None leaves that as it is. `last_active` is for `Entry.last_active`.
+        Both can be derived again, so they are not synced, and a crash may lose or garble the checkpoint.
+        """
 
     @abstractmethod
     def delete(self) -> None:
@@ -88,6 +98,36 @@ class Backend(ABC):
     def read(self, session_id: str, *, backup: str | None = None, after: str | None = None) -> LogReader:
         """The live log, or a backup by name, as it is now. `after` skips the rows that an earlier revision without
         a torn tail held, at no cost for them; `WriteConflictError` if the live log does not continue that one."""
+
+    def read_range(self, session_id: str, after: str | None, until: str) -> LogReader:
+        """Read a part of the live log: as `read`, but free to stop at `until`, a later position or revision."""
+        return self.read(session_id, after=after)
+
+    def last_row(self, entry: Entry) -> bytes | None:
+        """The last line of the live log, if it can be had without reading the log through.
+
+        It is empty if the log has only its header. None means that the coordinator must read the log to find out.
+        """
+        return None
+
+    def read_checkpoint(self, session_id: str) -> bytes | None:
+        """The latest bytes given to `Claim.save_checkpoint`, or None. The coordinator checks that they still apply."""
+        return None
+
+    def label(self, session_id: str, changes: Mapping[str, str | None]) -> None:
+        """Set labels, and remove those whose value is None, durably and atomically. It needs no claim.
+
+        Concurrent calls lose none of each other's changes. Raises `SessionNotFoundError` if there is no such session.
+        """
+        raise BackendError("this backend cannot keep labels", session_id=session_id, location=self.location)
+
+    def candidates(self, query: ActivityQuery) -> Sequence[Entry]:
+        """The sessions that may be on a page of `find`, in any order. Override it if there is an index.
+
+        It must include the page's sessions among those whose `last_active` is known, and every session with the
+        query's labels whose `last_active` is not. The coordinator filters and sorts, so more does no harm.
+        """
+        return self.list()
 
     def is_claimed(self, session_id: str) -> bool:
         """Whether a writer has it now, so that a torn tail may yet be finished. Only for backends that can tear."""

@@ -23,6 +23,9 @@ class LogReader(ABC):
             self.header = inspect_header(header_line).require()
         self.log = log
         self.header_line = header_line
+        # A value for `after` that skips exactly the rows given so far. A backend that can seek sets it before it
+        # gives a block, and sets None for a block after which reading cannot begin.
+        self.position: str | None = None
         # These two are complete once `blocks` has run out.
         self.torn_tail = b""  # The unfinished end, as stored.
         self.quirks: list[str] = []  # What is read past here that the harness would refuse, each as a short phrase.

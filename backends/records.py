@@ -1,6 +1,7 @@
 """The values that pass between the coordinator and a backend."""
 
 import hashlib
+from collections.abc import Mapping
 
 import msgspec
 
@@ -45,6 +46,20 @@ class Entry(msgspec.Struct, frozen=True, gc=False):
     is_doubled: bool = False  # The id is stored more than once, and this is but one of them. `misplaced` says where.
     # Set if a crash interrupted a change that the next claim will finish. It says what is wrong until then.
     unfinished: str | None = None
+    labels: Mapping[str, str] = {}
+    # As given to `Claim.save_checkpoint`, if the live log has not changed since. Only a backend with an index keeps it.
+    last_active: int | None = None
+
+
+class ActivityQuery(msgspec.Struct, frozen=True, kw_only=True):
+    """One page of sessions, in descending order of `last_active` and then of the id's UTF-8 bytes."""
+
+    labels: Mapping[str, str] = {}  # A session must have all of these.
+    project: str | None = None  # The header's `cwd`, compared without slashes or backslashes at the end.
+    earliest: int | None = None  # Inclusive bounds on `last_active`, in milliseconds.
+    latest: int | None = None
+    after: tuple[int, str] | None = None  # The `last_active` and id of the last session on the page before.
+    limit: int | None = None
 
 
 class Change(msgspec.Struct, frozen=True, kw_only=True):
