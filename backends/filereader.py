@@ -53,7 +53,7 @@ def inspect_file(file: SeekableFile, size: int, *, compressed: bool) -> Inspecti
     except CorruptLogError as error:
         return malformed(error.finding)  # There is no repair without a header.
     except UnsupportedFormatError as error:
-        return Inspection("unsupported", error.reason)
+        return Inspection("unsupported", error.finding, hint=error.hint)
 
 
 def usual_header_line(start: bytes, compressed: bool) -> bytes | None:

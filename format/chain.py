@@ -1,15 +1,15 @@
-"""The codecs and steps of this build, joined into one way from any stored version to the current one."""
+"""The table of codecs and steps, and the code that takes a log through them to the current version."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from turnlog.format.codec import Codec
 from turnlog.format.errors import REPAIR_HINT, UnsupportedFormatError
-from turnlog.format.header import CURRENT_VERSION, Header, version_gap
+from turnlog.format.header import CURRENT_VERSION, Header, unsupported_version
 from turnlog.format.jsontext import quote
 from turnlog.format.rows import Row, Run
 from turnlog.format.shapes import Violation
-from turnlog.format.step import Circumstances, Step
+from turnlog.format.step import Step, StepContext
 from turnlog.format.v0.codec import V0Codec
 from turnlog.format.v0.to_v1 import V0ToV1
 from turnlog.format.v1.codec import V1Codec
@@ -20,9 +20,15 @@ from turnlog.format.v3.codec import V3Codec
 from turnlog.format.v3.to_v4 import V3ToV4
 from turnlog.format.v4.codec import V4Codec
 
+CODECS = (V0Codec, V1Codec, V2Codec, V3Codec, V4Codec)
+STEPS = (V0ToV1, V1ToV2, V2ToV3, V3ToV4)
+
 
 class Chain:
-    """Building one raises ValueError unless there is exactly one way up from the oldest codec's version."""
+    """Converts logs from any stored version to the current one.
+
+    Building one raises ValueError unless every version has one codec and every older version has one step.
+    """
 
     def __init__(self, codecs: Sequence[type[Codec]], steps: Sequence[type[Step]], current: int) -> None:
         self.current = current
@@ -32,59 +38,72 @@ class Chain:
             raise ValueError(f"each version up to v{current}, and no other, needs exactly one codec")
         self._steps: dict[int, type[Step]] = {}
         for step in steps:
-            if step.target != step.source + 1:
-                raise ValueError(f"step {step.name} is not between adjacent versions")
-            if step.target > current:
-                raise ValueError(f"step {step.name} goes beyond the current version, v{current}")
-            if step.source in self._steps:
-                raise ValueError(f"the step from v{step.source} is doubled")
-            if any(step.name == other.name for other in self._steps.values()):
-                raise ValueError(f"two steps are named {step.name}")
-            self._steps[step.source] = step
+            self._add(step)
         for version in versions[:-1]:
             if version not in self._steps:
                 raise ValueError(f"the step from v{version} is missing")
 
+    def __repr__(self) -> str:
+        return f"Chain(v{min(self._codecs)} to v{self.current})"
+
     def codec(self, header: Header, departures: set[str] | None = None) -> Codec:
-        self._require_path(header)
+        """A decoder for the rows of the log that has this header."""
+        self._require_known(header.version)
         return self._codecs[header.version](header, departures)
 
+    def steps_from(self, version: int) -> list[type[Step]]:
+        """The steps that a log of this version goes through, in order."""
+        self._require_known(version)
+        return [self._steps[source] for source in range(version, self.current)]
+
+    def needs_children(self, version: int | None) -> bool:
+        """Whether reading a log of this version takes evidence about its subagents. False if it cannot be read."""
+        return version in self._codecs and any(step.needs_children for step in self.steps_from(version))
+
     def header(self, header: Header) -> Header:
-        """The header as it is in the chain's current version."""
-        self._require_path(header)
-        while header.version < self.current:
-            header = self._next_header(header)
+        """The header converted to the current version."""
+        for step in self.steps_from(header.version):
+            header = self._converted_header(step, header)
         return header
 
-    def migrate(self, header: Header, rows: Iterable[Any], circumstances: Circumstances) -> Iterator[Row]:
-        """Take the rows that a codec gave up to the current version. Lazy, and the rows are changed in place."""
-        self._require_path(header)
-        while header.version < self.current:
-            target = self._next_header(header)
-            rows = _run(self._steps[header.version], header, target, rows, circumstances)
+    def migrate(
+        self, header: Header, rows: Iterable[Any], context: StepContext, steps: Iterable[type[Step]] | None = None
+    ) -> Iterator[Row]:
+        """Convert a codec's rows to the current version, or only through `steps`. Lazy, and changes rows in place."""
+        for step in self.steps_from(header.version) if steps is None else steps:
+            target = self._converted_header(step, header)
+            rows = _run(step, header, target, rows, context)
             header = target
         return iter(rows)
 
-    def _require_path(self, header: Header) -> None:
-        if header.version not in self._codecs:
-            raise UnsupportedFormatError(version_gap(header.version, self.current))
+    def _add(self, step: type[Step]) -> None:
+        if step.target != step.source + 1:
+            raise ValueError(f"step {step.name} is not between adjacent versions")
+        if step.target > self.current:
+            raise ValueError(f"step {step.name} goes beyond the current version, v{self.current}")
+        if step.source in self._steps:
+            raise ValueError(f"the step from v{step.source} is doubled")
+        if any(step.name == other.name for other in self._steps.values()):
+            raise ValueError(f"two steps are named {step.name}")
+        self._steps[step.source] = step
 
-    def _next_header(self, header: Header) -> Header:
-        step = self._steps[header.version]
+    def _require_known(self, version: int) -> None:
+        if version not in self._codecs:
+            unsupported_version(version, self.current).require()
+
+    def _converted_header(self, step: type[Step], header: Header) -> Header:
         target = step.convert_header(header)
         declares_cut = target.is_seeded and self._codecs[step.target].declares_cut
         if target.version != step.target or (target.declared_cut is not None) != declares_cut:
-            raise _refusal(step, "its header", f"the result is no v{step.target} header")
+            raise _refusal(step, "its header", Violation(f"the result is no v{step.target} header"))
         return target
 
 
-def _run(
-    kind: type[Step], header: Header, target: Header, rows: Iterable[Any], circumstances: Circumstances
-) -> Iterator[Row]:
+def _run(kind: type[Step], header: Header, target: Header, rows: Iterable[Any], context: StepContext) -> Iterator[Row]:
     # Earlier stages turn their violations into public errors, so any that is caught here is this step's.
     row: Any = None
     try:
-        step = kind(header, circumstances)
+        step = kind(header, context)
         scope, convert = step.scope, step.convert
         for row in rows:
             scope.seq = row.seq if type(row) is Run else row["seq"]
@@ -96,17 +115,12 @@ def _run(
     except Violation as violation:
         if isinstance(row, dict | Run):
             row = f"seq {scope.seq} ({'packed chunks' if isinstance(row, Run) else quote(row['type'])})"
-        raise _refusal(kind, row or "its start", str(violation)) from None
+        raise _refusal(kind, row or "its start", violation) from None
 
 
-def _refusal(step: type[Step], where: str, cause: str) -> UnsupportedFormatError:
-    hint = None if "turnlog repair" in cause else REPAIR_HINT
-    return UnsupportedFormatError(f"{step.name} refuses this format v{step.source} log at {where}: {cause}", hint=hint)
+def _refusal(step: type[Step], where: str, violation: Violation) -> UnsupportedFormatError:
+    finding = f"{step.name} refuses this format v{step.source} log at {where}: {violation}"
+    return UnsupportedFormatError(finding, hint=violation.hint or REPAIR_HINT)
 
 
-_CODECS_TO_V3 = (V0Codec, V1Codec, V2Codec, V3Codec)
-_STEPS_TO_V3 = (V0ToV1, V1ToV2, V2ToV3)
-
-CHAIN = Chain((*_CODECS_TO_V3, V4Codec), (*_STEPS_TO_V3, V3ToV4), CURRENT_VERSION)
-# Reads a child as evidence for its parent. It stops before the step that needs evidence, so it never recurses.
-EVIDENCE_CHAIN = Chain(_CODECS_TO_V3, _STEPS_TO_V3, 3)
+CHAIN = Chain(CODECS, STEPS, CURRENT_VERSION)

@@ -11,7 +11,7 @@ from turnlog.format.v4.event_types import ADAPTERS, KNOWN_TYPES, SURFACE_TYPES
 from turnlog.format.v4.inbox import Inbox
 from turnlog.format.v4.messages import surface_of, visible_messages
 from turnlog.format.v4.surface import Surface
-from turnlog.format.v4.validator import NotUnderstood, Validator, is_known
+from turnlog.format.v4.validator import Validator, is_known
 
 __all__ = [
     "ADAPTERS",
@@ -20,7 +20,6 @@ __all__ = [
     "CurrentCodec",
     "Draft",
     "Inbox",
-    "NotUnderstood",
     "Surface",
     "Validator",
     "closers",

@@ -1,4 +1,4 @@
-"""The header line: what a log says about itself before any row is read."""
+"""Reading and writing the header: the first line of a log, which gives its format version and its session's id."""
 
 import re
 from collections.abc import Callable
@@ -13,12 +13,13 @@ from turnlog.format.shapes import is_count
 
 CURRENT_VERSION = 4
 BYTE_ORDER_MARK = b"\xef\xbb\xbf"
-RESTORE_HINT = ". Restore the log from a backup"
 
 Status = Literal["current", "migration-required", "unsupported", "malformed"]
 
 
 class Header(msgspec.Struct, frozen=True, kw_only=True, gc=False):
+    """The members of a header line, in any version. `created_at` is in milliseconds since the epoch."""
+
     version: int = CURRENT_VERSION
     id: str
     created_at: int
@@ -37,6 +38,7 @@ class Header(msgspec.Struct, frozen=True, kw_only=True, gc=False):
         return self.parent_session if self.origin == "subagent" else None
 
     def to_dict(self) -> dict[str, Any]:
+        """The members that are set, under the names that the line gives them."""
         members = {
             "version": self.version,
             "id": self.id,
@@ -51,25 +53,35 @@ class Header(msgspec.Struct, frozen=True, kw_only=True, gc=False):
         return {key: value for key, value in members.items() if value is not None}
 
     def to_line(self) -> bytes:
+        """The line that begins a new log. Only a header of the current version has one."""
         if self.version != CURRENT_VERSION:
             raise ValueError(f"only format v{CURRENT_VERSION} is ever encoded")
         return jsontext.dumps({"type": "session", **self.to_dict()}) + b"\n"
 
 
 class Inspection(msgspec.Struct, frozen=True, gc=False):
-    """The verdict on a header line. `header` is as stored, and present exactly if this build can read the log."""
+    """The result of checking a header line.
+
+    If this build can read the log, `header` is the header as stored. If not, `finding` says why and `hint` what to do.
+    """
 
     status: Status
-    reason: str | None = None
+    finding: str | None = None
     version: int | None = None
     header: Header | None = None
+    hint: str | None = None
+
+    @property
+    def reason(self) -> str | None:
+        """Why the log cannot be read: the finding, and then the hint."""
+        return self.finding if self.hint is None else f"{self.finding}. {self.hint}"
 
     def require(self) -> Header:
-        """The one refusal of foreign versions and malformed headers, for backends and coordinator alike."""
+        """Return the header, or raise the error that refuses the log. Backends and the coordinator both use it."""
         if self.header is not None:
             return self.header
         refusal = UnsupportedFormatError if self.status == "unsupported" else CorruptLogError
-        raise refusal(str(self.reason))
+        raise refusal(str(self.finding), hint=self.hint)
 
 
 def _is_string(value: Any) -> bool:
@@ -79,6 +91,7 @@ def _is_string(value: Any) -> bool:
 # A path from any operating system will do: logs travel between machines.
 _ABSOLUTE_PATH = re.compile(r"[/\\]|[A-Za-z]:[/\\]")
 
+# By key, a test of the value, and what it demands in words.
 _Members = dict[str, tuple[Callable[[Any], object], str]]
 _COMMON: _Members = {
     "type": (lambda value: value == "session", '"session"'),
@@ -94,11 +107,10 @@ _COMMON: _Members = {
 _REQUIRED = frozenset({"type", "version", "id", "createdAt", "delegationDepth"})
 _WITH_SEED_LENGTH = (_COMMON | {"seedLength": (is_count, "a whole number")}, _REQUIRED)
 _WITH_SEED_FLAG = (_COMMON | {"isSeeded": (lambda value: type(value) is bool, "a boolean")}, _REQUIRED | {"isSeeded"})
-_LAYOUTS = {0: _WITH_SEED_LENGTH, 1: _WITH_SEED_LENGTH, 2: _WITH_SEED_FLAG, 3: _WITH_SEED_FLAG, 4: _WITH_SEED_FLAG}
 
 
 def inspect_header(line: bytes) -> Inspection:
-    """Judge a header line. Never raises, and looks at nothing but the version of a foreign one."""
+    """Parse and check a header line. It never raises. Of a newer version's header, it reads only the version."""
     if len(line) > MAX_HEADER_BYTES:
         return malformed(f"the header line is longer than the limit of {MAX_HEADER_BYTES // MIB} MiB")
     if line.startswith((b"\xff\xfe", b"\xfe\xff")):
@@ -116,8 +128,8 @@ def inspect_header(line: bytes) -> Inspection:
         return malformed("the header line is not JSON in UTF-8")
     if type(members) is not dict or not is_count(version := members.get("version")):
         return malformed("the first line is not a session header: it has no format version")
-    if version not in _LAYOUTS:
-        return Inspection("unsupported", version_gap(members["version"]), version)
+    if members["version"] > CURRENT_VERSION:
+        return unsupported_version(members["version"])
     if fault := _fault(members):
         return malformed(f"the v{version} header {fault}", version)
     header = Header(
@@ -135,25 +147,23 @@ def inspect_header(line: bytes) -> Inspection:
     return Inspection("current" if version == CURRENT_VERSION else "migration-required", None, version, header)
 
 
-def malformed(fault: str, version: int | None = None) -> Inspection:
-    return Inspection("malformed", fault + RESTORE_HINT, version)
+def malformed(finding: str, version: int | None = None) -> Inspection:
+    """The result for a log whose header is damaged or missing, which no repair can make up."""
+    return Inspection("malformed", finding, version, hint="Restore the log from a backup")
 
 
-def version_gap(version: int, current: int = CURRENT_VERSION) -> str:
-    """Why a version cannot be read, saying which way the gap points."""
+def unsupported_version(version: int, current: int = CURRENT_VERSION) -> Inspection:
+    """The result for a version that this build cannot read. It says whether the log or the build is too old."""
     if version > current:
-        return (
-            f"it is stored as format v{version}, and this build reads up to v{current}: "
-            "it was written by a newer harness. Upgrade turnlog"
-        )
-    return (
-        f"it is stored as format v{version}, and this build has no upgrade path from there to v{current}. "
-        "Upgrade it with an older build first"
-    )
+        cause, hint = f"reads up to v{current}: it was written by a newer harness", "Upgrade turnlog"
+    else:
+        cause, hint = f"has no upgrade path from there to v{current}", "Upgrade it with an older build first"
+    return Inspection("unsupported", f"it is stored as format v{version}, and this build {cause}", version, hint=hint)
 
 
 def _fault(members: dict[str, Any]) -> str | None:
-    allowed, required = _LAYOUTS[members["version"]]
+    """What is wrong with the members of a header whose version is known."""
+    allowed, required = _WITH_SEED_LENGTH if members["version"] < 2 else _WITH_SEED_FLAG
     for key, value in members.items():
         if key not in allowed:
             return f"has the unknown key {jsontext.quote(key)}"

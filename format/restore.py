@@ -1,25 +1,29 @@
-"""The one way from stored rows to checked v4 events: codec, steps, rules."""
+"""Turning a log's stored bytes into checked events: its version's codec, then the steps, then the current rules."""
 
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import takewhile
 from operator import itemgetter
 from sys import intern
 from typing import Any, Self
 
 from turnlog.format import jsontext
-from turnlog.format.chain import CHAIN, EVIDENCE_CHAIN
-from turnlog.format.current import NotUnderstood, Validator, encode, is_known
+from turnlog.format.chain import CHAIN
+from turnlog.format.current import Validator, encode, is_known
 from turnlog.format.errors import REPAIR_HINT, CorruptLogError, TurnlogError, UnsupportedFormatError
 from turnlog.format.event import Event
 from turnlog.format.header import CURRENT_VERSION, Header
 from turnlog.format.jsontext import quote
 from turnlog.format.rows import END_SEED, Row, is_inherited_marker
-from turnlog.format.shapes import Violation, member
-from turnlog.format.step import Child, Circumstances
+from turnlog.format.shapes import NotUnderstood, Violation, member
+from turnlog.format.step import Child, StepContext
 
 
 class Restoration:
-    """Restores one log. `children` is the evidence about its subagents, which only an old log needs."""
+    """Reads one log, of any version, as events of the current version.
+
+    `children` is the evidence about its subagents. It is required if `CHAIN.needs_children` says so for its version.
+    """
 
     def __init__(
         self,
@@ -35,18 +39,21 @@ class Restoration:
         self.validator = Validator(self.header, event_types)  # Sees no event unless `validate` is set.
         self.seed_length = 0
         self._validate = validate
-        self._circumstances = Circumstances(stored_header.version, children, event_types, self.departures)
+        self._context = StepContext(stored_header.version, children, event_types, self.departures)
 
     @classmethod
     def continuing(cls, validator: Validator) -> Self:
-        """For the rows of a v4 log that follow those which the validator has seen."""
+        """Read on in a log of the current version, after the rows that the validator has seen."""
         restoration = cls(validator.header)
         restoration.validator, restoration.seed_length = validator, validator.cut or 0
         restoration.codec.skip_to(validator.next_seq, validator.cut)
         return restoration
 
     def events(self, blocks: Iterable[bytes], *, keep_messages: bool = False) -> Iterator[Event]:
-        """A refusal may come after any event, even the last. Kept messages are on the validator's surface."""
+        """Yield the log's events. A refusal may come after any of them, even the last.
+
+        With `keep_messages`, the decoded messages stay on the validator's surface, which saves decoding them again.
+        """
         messages = self.validator.surface.messages = {} if keep_messages else None
         for row, line in self.rows(blocks):
             seq = row["seq"]
@@ -58,16 +65,16 @@ class Restoration:
             yield Event(intern(row["type"]), seq, row["time"], line)
 
     def check(self, blocks: Iterable[bytes]) -> None:
-        """Go through the log only for the verdict and the validator's state."""
+        """Read the log without making events. It raises if the log is refused, and brings `validator` up to date."""
         deque(self.rows(blocks), maxlen=0)
 
     def rows(self, blocks: Iterable[bytes]) -> Iterator[tuple[Row, bytes]]:
-        """Each checked row, perhaps abridged, with its line if it was stored as v4."""
+        """Yield each checked row, which may lack its stream's tokens, with its line. A converted row has no line."""
         rows = self.codec.rows(blocks)
         if self.codec.version < CURRENT_VERSION:
-            migrated = CHAIN.migrate(self.codec.header, map(itemgetter(0), rows), self._circumstances)
+            migrated = CHAIN.migrate(self.codec.header, map(itemgetter(0), rows), self._context)
             rows = ((row, b"") for row in migrated)
-        check = self.validator.check if self._validate else self._guard
+        check = self.validator.check if self._validate else self._check_type_only
         row = None
         try:
             for row, line in rows:
@@ -81,7 +88,7 @@ class Restoration:
         except Violation as violation:
             raise self._refusal(row, violation) from None
 
-    def _guard(self, row: Row) -> None:
+    def _check_type_only(self, row: Row) -> None:
         is_known(row, self.validator.event_types)
 
     def _refusal(self, row: Row | None, violation: Violation) -> TurnlogError:
@@ -89,20 +96,24 @@ class Restoration:
         if self.codec.version < CURRENT_VERSION:
             subject = f"taken from v{self.codec.version} to v{CURRENT_VERSION}, {subject}"
         if isinstance(violation, NotUnderstood):
-            return UnsupportedFormatError(f"{subject} cannot be read: {violation}")
+            return UnsupportedFormatError(f"{subject} cannot be read: {violation}", hint=violation.hint)
         return CorruptLogError(f"{subject} breaks a rule of format v{CURRENT_VERSION}: {violation}", hint=REPAIR_HINT)
 
 
 def child_evidence(header: Header, blocks: Iterable[bytes], event_types: Collection[str] = ()) -> Child:
-    """What a subagent's log says about it. Raises if the log cannot be read as far as v3, or as v4 if stored so."""
+    """Read a subagent's log for what its parent's step needs to know. It raises if the log is refused.
+
+    An old log is converted only up to the first step that needs evidence itself, so this never reads grandchildren.
+    """
     rows: Iterable[Row]
-    if header.version == CURRENT_VERSION:
+    if not CHAIN.needs_children(header.version):
         restoration = Restoration(header, event_types=event_types)
         rows, departures = map(itemgetter(0), restoration.rows(blocks)), restoration.departures
     else:
         departures = set()
-        stored = map(itemgetter(0), EVIDENCE_CHAIN.codec(header, departures).rows(blocks))
-        rows = EVIDENCE_CHAIN.migrate(header, stored, Circumstances(header.version, None, event_types, departures))
+        stored = map(itemgetter(0), CHAIN.codec(header, departures).rows(blocks))
+        steps = takewhile(lambda step: not step.needs_children, CHAIN.steps_from(header.version))
+        rows = CHAIN.migrate(header, stored, StepContext(header.version, None, event_types, departures), steps)
     own_descriptors: list[Any] = []
     for row in rows:
         if is_inherited_marker(row):
@@ -113,6 +124,7 @@ def child_evidence(header: Header, blocks: Iterable[bytes], event_types: Collect
 
 
 def _description(descriptors: list[Any]) -> tuple[str | None, str | None]:
+    """The mode and label of a subagent that has exactly one complete descriptor of its own."""
     data = descriptors[0] if len(descriptors) == 1 else None
     version = member(data, "version")
     if type(version) is not int or version not in (1, 2, 3) or type(member(data, "provider")) is not str:

@@ -14,13 +14,18 @@ from turnlog.format.limits import MAX_SAFE_INTEGER
 class Violation(Exception):
     """A rule of the format is broken. Whoever catches it knows the row, and which public error that makes it."""
 
-    def __init__(self, rule: str) -> None:
+    def __init__(self, rule: str, hint: str | None = None) -> None:
         super().__init__(rule)
         self.rule = rule
+        self.hint = hint  # For the public error, if there is better advice than to run `turnlog repair`.
         self.path: list[str] = []
 
     def __str__(self) -> str:
         return f"{''.join(reversed(self.path)).removeprefix('.')} {self.rule}".lstrip()
+
+
+class NotUnderstood(Violation):
+    """The log may be sound, but holds something whose meaning this build does not know."""
 
 
 class Scope:

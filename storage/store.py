@@ -18,7 +18,7 @@ from turnlog.family import Family
 from turnlog.format.current import Draft, encode, resume_rows
 from turnlog.format.errors import ConfigError, InvalidEventError, SessionNotFoundError, error_context
 from turnlog.format.event import Event
-from turnlog.format.header import RESTORE_HINT, inspect_header
+from turnlog.format.header import inspect_header
 from turnlog.reading import Logs
 from turnlog.repairing import Repair, Request
 from turnlog.session import Recovery, Session, SessionInfo, Validation
@@ -205,6 +205,5 @@ class Store:
         except TypeError as error:
             raise InvalidEventError(f"no session was created: {error}", location=self.location) from None
         if found.header is None:
-            fault = str(found.reason).removesuffix(RESTORE_HINT)
-            raise InvalidEventError(f"no session was created: {fault}", location=self.location)
+            raise InvalidEventError(f"no session was created: {found.finding}", location=self.location)
         return found.header

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from turnlog.format.chain import CHAIN
+from turnlog.format.current import Validator, encode
 from turnlog.format.jsontext import quote
 from turnlog.format.repairs.fault import Fault, unaccepted_form
 from turnlog.format.repairs.log import CUT, GAP, Item, Log
@@ -11,15 +12,7 @@ from turnlog.format.repairs.messages import drop_disguise
 from turnlog.format.repairs.renumbering import ALL_REFERENCES
 from turnlog.format.rows import Row, Run
 from turnlog.format.shapes import Violation, is_count, member
-from turnlog.format.step import Circumstances, Step
-from turnlog.format.v0.to_v1 import V0ToV1
-from turnlog.format.v1.to_v2 import V1ToV2
-from turnlog.format.v2.to_v3 import V2ToV3
-from turnlog.format.v3.to_v4 import V3ToV4
-from turnlog.format.v4.codec import encode
-from turnlog.format.v4.validator import Validator
-
-_STEPS: tuple[type[Step], ...] = (V0ToV1, V1ToV2, V2ToV3, V3ToV4)
+from turnlog.format.step import Step, StepContext
 
 
 class Conversion:
@@ -30,11 +23,11 @@ class Conversion:
         self._departures: set[str] = set()
         self._reported: set[str] = set()
         self._codec = CHAIN.codec(log.header, self._departures)
-        circumstances = Circumstances(log.version, log.options.children, log.options.event_types, self._departures)
+        context = StepContext(log.version, log.options.children, log.options.event_types, self._departures)
         self._steps: list[Step] = []
         self.header = log.header
-        for kind in _STEPS[log.version :]:
-            self._steps.append(kind(self.header, circumstances))
+        for kind in CHAIN.steps_from(log.version):
+            self._steps.append(kind(self.header, context))
             self.header = kind.convert_header(self.header)
         self._validator = Validator(self.header, log.options.event_types)
         self.lines: list[bytes] = []

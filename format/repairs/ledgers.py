@@ -4,6 +4,7 @@ from typing import Any
 
 from turnlog.format import jsontext
 from turnlog.format.delivery import DELIVERY
+from turnlog.format.header import CURRENT_VERSION
 from turnlog.format.jsontext import quote
 from turnlog.format.repairs.log import CUT, SET_ASIDE, Item, Log, message_of
 from turnlog.format.repairs.messages import INBOX, carry_source
@@ -141,7 +142,7 @@ def catalog(log: Log) -> None:
 
 def deliveries(log: Log) -> None:
     """What another session has uploaded says nothing about this one."""
-    own_id = None if log.options.is_offshoot and log.version == 4 else log.header.id
+    own_id = None if log.options.is_offshoot and log.version == CURRENT_VERSION else log.header.id
     for item in log.items if log.header.parent_session is None else log.own_items():
         is_current = item.kind == DELIVERY and item.data.get("sessionFormatVersion", 0) == log.version
         if is_current and item.data.get("sessionId") != own_id:

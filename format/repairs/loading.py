@@ -1,34 +1,26 @@
 """Stored lines become items. Damage is noted and read past, so that one pass finds every fault."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from io import BytesIO
 from typing import Any
 
+from turnlog.format.chain import STEPS
 from turnlog.format.codec import NotJson, parse_line
+from turnlog.format.current import KNOWN_TYPES
 from turnlog.format.errors import CorruptLogError, UnsupportedFormatError
-from turnlog.format.header import Header
+from turnlog.format.header import CURRENT_VERSION, Header
 from turnlog.format.jsontext import NestingError
 from turnlog.format.repairs.branches import Branches, split, tokens_key
 from turnlog.format.repairs.log import CHUNKS, CUT, OPAQUE, Item, placeholder
 from turnlog.format.shapes import Violation, is_count, member, require
-from turnlog.format.v0 import payloads as v0
 from turnlog.format.v0.codec import PACKED_TYPES
 from turnlog.format.v0.to_v1 import RENAMED_TYPES
-from turnlog.format.v2 import payloads as v2
-from turnlog.format.v3.codec import VOCABULARY
-from turnlog.format.v4.event_types import KNOWN_TYPES
 
 # A file with more is no log worth examining, and listing them all could take any amount of memory.
 MOST_DAMAGED_ROWS = 100
 
-_EARLY_TYPES = {*v0.PAYLOADS, *PACKED_TYPES}
-VOCABULARIES: tuple[Collection[str], ...] = (
-    {*_EARLY_TYPES, *RENAMED_TYPES, "steering/message"},
-    _EARLY_TYPES,
-    v2.PAYLOADS,
-    VOCABULARY,
-    KNOWN_TYPES,
-)
+# By version, the row types that it knows.
+VOCABULARIES = {step.source: step.source_types for step in STEPS} | {CURRENT_VERSION: KNOWN_TYPES}
 # Rules know each event by one name, whatever its version calls it.
 _KINDS = {
     **RENAMED_TYPES,

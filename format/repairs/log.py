@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from turnlog.format.header import CURRENT_VERSION, Header
+from turnlog.format.header import Header
 from turnlog.format.repairs.fault import Fault
 from turnlog.format.rows import END_SEED, Row, is_inherited_marker
 from turnlog.format.shapes import member
@@ -109,7 +109,7 @@ class Log:
     def set_aside(self, item: Item) -> None:
         """Keep the row as an ignorable record, which affects nothing."""
         row = item.row
-        prefix = "plugin:" if self.version == CURRENT_VERSION else ""  # The last step adds it to an older one.
+        prefix = "plugin:" if self.version >= 4 else ""  # The step to v4 adds it to an older one.
         row |= {"type": f"{prefix}turnlog/{row['type']}", "ignorable": True}
         row.pop("surfaceOp", None)
         row.pop("sourceEventSeqs", None)

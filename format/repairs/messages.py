@@ -104,7 +104,7 @@ def sources(log: Log) -> None:
         kind = source.get("kind")
         if not is_text(kind) or (kind == "plugin" and type(source.get("plugin")) is not str):
             log.decline("nameless-source", item, "a message's source does not say what produced it")
-        elif kind == "plugin" and log.version == 4:
+        elif kind == "plugin" and log.version >= 4:
             rename_source(message)
             action = f"name its kind {quote(source['kind'])}"
             log.report("retired-source", item, "a message has the retired source kind 'plugin'", action)

@@ -8,7 +8,7 @@ from turnlog.format.header import Header
 from turnlog.format.jsontext import quote
 from turnlog.format.rows import Row
 from turnlog.format.shapes import Shape, check_data, member, require
-from turnlog.format.step import Circumstances, Step
+from turnlog.format.step import Step, StepContext
 
 
 def rebuilt(old: dict[str, Any], replaced: Collection[str], new: dict[str, Any]) -> dict[str, Any]:
@@ -22,8 +22,8 @@ def rebuilt(old: dict[str, Any], replaced: Collection[str], new: dict[str, Any])
 class AdmittingStep(Step):
     payloads: ClassVar[Mapping[str, Shape]]
 
-    def __init__(self, header: Header, circumstances: Circumstances) -> None:
-        super().__init__(header, circumstances)
+    def __init__(self, header: Header, context: StepContext) -> None:
+        super().__init__(header, context)
         self._deliveries = Deliveries(header)
 
     def _admit(self, row: Row) -> Row:

@@ -19,8 +19,9 @@ from turnlog.format.shapes import (
     member,
     require,
 )
-from turnlog.format.step import Circumstances
+from turnlog.format.step import StepContext
 from turnlog.format.v0.admission import AdmittingStep, rebuilt
+from turnlog.format.v0.codec import PACKED_TYPES
 from turnlog.format.v0.payloads import PAYLOADS
 
 RENAMED_TYPES = {f"compact/{name}": f"compaction/{name}" for name in ("start", "summary", "end", "prune")}
@@ -40,10 +41,11 @@ class V0ToV1(AdmittingStep):
     name = "v0-to-v1"
     source = 0
     target = 1
+    source_types = frozenset({*PAYLOADS, *PACKED_TYPES, *RENAMED_TYPES, "steering/message"})
     payloads = PAYLOADS
 
-    def __init__(self, header: Header, circumstances: Circumstances) -> None:
-        super().__init__(header, circumstances)
+    def __init__(self, header: Header, context: StepContext) -> None:
+        super().__init__(header, context)
         self._event_count = 0
         self._message_ids: dict[int, str] = {}
         self._retry_ids: dict[str, Any] = {}

@@ -8,10 +8,11 @@ import msgspec
 from turnlog.format.header import Header
 from turnlog.format.rows import END_SEED, PAYLOAD_REFERENCES, ForeignRow, Row, Run, spans, translate_references
 from turnlog.format.shapes import Violation, member, mismatch, require
-from turnlog.format.step import Circumstances, interrupted_turn_end, queues_next_turn
+from turnlog.format.step import StepContext, interrupted_turn_end, queues_next_turn
 from turnlog.format.v0.admission import AdmittingStep, rebuilt
+from turnlog.format.v0.codec import PACKED_TYPES
 from turnlog.format.v0.messages import is_legacy_goal
-from turnlog.format.v0.payloads import early_payloads
+from turnlog.format.v0.payloads import PAYLOADS, early_payloads
 from turnlog.format.v1.attempt import Attempt, chunk_as_run
 
 ENDS_AN_ATTEMPT = frozenset({"turn/end", "step/end", "llm/retry", "llm/retry-started"})
@@ -21,15 +22,16 @@ class V1ToV2(AdmittingStep):
     name = "v1-to-v2"
     source = 1
     target = 2
+    source_types = frozenset({*PAYLOADS, *PACKED_TYPES})
     payloads = early_payloads(1)
 
     @classmethod
     def convert_header(cls, header: Header) -> Header:
         return msgspec.structs.replace(header, version=cls.target, declared_cut=None)
 
-    def __init__(self, header: Header, circumstances: Circumstances) -> None:
-        super().__init__(header, circumstances)
-        self._admitted_before = circumstances.stored_version < self.source
+    def __init__(self, header: Header, context: StepContext) -> None:
+        super().__init__(header, context)
+        self._admitted_before = context.stored_version < self.source
         self._old_cut = header.declared_cut
         self._cut_is_due = header.is_seeded
         self._ready: list[Row] = []

@@ -16,7 +16,7 @@ from turnlog.format.rows import (
     translate_references,
 )
 from turnlog.format.shapes import Violation, require
-from turnlog.format.step import Circumstances, Insertions
+from turnlog.format.step import Insertions, StepContext
 from turnlog.format.surface_fields import SurfaceFields
 from turnlog.format.v0.admission import AdmittingStep
 from turnlog.format.v0.payloads import SURFACE_TYPES
@@ -33,6 +33,7 @@ class V2ToV3(AdmittingStep):
     name = "v2-to-v3"
     source = 2
     target = 3
+    source_types = frozenset(PAYLOADS)
     payloads = PAYLOADS
 
     @classmethod
@@ -40,8 +41,8 @@ class V2ToV3(AdmittingStep):
         preset = "ptc" if header.agent_preset == "code" else header.agent_preset
         return msgspec.structs.replace(header, version=cls.target, agent_preset=preset)
 
-    def __init__(self, header: Header, circumstances: Circumstances) -> None:
-        super().__init__(header, circumstances)
+    def __init__(self, header: Header, context: StepContext) -> None:
+        super().__init__(header, context)
         self._insertions = Insertions(self.scope)
         self._open_step: dict[str, int] | None = None
         self._head: int | None = None

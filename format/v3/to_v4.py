@@ -17,9 +17,9 @@ from turnlog.format.rows import (
 from turnlog.format.shapes import Scope, Violation, member, require
 from turnlog.format.step import (
     Child,
-    Circumstances,
     Insertions,
     Step,
+    StepContext,
     interrupted_turn_end,
     queues_next_turn,
     unknown_type,
@@ -35,12 +35,12 @@ class V3ToV4(Step):
     name = "v3-to-v4"
     source = 3
     target = 4
+    source_types = VOCABULARY
+    needs_children = True
 
-    def __init__(self, header: Header, circumstances: Circumstances) -> None:
-        super().__init__(header, circumstances)
-        if circumstances.children is None:
-            raise Violation("it needs evidence about the session's subagents, even if there are none")
-        self._children = circumstances.children
+    def __init__(self, header: Header, context: StepContext) -> None:
+        super().__init__(header, context)
+        self._children = context.children or ()
         self._insertions = Insertions(self.scope)
         self._deliveries = Deliveries(header)
         self._catalog = Catalog()
@@ -57,8 +57,8 @@ class V3ToV4(Step):
             self._after_new_input = False
             if row.get("ignorable"):
                 row["type"] = f"plugin:{row['type']}"
-            elif row["type"] not in self.circumstances.event_types:
-                raise Violation(unknown_type(row["type"]))
+            elif row["type"] not in self.context.event_types:
+                raise unknown_type(row["type"])
         else:
             if type(row["data"]) is dict:
                 edit_payload(row, self.scope)

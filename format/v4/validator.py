@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from turnlog.format.delivery import DELIVERY, Deliveries
 from turnlog.format.header import Header
 from turnlog.format.rows import END_SEED, Row, is_inherited_marker
-from turnlog.format.shapes import Scope, Violation, check_data, require
+from turnlog.format.shapes import NotUnderstood, Scope, check_data, require
 from turnlog.format.step import unknown_type
 from turnlog.format.surface_fields import SurfaceFields
 from turnlog.format.v4.catalog import CATALOG, Catalog
@@ -19,10 +19,6 @@ from turnlog.format.v4.turns import Turns
 _SURFACE_FIELDS = SurfaceFields(SURFACE_TYPES, "startSeq", "endSeq")
 
 
-class NotUnderstood(Violation):
-    """The log may be sound, but holds something whose meaning this build does not know."""
-
-
 def is_known(row: Row, event_types: Collection[str]) -> bool:
     """False for an event that may be skipped. Raises `NotUnderstood` for one that may not."""
     kind = row["type"]
@@ -34,7 +30,7 @@ def is_known(row: Row, event_types: Collection[str]) -> bool:
         return False
     if kind in event_types:
         return True
-    raise NotUnderstood(unknown_type(kind))
+    raise unknown_type(kind)
 
 
 def check_alone(row: Row, scope: Scope) -> None:

@@ -8,7 +8,7 @@ from tests.format.logs import Log, restore
 from turnlog.format.chain import Chain
 from turnlog.format.codec import Codec
 from turnlog.format.header import Header
-from turnlog.format.step import Circumstances, Step
+from turnlog.format.step import Step, StepContext
 
 
 def codec(version, **members):
@@ -25,7 +25,7 @@ def step(source, target=None, **members):
 
 def migrate(chain, version, **members):
     header = Header(version=version, id="s", created_at=0, **members)
-    return list(chain.migrate(header, [{"type": "x", "seq": 0, "data": []}], Circumstances(version)))
+    return list(chain.migrate(header, [{"type": "x", "seq": 0, "data": []}], StepContext(version)))
 
 
 CODECS = [codec(0), codec(1), codec(2)]
@@ -79,6 +79,23 @@ def test_the_last_step_does_not_start_without_evidence():
     assert restore(Log(3), children=[])["events"] == []
     with pytest.raises(turnlog.UnsupportedFormatError, match=r"v3-to-v4 refuses .* needs evidence"):
         restore(Log(3), children=None)
+
+
+def test_evidence_is_needed_only_by_logs_that_pass_a_step_which_declares_it():
+    chain = Chain([*CODECS, codec(3)], [step(0), step(1, needs_children=True), step(2)], 3)
+    assert [chain.needs_children(version) for version in (0, 1, 2, 3, 4, None)] == [True, True, *[False] * 4]
+    assert migrate(chain, 2)
+    with pytest.raises(turnlog.UnsupportedFormatError, match=r"up-from-1 refuses .* needs evidence"):
+        migrate(chain, 0)
+
+
+@pytest.mark.parametrize("version", range(5))
+def test_advice_is_the_hint_of_a_refusal_and_no_part_of_its_finding(version):
+    log = Log(version)
+    log.add("acme/x", {})
+    with pytest.raises(turnlog.UnsupportedFormatError) as refusal:
+        restore(log)
+    assert "--ignore-type" in refusal.value.hint and "turnlog" not in refusal.value.finding
 
 
 def test_only_the_current_version_is_encoded():

@@ -5,7 +5,7 @@ import shutil
 from collections import Counter
 
 import turnlog
-from tests.repair.logs import lines, put, snapshot
+from tests.format.repairs.logs import lines, put, snapshot
 from tests.support import harness
 
 pytestmark = harness.needs_harness

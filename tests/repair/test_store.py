@@ -12,8 +12,8 @@ from unittest.mock import Mock
 import pytest
 
 import turnlog
-from tests.repair.logs import Log, lines, put, snapshot, text, words
-from tests.repair.test_rules import rewind
+from tests.format.repairs.logs import Log, lines, put, snapshot, text, words
+from tests.format.repairs.test_rules import rewind
 from tests.support import harness
 from turnlog.backends.zstd import frames
 from turnlog.repairing import session

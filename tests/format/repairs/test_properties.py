@@ -6,9 +6,9 @@ from random import Random
 import pytest
 
 import turnlog
-from tests.repair import injection
-from tests.repair.injection import conversation
-from tests.repair.logs import lines, put
+from tests.format.repairs import injection
+from tests.format.repairs.injection import conversation
+from tests.format.repairs.logs import lines, put
 from tests.support import harness
 from turnlog.format.current import Inbox, visible_messages
 from turnlog.format.header import inspect_header

@@ -2,7 +2,7 @@
 
 import copy
 
-from tests.repair.logs import Event, Log, text
+from tests.format.repairs.logs import Event, Log, text
 
 NO_RESULT = "(no result)"
 

@@ -6,7 +6,7 @@ import json
 
 import pytest
 
-from tests.repair.logs import Event, Log, lines, text, words
+from tests.format.repairs.logs import Event, Log, lines, text, words
 from turnlog.format.current import visible_messages
 from turnlog.format.errors import TurnlogError
 from turnlog.format.header import inspect_header
