@@ -1,7 +1,8 @@
 """A store for the session logs of agent harnesses. Start with `turnlog.open`."""
 
-from turnlog.backups import Backup
 from turnlog.conversation import Turn
+from turnlog.core.history.backups import Backup
+from turnlog.core.repair import Repair
 from turnlog.format.errors import (
     BackendError,
     ConfigError,
@@ -17,13 +18,12 @@ from turnlog.format.errors import (
 from turnlog.format.event import Event
 from turnlog.format.header import Header
 from turnlog.format.repairs.fault import Fault
-from turnlog.jobs.copying import copy, follow
+from turnlog.jobs.copy import copy, follow
 from turnlog.jobs.maintenance import delete, free_backups, move, upgrade
-from turnlog.jobs.repairing import repair
-from turnlog.jobs.report import Outcome, Report
+from turnlog.jobs.repair import repair
 from turnlog.jobs.runner import Filter
-from turnlog.jobs.verifying import verify
-from turnlog.repairing import Repair
+from turnlog.jobs.verify import verify
+from turnlog.report import Outcome, Report
 from turnlog.session import Session, SessionInfo, TornTail
 from turnlog.store import Store, open
 from turnlog.writer import Writer

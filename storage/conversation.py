@@ -6,11 +6,11 @@ import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
+from turnlog.core.append import now
 from turnlog.format.current import Validator, closers
 from turnlog.format.errors import InvalidEventError, TurnlogError
 from turnlog.format.jsontext import quote
 from turnlog.format.rows import Row
-from turnlog.tip import now
 
 if TYPE_CHECKING:
     from turnlog.writer import Writer

@@ -9,21 +9,22 @@ from typing import Any, Self
 
 import msgspec
 
-from turnlog import backups, forking, housekeeping, replacing
-from turnlog.appending import Appender
 from turnlog.backends import Header, open_backend
-from turnlog.backups import Backup, Backups
 from turnlog.config import Location, Settings, resolve
-from turnlog.family import Family
+from turnlog.core import delete, fork, move, rewrite
+from turnlog.core.append import AppendState, now
+from turnlog.core.appender import Appender
+from turnlog.core.history import backups
+from turnlog.core.history.backups import Backup, Backups
+from turnlog.core.read import SessionReader
+from turnlog.core.repair import Repair, Request
+from turnlog.core.staging import create_session
+from turnlog.core.subagents import Family
 from turnlog.format.current import Draft, encode, resume_rows
 from turnlog.format.errors import ConfigError, InvalidEventError, SessionNotFoundError, error_context
 from turnlog.format.event import Event
 from turnlog.format.header import inspect_header
-from turnlog.reading import Logs
-from turnlog.repairing import Repair, Request
 from turnlog.session import Recovery, Session, SessionInfo, Validation
-from turnlog.staging import create_session
-from turnlog.tip import Tip, now
 from turnlog.writer import Writer
 
 # Inside `Store`, the name `list` is its method.
@@ -47,7 +48,7 @@ class Store:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.backend = open_backend(settings.url, settings.options)
-        self.logs = Logs(self.backend, settings.event_types)
+        self.logs = SessionReader(self.backend, settings.event_types)
         self.appender = Appender(self.logs)
         self._writers: weakref.WeakSet[Writer] = weakref.WeakSet()
         self._mutex = threading.Lock()
@@ -106,14 +107,14 @@ class Store:
             claim = on_error.enter_context(self.backend.claim(header.id, creating=header))
             staged = create_session(claim, header, (), self.logs.event_types)
             on_error.pop_all()
-        return self._adopt(Writer(claim, Tip(self.logs, staged.validator, staged.log.revision), self.location))
+        return self._adopt(Writer(claim, AppendState(self.logs, staged.validator, staged.log.revision), self.location))
 
     def resume(self, session_id: str) -> Writer:
         """Go on with a session: upgrade it if it is old, cut off a torn tail, and close an interrupted turn."""
         self.logs.entry(self._id(session_id))  # A foreign log is refused before even a lock is left beside it.
         with error_context(session_id, self.location), ExitStack() as on_error:
             claim = on_error.enter_context(self.backend.claim(session_id))
-            tip = Tip.prepare(self.logs, claim, session_id)
+            tip = AppendState.prepare(self.logs, claim, session_id)
             tip.append_lines(claim, [encode(row) for row in resume_rows(tip.validator, now())])
             on_error.pop_all()
         return self._adopt(Writer(claim, tip, self.location))
@@ -127,12 +128,12 @@ class Store:
         source = self.read(session_id)
         members = {"cwd": source.header.cwd, "parent_session": session_id, "is_seeded": True, "created_at": now()}
         header = self._new_header(child_id, **members)
-        forking.fork(self.logs, source, at, header)
+        fork.fork(self.logs, source, at, header)
         return self.read(header.id)
 
     def upgrade(self, session_id: str) -> bool:
         """Store an old log as v4, keeping the original as a backup. False if there was nothing to do."""
-        return replacing.upgrade(self.logs, self._id(session_id))
+        return rewrite.upgrade(self.logs, self._id(session_id))
 
     def repair(
         self, session_id: str, *, apply: bool = False, ignore_types: Iterable[str] = (), salvage: bool = False
@@ -142,7 +143,7 @@ class Store:
         `ignore_types` are globs for unknown event types that the session makes sense without. With `salvage`, the
         sound beginning of a log that cannot be mended becomes a new session.
         """
-        from turnlog.repairing.session import repair
+        from turnlog.core.repair.apply import repair
 
         return repair(self.logs, self._id(session_id), None, Request.of(apply, ignore_types, salvage))
 
@@ -156,13 +157,13 @@ class Store:
 
     def move(self, session_id: str, cwd: str) -> bool:
         """Give the session another project, keeping the original as a backup. False if it is already there."""
-        housekeeping.require_cwd(cwd)
-        return housekeeping.move(self.logs, self._id(session_id), None, cwd)
+        move.require_cwd(cwd)
+        return move.move(self.logs, self._id(session_id), None, cwd)
 
     def delete(self, session_id: str) -> _List[str]:
         """Destroy a session with its backups and its subagents, but not its forks. Returns the ids."""
         doomed = Family(self.backend.list()).with_descendants([self._id(session_id)])
-        return [*housekeeping.delete(self.backend, session_id, doomed[1:])][::-1]
+        return [*delete.delete(self.backend, session_id, doomed[1:])][::-1]
 
     def close(self) -> None:
         """Also closes the writers that are still open."""

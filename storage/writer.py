@@ -7,16 +7,16 @@ from typing import Any, Self
 
 from turnlog.backends import Claim, Header
 from turnlog.conversation import Content, Turn
+from turnlog.core.append import CHANGED, AppendState
 from turnlog.format.current import Draft, Validator
 from turnlog.format.errors import BackendError, InvalidEventError, TurnlogError, WriteConflictError, error_context
 from turnlog.format.event import Event
-from turnlog.tip import CHANGED, Tip
 
 
 class Writer:
     """From `Store.create` or `Store.resume`. Holds the session's write lock until it is closed."""
 
-    def __init__(self, claim: Claim, tip: Tip, location: str) -> None:
+    def __init__(self, claim: Claim, tip: AppendState, location: str) -> None:
         self._claim, self._tip, self._location = claim, tip, location
         self._mutex = threading.Lock()
         self._refusal: TurnlogError | None = None

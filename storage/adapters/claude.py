@@ -10,13 +10,13 @@ from typing import Any, TypeVar
 from turnlog.adapters import claude_ids
 from turnlog.adapters.history import History, Mark, blocking, mark_of, objects, patient, require_objects
 from turnlog.aio import AsyncStore
-from turnlog.appending import Remembered
+from turnlog.aio.queue import SerialQueue
 from turnlog.backends import Entry
+from turnlog.core.appender import LruCache
+from turnlog.core.read import REFUSALS
 from turnlog.format.errors import SessionExistsError, SessionNotFoundError, WriteConflictError
 from turnlog.format.event import Event
 from turnlog.format.shapes import member
-from turnlog.lanes import Lane
-from turnlog.reading import REFUSALS
 from turnlog.store import Store
 
 try:
@@ -107,8 +107,8 @@ class TurnlogSessionStore:
     def __init__(self, store: Store | AsyncStore) -> None:
         self._store = blocking(store)
         # By main transcript, while a call is under way: calls keep their order, yet no session waits for another.
-        self._lanes: weakref.WeakValueDictionary[str, Lane] = weakref.WeakValueDictionary()
-        self._acquaintances = Remembered(_Acquaintance)
+        self._lanes: weakref.WeakValueDictionary[str, SerialQueue] = weakref.WeakValueDictionary()
+        self._acquaintances = LruCache(_Acquaintance)
         self._summaries: dict[str, dict[str, _Summary]] = {}  # By project and id, as of the project's latest listing.
 
     @staticmethod
@@ -154,12 +154,12 @@ class TurnlogSessionStore:
         return await self._in_order(key, lambda: [name for name, _ in self._named(main_id, self._children(main_id))])
 
     async def _in_order(self, key: SessionKey | SessionListSubkeysKey, call: Callable[[], _T]) -> _T:
-        return await self._lanes.setdefault(_main_id(key), Lane()).run(patient(call))
+        return await self._lanes.setdefault(_main_id(key), SerialQueue()).run(patient(call))
 
     async def _after_earlier_calls(self, call: Callable[[], _T]) -> _T:
         for lane in list(self._lanes.values()):
             await lane.run(lambda: None)
-        return await Lane().run(call)
+        return await SerialQueue().run(call)
 
     def _append(self, key: SessionKey, entries: list[Any]) -> None:
         transcript, subpath = _Transcript.of(self._store, self.id_of(key)), key.get("subpath")

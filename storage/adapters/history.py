@@ -8,7 +8,9 @@ from contextlib import suppress
 from typing import Any, ClassVar, Self, TypeVar
 
 from turnlog.aio import AsyncStore
-from turnlog.appending import Remembered
+from turnlog.aio.queue import RetryLater
+from turnlog.core.appender import LruCache
+from turnlog.core.read import OpenLog
 from turnlog.format.current import draft_line
 from turnlog.format.errors import (
     ConfigError,
@@ -26,8 +28,6 @@ from turnlog.format.jsontext import quote
 from turnlog.format.restore import Restoration
 from turnlog.format.rows import END_SEED
 from turnlog.format.shapes import Violation, member
-from turnlog.lanes import Again
-from turnlog.reading import OpenLog
 from turnlog.store import Store
 
 # Another adapter holds the lock for one append. Whoever holds it for this long has the session open for good.
@@ -39,7 +39,7 @@ UNWRITTEN: Mark = (-1, 0)
 
 _T = TypeVar("_T")
 
-_SHARED: weakref.WeakKeyDictionary[Store, dict[type, Remembered[Any]]] = weakref.WeakKeyDictionary()
+_SHARED: weakref.WeakKeyDictionary[Store, dict[type, LruCache[Any]]] = weakref.WeakKeyDictionary()
 
 
 class _Raced(Exception):
@@ -55,7 +55,7 @@ def blocking(store: Store | AsyncStore) -> Store:
 
 
 def patient(call: Callable[[], _T]) -> Callable[[], _T]:
-    """For a `Lane`: the call is made again while other writers are in the way."""
+    """For a `SerialQueue`: the call is made again while other writers are in the way."""
     deadline = 0.0
 
     def attempt() -> _T:
@@ -66,7 +66,7 @@ def patient(call: Callable[[], _T]) -> Callable[[], _T]:
         except (_Raced, SessionLockedError) as error:
             if time.monotonic() > deadline:
                 raise (error.args[0] if isinstance(error, _Raced) else error) from None
-        raise Again
+        raise RetryLater
 
     return attempt
 
@@ -104,7 +104,7 @@ class History:
     def of(cls, store: Store, session_id: str) -> Self:
         """The one that all adapters on this store share, so that a new adapter need not read the log again."""
         shared = _SHARED.setdefault(store, {})
-        history: Self = (shared.get(cls) or shared.setdefault(cls, Remembered(cls)))[session_id]
+        history: Self = (shared.get(cls) or shared.setdefault(cls, LruCache(cls)))[session_id]
         return history
 
     def forget(self) -> None:

@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, Any
 
 from turnlog.adapters.history import UNWRITTEN, History, Mark, blocking, mark_of, objects, patient, require_objects
 from turnlog.aio import AsyncStore
+from turnlog.aio.queue import SerialQueue
 from turnlog.format.errors import ConfigError, WriteConflictError, error_context
 from turnlog.format.event import Event
-from turnlog.lanes import Lane
 from turnlog.store import Store
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ class TurnlogSession:
         self.session_id = session_id
         self.session_settings = session_settings
         self._store = blocking(store)
-        self._lane = Lane()
+        self._lane = SerialQueue()
         self._seen: Mark | None = None
 
     async def get_items(self, limit: int | None = None) -> "list[TResponseInputItem]":

@@ -7,7 +7,8 @@ from typing import NoReturn
 
 import click
 
-from turnlog.cli import changing, copying, output, reading, removing
+from turnlog.cli import output
+from turnlog.cli.verbs import changing, copying, reading, removing
 from turnlog.format.errors import ConfigError, TurnlogError
 
 VERBS = [

@@ -4,11 +4,14 @@ from collections.abc import Iterable
 from functools import partial
 from typing import TYPE_CHECKING
 
-from turnlog import backups, housekeeping, replacing
+from turnlog.core import delete as deleting
+from turnlog.core import move as moving
+from turnlog.core import rewrite
+from turnlog.core.history import backups
+from turnlog.core.read import ChildIds, SessionReader
 from turnlog.format.errors import ConfigError, TurnlogError
-from turnlog.jobs.report import Outcome, Report
 from turnlog.jobs.runner import Filter, Job, Progress
-from turnlog.reading import ChildIds, Logs
+from turnlog.report import Outcome, Report
 from turnlog.store import Store
 
 if TYPE_CHECKING:
@@ -29,8 +32,8 @@ def upgrade(
     return job.run(partial(_upgrade, dry_run=dry_run), executor, job.family.children_first(job.ids))
 
 
-def _upgrade(logs: Logs, session_id: str, child_ids: ChildIds, *, dry_run: bool) -> Outcome:
-    was_needed = replacing.upgrade(logs, session_id, child_ids, dry_run=dry_run)
+def _upgrade(logs: SessionReader, session_id: str, child_ids: ChildIds, *, dry_run: bool) -> Outcome:
+    was_needed = rewrite.upgrade(logs, session_id, child_ids, dry_run=dry_run)
     return Outcome(session_id, "upgraded" if was_needed else "current")
 
 
@@ -44,13 +47,13 @@ def move(
     progress: Progress | None = None,
 ) -> Report:
     """Give the sessions and their subagents another project. Statuses: `moved`, `unchanged`."""
-    housekeeping.require_cwd(cwd)
+    moving.require_cwd(cwd)
     job = Job(store, ids, where, progress, with_subagents=True)
     return job.run(partial(_move, cwd=cwd, dry_run=dry_run), None, job.family.children_first(job.ids))
 
 
-def _move(logs: Logs, session_id: str, child_ids: ChildIds, *, cwd: str, dry_run: bool) -> Outcome:
-    was_elsewhere = housekeeping.move(logs, session_id, child_ids, cwd, dry_run=dry_run)
+def _move(logs: SessionReader, session_id: str, child_ids: ChildIds, *, cwd: str, dry_run: bool) -> Outcome:
+    was_elsewhere = moving.move(logs, session_id, child_ids, cwd, dry_run=dry_run)
     return Outcome(session_id, "moved" if was_elsewhere else "unchanged")
 
 
@@ -73,7 +76,7 @@ def delete(
             continue
         doomed = dict.fromkeys(each for each in job.family.with_descendants([session_id]) if each not in done)
         done.update(doomed)
-        gone = housekeeping.delete(job.logs[0].backend, session_id, [*doomed][1:], where.admits if where else None)
+        gone = deleting.delete(job.logs[0].backend, session_id, [*doomed][1:], where.admits if where else None)
         reason = None
         try:
             for each in [*doomed] if dry_run else gone:
@@ -100,7 +103,7 @@ def free_backups(
     return Job(store, ids, where, progress, with_subagents=False).run(partial(_free, dry_run=dry_run), None)
 
 
-def _free(logs: Logs, session_id: str, child_ids: ChildIds, *, dry_run: bool) -> Outcome:
+def _free(logs: SessionReader, session_id: str, child_ids: ChildIds, *, dry_run: bool) -> Outcome:
     if not (count := len(logs.backend.stat(session_id).backups)):
         return Outcome(session_id, "unchanged")
     kept = backups.free_backups(logs, session_id, child_ids, dry_run=dry_run)

@@ -11,11 +11,11 @@ import msgspec
 
 from turnlog.backends import Entry
 from turnlog.config import Settings
-from turnlog.family import Family
+from turnlog.core.read import REFUSALS, ChildIds, SessionReader
+from turnlog.core.subagents import Family
 from turnlog.format.errors import ConfigError, SessionNotFoundError, TurnlogError, WriteConflictError
 from turnlog.format.header import CURRENT_VERSION
-from turnlog.jobs.report import Outcome, Report
-from turnlog.reading import REFUSALS, ChildIds, Logs
+from turnlog.report import Outcome, Report
 from turnlog.store import Store
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 # Called with each outcome as it comes, and the number of sessions in the job.
 Progress = Callable[[Outcome, int], object]
-# Takes the `Logs` of each of the job's stores, a session's id, and its `ChildIds`. Must pickle.
+# Takes the `SessionReader` of each of the job's stores, a session's id, and its `ChildIds`. Must pickle.
 Task = Callable[..., Outcome]
 _Outcome = TypeVar("_Outcome", bound=Outcome)
 
@@ -55,7 +55,7 @@ class _Listed(NamedTuple):
     child_ids: Sequence[str]
     old_revision: str | None  # Only for an old log, whose events depend on its subagents.
 
-    def children_now(self, logs: Logs) -> ChildIds:
+    def children_now(self, logs: SessionReader) -> ChildIds:
         """A log that has grown since the listing may have started subagents too."""
         has_grown = self.old_revision is not None and logs.backend.stat(self.id).live.revision != self.old_revision
         return None if has_grown else self.child_ids
@@ -83,7 +83,7 @@ class Job:
         self._progress = progress
         self._settings: list[Settings] = []
         self._locations: list[dict[str, str]] = []
-        self.logs: list[Logs] = []
+        self.logs: list[SessionReader] = []
         listing = store.backend.list()
         self.add_store(store, listing)
         self.entries = {entry.id: entry for entry in listing}
@@ -145,8 +145,8 @@ class Job:
         return [{each: listed[each] for each in ids if each in listed} for listed in self._locations]
 
 
-def _logs_of(store: Store, locations: Mapping[str, str]) -> Logs:
-    return Logs(store.backend.with_known_locations(locations), store.logs.event_types)
+def _logs_of(store: Store, locations: Mapping[str, str]) -> SessionReader:
+    return SessionReader(store.backend.with_known_locations(locations), store.logs.event_types)
 
 
 def _perform_batch(
@@ -161,7 +161,7 @@ def _perform_batch(
         return list(_perform(task, list(map(_logs_of, stores, locations)), work))
 
 
-def _perform(task: Task, logs: Sequence[Logs], work: Sequence[_Listed]) -> Iterator[Outcome]:
+def _perform(task: Task, logs: Sequence[SessionReader], work: Sequence[_Listed]) -> Iterator[Outcome]:
     for session in work:
         try:
             yield task(*logs, session.id, session.children_now(logs[0]))
@@ -171,7 +171,7 @@ def _perform(task: Task, logs: Sequence[Logs], work: Sequence[_Listed]) -> Itera
             yield Outcome(session.id, "refused" if isinstance(error, REFUSALS) else "failed", error.reason)
 
 
-def unless_replaced(logs: Logs, session_id: str, attempt: Callable[[Entry], _Outcome]) -> _Outcome:
+def unless_replaced(logs: SessionReader, session_id: str, attempt: Callable[[Entry], _Outcome]) -> _Outcome:
     """For a task that takes no lock. What it finds amiss while the session's logs change places is no finding."""
     entry = logs.backend.stat(session_id)
     for _ in range(_LOOKS):

@@ -10,7 +10,7 @@ import pytest
 
 import turnlog
 from turnlog import aio
-from turnlog.lanes import Lane
+from turnlog.aio.queue import SerialQueue
 
 
 def note(value):
@@ -180,7 +180,7 @@ def test_a_call_that_anyio_cancels_is_waited_for_without_spinning(monkeypatch):
     async def main():
         asyncio.get_running_loop().call_later(0.05, may_end.set)
         with pytest.raises(TimeoutError), anyio.fail_after(0):
-            await Lane().run(may_end.wait)
+            await SerialQueue().run(may_end.wait)
 
     asyncio.run(main())
     assert may_end.is_set() and len(waits) == 2

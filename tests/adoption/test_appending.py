@@ -3,7 +3,7 @@
 import pytest
 
 import turnlog
-from turnlog import appending
+from turnlog.core import appender
 
 NOTE = {"type": "plugin:test/note", "data": {}, "ignorable": True}
 
@@ -22,7 +22,7 @@ def test_losing_race_after_race_does_not_read_the_log_again_each_time(store, loc
 
 
 def test_the_least_recently_used_session_is_forgotten_and_read_again(store, monkeypatch, whole_reads):
-    monkeypatch.setattr(appending, "REMEMBERED_SESSIONS", 2)
+    monkeypatch.setattr(appender, "REMEMBERED_SESSIONS", 2)
     reads, order = whole_reads(store), "abacab"
     for session_id in "abc":
         store.create(session_id).close()

@@ -16,7 +16,7 @@ from tests.format.repairs.logs import Log, lines, put, snapshot, text, words
 from tests.format.repairs.test_rules import rewind
 from tests.support import harness
 from turnlog.backends.zstd import frames
-from turnlog.repairing import session
+from turnlog.core.repair import apply as session
 
 CLEAN = ["q1", "a1", "q2", "a2"]
 

@@ -130,7 +130,7 @@ def test_an_upgrade_gives_up_if_an_old_harness_writes_meanwhile(tmp_path, monkey
     with turnlog.open(f"jsonl://{tmp_path}") as store:
         plant_old(store)
         plant_subagent(store, "kid", "s")
-        stage = turnlog.replacing.stage_v4
+        stage = turnlog.core.rewrite.stage_v4
 
         def stage_and_be_overtaken(*arguments):
             staged = stage(*arguments)
@@ -138,7 +138,7 @@ def test_an_upgrade_gives_up_if_an_old_harness_writes_meanwhile(tmp_path, monkey
                 file.write(rows([note(1)], 9 if changed == "s" else 10))
             return staged
 
-        monkeypatch.setattr(turnlog.replacing, "stage_v4", stage_and_be_overtaken)
+        monkeypatch.setattr(turnlog.core.rewrite, "stage_v4", stage_and_be_overtaken)
         with pytest.raises(turnlog.WriteConflictError):
             store.upgrade("s")
         assert (store.stat("s").stored_version, store.backups("s")) == (0, [])

@@ -125,7 +125,7 @@ def test_only_the_new_rows_of_a_grown_session_are_written(source, any_store, mon
     grow_old(source, "s", 2)
     assert copy(source, any_store, dry_run=True) == "updated"
     with monkeypatch.context() as patch:
-        patch.setattr(turnlog.jobs.transfer, "stage_verbatim", None)
+        patch.setattr(turnlog.jobs.copy.apply, "stage_verbatim", None)
         assert copy(source, any_store) == "updated"
     assert snapshot(any_store) == snapshot(source)
     assert copy_without_reading(source, any_store, monkeypatch) == "unchanged"

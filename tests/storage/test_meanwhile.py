@@ -24,11 +24,12 @@ from tests.support.logs import (
     types,
 )
 from tests.support.meanwhile import just_before
-from turnlog import housekeeping
 from turnlog.backends import osfiles
 from turnlog.backends.folder.claim import FolderClaim
-from turnlog.jobs import mirroring, verifying
-from turnlog.jobs.transfer import Transfer
+from turnlog.core import delete as deleting
+from turnlog.jobs import verify as verifying
+from turnlog.jobs.copy import decide
+from turnlog.jobs.copy.apply import Transfer
 
 
 @pytest.fixture
@@ -53,7 +54,7 @@ def test_deleting_by_age_spares_a_session_that_was_continued_since_the_listing(f
     plant(folder, "s", 4, turn(1))
     plant_subagent(folder, "kid", "s")
     os.utime(folder.stat("s").location, (1e9, 1e9))
-    with just_before(housekeeping, "delete", lambda: folder.resume("s").close()):
+    with just_before(deleting, "delete", lambda: folder.resume("s").close()):
         report = turnlog.delete(folder, None, where=turnlog.Filter(older_than=timedelta(days=90)))
     assert (statuses(report), ids(folder)) == ({"s": "failed", "kid": "failed"}, ["kid", "s"])
 
@@ -61,7 +62,7 @@ def test_deleting_by_age_spares_a_session_that_was_continued_since_the_listing(f
 def test_a_subagent_that_another_has_deleted_does_not_save_its_parent(store):
     plant_old(store)
     plant_subagent(store, "kid", "s")
-    with just_before(housekeeping, "delete", lambda: store.delete("kid")):
+    with just_before(deleting, "delete", lambda: store.delete("kid")):
         assert store.delete("s") == ["s", "kid"]
     assert ids(store) == []
 
@@ -97,7 +98,7 @@ def test_a_parent_is_copied_after_the_subagents_that_its_events_depend_on(folder
     assert order == ["kid", "a"]
 
 
-@pytest.mark.parametrize("moment", [(mirroring, "Inventory"), (Transfer, "_rows_between")])
+@pytest.mark.parametrize("moment", [(decide, "Inventory"), (Transfer, "_rows_between")])
 @pytest.mark.parametrize("change", ["repaired", "upgraded", "shortened"])
 def test_a_source_that_is_replaced_in_mid_copy_is_followed(folder, store, moment, change):
     if change == "repaired":

@@ -3,16 +3,16 @@
 from collections.abc import Iterable
 
 from turnlog.backends import Change, Claim
+from turnlog.core.read import ChildIds, SessionReader
+from turnlog.core.repair import Repair, Request
+from turnlog.core.repair.diagnose import Offshoot, Plan
+from turnlog.core.rewrite import replace_live, require_same_children, rewrite
+from turnlog.core.staging import create_session, stage_v4
 from turnlog.format.errors import SessionExistsError, WriteConflictError, error_context
 from turnlog.format.header import CURRENT_VERSION
-from turnlog.reading import ChildIds, Logs
-from turnlog.repairing import Repair, Request
-from turnlog.repairing.plan import Offshoot, Plan
-from turnlog.replacing import replace_live, require_same_children, rewrite
-from turnlog.staging import create_session, stage_v4
 
 
-def repair(logs: Logs, session_id: str, child_ids: ChildIds, request: Request) -> Repair:
+def repair(logs: SessionReader, session_id: str, child_ids: ChildIds, request: Request) -> Repair:
     plan = Plan(logs, session_id, child_ids, request.ignore_types)
     faults = tuple(plan.faults)
     if not faults:
@@ -26,7 +26,7 @@ def repair(logs: Logs, session_id: str, child_ids: ChildIds, request: Request) -
     return Repair(session_id, "repaired", faults=faults, created=created)
 
 
-def _carry_out(logs: Logs, claim: Claim, plan: Plan) -> tuple[str, ...]:
+def _carry_out(logs: SessionReader, claim: Claim, plan: Plan) -> tuple[str, ...]:
     session_id = plan.entry.id
     entry = logs.backend.stat(session_id)
     if (entry.live.revision, entry.notes) != (plan.entry.live.revision, plan.entry.notes):
@@ -45,7 +45,7 @@ def _carry_out(logs: Logs, claim: Claim, plan: Plan) -> tuple[str, ...]:
     return created
 
 
-def _salvage_or_decline(logs: Logs, plan: Plan, request: Request) -> Repair:
+def _salvage_or_decline(logs: SessionReader, plan: Plan, request: Request) -> Repair:
     session_id, faults = plan.entry.id, tuple(plan.faults)
     salvages = list(plan.salvages()) if request.salvage else []
     if not salvages:
@@ -62,7 +62,7 @@ def _salvage_or_decline(logs: Logs, plan: Plan, request: Request) -> Repair:
     return Repair(session_id, "salvaged", reason, faults=faults, created=created)
 
 
-def _create(logs: Logs, offshoots: Iterable[Offshoot]) -> tuple[str, ...]:
+def _create(logs: SessionReader, offshoots: Iterable[Offshoot]) -> tuple[str, ...]:
     """Returns the ids of those that an earlier run had not made."""
     created = []
     for offshoot in offshoots:

@@ -1,10 +1,10 @@
 """What `verify` says about repairing a refused session."""
 
-from turnlog.reading import ChildIds, Logs
-from turnlog.repairing.plan import Plan
+from turnlog.core.read import ChildIds, SessionReader
+from turnlog.core.repair.diagnose import Plan
 
 
-def advice(logs: Logs, session_id: str, child_ids: ChildIds) -> tuple[bool, str]:
+def advice(logs: SessionReader, session_id: str, child_ids: ChildIds) -> tuple[bool, str]:
     """Whether `repair` brings the session back without any option, and a note that says what it can do."""
     plan = Plan(logs, session_id, child_ids)
     if not plan.obstacles:

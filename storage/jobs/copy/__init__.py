@@ -7,12 +7,12 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from turnlog.backends import Entry
+from turnlog.core.history.manifest import LastCopy, Manifest
 from turnlog.format.errors import ConfigError
-from turnlog.jobs.mirroring import mirror
-from turnlog.jobs.report import Outcome, Report
+from turnlog.jobs.copy.apply import Options, source_state
+from turnlog.jobs.copy.decide import mirror
 from turnlog.jobs.runner import Filter, Job, Progress, require_stores
-from turnlog.jobs.transfer import Options, source_state
-from turnlog.notes import LastCopy, Notes
+from turnlog.report import Outcome, Report
 from turnlog.store import Store
 
 if TYPE_CHECKING:
@@ -108,6 +108,6 @@ def _identity(store: Store) -> str:
 
 def _last_copy(there: Entry) -> LastCopy | None:
     """The target's record of it, unless the target has been written to or has lost a backup since."""
-    notes = Notes.of(there)
+    notes = Manifest.of(there)
     is_whole = len(there.backups) == len(notes.backups) and not there.misplaced
     return notes.copy if notes.copy and is_whole and notes.copy.target_revision == there.live.revision else None

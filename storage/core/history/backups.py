@@ -5,11 +5,11 @@ from contextlib import suppress
 import msgspec
 
 from turnlog.backends import Backend, Change, Entry, ForkPoint, StoredLog
-from turnlog.fingerprints import WholeRows, fingerprint_of
+from turnlog.core.history.fingerprints import WholeRows, fingerprint_of
+from turnlog.core.history.manifest import BackupRecord, LiveRecord, Manifest
+from turnlog.core.read import REFUSALS, ChildIds, SessionReader
+from turnlog.core.staging import fork_point
 from turnlog.format.errors import CorruptLogError, SessionNotFoundError, WriteConflictError, error_context
-from turnlog.notes import Kept, Notes, Placed
-from turnlog.reading import REFUSALS, ChildIds, Logs
-from turnlog.staging import fork_point
 
 
 class Backup(msgspec.Struct, frozen=True):
@@ -39,8 +39,8 @@ class Backups:
                 fingerprints[log] = fingerprint_of(backend, entry.id, log.name)
             except REFUSALS as error:
                 self.unreadable[log] = error.reason
-        stored = Notes.of(entry)
-        self.records: dict[StoredLog, Kept] = stored.match(entry, fingerprints)
+        stored = Manifest.of(entry)
+        self.records: dict[StoredLog, BackupRecord] = stored.match(entry, fingerprints)
         # Writing these back keeps a verdict that rests on modification times from being lost when those change.
         self.notes = msgspec.structs.replace(stored, backups=tuple(self.records.values()))
 
@@ -51,12 +51,12 @@ class Backups:
             for log, changed, reason in [*states, *((log, kept.changed, None) for log, kept in self.records.items())]
         ]
 
-    def notes_without(self, *gone: StoredLog) -> Notes:
+    def notes_without(self, *gone: StoredLog) -> Manifest:
         remaining = tuple(kept for log, kept in self.records.items() if log not in gone)
-        return Notes(remaining, self.notes.live)
+        return Manifest(remaining, self.notes.live)
 
 
-def roll_back(logs: Logs, session_id: str, to: str | None, force: bool) -> Backup:
+def roll_back(logs: SessionReader, session_id: str, to: str | None, force: bool) -> Backup:
     backend = logs.backend
     with backend.claim(session_id) as claim:
         entry = backend.stat(session_id)
@@ -74,7 +74,7 @@ def roll_back(logs: Logs, session_id: str, to: str | None, force: bool) -> Backu
                     "Roll back with force to go on: the live log is then kept as a backup"
                 )
         lineage = restored.fingerprint.lineage if restored.changed or not restored.lineage else restored.lineage
-        notes = Notes((*notes.backups, *filter(None, [displaced])), Placed(restored.fingerprint, lineage))
+        notes = Manifest((*notes.backups, *filter(None, [displaced])), LiveRecord(restored.fingerprint, lineage))
         fork = _fork_point_of(logs, session_id, chosen)
         claim.commit(Change(expected=entry.live.revision, live=chosen, fork=fork, notes=notes.encode()))
     return next(backup for backup in backups.described() if backup.name == chosen.name)
@@ -93,7 +93,7 @@ def _choose(backups: Backups, name: str | None) -> StoredLog:
     )
 
 
-def _fork_point_of(logs: Logs, session_id: str, backup: StoredLog) -> ForkPoint | None:
+def _fork_point_of(logs: SessionReader, session_id: str, backup: StoredLog) -> ForkPoint | None:
     # Subagents are listed after the cut, so they cannot move it.
     with suppress(*REFUSALS), logs.open(session_id, (), backup=backup.name, validate=False) as log:
         if log.reader.header.is_seeded:
@@ -102,13 +102,13 @@ def _fork_point_of(logs: Logs, session_id: str, backup: StoredLog) -> ForkPoint 
     return None
 
 
-def free_backups(logs: Logs, session_id: str, child_ids: ChildIds, *, dry_run: bool = False) -> list[Backup]:
+def free_backups(logs: SessionReader, session_id: str, child_ids: ChildIds, *, dry_run: bool = False) -> list[Backup]:
     """Destroy the backups that nobody has written to, once the live log has been read through.
 
     Returns those that remain.
     """
     entry = logs.entry(session_id)
-    placed = Notes.of(entry).live
+    placed = Manifest.of(entry).live
     with logs.open(session_id, child_ids) as log:
         rows = WholeRows(log.reader, [placed.fingerprint.size] if placed else [])
         log.restoration.check(rows)

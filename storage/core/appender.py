@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterable
 from typing import Generic, TypeVar
 
 from turnlog.backends import Claim, Entry
+from turnlog.core.append import AppendState
+from turnlog.core.read import OpenLog, SessionReader
+from turnlog.core.rewrite import needs_rewriting
 from turnlog.format.current import Draft
 from turnlog.format.errors import InvalidEventError, WriteConflictError, error_context
 from turnlog.format.event import Event
 from turnlog.format.header import CURRENT_VERSION
-from turnlog.reading import Logs, OpenLog
-from turnlog.replacing import needs_rewriting
-from turnlog.tip import Tip
 
 # A server sees sessions without end. One that has dropped out costs one more reading of its log.
 REMEMBERED_SESSIONS = 4096
@@ -20,7 +20,7 @@ REMEMBERED_SESSIONS = 4096
 _T = TypeVar("_T")
 
 
-class Remembered(Generic[_T]):
+class LruCache(Generic[_T]):
     """A value for each of the sessions used most recently, made from its id when there is none."""
 
     def __init__(self, make: Callable[[str], _T]) -> None:
@@ -41,7 +41,7 @@ class Remembered(Generic[_T]):
 class _Slot:
     def __init__(self) -> None:
         self.mutex = threading.Lock()
-        self.tip: Tip | None = None
+        self.tip: AppendState | None = None
         # A write that the backend refuses spoils the tip, and so costs a reading of the whole log. Once another
         # writer has been met, it is cheaper to look for its events before each write.
         self.is_contended = False
@@ -50,9 +50,9 @@ class _Slot:
 class Appender:
     """Remembers where each session's log ended, so that an append costs the same however long the log is."""
 
-    def __init__(self, logs: Logs) -> None:
+    def __init__(self, logs: SessionReader) -> None:
         self._logs = logs
-        self._slots = Remembered(lambda session_id: _Slot())
+        self._slots = LruCache(lambda session_id: _Slot())
 
     def append(self, session_id: str, events: Iterable[Draft], at: int) -> list[Event]:
         backend, drafts, slot = self._logs.backend, list(events), self._slots[session_id]
@@ -67,7 +67,7 @@ class Appender:
             expected = tip.mark if tip and tip.next_seq == at else None
             if tip is None or not tip.catch_up():
                 self._check_before_upgrading(session_id, at)
-                tip = Tip.prepare(self._logs, claim, session_id)
+                tip = AppendState.prepare(self._logs, claim, session_id)
             if tip.next_seq != at or expected not in (None, tip.mark):
                 slot.tip = tip
                 raise _conflict(tip.next_seq, at)
@@ -76,10 +76,10 @@ class Appender:
     def take_over(self, entry: Entry, log: OpenLog) -> None:
         """Go on from a log that the caller has just read through with every check, to save reading it again."""
         if entry.backups or log.torn_tail or needs_rewriting(log):
-            return  # `Tip.prepare` may have work to do under the lock.
+            return  # `AppendState.prepare` may have work to do under the lock.
         slot = self._slots[entry.id]
         with slot.mutex:
-            slot.tip = Tip(self._logs, log.restoration.validator, log.reader.log.revision)
+            slot.tip = AppendState(self._logs, log.restoration.validator, log.reader.log.revision)
 
     def _check_before_upgrading(self, session_id: str, at: int) -> None:
         """An append at the wrong position must not take an old log away from the harness that is using it."""
@@ -94,7 +94,7 @@ def _conflict(count: int, at: int) -> WriteConflictError:
     return WriteConflictError(f"another writer has changed the log: {how}. Read it again first")
 
 
-def _append(slot: _Slot, tip: Tip, claim: Claim, drafts: list[Draft]) -> list[Event]:
+def _append(slot: _Slot, tip: AppendState, claim: Claim, drafts: list[Draft]) -> list[Event]:
     """The tip is kept unless the storage has failed or the append was interrupted."""
     try:
         appended = tip.append(claim, drafts)

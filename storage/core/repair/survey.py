@@ -1,9 +1,9 @@
 """One strict reading of a log, which tells whether it needs the rules at all. It never holds the log."""
 
+from turnlog.core.read import OpenLog
 from turnlog.format.current import Inbox
 from turnlog.format.header import CURRENT_VERSION
 from turnlog.format.repairs.log import has_flat_state
-from turnlog.reading import OpenLog
 
 
 class Survey:

@@ -5,7 +5,10 @@ from collections.abc import Iterable
 from typing import Self
 
 from turnlog.backends import Change, Claim
-from turnlog.backups import Backups
+from turnlog.core.history.backups import Backups
+from turnlog.core.history.manifest import Manifest
+from turnlog.core.read import SessionReader
+from turnlog.core.rewrite import needs_rewriting, require_same_log, rewrite
 from turnlog.format import jsontext
 from turnlog.format.current import KNOWN_TYPES, CurrentCodec, Draft, Validator, draft_line
 from turnlog.format.errors import InvalidEventError, WriteConflictError
@@ -13,9 +16,6 @@ from turnlog.format.event import Event
 from turnlog.format.header import CURRENT_VERSION
 from turnlog.format.restore import Restoration
 from turnlog.format.shapes import Violation
-from turnlog.notes import Notes
-from turnlog.reading import Logs
-from turnlog.replacing import needs_rewriting, require_same_log, rewrite
 
 CHANGED = "another writer has changed the log. Open it again"
 
@@ -24,10 +24,10 @@ def now() -> int:
     return time.time_ns() // 1_000_000
 
 
-class Tip:
+class AppendState:
     """Not for two threads at once. After an error of the storage, it is of no further use."""
 
-    def __init__(self, logs: Logs, validator: Validator, revision: str) -> None:
+    def __init__(self, logs: SessionReader, validator: Validator, revision: str) -> None:
         self.header = validator.header
         self.next_seq = validator.next_seq
         self._last_time = validator.last_time
@@ -40,13 +40,13 @@ class Tip:
         self._validator: Validator | None = validator
 
     @classmethod
-    def prepare(cls, logs: Logs, claim: Claim, session_id: str) -> Self:
+    def prepare(cls, logs: SessionReader, claim: Claim, session_id: str) -> Self:
         """Read the log through, and leave it as v4 with nothing after its last row."""
         entry = logs.entry(session_id)
         if entry.inspection.version == CURRENT_VERSION:
             log = logs.check(session_id)
             revision = log.reader.log.revision
-            if len(entry.backups) > len(Notes.of(entry).backups):
+            if len(entry.backups) > len(Manifest.of(entry).backups):
                 require_same_log(entry, log.reader.log)
                 notes = Backups(logs.backend, entry).notes.encode()
                 claim.commit(Change(expected=revision, fork=entry.fork, notes=notes))

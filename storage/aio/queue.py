@@ -17,12 +17,12 @@ _PAUSE_SECONDS = 0.01
 _T = TypeVar("_T")
 
 
-class Again(Exception):
+class RetryLater(Exception):
     """From a call that is to be made again shortly. It keeps its place in the lane, but frees its thread for others:
     what it waits for may itself be queued on the executor."""
 
 
-class Lane:
+class SerialQueue:
     """A queue of calls that run one at a time on the loop's default executor. It belongs to no loop or thread."""
 
     def __init__(self) -> None:
@@ -62,7 +62,7 @@ class Lane:
             try:
                 try:
                     outcome.set_result(call())
-                except Again:
+                except RetryLater:
                     with self._mutex:
                         threading.Timer(random.uniform(0, _PAUSE_SECONDS), self._drain).start()
                         self._calls.appendleft((call, outcome))

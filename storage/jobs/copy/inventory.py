@@ -4,10 +4,10 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 from turnlog.backends import Backend, Entry, LogReader, StoredLog
-from turnlog.fingerprints import Digest, Fingerprint, WholeRows
+from turnlog.core.history.fingerprints import Digest, Fingerprint, WholeRows
+from turnlog.core.history.manifest import BackupRecord, Manifest
+from turnlog.core.read import REFUSALS
 from turnlog.format.errors import error_context
-from turnlog.notes import Kept, Notes
-from turnlog.reading import REFUSALS
 
 
 @contextmanager
@@ -29,7 +29,7 @@ class Inventory:
 
     def __init__(self, backend: Backend, entry: Entry, checkpoints: Collection[int] = ()) -> None:
         self.entry = entry
-        self.notes = Notes.of(entry)
+        self.notes = Manifest.of(entry)
         self.tails: dict[StoredLog, bytes] = {}
         self._digests: dict[StoredLog, Digest] = {}
         placed = self.notes.live
@@ -41,7 +41,7 @@ class Inventory:
         self.live_revision = reader.log.revision
         # The record says nothing of a live log that has since been cut short, or exchanged behind our back.
         self._placed = placed if placed and self.begins_with(entry.live, placed.fingerprint) else None
-        self.backups: dict[StoredLog, Kept] = self.notes.match(entry, {log: self[log] for log in entry.backups})
+        self.backups: dict[StoredLog, BackupRecord] = self.notes.match(entry, {log: self[log] for log in entry.backups})
 
     def __getitem__(self, log: StoredLog) -> Fingerprint:
         return self._digests[log].fingerprint
@@ -69,9 +69,9 @@ class Inventory:
         return self._placed is not None and (earlier == self.original or earlier.lineage == self._placed.lineage)
 
     @property
-    def fresh_notes(self) -> Notes:
+    def fresh_notes(self) -> Manifest:
         """With a record for each backup as it is now, and none of the last copy."""
-        return Notes(tuple(self.backups.values()), self.notes.live)
+        return Manifest(tuple(self.backups.values()), self.notes.live)
 
     def descends_from_copy(self, copy: "Inventory") -> bool:
         """Whether that live log is as a copy left it, and came by replacing alone from where this one began."""

@@ -6,7 +6,7 @@ import msgspec
 
 from turnlog.format.errors import ConfigError
 from turnlog.format.repairs.fault import Fault
-from turnlog.jobs.report import Outcome
+from turnlog.report import Outcome
 
 
 class Repair(Outcome, frozen=True):

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from functools import partial
 from typing import TYPE_CHECKING
 
-from turnlog.jobs.report import Report
+from turnlog.core.repair import Request
 from turnlog.jobs.runner import Filter, Job, Progress
-from turnlog.repairing import Request
+from turnlog.report import Report
 from turnlog.store import Store
 
 if TYPE_CHECKING:
@@ -25,8 +25,8 @@ def repair(
     progress: Progress | None = None,
 ) -> Report:
     """`Store.repair` for each session. An outcome is a `Repair` unless its status is `failed`."""
-    from turnlog.repairing import session
+    from turnlog.core.repair import apply as repairing
 
-    task = partial(session.repair, request=Request.of(apply, ignore_types, salvage))
+    task = partial(repairing.repair, request=Request.of(apply, ignore_types, salvage))
     job = Job(store, ids, where, progress, with_subagents=False)
     return job.run(task, executor, job.family.children_first(job.ids))

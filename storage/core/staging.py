@@ -6,7 +6,7 @@ import msgspec
 
 from turnlog.backends import Change, Claim, ForkPoint, Header, StoredLog
 from turnlog.backends.reader import BLOCK_BYTES
-from turnlog.fingerprints import Digest, Fingerprint, WholeRows
+from turnlog.core.history.fingerprints import Digest, Fingerprint, WholeRows
 from turnlog.format.current import Validator
 from turnlog.format.errors import BackendError
 from turnlog.format.restore import Restoration

@@ -8,8 +8,10 @@ from msgspec.structs import replace
 
 from turnlog.backends import Entry, Header, StoredLog
 from turnlog.backends.records import UNOPENED
-from turnlog.backups import Backups
-from turnlog.fingerprints import Fingerprint, WholeRows
+from turnlog.core.history.backups import Backups
+from turnlog.core.history.fingerprints import Fingerprint, WholeRows
+from turnlog.core.read import REFUSALS, ChildIds, SessionReader, stored_departures
+from turnlog.core.repair.survey import Survey
 from turnlog.format.errors import SessionNotFoundError
 from turnlog.format.header import CURRENT_VERSION
 from turnlog.format.jsontext import quote
@@ -17,8 +19,6 @@ from turnlog.format.repairs import mending
 from turnlog.format.repairs.fault import UNKNOWN_TYPE, Fault, unaccepted_form
 from turnlog.format.repairs.log import Options
 from turnlog.format.repairs.mending import Mended
-from turnlog.reading import REFUSALS, ChildIds, Logs, stored_departures
-from turnlog.repairing.survey import Survey
 
 _LONGEST_STEM = 64
 
@@ -42,7 +42,9 @@ class Offshoot:
 
 
 class Plan:
-    def __init__(self, logs: Logs, session_id: str, child_ids: ChildIds, ignore_types: Sequence[str] = ()) -> None:
+    def __init__(
+        self, logs: SessionReader, session_id: str, child_ids: ChildIds, ignore_types: Sequence[str] = ()
+    ) -> None:
         self._logs = logs
         self._options = Options(event_types=logs.event_types, ignore_types=ignore_types)
         self.entry = logs.backend.stat(session_id)

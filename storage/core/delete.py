@@ -1,13 +1,10 @@
-"""Deleting sessions, and moving them to another project."""
+"""Deleting sessions."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
 from turnlog.backends import Backend, Entry
-from turnlog.format.errors import ConfigError, SessionNotFoundError, WriteConflictError
-from turnlog.format.header import Header, inspect_header
-from turnlog.reading import ChildIds, Logs
-from turnlog.replacing import rewrite
+from turnlog.format.errors import SessionNotFoundError, WriteConflictError
 
 
 def delete(
@@ -33,20 +30,3 @@ def delete(
             gone = f". Its subagents are gone already: {', '.join(map(repr, descendants))}" if descendants else ""
             raise WriteConflictError(error.reason + gone, session_id=session_id, location=backend.location) from None
     yield session_id
-
-
-def require_cwd(cwd: str) -> None:
-    if not isinstance(cwd, str) or inspect_header(Header(id="s", created_at=0, cwd=cwd).to_line()).header is None:
-        raise ConfigError(f"the project {cwd!r} is not an absolute path")
-
-
-def move(logs: Logs, session_id: str, child_ids: ChildIds, cwd: str, *, dry_run: bool = False) -> bool:
-    """Whether the session belonged to another project."""
-    if logs.entry(session_id).inspection.require().cwd == cwd:
-        return False
-    if dry_run:
-        logs.check(session_id, child_ids)
-    else:
-        with logs.backend.claim(session_id) as claim:
-            rewrite(logs, claim, session_id, child_ids, cwd)
-    return True

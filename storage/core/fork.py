@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 
 from turnlog.backends import Header
+from turnlog.core.read import SessionReader
+from turnlog.core.staging import create_session
 from turnlog.format import jsontext
 from turnlog.format.current import Validator, encode, fork_rows
 from turnlog.format.errors import InvalidEventError, error_context
 from turnlog.format.event import Event
-from turnlog.reading import Logs
 from turnlog.session import Session
-from turnlog.staging import create_session
 
 
-def fork(logs: Logs, source: Session, at: int | None, header: Header) -> None:
+def fork(logs: SessionReader, source: Session, at: int | None, header: Header) -> None:
     events = source.events
     if at is None:
         at = _default_boundary(events)

@@ -5,21 +5,21 @@ from collections.abc import Mapping
 import msgspec
 
 from turnlog.backends import Entry, StoredLog
-from turnlog.fingerprints import Fingerprint
+from turnlog.core.history.fingerprints import Fingerprint
 from turnlog.format.header import BYTE_ORDER_MARK
 
 
-class Kept(msgspec.Struct, frozen=True, omit_defaults=True):
+class BackupRecord(msgspec.Struct, frozen=True, omit_defaults=True):
     """A backup as it was when last recorded."""
 
     version: int | None
     fingerprint: Fingerprint
-    # Logs of one lineage came from each other by replacing alone, with nothing appended in between.
+    # SessionReader of one lineage came from each other by replacing alone, with nothing appended in between.
     lineage: str | None = None
     changed: bool = False  # An old harness went on writing to it, so it holds events that the live log lacks.
 
 
-class Placed(msgspec.Struct, frozen=True, omit_defaults=True):
+class LiveRecord(msgspec.Struct, frozen=True, omit_defaults=True):
     """The live log as it was when it replaced another."""
 
     fingerprint: Fingerprint
@@ -36,19 +36,19 @@ class LastCopy(msgspec.Struct, frozen=True, omit_defaults=True):
     reason: str | None = None
 
 
-class Notes(msgspec.Struct, frozen=True, omit_defaults=True):
-    backups: tuple[Kept, ...] = ()  # Oldest first.
-    live: Placed | None = None
+class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
+    backups: tuple[BackupRecord, ...] = ()  # Oldest first.
+    live: LiveRecord | None = None
     copy: LastCopy | None = None
 
     @staticmethod
-    def of(entry: Entry) -> "Notes":
-        return _unless_damaged(entry.notes) or Notes()
+    def of(entry: Entry) -> "Manifest":
+        return _unless_damaged(entry.notes) or Manifest()
 
     def encode(self) -> bytes:
-        return b"" if self == Notes() else msgspec.json.encode(self)
+        return b"" if self == Manifest() else msgspec.json.encode(self)
 
-    def match(self, entry: Entry, fingerprints: Mapping[StoredLog, Fingerprint]) -> dict[StoredLog, Kept]:
+    def match(self, entry: Entry, fingerprints: Mapping[StoredLog, Fingerprint]) -> dict[StoredLog, BackupRecord]:
         """An up-to-date record for each of these backups, oldest first."""
         unclaimed = dict(enumerate(self.backups))
         places: dict[StoredLog, int] = {}
@@ -64,25 +64,27 @@ class Notes(msgspec.Struct, frozen=True, omit_defaults=True):
             is_reachable = (log.version or 0) < (entry.live.version or 0)
             if is_reachable and (stale := [place for place, kept in unclaimed.items() if kept.version == log.version]):
                 places[log] = stale[-1]
-                records[log] = Kept(log.version, fingerprint, unclaimed.pop(stale[-1]).lineage, changed=True)
+                records[log] = BackupRecord(log.version, fingerprint, unclaimed.pop(stale[-1]).lineage, changed=True)
             else:
                 # Records that cannot be read may have been all that told of a write, so that is assumed.
                 is_in_doubt = is_reachable and _unless_damaged(entry.notes) is None
-                records[log] = Kept(log.version, fingerprint, changed=is_in_doubt or log.modified > entry.live.modified)
+                records[log] = BackupRecord(
+                    log.version, fingerprint, changed=is_in_doubt or log.modified > entry.live.modified
+                )
         return {log: records[log] for log in sorted(fingerprints, key=lambda log: places.get(log, -1))}
 
-    def displacing(self, version: int | None, fingerprint: Fingerprint) -> Kept:
+    def displacing(self, version: int | None, fingerprint: Fingerprint) -> BackupRecord:
         """The record for the live log, now that it becomes a backup."""
         untouched = self.live if self.live and self.live.fingerprint == fingerprint else None
-        return Kept(version, fingerprint, untouched.lineage if untouched else fingerprint.lineage)
+        return BackupRecord(version, fingerprint, untouched.lineage if untouched else fingerprint.lineage)
 
-    def replaced(self, displaced: Kept, successor: Fingerprint, *, is_upgrade: bool) -> "Notes":
-        placed = Placed(successor, str(displaced.lineage), displaced.fingerprint if is_upgrade else None)
-        return Notes((*self.backups, displaced), placed)
+    def replaced(self, displaced: BackupRecord, successor: Fingerprint, *, is_upgrade: bool) -> "Manifest":
+        placed = LiveRecord(successor, str(displaced.lineage), displaced.fingerprint if is_upgrade else None)
+        return Manifest((*self.backups, displaced), placed)
 
 
-def _unless_damaged(stored: bytes) -> Notes | None:
+def _unless_damaged(stored: bytes) -> Manifest | None:
     try:
-        return msgspec.json.decode(stored.removeprefix(BYTE_ORDER_MARK) or b"{}", type=Notes)
+        return msgspec.json.decode(stored.removeprefix(BYTE_ORDER_MARK) or b"{}", type=Manifest)
     except (ValueError, RecursionError):
         return None

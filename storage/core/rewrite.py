@@ -5,15 +5,15 @@ from collections.abc import Sequence
 import msgspec
 
 from turnlog.backends import Change, Claim, Entry, StoredLog
-from turnlog.backups import Backups
-from turnlog.fingerprints import Fingerprint, WholeRows
+from turnlog.core.history.backups import Backups
+from turnlog.core.history.fingerprints import Fingerprint, WholeRows
+from turnlog.core.read import ChildIds, OpenLog, SessionReader
+from turnlog.core.staging import Staged, stage_v4
 from turnlog.format.errors import WriteConflictError
 from turnlog.format.header import CURRENT_VERSION
-from turnlog.reading import ChildIds, Logs, OpenLog
-from turnlog.staging import Staged, stage_v4
 
 
-def upgrade(logs: Logs, session_id: str, child_ids: ChildIds = None, *, dry_run: bool = False) -> bool:
+def upgrade(logs: SessionReader, session_id: str, child_ids: ChildIds = None, *, dry_run: bool = False) -> bool:
     """Whether the log needed it: it is old, or is v4 in a form that the harness would refuse."""
     is_old = logs.entry(session_id).inspection.version != CURRENT_VERSION
     if dry_run or not is_old:
@@ -32,7 +32,9 @@ def needs_rewriting(log: OpenLog) -> bool:
     return bool(codec.version < CURRENT_VERSION or codec.debris_bytes or log.departures)
 
 
-def rewrite(logs: Logs, claim: Claim, session_id: str, child_ids: ChildIds = None, cwd: str | None = None) -> Staged:
+def rewrite(
+    logs: SessionReader, claim: Claim, session_id: str, child_ids: ChildIds = None, cwd: str | None = None
+) -> Staged:
     """Store the session as the v4 events that it reads as, in another project if `cwd` is given."""
     entry = logs.entry(session_id)
     with logs.open(session_id, child_ids) as log:
@@ -45,7 +47,7 @@ def rewrite(logs: Logs, claim: Claim, session_id: str, child_ids: ChildIds = Non
     return staged
 
 
-def require_same_children(logs: Logs, session_id: str, child_ids: ChildIds, before: Sequence[Entry]) -> None:
+def require_same_children(logs: SessionReader, session_id: str, child_ids: ChildIds, before: Sequence[Entry]) -> None:
     now = logs.children(session_id, child_ids)
     if {(child.id, child.live.revision) for child in before} != {(child.id, child.live.revision) for child in now}:
         raise WriteConflictError("its subagents changed while it was being converted. Try again once they are done")
@@ -58,7 +60,7 @@ def require_same_log(entry: Entry, opened: StoredLog) -> None:
 
 
 def replace_live(
-    logs: Logs,
+    logs: SessionReader,
     claim: Claim,
     entry: Entry,
     original: StoredLog,

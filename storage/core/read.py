@@ -50,7 +50,7 @@ def require_readable(entry: Entry) -> None:
             raise CorruptLogError(entry.misplaced)
 
 
-class Logs:
+class SessionReader:
     """The logs of one backend, as a caller with these event types reads them."""
 
     def __init__(self, backend: Backend, event_types: Collection[str]) -> None:

@@ -3,19 +3,23 @@
 from contextlib import suppress
 
 from turnlog.backends import Entry
+from turnlog.core.read import REFUSALS, ChildIds, SessionReader
 from turnlog.format.errors import SessionNotFoundError
-from turnlog.jobs.comparing import Inventory
-from turnlog.jobs.report import Outcome
+from turnlog.jobs.copy.apply import Options, Transfer
+from turnlog.jobs.copy.inventory import Inventory
 from turnlog.jobs.runner import unless_replaced
-from turnlog.jobs.transfer import Options, Transfer
-from turnlog.reading import REFUSALS, ChildIds, Logs
+from turnlog.report import Outcome
 
 
-def mirror(source: Logs, target: Logs, session_id: str, child_ids: ChildIds, *, options: Options) -> Outcome:
+def mirror(
+    source: SessionReader, target: SessionReader, session_id: str, child_ids: ChildIds, *, options: Options
+) -> Outcome:
     return unless_replaced(source, session_id, lambda entry: _mirror(source, target, entry, child_ids, options))
 
 
-def _mirror(source: Logs, target: Logs, entry: Entry, child_ids: ChildIds, options: Options) -> Outcome:
+def _mirror(
+    source: SessionReader, target: SessionReader, entry: Entry, child_ids: ChildIds, options: Options
+) -> Outcome:
     transfer = Transfer(source, target, entry, child_ids, options)
     session_id, there = entry.id, None
     with suppress(SessionNotFoundError):

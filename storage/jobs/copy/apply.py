@@ -8,15 +8,15 @@ from functools import cached_property
 import msgspec
 
 from turnlog.backends import Change, Claim, Entry, ForkPoint, StoredLog, tail_name
-from turnlog.fingerprints import Digest, Fingerprint, WholeRows
+from turnlog.core.history.fingerprints import Digest, Fingerprint, WholeRows
+from turnlog.core.history.manifest import BackupRecord, LastCopy, Manifest
+from turnlog.core.read import REFUSALS, ChildIds, SessionReader
+from turnlog.core.staging import require_intact, stage_v4, stage_verbatim
 from turnlog.format import jsontext
 from turnlog.format.errors import CorruptLogError, SessionLockedError, WriteConflictError
 from turnlog.format.header import CURRENT_VERSION
-from turnlog.jobs.comparing import Inventory, reading
-from turnlog.jobs.report import Outcome
-from turnlog.notes import Kept, LastCopy, Notes
-from turnlog.reading import REFUSALS, ChildIds, Logs
-from turnlog.staging import require_intact, stage_v4, stage_verbatim
+from turnlog.jobs.copy.inventory import Inventory, reading
+from turnlog.report import Outcome
 
 
 class Options(msgspec.Struct, frozen=True):
@@ -24,7 +24,7 @@ class Options(msgspec.Struct, frozen=True):
     backups: bool
     dry_run: bool = False
 
-    def carries(self, backup: Kept) -> bool:
+    def carries(self, backup: BackupRecord) -> bool:
         return self.backups or backup.changed
 
 
@@ -33,7 +33,7 @@ def source_state(entry: Entry, children: Sequence[Entry], options: Options, even
     others = list(entry.backups)
     if options.upgrade and entry.inspection.version != CURRENT_VERSION:
         others += (child.live for child in children)
-    flags = [kept.changed for kept in Notes.of(entry).backups] if entry.backups else []
+    flags = [kept.changed for kept in Manifest.of(entry).backups] if entry.backups else []
     fork = entry.fork and [entry.fork.parent_session, entry.fork.seed_length]
     revisions = [entry.live.revision, *sorted(log.revision for log in others)]
     state = [revisions, sorted(entry.tails), flags, fork, options.upgrade, options.backups]
@@ -47,13 +47,15 @@ class _Contents(msgspec.Struct):
     live: StoredLog
     fingerprint: Fingerprint
     backups: list[StoredLog]
-    notes: Notes
+    notes: Manifest
     fork: ForkPoint | None
     refusal: str | None = None  # Why it was not upgraded.
 
 
 class Transfer:
-    def __init__(self, source: Logs, target: Logs, entry: Entry, child_ids: ChildIds, options: Options) -> None:
+    def __init__(
+        self, source: SessionReader, target: SessionReader, entry: Entry, child_ids: ChildIds, options: Options
+    ) -> None:
         self._source, self._target, self._entry, self._id, self._options = source, target, entry, entry.id, options
         self._header = entry.inspection.require()
         if self._header.id != entry.id or entry.is_doubled:
@@ -98,7 +100,7 @@ class Transfer:
         displaced = [theirs.notes.displacing(theirs.entry.inspection.version, theirs.live)] if keep_displaced else []
         with self._target.backend.claim(self._id) as claim:
             new = self._stage(claim, ours)
-            notes = Notes((*retained, *displaced, *new.notes.backups), new.notes.live)
+            notes = Manifest((*retained, *displaced, *new.notes.backups), new.notes.live)
             if new.fingerprint == theirs.live and held.issuperset(kept.fingerprint for kept in notes.backups):
                 return self._annotate(
                     claim, theirs, theirs.entry.live.revision, new.fork, self._outcome("unchanged", new.refusal)
@@ -138,7 +140,7 @@ class Transfer:
                 staged = {self._stage_log(claim, log, ours): ours.backups[log] for log in lacking}
                 _require_same_source(all(each == kept.fingerprint for (_, each), kept in staged.items()))
                 # As the oldest, so that a rollback in the target still goes to its own latest backup.
-                notes = Notes((*staged.values(), *theirs.backups.values()), theirs.notes.live)
+                notes = Manifest((*staged.values(), *theirs.backups.values()), theirs.notes.live)
                 revision = theirs.entry.live.revision
                 change = self._change(revision, revision, notes, theirs.entry.fork, Outcome(self._id, "ahead"))
                 claim.commit(msgspec.structs.replace(change, add=tuple(log for log, _ in staged)))
@@ -154,11 +156,11 @@ class Transfer:
     def _stage(self, claim: Claim, compared: Inventory | None) -> _Contents:
         live, fingerprint = self._stage_log(claim, self._entry.live, compared)
         staged = {log: self._stage_log(claim, log, compared) for log in self._entry.backups}
-        stored = Notes.of(self._entry)
+        stored = Manifest.of(self._entry)
         records = stored.match(self._entry, {log: each for log, (_, each) in staged.items()})
         carried = {staged[log][0]: kept for log, kept in records.items() if self._options.carries(kept)}
         verbatim = _Contents(
-            live, fingerprint, list(carried), Notes(tuple(carried.values()), stored.live), self._entry.fork
+            live, fingerprint, list(carried), Manifest(tuple(carried.values()), stored.live), self._entry.fork
         )
         if not self.upgrades:
             return verbatim
@@ -190,7 +192,7 @@ class Transfer:
         notes = verbatim.notes.replaced(displaced, staged.fingerprint, is_upgrade=True)
         if self._options.backups:
             return _Contents(staged.log, staged.fingerprint, [*verbatim.backups, verbatim.live], notes, staged.fork)
-        notes = Notes(verbatim.notes.backups, notes.live)
+        notes = Manifest(verbatim.notes.backups, notes.live)
         return _Contents(staged.log, staged.fingerprint, verbatim.backups, notes, staged.fork)
 
     def _rehearse_upgrade(self) -> tuple[Fingerprint | None, str | None]:
@@ -246,7 +248,7 @@ class Transfer:
         return outcome
 
     def _change(
-        self, expected: str | None, revision: str, notes: Notes, fork: ForkPoint | None, outcome: Outcome
+        self, expected: str | None, revision: str, notes: Manifest, fork: ForkPoint | None, outcome: Outcome
     ) -> Change:
         again = "unchanged" if outcome.status in ("copied", "updated") else outcome.status
         notes = msgspec.structs.replace(notes, copy=LastCopy(self._state, revision, again, outcome.reason))

@@ -5,14 +5,14 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from turnlog.backends import Entry
-from turnlog.backups import Backups
+from turnlog.core.history.backups import Backups
+from turnlog.core.read import REFUSALS, ChildIds, SessionReader, require_readable
+from turnlog.core.repair.survey import Survey
+from turnlog.core.staging import fork_point
 from turnlog.format.current import ADAPTERS, KNOWN_TYPES
 from turnlog.format.restore import Restoration
-from turnlog.jobs.report import Outcome, Report
 from turnlog.jobs.runner import Filter, Job, Progress, unless_replaced
-from turnlog.reading import REFUSALS, ChildIds, Logs, require_readable
-from turnlog.repairing.survey import Survey
-from turnlog.staging import fork_point
+from turnlog.report import Outcome, Report
 from turnlog.store import Store
 
 if TYPE_CHECKING:
@@ -35,18 +35,18 @@ def verify(
     return Job(store, ids, where, progress, with_subagents=False).run(_verify, executor)
 
 
-def _verify(logs: Logs, session_id: str, child_ids: ChildIds) -> Verdict:
+def _verify(logs: SessionReader, session_id: str, child_ids: ChildIds) -> Verdict:
     return unless_replaced(logs, session_id, lambda entry: _verdict(logs, entry, child_ids))
 
 
-def _verdict(logs: Logs, entry: Entry, child_ids: ChildIds) -> Verdict:
+def _verdict(logs: SessionReader, entry: Entry, child_ids: ChildIds) -> Verdict:
     session_id = entry.id
     try:
         require_readable(entry)
         with logs.open(session_id, child_ids) as log:
             survey = Survey(log)
     except REFUSALS as error:
-        from turnlog.repairing.advice import advice
+        from turnlog.core.repair.advice import advice
 
         is_repairable, note = advice(logs, session_id, child_ids)
         return Verdict(session_id, "refused", error.reason, (note,), is_repairable)

@@ -9,14 +9,15 @@ from contextlib import AbstractAsyncContextManager
 from functools import partial, wraps
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
-import turnlog
+from turnlog.aio.queue import SerialQueue
 from turnlog.backends.reader import BLOCK_BYTES
 from turnlog.config import Location
 from turnlog.conversation import Turn
+from turnlog.format.errors import TurnlogError
 from turnlog.format.event import Event
 from turnlog.format.header import Header
-from turnlog.lanes import Lane
 from turnlog.store import Store
+from turnlog.store import open as open_blocking
 from turnlog.writer import Writer
 
 __all__ = ["AsyncStore", "AsyncTurn", "AsyncWriter", "open"]
@@ -41,7 +42,7 @@ def _writing(method: _Blocking[_P, _T]) -> _Awaitable[_P, _T]:
 
     @wraps(method)
     async def call(self: Any, /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
-        lane: Lane = Lane() if isinstance(self, AsyncStore) else self._lane
+        lane: SerialQueue = SerialQueue() if isinstance(self, AsyncStore) else self._lane
         return await lane.run(partial(method, self.sync, *args, **kwargs))
 
     return call
@@ -51,7 +52,7 @@ class Opening(Coroutine[Any, Any, _Closable], Generic[_Closable]):
     """Await it, or use it in `async with`. It is a coroutine, so it can be made a task too."""
 
     def __init__(self, make: Callable[[], _Closable]) -> None:
-        self._coroutine: Coroutine[Any, Any, _Closable] = Lane().run(make, undo=lambda made: made.sync.close())
+        self._coroutine: Coroutine[Any, Any, _Closable] = SerialQueue().run(make, undo=lambda made: made.sync.close())
 
     def send(self, value: Any) -> Any:
         return self._coroutine.send(value)
@@ -91,13 +92,13 @@ def _opening_turn(method: _Blocking[_P, Turn]) -> Callable[Concatenate[Any, _P],
 
 def open(location: Location = None, *, event_types: Iterable[str] = ()) -> "Opening[AsyncStore]":
     """As `turnlog.open`, which reads the configuration and imports the backend. Await it, or use `async with`."""
-    return Opening(lambda: AsyncStore(turnlog.open(location, event_types=event_types)))
+    return Opening(lambda: AsyncStore(open_blocking(location, event_types=event_types)))
 
 
 class AsyncTurn:
     """From `AsyncWriter.turn`, for an `async with` block."""
 
-    def __init__(self, turn: Turn, lane: Lane) -> None:
+    def __init__(self, turn: Turn, lane: SerialQueue) -> None:
         self.sync, self._lane = turn, lane
 
     @property
@@ -122,7 +123,7 @@ class AsyncWriter(AbstractAsyncContextManager["AsyncWriter"]):
     """From `AsyncStore.create` or `AsyncStore.resume`. Calls from several tasks are stored in the order made."""
 
     def __init__(self, writer: Writer) -> None:
-        self.sync, self._lane = writer, Lane()
+        self.sync, self._lane = writer, SerialQueue()
 
     @property
     def id(self) -> str:
@@ -177,12 +178,12 @@ class AsyncStore(AbstractAsyncContextManager["AsyncStore"]):
         def all_events() -> Generator[Event, None, None]:
             yield from self.sync.events(session_id, start)
 
-        lane, source, block = Lane(), all_events(), list[Event]()
+        lane, source, block = SerialQueue(), all_events(), list[Event]()
         try:
             while True:
                 try:
                     await lane.run(partial(_fill, block, source))
-                except turnlog.TurnlogError:
+                except TurnlogError:
                     for event in block:  # Those before a refusal are given, as by the blocking iterator.
                         yield event
                     raise
