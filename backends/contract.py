@@ -11,6 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Self
 
+from turnlog.backends.attachments import Attachments
 from turnlog.backends.reader import LogReader
 from turnlog.backends.records import ActivityQuery, Change, Entry, StoredLog
 from turnlog.format.errors import BackendError
@@ -128,6 +129,10 @@ class Backend(ABC):
         query's labels whose `last_active` is not. The coordinator filters and sorts, so more does no harm.
         """
         return self.list()
+
+    def attachments(self) -> Attachments | None:
+        """The store's images and files, or None if this backend keeps none. See `turnlog.backends.attachments`."""
+        return None
 
     def is_claimed(self, session_id: str) -> bool:
         """Whether a writer has it now, so that a torn tail may yet be finished. Only for backends that can tear."""

@@ -42,6 +42,10 @@ class SessionNotFoundError(TurnlogError):
     """The store has no such session, or the session no such backup."""
 
 
+class AttachmentNotFoundError(TurnlogError):
+    """The store does not have the image or file that a block refers to."""
+
+
 class SessionExistsError(TurnlogError):
     """The id is taken."""
 
