@@ -7,7 +7,7 @@ from turnlog.format.v4.closers import closers, fork_rows, resume_rows
 from turnlog.format.v4.codec import V4Codec as CurrentCodec
 from turnlog.format.v4.codec import encode
 from turnlog.format.v4.drafts import Draft, draft_line
-from turnlog.format.v4.event_types import ADAPTERS, KNOWN_TYPES, SURFACE_TYPES
+from turnlog.format.v4.event_types import ADAPTERS, GROUPS, KNOWN_TYPES, SURFACE_TYPES
 from turnlog.format.v4.inbox import Inbox
 from turnlog.format.v4.messages import surface_of, visible_messages
 from turnlog.format.v4.surface import Surface
@@ -15,6 +15,7 @@ from turnlog.format.v4.validator import Validator, is_known
 
 __all__ = [
     "ADAPTERS",
+    "GROUPS",
     "KNOWN_TYPES",
     "SURFACE_TYPES",
     "CurrentCodec",
