@@ -8,7 +8,7 @@ def test_the_page_is_current():
 
 def test_the_examples_are_a_valid_session(store):
     store.create("s").close()
-    store.append("s", [event for _, event in EXAMPLES])
+    store.append("s", [event for _, event in EXAMPLES], at=0)
     assert [message["id"] for message in store.read("s").messages()] == ["m1", "m5"]
 
 
