@@ -1,14 +1,18 @@
 """Opening a stored log for restoring, with the evidence about its subagents that an old one needs."""
 
+import logging
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from turnlog.backends import Backend, Entry, Header, LogReader
+from turnlog.format.chain import CHAIN
 from turnlog.format.errors import CorruptLogError, SessionNotFoundError, UnsupportedFormatError, error_context
-from turnlog.format.header import BYTE_ORDER_MARK, CURRENT_VERSION, inspect_header
+from turnlog.format.header import BYTE_ORDER_MARK, inspect_header
 from turnlog.format.restore import Restoration, child_evidence
 from turnlog.format.step import Child
 from turnlog.session import Recovery, Session, TornTail, Validation
+
+_log = logging.getLogger(__name__)
 
 REFUSALS = (UnsupportedFormatError, CorruptLogError)
 
@@ -69,7 +73,7 @@ class SessionReader:
         """Whoever calls this has asked for the `entry`, or means to read a misplaced log."""
         with self.backend.read(session_id, backup=backup) as reader, error_context(session_id, reader.log.location):
             header = inspect_header(reader.header_line).require()  # The backend has too, if it keeps the contract.
-            children = self.children(session_id, child_ids) if header.version < CURRENT_VERSION else ()
+            children = self.children(session_id, child_ids) if CHAIN.needs_children(header.version) else ()
             yield OpenLog(reader, self.restoration(header, children, validate=validate), children)
 
     def check(self, session_id: str, child_ids: ChildIds = None) -> OpenLog:
@@ -128,7 +132,8 @@ class SessionReader:
             try:
                 with self.backend.read(entry.id) as reader:
                     found[header.id] = child_evidence(reader.header, reader.blocks(), self.event_types)
-            except REFUSALS:
+            except REFUSALS as error:
+                _log.info("the subagent %r is listed as unknown: %s", header.id, type(error).__name__)
                 found[header.id] = Child(header.id, header.created_at)
             except SessionNotFoundError:
                 continue

@@ -9,6 +9,7 @@ from turnlog.core.history.backups import Backups
 from turnlog.core.history.fingerprints import Fingerprint, WholeRows
 from turnlog.core.read import ChildIds, OpenLog, SessionReader
 from turnlog.core.staging import Staged, stage_v4
+from turnlog.format.chain import CHAIN
 from turnlog.format.errors import WriteConflictError
 from turnlog.format.header import CURRENT_VERSION
 
@@ -41,7 +42,7 @@ def rewrite(
         header = msgspec.structs.replace(log.restoration.header, cwd=cwd or log.restoration.header.cwd)
         original = WholeRows(log.reader)
         staged = stage_v4(claim, header, (event.line for event in log.restoration.events(original)), logs.event_types)
-        if log.reader.header.version < CURRENT_VERSION:
+        if CHAIN.needs_children(log.reader.header.version):
             require_same_children(logs, session_id, child_ids, log.children)
         replace_live(logs, claim, entry, log.reader.log, original.digest.fingerprint, staged, is_upgrade=cwd is None)
     return staged

@@ -8,8 +8,8 @@ from turnlog.core.repair import Repair, Request
 from turnlog.core.repair.diagnose import Offshoot, Plan
 from turnlog.core.rewrite import replace_live, require_same_children, rewrite
 from turnlog.core.staging import create_session, stage_v4
+from turnlog.format.chain import CHAIN
 from turnlog.format.errors import SessionExistsError, WriteConflictError, error_context
-from turnlog.format.header import CURRENT_VERSION
 
 
 def repair(logs: SessionReader, session_id: str, child_ids: ChildIds, request: Request) -> Repair:
@@ -39,7 +39,7 @@ def _carry_out(logs: SessionReader, claim: Claim, plan: Plan) -> tuple[str, ...]
     elif plan.mended:
         mended, original, fingerprint = plan.mended
         staged = stage_v4(claim, mended.header, mended.lines, logs.event_types)
-        if entry.inspection.version != CURRENT_VERSION:
+        if CHAIN.needs_children(entry.inspection.version):
             require_same_children(logs, mended.header.id, plan.child_ids, plan.children)
         replace_live(logs, claim, logs.backend.stat(session_id), original, fingerprint, staged)
     return created

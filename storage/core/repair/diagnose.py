@@ -12,8 +12,8 @@ from turnlog.core.history.backups import Backups
 from turnlog.core.history.fingerprints import Fingerprint, WholeRows
 from turnlog.core.read import REFUSALS, ChildIds, SessionReader, stored_departures
 from turnlog.core.repair.survey import Survey
+from turnlog.format.chain import CHAIN
 from turnlog.format.errors import SessionNotFoundError
-from turnlog.format.header import CURRENT_VERSION
 from turnlog.format.jsontext import quote
 from turnlog.format.repairs import mending
 from turnlog.format.repairs.fault import UNKNOWN_TYPE, Fault, unaccepted_form
@@ -116,7 +116,7 @@ class Plan:
     def _mend_live(self, header: Header) -> None:
         if header.id != self.entry.id:
             self.child_ids = None  # They name it by its header's id.
-        if header.version < CURRENT_VERSION:
+        if CHAIN.needs_children(header.version):
             self.children = self._logs.children(header.id, self.child_ids)
         options = replace(self._options, children=self._logs.evidence(self.children))
         with self._logs.backend.read(self.entry.id) as reader:
