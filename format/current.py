@@ -6,18 +6,19 @@ Code outside `format/` imports them from here and never from a version's folder,
 from turnlog.format.v4.closers import closers, fork_rows, resume_rows
 from turnlog.format.v4.codec import V4Codec as CurrentCodec
 from turnlog.format.v4.codec import encode
-from turnlog.format.v4.drafts import Draft, draft_line
-from turnlog.format.v4.event_types import ADAPTERS, GROUPS, KNOWN_TYPES, SURFACE_TYPES
+from turnlog.format.v4.drafts import Draft, draft_line, is_plain_json
+from turnlog.format.v4.event_types import GROUPS, KNOWN_TYPES, PAUSE, SURFACE_TYPES, UNPAUSE
 from turnlog.format.v4.inbox import Inbox
 from turnlog.format.v4.messages import surface_of, visible_messages
 from turnlog.format.v4.surface import Surface
 from turnlog.format.v4.validator import Validator, is_known
 
 __all__ = [
-    "ADAPTERS",
     "GROUPS",
     "KNOWN_TYPES",
+    "PAUSE",
     "SURFACE_TYPES",
+    "UNPAUSE",
     "CurrentCodec",
     "Draft",
     "Inbox",
@@ -28,6 +29,7 @@ __all__ = [
     "encode",
     "fork_rows",
     "is_known",
+    "is_plain_json",
     "resume_rows",
     "surface_of",
     "visible_messages",

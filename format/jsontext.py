@@ -42,16 +42,16 @@ def dumps(value: Any) -> bytes:
         return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode("utf-8", "backslashreplace")
 
 
-def check_nesting(text: bytes) -> None:
+def check_nesting(text: bytes, limit: int = MAX_NESTING) -> None:
     """Raise NestingError, before any parser recurses into it, if the text is nested past the limit."""
     # Deleting is the quickest way to count: it runs on memchr, and stops once there are too many.
-    most = MAX_NESTING + 1
+    most = limit + 1
     if 2 * len(text) - len(text.replace(b"{", b"", most)) - len(text.replace(b"[", b"", most)) < most:
         return
     structure = _ESCAPE.sub(b"", text).translate(None, _NOT_STRUCTURE).replace(b'""', b"")
     brackets = b"".join(structure.split(b'"')[::2])
-    if any(map(MAX_NESTING.__lt__, accumulate(map(_DEPTH_CHANGE.__getitem__, brackets)))):
-        raise NestingError
+    if any(map(limit.__lt__, accumulate(map(_DEPTH_CHANGE.__getitem__, brackets)))):
+        raise NestingError(f"JSON is nested deeper than the limit of {limit} levels")
 
 
 def equal(left: Any, right: Any) -> bool:

@@ -1,6 +1,6 @@
 """A store for the session logs of agent harnesses. Start with `turnlog.open`."""
 
-from turnlog.conversation import Turn
+from turnlog.conversation.turn import Turn
 from turnlog.core.history.backups import Backup
 from turnlog.core.repair import Repair
 from turnlog.format.errors import (

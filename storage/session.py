@@ -1,13 +1,15 @@
 """What reading gives: a session, or what a listing knows of one."""
 
-from typing import Any, Literal, Self
+from typing import Literal, Self, cast
 
 import msgspec
 
 from turnlog.backends import Entry
+from turnlog.conversation import Message
+from turnlog.conversation.mappings import mapping_among
 from turnlog.format.chain import CHAIN
 from turnlog.format.current import Surface, surface_of, visible_messages
-from turnlog.format.errors import CorruptLogError
+from turnlog.format.errors import CorruptLogError, error_context
 from turnlog.format.event import Event
 from turnlog.format.header import Header, Status
 from turnlog.format.shapes import Violation
@@ -67,14 +69,17 @@ class Session(msgspec.Struct, frozen=True):
     def own_events(self) -> tuple[Event, ...]:
         return self.events[self.seed_length :]
 
-    def messages(self) -> list[dict[str, Any]]:
-        """What the model sees. Each call gives new objects."""
+    def messages(self) -> list[Message]:
+        """What the model sees. An adapter's items are converted to the same shape. Each call gives new objects."""
         try:
             surface = surface_of(self.events) if self._surface is None else self._surface
         except Violation as violation:
             reason = f"its messages break a rule of the format: {violation}"
             raise CorruptLogError(reason, session_id=self.id, location=self.location) from None
-        return list(visible_messages(self.events, surface))
+        if not surface and (mapping := mapping_among(event.type for event in self.events)):
+            with error_context(self.id, self.location):
+                return mapping.messages(self.events)
+        return cast(list[Message], list(visible_messages(self.events, surface)))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Session) and (self.header, self.events) == (other.header, other.events)

@@ -11,6 +11,7 @@ import msgspec
 
 from turnlog.backends import Header, open_backend
 from turnlog.config import Location, Settings, resolve
+from turnlog.conversation.mappings import registered_types
 from turnlog.core import delete, fork, move, rewrite
 from turnlog.core.append import AppendState, now
 from turnlog.core.appender import Appender
@@ -48,7 +49,7 @@ class Store:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.backend = open_backend(settings.url, settings.options)
-        self.logs = SessionReader(self.backend, settings.event_types)
+        self.logs = SessionReader(self.backend, settings.event_types | registered_types())
         self.appender = Appender(self.logs)
         self._writers: weakref.WeakSet[Writer] = weakref.WeakSet()
         self._mutex = threading.Lock()

@@ -6,7 +6,8 @@ from itertools import islice
 from typing import Any, Self
 
 from turnlog.backends import Claim, Header
-from turnlog.conversation import Content, Turn
+from turnlog.conversation import Content
+from turnlog.conversation.turn import Turn
 from turnlog.core.append import CHANGED, AppendState
 from turnlog.format.current import Draft, Validator
 from turnlog.format.errors import BackendError, InvalidEventError, TurnlogError, WriteConflictError, error_context

@@ -38,6 +38,15 @@ def draft_line(draft: Draft, seq: int, now: int) -> bytes:
     return line
 
 
+def is_plain_json(data: Any) -> bool:
+    """Whether a row can hold this value as its `data`."""
+    try:
+        _plain(data, 2)
+    except Violation:
+        return False
+    return True
+
+
 def _plain(value: Any, depth: int) -> Any:
     """A copy in JSON's own types. Encoders would silently turn NaN into null, and keys or dates into strings."""
     if value is None or value is True or value is False:

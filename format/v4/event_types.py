@@ -70,20 +70,15 @@ UNCHECKED = {
     "working-directory/change": "The working directory changed.",
     "workspace/changes": "Changes to the workspace's files.",
 }
-# Required types of turnlog's own adapters. The harness does not know them, and rightly refuses such a session.
-ADAPTERS = {
-    "openai-agents/items": "Items added to an OpenAI Agents SDK session.",
-    "openai-agents/pop": "Its latest item was taken back.",
-    "openai-agents/clear": "All its items were taken back.",
-    "claude-agent/entries": "Transcript entries of a Claude Agent SDK session.",
-}
+# turnlog's own ignorable events. The first leaves a turn open on purpose, and the second takes it up again.
+PAUSE = "plugin:turnlog/pause"
+UNPAUSE = "plugin:turnlog/unpause"
 
 GROUPS = {
     "Messages": SURFACE,
     "Lifecycle": LIFECYCLE,
     "Other types with rules": OTHER_CHECKED,
     "Types whose payload may be anything": UNCHECKED,
-    "Types of turnlog's adapters, unknown to the harness": ADAPTERS,
 }
 SURFACE_TYPES = frozenset(SURFACE)
 KNOWN_TYPES = frozenset(kind for group in GROUPS.values() for kind in group)

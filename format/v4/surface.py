@@ -20,6 +20,9 @@ class Surface:
         self.offloaded: dict[int, set[int]] = {}  # By seq, the indexes of the images that `image/offload` marked.
         # By seq, each visible message as the rules saw it. Set it to a dict to have them kept.
         self.messages: dict[int, Any] | None = None
+        self.empty: set[int] = set()  # The messages that the model is not sent, because they have no content.
+        self.call_of: dict[int, int] = {}  # By the seq of a tool result, the seq of the message with its call.
+        self.open_calls: dict[str, int] = {}  # By the id of a call that has no result yet, the seq of its message.
         self._images: dict[int, list[bool]] = {}  # By seq, whether each image is offloaded.
         self._results: dict[int, bytes] = {}  # By seq, what a replacement of the tool result must keep.
 
@@ -37,6 +40,8 @@ class Surface:
         if kind == "system/message" and self.head is None:
             require(not self, "a system message comes after a conversation that began without one")
             self.head = seq
+        if kind == "tool/result":
+            self._note_call_of(row)
         before, after = (self._before[_EDGE], _EDGE) if row["surfaceOp"] == "append" else self._make_room(row)
         self._after[before] = self._before[after] = seq
         self._before[seq], self._after[seq] = before, after
@@ -47,6 +52,12 @@ class Surface:
             self._results[seq] = _without_content(row)
         if kind in ("user/message", "tool/result"):
             self._note_images(seq, message["content"])
+        elif not message["content"]:
+            self.empty.add(seq)
+        elif kind == "assistant/message":
+            for block in message["content"]:
+                if block.get("type") == "tool-call" and type(block.get("id")) is str:
+                    self.open_calls[block["id"]] = seq
 
     def span(self, start: int, end: int) -> list[int]:
         require(start in self._after and end in self._after, "it names a message that is no longer visible")
@@ -81,7 +92,17 @@ class Surface:
         for seq in removed:
             for table in (self._after, self._before, self._images, self._results, self.offloaded, self.messages or {}):
                 table.pop(seq, None)
+            self.call_of.pop(seq, None)
+            self.empty.discard(seq)
         return neighbours
+
+    def _note_call_of(self, result: Row) -> None:
+        if result["surfaceOp"] == "append":
+            call = self.open_calls.pop(result["data"]["message"]["toolCallId"], None)
+        else:
+            call = self.call_of.get(result["surfaceOp"]["startSeq"])
+        if call is not None:
+            self.call_of[result["seq"]] = call
 
     def _note_images(self, seq: int, content: list[Any]) -> None:
         images = [block.get("offloaded") is True for block in objects_in(content) if block.get("type") == "image"]

@@ -9,6 +9,7 @@ from turnlog.format import jsontext
 from turnlog.format.jsontext import quote
 from turnlog.format.rows import Row
 from turnlog.format.shapes import Violation, is_count, is_text, member, require
+from turnlog.format.v4.event_types import PAUSE
 
 ABSENT: Any = object()
 
@@ -37,6 +38,7 @@ class Turns:
         self.last_turn = 0
         self.last_step = 0  # In the latest turn.
         self.pending: dict[str, PendingCall] = {}  # In the order in which the model asked.
+        self.paused: dict[str, Any] | None = None  # The payload of the event that left the open turn open on purpose.
 
     def start_turn(self, row: Row) -> None:
         require(self.turn is None, f"turn {self.turn} is still open")
@@ -57,7 +59,12 @@ class Turns:
 
     def end_turn(self, row: Row) -> None:
         self._require_between_steps(row)
-        self.turn = None
+        self.turn = self.paused = None
+
+    def note_pause(self, row: Row) -> None:
+        """Follow turnlog's own two events. They are ignorable, so one that does not fit is passed over."""
+        if self.turn is not None and same(member(row["data"], "turn"), self.turn):
+            self.paused = row["data"] if row["type"] == PAUSE else None
 
     def require_in_turn(self, row: Row) -> None:
         require(self.turn is not None, "no turn is open")

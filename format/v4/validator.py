@@ -10,7 +10,7 @@ from turnlog.format.step import unknown_type
 from turnlog.format.surface_fields import SurfaceFields
 from turnlog.format.v4.catalog import CATALOG, Catalog
 from turnlog.format.v4.compaction import Compaction
-from turnlog.format.v4.event_types import KNOWN_TYPES, SURFACE_TYPES
+from turnlog.format.v4.event_types import KNOWN_TYPES, PAUSE, SURFACE_TYPES, UNPAUSE
 from turnlog.format.v4.ledgers import Commands, Dispatches, Requests, Retries, Titles
 from turnlog.format.v4.payloads import PAYLOADS
 from turnlog.format.v4.surface import Surface
@@ -51,6 +51,7 @@ class Validator:
         self.cut: int | None = None
         self.last_type: str | None = None
         self.last_time = header.created_at
+        self.own_types: list[str] = []  # Those of `event_types` that the log has, in the order first met.
         self.turns = turns = Turns()
         self.surface = surface = Surface()
         self.compaction = compaction = Compaction(turns, surface)
@@ -97,6 +98,10 @@ class Validator:
                 rule(row)
             if kind in (END_SEED, CATALOG, DELIVERY):
                 self._check_against_cut(row)
+            elif kind not in KNOWN_TYPES and kind not in self.own_types:
+                self.own_types.append(kind)
+        elif kind in (PAUSE, UNPAUSE):
+            self.turns.note_pause(row)
         self.next_seq, self.last_type, self.last_time = row["seq"] + 1, kind, row["time"]
 
     def finish(self) -> None:

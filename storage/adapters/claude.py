@@ -1,17 +1,21 @@
 """The transcripts of the Claude Agent SDK, kept in a store."""
 
 import copy
+import hashlib
+import json
 import weakref
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
 from turnlog.adapters import claude_ids
-from turnlog.adapters.history import History, Mark, blocking, mark_of, objects, patient, require_objects
+from turnlog.adapters.history import History, Mark, blocking, mark_of, patient, require_objects
 from turnlog.aio import AsyncStore
 from turnlog.aio.queue import SerialQueue
 from turnlog.backends import Entry
+from turnlog.conversation import pack, unpack
+from turnlog.conversation.mappings.claude import ENTRIES, ClaudeEntries
 from turnlog.core.appender import LruCache
 from turnlog.core.read import REFUSALS
 from turnlog.format.errors import SessionExistsError, SessionNotFoundError, WriteConflictError
@@ -31,14 +35,11 @@ try:
 except ImportError as error:
     raise ImportError("this adapter needs the Claude Agent SDK: pip install 'turnlog[claude]'") from error
 
-ENTRIES = "claude-agent/entries"
-
 _T = TypeVar("_T")
 
 
 class _Log(History):
-    OWNER = "Claude Agent SDK"
-    TYPES = frozenset({ENTRIES})
+    MAPPING = ClaudeEntries()
 
 
 class _Transcript(_Log):
@@ -48,17 +49,19 @@ class _Transcript(_Log):
         super().forget()
         self.count = 0  # Of entries.
         self.counts: dict[Mark, int] = {}  # What that count was after each event.
-        self.uuids: dict[str, int] = {}  # Each with its entry's place.
+        self.places: dict[bytes, int] = {}  # By the digest of an entry that has a uuid.
+        self.latest: dict[str, bytes] = {}  # By uuid, the digest of the latest entry that has it.
         self.name: Any = None  # The session id or the subpath, where the log's own id has only a digest of it.
 
     def take(self, event: Event) -> None:
-        for entry in objects(event, "entries"):
+        for entry in _Log.MAPPING.edit(event).add:
             if uuid := _uuid(entry):
-                self.uuids[uuid] = self.count
+                self.latest[uuid] = _digest(entry)
+                self.places[self.latest[uuid]] = self.count
             self.count += 1
         self.counts[self.mark] = self.count
         if claude_ids.is_digest(self.id.rpartition(".")[2]):
-            self.name = member(event.data, "name") or self.name
+            self.name = member(unpack(event), "name") or self.name
 
 
 class _Acquaintance:
@@ -72,7 +75,7 @@ class _Acquaintance:
         if self.mark is None:
             return 0
         known = transcript.counts.get(self.mark, 0)
-        brought_along = {place for each in batch if (place := transcript.uuids.get(_uuid(each) or "", -1)) >= known}
+        brought_along = {place for each in batch if (place := transcript.places.get(_digest(each), -1)) >= known}
         return transcript.count - known - len(brought_along)
 
     def report_missed(self, transcript: _Transcript, batch: list[Any]) -> None:
@@ -94,7 +97,7 @@ class _Summary(_Log):
 
     def take(self, event: Event) -> None:
         self.folded = fold_session_summary(
-            self.folded, {"project_key": "", "session_id": ""}, objects(event, "entries")
+            self.folded, {"project_key": "", "session_id": ""}, list(_Log.MAPPING.edit(event).add)
         )
 
 
@@ -118,7 +121,7 @@ class TurnlogSessionStore:
         return _main_id(key) if subpath is None else claude_ids.id_of(key["project_key"], key["session_id"], subpath)
 
     async def append(self, key: SessionKey, entries: list[SessionStoreEntry]) -> None:
-        """Stores the entries as one event, but for those whose `uuid` the transcript already has."""
+        """Stores the entries as one event, but for those with a `uuid` that the transcript already has, unchanged."""
         if entries := require_objects(entries, "entries"):
             await self._in_order(key, partial(self._append, key.copy(), entries))
 
@@ -130,7 +133,7 @@ class TurnlogSessionStore:
             with transcript.mutex:
                 events = transcript.read(self._store)
                 self._acquaintances[session_id].mark = transcript.mark
-            return [entry for event in events for entry in objects(event, "entries")] or None
+            return [entry for event in events for entry in _Log.MAPPING.edit(event).add] or None
 
         return await self._in_order(key, load)
 
@@ -165,15 +168,16 @@ class TurnlogSessionStore:
         transcript, subpath = _Transcript.of(self._store, self.id_of(key)), key.get("subpath")
         name = key["session_id"] if subpath is None else subpath
         known = self._acquaintances[transcript.id]
+        pack({"entries": entries})  # Refuses what is not JSON, before anything is compared.
 
         def compose() -> dict[str, Any] | None:
             transcript.catch_up(self._store)
-            data: dict[str, Any] = {"entries": list(_without_repeats(entries, transcript.uuids))}
+            data: dict[str, Any] = {"entries": list(_without_repeats(entries, transcript))}
             if data["entries"]:
                 known.report_missed(transcript, entries)
             if transcript.name != name and claude_ids.is_digest(claude_ids.encode(name)):
                 data["name"] = name
-            return {"type": ENTRIES, "data": data} if data["entries"] else None
+            return {"type": ENTRIES, "data": pack(data)} if data["entries"] else None
 
         as_subagent = {"parent_session": _main_id(key), "origin": "subagent", "delegation_depth": 1}
         with transcript.mutex:
@@ -244,10 +248,21 @@ def _uuid(entry: dict[str, Any]) -> str | None:
     return uuid if isinstance(uuid, str) else None
 
 
-def _without_repeats(entries: list[Any], stored: Container[str]) -> Iterator[Any]:
-    in_batch = set()
-    for entry in entries:
-        uuid = _uuid(entry)
-        if not uuid or (uuid not in stored and uuid not in in_batch):
-            in_batch.add(uuid)
-            yield entry
+def _digest(entry: dict[str, Any]) -> bytes:
+    """Equal for entries that are equal as JSON, whatever the order of their keys."""
+    as_stored = json.loads(json.dumps(entry))  # Its keys are all text, and so can be sorted.
+    return hashlib.sha256(json.dumps(as_stored, sort_keys=True).encode()).digest()
+
+
+def _without_repeats(entries: list[Any], transcript: _Transcript) -> Iterator[Any]:
+    """Leave out the entries that would add nothing. A changed entry is kept, since readers take a uuid's latest one."""
+    keyed = [(entry, _uuid(entry), _digest(entry)) for entry in entries]
+    final = {uuid: digest for _, uuid, digest in keyed}
+    latest = {uuid: transcript.latest.get(uuid) for uuid in final if uuid}
+    for entry, uuid, digest in keyed:
+        if uuid:
+            is_sent_again = digest in transcript.places and final[uuid] == latest[uuid]
+            if is_sent_again or digest == latest[uuid]:
+                continue
+            latest[uuid] = digest
+        yield entry

@@ -9,12 +9,14 @@ from typing import Any, ClassVar, Self, TypeVar
 
 from turnlog.aio import AsyncStore
 from turnlog.aio.queue import RetryLater
+from turnlog.conversation import ItemMapping
+from turnlog.conversation.mappings import mapping_for
+from turnlog.conversation.rules import TURN_TYPES
 from turnlog.core.appender import LruCache
 from turnlog.core.read import OpenLog
 from turnlog.format.current import draft_line
 from turnlog.format.errors import (
     ConfigError,
-    CorruptLogError,
     InvalidEventError,
     SessionExistsError,
     SessionLockedError,
@@ -26,8 +28,7 @@ from turnlog.format.event import Event
 from turnlog.format.header import CURRENT_VERSION
 from turnlog.format.jsontext import quote
 from turnlog.format.restore import Restoration
-from turnlog.format.rows import END_SEED
-from turnlog.format.shapes import Violation, member
+from turnlog.format.shapes import Violation
 from turnlog.store import Store
 
 # Another adapter holds the lock for one append. Whoever holds it for this long has the session open for good.
@@ -75,14 +76,6 @@ def mark_of(event: Event) -> Mark:
     return event.seq, hash(event.line)
 
 
-def objects(event: Event, key: str) -> list[Any]:
-    """The list that an adapter's event carries. Anyone can append such an event, so its shape is not taken on trust."""
-    found = member(event.data, key)
-    if type(found) is not list or not all(type(each) is dict for each in found):
-        raise CorruptLogError(f"the event at seq {event.seq} ({quote(event.type)}) has no list of {key}")
-    return found
-
-
 def require_objects(values: Any, name: str) -> list[Any]:
     if not isinstance(values, list | tuple) or not all(isinstance(each, dict) for each in values):
         raise InvalidEventError(f"{name} are a list of dicts, not {quote(values)}. Nothing was written")
@@ -92,8 +85,7 @@ def require_objects(values: Any, name: str) -> list[Any]:
 class History:
     """What this process knows of one session's log: where it ends, and whatever a subclass keeps of its events."""
 
-    OWNER: ClassVar[str]  # The SDK, for messages.
-    TYPES: ClassVar[frozenset[str]]
+    MAPPING: ClassVar[ItemMapping]
 
     def __init__(self, session_id: str) -> None:
         self.id = session_id
@@ -111,13 +103,13 @@ class History:
         self.revision: str | None = None  # Where reading can go on from.
         self._length: int | None = None  # In events. None if there is no such session.
         self._cut: int | None = None
-        self.mark = UNWRITTEN  # Of the last event of `TYPES`.
+        self.mark = UNWRITTEN  # Of the last event of the adapter.
 
     def take(self, event: Event) -> None:
-        """Keep what is needed of the next event of `TYPES`."""
+        """Keep what is needed of the next event of the adapter."""
 
     def read(self, store: Store) -> list[Event]:
-        """All the events of `TYPES`. A session or a store that does not exist has none."""
+        """All the events of the adapter. A session or a store that does not exist has none."""
         with self.mutex:
             self.forget()
             events: list[Event] = []
@@ -174,13 +166,13 @@ class History:
     def _own(self, events: Iterable[Event]) -> Iterable[Event]:
         for event in events:
             self._length = event.seq + 1
-            if event.type in self.TYPES:
+            if event.type in self.MAPPING.event_types:
                 self.mark = mark_of(event)
                 self.take(event)
                 yield event
-            elif event.type != END_SEED and not event.ignorable:
+            elif event.type in TURN_TYPES or mapping_for(event.type):
                 raise SessionExistsError(
-                    f"it holds some other conversation than one of the {self.OWNER}: "
+                    f"it holds some other conversation than one of the {self.MAPPING.name}: "
                     f"the event at seq {event.seq} is a {quote(event.type)}. Choose another id"
                 )
 

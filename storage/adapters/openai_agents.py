@@ -1,23 +1,24 @@
 """A session of the OpenAI Agents SDK, kept in a store. The SDK is needed only for its types."""
 
+import sys
 from typing import TYPE_CHECKING, Any
 
-from turnlog.adapters.history import UNWRITTEN, History, Mark, blocking, mark_of, objects, patient, require_objects
+from turnlog.adapters.history import UNWRITTEN, History, Mark, blocking, mark_of, patient, require_objects
 from turnlog.aio import AsyncStore
 from turnlog.aio.queue import SerialQueue
+from turnlog.conversation import Item, pack
+from turnlog.conversation.mappings.openai_agents import CLEAR, ITEMS, POP, REPLACE, OpenAIItems
 from turnlog.format.errors import ConfigError, WriteConflictError, error_context
 from turnlog.format.event import Event
 from turnlog.store import Store
 
 if TYPE_CHECKING:
     from agents import SessionSettings, TResponseInputItem
-
-ITEMS, POP, CLEAR = "openai-agents/items", "openai-agents/pop", "openai-agents/clear"
+    from agents.memory.session import _CompactionSnapshot
 
 
 class _Items(History):
-    OWNER = "OpenAI Agents SDK"
-    TYPES = frozenset({ITEMS, POP, CLEAR})
+    MAPPING = OpenAIItems()
 
 
 class TurnlogSession:
@@ -50,12 +51,13 @@ class TurnlogSession:
         """The items in order, or the latest `limit` of them."""
         if limit is None and self.session_settings is not None:
             limit = self.session_settings.limit
+        self._report_limit(limit)
 
         def read() -> list[Any]:
             history = self._history()
             with history.mutex:
                 items, self._seen = self._read(history), history.mark
-            return items if limit is None else items[max(len(items) - limit, 0) :]
+            return [item.value for item in _last(items, limit)]
 
         return await self._lane.run(read)
 
@@ -71,15 +73,72 @@ class TurnlogSession:
         """The items stay in the log, which only grows. `Store.delete` destroys them."""
         await self._lane.run(patient(lambda: self._write(CLEAR, {})))
 
+    # The SDK looks for the next three on a session. Its own sessions have them, though they are not in its protocol.
+
+    _windowed_get_items = get_items
+
+    async def _atomic_replace_items(self, items: "list[TResponseInputItem]") -> bool:
+        """Replace all items in one event, for manual compaction. Clearing and then adding could stop halfway."""
+        if self._is_customised():
+            return False
+        items = require_objects(items, "items")
+        await self._lane.run(patient(lambda: self._write(REPLACE, {"items": items})))
+        return True
+
+    async def _get_compaction_snapshot(self, limit: int) -> "_CompactionSnapshot | None":
+        """The last items and a way to replace some of them, for automatic compaction. It gives way to other writers."""
+        from agents.memory.session import _CompactionSnapshot
+
+        if self._is_customised():
+            return None
+        history = self._history()
+
+        def read() -> tuple[list[Item], Mark]:
+            with history.mutex:
+                return self._read(history), history.mark
+
+        items, mark = await self._lane.run(read)
+        window = _last(items, limit)
+
+        async def replace_suffix(start: int, output: "list[TResponseInputItem]") -> bool:
+            data = {"items": require_objects(output, "items"), "count": len(window[start:])}
+
+            def compose() -> dict[str, Any] | None:
+                history.catch_up(self._store)
+                return {"type": REPLACE, "data": pack(data)} if history.mark == mark else None
+
+            def write() -> bool:
+                written = history.append(self._store, compose)
+                if self._seen == mark:
+                    self._note(written)
+                return written is not None
+
+            return await self._lane.run(patient(write))
+
+        return _CompactionSnapshot([item.value for item in window], len(items) <= limit, replace_suffix)
+
+    def _report_limit(self, limit: int | None) -> None:
+        """Tell a runner that the history is cut off, so that it drops a tool's output whose call is not in it."""
+        sdk = sys.modules.get("agents.memory.session")  # If it is not imported, no runner is asking.
+        take_window = getattr(getattr(sdk, "SessionABC", None), "_take_history_window", None)
+        if take_window and (window := take_window(self)):
+            window.limit = limit
+
+    def _is_customised(self) -> bool:
+        """A subclass that changes how items are stored, as by encrypting them, must not be bypassed."""
+        return type(self).add_items is not TurnlogSession.add_items
+
     def _write(self, kind: str, data: dict[str, Any]) -> None:
         history = self._history()
 
         def compose() -> dict[str, Any] | None:
             history.catch_up(self._store)
             self._require_seen(history)
-            return None if kind == CLEAR and history.mark == UNWRITTEN else {"type": kind, "data": data}
+            return None if kind == CLEAR and history.mark == UNWRITTEN else {"type": kind, "data": pack(data)}
 
         self._note(history.append(self._store, compose))
+        if kind == CLEAR:
+            self._seen = None  # What follows a clear builds on nothing, so it may come after another writer's items.
 
     def _pop(self) -> "TResponseInputItem | None":
         history = self._history()
@@ -91,17 +150,11 @@ class TurnlogSession:
             return {"type": POP, "data": {}} if last else None
 
         self._note(history.append(self._store, compose))
-        return last[0] if last else None
+        return last[0].value if last else None
 
-    def _read(self, history: _Items) -> list[Any]:
-        items: list[Any] = []
+    def _read(self, history: _Items) -> list[Item]:
         with error_context(self.session_id, self._store.location):
-            for event in history.read(self._store):
-                if event.type == ITEMS:
-                    items += objects(event, "items")
-                else:
-                    del items[-1 if event.type == POP else 0 :]
-        return items
+            return history.MAPPING.items(history.read(self._store))
 
     def _history(self) -> _Items:
         return _Items.of(self._store, self.session_id)
@@ -116,3 +169,7 @@ class TurnlogSession:
     def _note(self, written: Event | None) -> None:
         if written:
             self._seen = mark_of(written)
+
+
+def _last(items: list[Item], limit: int | None) -> list[Item]:
+    return items if limit is None else items[max(len(items) - limit, 0) :]

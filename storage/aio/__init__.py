@@ -12,7 +12,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 from turnlog.aio.queue import SerialQueue
 from turnlog.backends.reader import BLOCK_BYTES
 from turnlog.config import Location
-from turnlog.conversation import Turn
+from turnlog.conversation.turn import Turn
 from turnlog.format.errors import TurnlogError
 from turnlog.format.event import Event
 from turnlog.format.header import Header

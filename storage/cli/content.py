@@ -1,4 +1,4 @@
-"""Messages as lines of text: those of the harness, of the OpenAI Responses API and of Claude Code.
+"""The content of messages as lines of text.
 
 Little of their shape is checked when they are stored, so whatever is not recognised is shown as its JSON.
 `tool_names` gathers the tool of each call, to name it again at the result.
@@ -35,49 +35,20 @@ def blocks(content: Any, tool_names: dict[str, str]) -> Iterator[str]:
             yield from _block(block, tool_names)
 
 
-def openai_item(item: Any, tool_names: dict[str, str]) -> Passage:
-    match item:
-        case {"role": str(role), "content": content}:
-            return Passage(role, list(blocks(content, tool_names)))
-        case {"type": "reasoning"}:
-            parts = [*blocks(item.get("summary"), tool_names), *blocks(item.get("content"), tool_names)]
-            return Passage("assistant", list(_labelled("reasoning", parts)))
-        case {"type": "function_call", "call_id": call_id, "name": name, "arguments": arguments}:
-            return Passage("assistant", list(_call(call_id, name, arguments, tool_names)))
-        case {"type": "function_call_output", "call_id": str(call_id), "output": result}:
-            heading = f"result of {tool_names.get(call_id, 'a tool')} ({call_id})"
-            return Passage(heading, list(blocks(result, tool_names)))
-    return Passage(f"item: {text_of(item)}")
-
-
-def claude_entry(entry: Any, tool_names: dict[str, str]) -> Passage:
-    match entry:
-        case {"type": str(role), "message": {"content": content}}:
-            return Passage(role, list(blocks(content, tool_names)))
-    return Passage(f"entry: {text_of(entry)}")
-
-
 def _block(block: Any, tool_names: dict[str, str]) -> Iterator[str]:
     match block:
-        case str(text) | {
-            "type": "text" | "input_text" | "output_text" | "summary_text" | "reasoning_text",
-            "text": str(text),
-        }:
+        case str(text) | {"type": "text", "text": str(text)}:
             yield from _lines(text)
-        case {"type": "reasoning", "text": str(text)} | {"type": "thinking", "thinking": str(text)}:
+        case {"type": "reasoning", "text": str(text)}:
             yield from _labelled("reasoning", _lines(text))
-        case {"type": "tool-call", "id": call_id, "name": name, "arguments": arguments} | {
-            "type": "tool_use",
-            "id": call_id,
-            "name": name,
-            "input": arguments,
-        }:
+        case {"type": "tool-call", "id": call_id, "name": name, "arguments": arguments}:
             yield from _call(call_id, name, arguments, tool_names)
-        case {"type": "tool_result", "tool_use_id": str(call_id)}:
-            label = f"{'error from' if block.get('is_error') else 'result of'} {tool_names.get(call_id, 'a tool')}"
-            yield from _labelled(f"{label} ({call_id})", list(blocks(block.get("content"), tool_names)))
         case {"type": "image", "attachment": attachment}:
             yield f"[image] {details(attachment)}"
+        case {"type": "image", "url": str(url)}:
+            yield f"[image] {url.partition(',')[0] if url.startswith('data:') else url}"
+        case {"type": "opaque", "value": value}:
+            yield text_of(value)
         case _:
             yield text_of(block)
 

@@ -4,10 +4,13 @@ from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from turnlog import Event, Session
-from turnlog.cli.content import Passage, blocks, claude_entry, details, member, openai_item, text_of
+from turnlog import CorruptLogError, Event, Session
+from turnlog.cli.content import Passage, blocks, details, member, text_of
 from turnlog.cli.tables import counted
-from turnlog.format.current import ADAPTERS, KNOWN_TYPES, SURFACE_TYPES
+from turnlog.conversation import ItemMapping
+from turnlog.conversation.items import added_items
+from turnlog.conversation.mappings import mapping_for
+from turnlog.format.current import KNOWN_TYPES, SURFACE_TYPES
 
 # What the harness notes for its own use, or says again in a message. `cat` has these.
 _BOOKKEEPING = frozenset(
@@ -77,18 +80,18 @@ def _mark(event: Event, session: Session) -> str | None:
 def _passages(event: Event, tool_names: dict[str, str]) -> Iterator[Passage]:
     data = event.data
     if event.type in SURFACE_TYPES:
-        yield _message(event, data, tool_names)
-    elif event.type in ADAPTERS:
-        yield from _adapter_passages(event.type, data, tool_names)
+        message = data if event.type == "user/message" else member(data, "message")
+        yield _message(message, event.surface_op, tool_names)
+    elif mapping := mapping_for(event.type):
+        yield from _item_passages(event, mapping, tool_names)
     elif event.type in KNOWN_TYPES:
         yield from _notices(event.type, data)
     else:
         yield Passage(f"{event.type}: {text_of(data)}")
 
 
-def _message(event: Event, data: Any, tool_names: dict[str, str]) -> Passage:
-    message = data if event.type == "user/message" else member(data, "message")
-    heading, source = event.type.partition("/")[0], member(message, "source")
+def _message(message: Any, span: Any, tool_names: dict[str, str]) -> Passage:
+    heading, source = text_of(member(message, "role")), member(message, "source")
     if heading == "assistant":
         heading += f" ({text_of(member(source, 'model'))})"
     elif heading == "tool":
@@ -97,7 +100,7 @@ def _message(event: Event, data: Any, tool_names: dict[str, str]) -> Passage:
         heading += f" ({call_id})"
     elif heading != "system" and member(source, "kind") != "user":
         heading += f" ({text_of(member(source, 'kind'))})"
-    if isinstance(span := event.surface_op, dict):
+    if isinstance(span, dict):
         start, end = span["startSeq"], span["endSeq"]
         heading += f", in place of #{start}" + ("" if start == end else f" to #{end}")
     return Passage(heading, list(blocks(member(message, "content"), tool_names)) or ["(empty)"])
@@ -130,18 +133,19 @@ def _notices(kind: str, data: Any) -> Iterator[Passage]:
             yield Passage(f"{kind}: {details(data)}")
 
 
-def _adapter_passages(kind: str, data: Any, tool_names: dict[str, str]) -> Iterator[Passage]:
-    match kind, data:
-        case "openai-agents/items", {"items": list(items)}:
-            yield from (openai_item(item, tool_names) for item in items)
-        case "claude-agent/entries", {"entries": list(entries)}:
-            yield from (claude_entry(entry, tool_names) for entry in entries)
-        case "openai-agents/pop", _:
-            yield Passage("the latest item was taken back")
-        case "openai-agents/clear", _:
-            yield Passage("all items were taken back")
-        case _:
-            yield Passage(f"{kind}: {text_of(data)}")
+def _item_passages(event: Event, mapping: ItemMapping, tool_names: dict[str, str]) -> Iterator[Passage]:
+    try:
+        edit = mapping.edit(event)
+    except CorruptLogError:
+        yield Passage(f"{event.type}: {text_of(event.data)}")
+        return
+    if edit.remove is None:
+        yield Passage("all items were taken back")
+    elif edit.remove:
+        yield Passage(f"the latest {'item was' if edit.remove == 1 else f'{edit.remove} items were'} taken back")
+    for item in added_items(event, edit):
+        passages = [_message(message, None, tool_names) for message in mapping.to_messages(item)]
+        yield from passages or [Passage(f"item: {text_of(item.value)}")]
 
 
 def _moment(milliseconds: int) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Self
 
 from turnlog.backends import Change, Claim
+from turnlog.conversation.rules import check_writable
 from turnlog.core.history.backups import Backups
 from turnlog.core.history.manifest import Manifest
 from turnlog.core.read import SessionReader
@@ -129,6 +130,7 @@ class AppendState:
                     f"the type {jsontext.quote(row['type'])} is unknown. "
                     "Mark the event ignorable, or name the type in the store's event_types"
                 )
+            check_writable(validator, row)
             validator.check(row)
             validator.finish()  # A crash may keep any beginning of a batch, so each must be a valid log.
         except Violation as violation:

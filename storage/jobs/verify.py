@@ -9,7 +9,7 @@ from turnlog.core.history.backups import Backups
 from turnlog.core.read import REFUSALS, ChildIds, SessionReader, require_readable
 from turnlog.core.repair.survey import Survey
 from turnlog.core.staging import fork_point
-from turnlog.format.current import ADAPTERS, KNOWN_TYPES
+from turnlog.format.current import KNOWN_TYPES
 from turnlog.format.restore import Restoration
 from turnlog.jobs.runner import Filter, Job, Progress, unless_replaced
 from turnlog.report import Outcome, Report
@@ -58,7 +58,7 @@ def _verdict(logs: SessionReader, entry: Entry, child_ids: ChildIds) -> Verdict:
         notes.append(
             f"the harness would refuse it, or stop short, for {', '.join(log.departures)}; `turnlog repair` rewrites it"
         )
-    notes += _beyond_the_harness(survey, survey.required_types - (KNOWN_TYPES - {*ADAPTERS}))
+    notes += _beyond_the_harness(survey, survey.required_types - KNOWN_TYPES)
     notes += _metadata_mismatch(entry, log.restoration)
     backups = Backups(logs.backend, entry).described()
     for backup in backups:

@@ -128,11 +128,11 @@ def test_show_tells_the_sessions_of_both_adapters(tmp_path):
     write_log(tmp_path, "s", [*events, ("claude-agent/entries", {"entries": entries})])
     text = " ".join(run("show", tmp_path, "s").stdout.split())
     assert text.endswith(
-        "#0 user Weather? #0 assistant [reasoning] Look it up #0 assistant [call forecast (c1)] {} "
-        "#0 result of forecast (c1) Rain #0 assistant It rains. "
+        "#0 user Weather? #0 assistant (unknown) [reasoning] Look it up #0 assistant (unknown) [call forecast (c1)] {} "
+        "#0 result of forecast (c1) Rain #0 assistant (unknown) It rains. "
         "#1 the latest item was taken back #2 all items were taken back "
-        '#3 assistant [reasoning] Hm [call Read (t1)] {"path":"a"} #3 user [error from Read (t1)] No file '
-        '#3 entry: {"type":"summary","summary":"Reading"}'
+        '#3 assistant (unknown) [reasoning] Hm [call Read (t1)] {"path": "a"} #3 error from Read (t1) No file '
+        '#3 item: {"type":"summary","summary":"Reading"}'
     )
 
 

@@ -15,6 +15,7 @@ _INTRODUCTION = f"""<!-- Made by `{COMMAND}`. Edit that module, not this page. -
 Every event in a log has a `type`, which says what happened, and a payload in `data`. This page shows the payloads of
 the common events, and then lists all the types of format v{CURRENT_VERSION}. [The format page](format.md) describes the
 log around the events.
+[The adapters](adapters.md#events) have types of their own, which every store accepts.
 
 turnlog refuses a session that has an event of any other type, because it cannot know whether the event matters. There
 are two exceptions: the event has `"ignorable": true`, or the store was opened with that type in `event_types`. To keep

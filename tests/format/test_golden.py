@@ -12,10 +12,10 @@ from turnlog.format.header import CURRENT_VERSION
 from turnlog.format.v0.payloads import PAYLOADS as V0_PAYLOADS
 from turnlog.format.v2.payloads import PAYLOADS as V2_PAYLOADS
 from turnlog.format.v3.codec import VOCABULARY as V3_TYPES
-from turnlog.format.v4.event_types import ADAPTERS, KNOWN_TYPES
+from turnlog.format.v4.event_types import KNOWN_TYPES
 
 GOLDEN = Path(__file__).with_name("golden")
-TYPES = [set(V0_PAYLOADS), set(V0_PAYLOADS), set(V2_PAYLOADS), V3_TYPES, KNOWN_TYPES - set(ADAPTERS)]
+TYPES = [set(V0_PAYLOADS), set(V0_PAYLOADS), set(V2_PAYLOADS), V3_TYPES, KNOWN_TYPES]
 
 each_version = pytest.mark.parametrize("version", range(CURRENT_VERSION + 1))
 

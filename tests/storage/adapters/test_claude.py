@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import json
 import subprocess
 import sys
 import threading
@@ -16,6 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import turnlog
+from tests.storage.adapters.values import UNUSUAL
 from tests.support.meanwhile import just_before
 from turnlog import aio
 from turnlog.adapters import claude_ids
@@ -57,7 +59,7 @@ def test_nothing_but_a_valid_entry_creates_anything(store, tmp_path):
     calls = [adapter.load(KEY), adapter.delete(KEY), adapter.append(KEY, []), adapter.list_subkeys(KEY)]
     calls += [adapter.list_sessions("project"), adapter.list_session_summaries("project")]
     assert list(map(run, calls)) == [None, None, None, [], [], []]
-    for bad, message in ((entries(float("inf")), "infinity"), ([{1: 2}], "not a string"), ([3], "list of dicts")):
+    for bad, message in ((entries(b"x"), "bytes"), ([{(1, 2): 3}], "keys must be"), ([3], "list of dicts")):
         with pytest.raises(turnlog.InvalidEventError, match=message):
             run(adapter.append(KEY, bad))
     assert not list(tmp_path.iterdir())
@@ -243,3 +245,33 @@ def test_a_batch_whose_answer_was_lost_is_not_another_writers(store, monkeypatch
     run(adapter.append(KEY, entries("b")))
     run(adapter.append(KEY, entries("c")))
     assert run(adapter.load(KEY)) == entries("a", "b", "c")
+
+
+@pytest.mark.parametrize("value", UNUSUAL.values(), ids=UNUSUAL)
+def test_whatever_json_holds_is_stored_once(any_store, value):
+    adapter, entry = TurnlogSessionStore(any_store), {"type": "user", "uuid": "b", "value": value}
+    for _ in range(2):
+        run(adapter.append(KEY, [*entries("a"), entry]))
+    assert json.dumps(run(adapter.load(KEY))) == json.dumps([*entries("a"), entry])
+    assert turnlog.verify(any_store).ok
+
+
+def test_only_an_equal_entry_is_a_repeat(any_store):
+    first, moved = {"type": "user", "uuid": "a", "parentUuid": "x"}, {"type": "user", "uuid": "a", "parentUuid": "y"}
+
+    def after(*batch):
+        run(TurnlogSessionStore(any_store).append(KEY, list(batch)))
+        return run(TurnlogSessionStore(any_store).load(KEY))
+
+    assert after(first, first, moved) == [first, moved]
+    assert after(first, moved) == after(dict(reversed(moved.items()))) == [first, moved]
+    assert after(first) == [first, moved, first]  # Readers take the last, so changing back is a change.
+
+
+def test_a_title_leaves_the_transcript_usable(any_store):
+    adapter = TurnlogSessionStore(any_store)
+    run(adapter.append(KEY, entries("a")))
+    with any_store.resume(adapter.id_of(KEY)) as writer:
+        writer.append("session/title", {"title": "T", "source": {"kind": "user"}, "messageSeqs": []})
+    run(adapter.append(KEY, entries("b")))
+    assert run(adapter.load(KEY)) == entries("a", "b")

@@ -2,16 +2,21 @@
 
 import asyncio
 import json
+import shutil
 import subprocess
 import sys
 from asyncio import run
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
 from importlib.util import find_spec
+from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import turnlog
+from tests.storage.adapters.values import UNUSUAL, nested
 from turnlog import aio
 from turnlog.adapters import history
 from turnlog.adapters.openai_agents import TurnlogSession
@@ -51,7 +56,7 @@ def test_add_pop_and_clear_are_events(any_store):
 def test_nothing_but_a_valid_item_creates_anything(store, tmp_path):
     session = TurnlogSession(store, "s")
     assert (run(session.get_items()), run(session.pop_item()), run(session.clear_session())) == ([], None, None)
-    for bad, message in ((said(float("nan")), "NaN"), (said(b"x"), "bytes"), (["text"], "list of dicts")):
+    for bad, message in ((said(nested(950)), "limit of 900"), (said(b"x"), "bytes"), (["text"], "list of dicts")):
         with pytest.raises(turnlog.InvalidEventError, match=message):
             run(session.add_items(bad))
     assert not list(tmp_path.iterdir())
@@ -264,3 +269,126 @@ def test_session_settings_give_the_default_limit(tmp_path):
         run(session.add_items(said("a", "b")))
         assert [run(session.get_items()), run(session.get_items(2))] == [said("b"), said("a", "b")]
         assert run(TurnlogSession(store, "s", session_settings={"limit": 1}).get_items()) == said("b")
+
+
+@needs_sdk
+@pytest.mark.parametrize("value", UNUSUAL.values(), ids=UNUSUAL)
+def test_it_stores_whatever_the_sdks_own_session_does(any_store, value):
+    from agents import SQLiteSession
+
+    async def kept_by(session):
+        await session.add_items(said("a", value))
+        return json.dumps([await session.get_items(), await session.pop_item()])
+
+    with closing(SQLiteSession("s")) as theirs:
+        assert run(kept_by(TurnlogSession(any_store, "s"))) == run(kept_by(theirs))
+    assert turnlog.verify(any_store).ok
+
+
+def test_the_stored_forms_never_change(tmp_path):
+    shutil.copytree(Path(__file__).with_name("stored"), tmp_path / "sessions")
+    with turnlog.open(tmp_path / "sessions") as store:
+        assert items(store, "chat") == said("all", "suffix", 2**64, float("inf"))
+
+
+def test_a_title_or_a_rating_is_no_other_conversation(any_store):
+    session = TurnlogSession(any_store, "s")
+    run(session.add_items(said("a")))
+    with any_store.resume("s") as writer:
+        writer.append("session/title", {"title": "T", "source": {"kind": "user"}, "messageSeqs": []})
+        writer.append("feedback/record", {"text": "Good"})
+    run(session.add_items(said("b")))
+    assert items(any_store) == said("a", "b")
+
+
+def test_another_conversation_is_refused_when_it_is_written(any_store):
+    run(TurnlogSession(any_store, "s").add_items(said("a")))
+    with any_store.resume("s") as writer:
+        with pytest.raises(turnlog.InvalidEventError, match="only its adapter"), writer.turn():
+            pass
+        with pytest.raises(turnlog.InvalidEventError, match="some other conversation"):
+            writer.append("claude-agent/entries", {"entries": []})
+    assert items(any_store) == said("a")
+    refused = pytest.raises(turnlog.InvalidEventError, match="some other conversation")
+    with any_store.create("turns") as writer, writer.turn(), refused:
+        writer.append("openai-agents/items", {"items": []})
+
+
+def compacting(session, during_request=None, **options):
+    """The SDK's compaction wrapper, with a scripted client in place of the API."""
+    from agents.memory import OpenAIResponsesCompactionSession
+
+    async def compact(**request):
+        if during_request:
+            await during_request()
+        return SimpleNamespace(output=said("summary"), usage=None)
+
+    client = SimpleNamespace(responses=SimpleNamespace(compact=compact))
+    return OpenAIResponsesCompactionSession("s", session, client=client, compaction_mode="input", **options)
+
+
+def run_agent(session, text):
+    """One run with a scripted model. Returns what the model was sent."""
+    from agents import Agent, RunConfig, Runner
+    from agents.testing import ScriptedModel, assistant_message
+
+    model = ScriptedModel([[assistant_message("Yes.")]])
+    run(Runner.run(Agent("a", model=model), text, session=session, run_config=RunConfig(tracing_disabled=True)))
+    return model.calls[0].input
+
+
+@needs_sdk
+@pytest.mark.parametrize("moment", range(1, 5))
+def test_manual_compaction_loses_nothing_whenever_a_second_writer_comes(any_store, moment):
+    session, steps = TurnlogSession(any_store, "s"), count(1)
+    run(session.add_items(said("old")))
+
+    async def rival():
+        if next(steps) == moment:
+            await TurnlogSession(any_store, "s").add_items(said("rival"))
+
+    async def read_before_the_rival(limit=None):
+        found = await TurnlogSession.get_items(session, limit)
+        await rival()
+        return found
+
+    session.get_items = read_before_the_rival
+    with suppress(turnlog.WriteConflictError):
+        run(compacting(session, rival).run_compaction({"force": True}))
+    run(rival())
+    assert items(any_store) == said("summary" if moment == 4 else "old", "rival")
+    assert [event.type for event in any_store.events("s")].count("openai-agents/replace") == (moment == 4)
+
+
+@needs_sdk
+@pytest.mark.parametrize("has_rival", [False, True])
+def test_automatic_compaction_gives_way_to_a_second_writer(any_store, has_rival):
+    async def rival():
+        await TurnlogSession(any_store, "s").add_items(said("rival") * has_rival)
+
+    session = compacting(TurnlogSession(any_store, "s"), rival, should_trigger_compaction=lambda context: True)
+    run_agent(session, "Hello")
+    texts = [item["content"] for item in items(any_store) if item["role"] == "user"]
+    assert texts == (["Hello", "rival"] if has_rival else ["summary"])
+
+
+@needs_sdk
+def test_a_default_limit_never_sends_an_output_without_its_call(tmp_path):
+    call = {"type": "function_call", "call_id": "c", "name": "f", "arguments": "{}"}
+    output = {"type": "function_call_output", "call_id": "c", "output": "done"}
+    with turnlog.open(tmp_path / "sessions") as store:
+        session = TurnlogSession(store, "s", session_settings={"limit": 2})
+        run(session.add_items([call, output, *said("a")]))
+        assert run_agent(compacting(session), "b") == said("a", "b")
+
+
+@needs_sdk
+def test_compaction_goes_through_a_subclass_that_changes_what_is_stored(store):
+    class Shouting(TurnlogSession):
+        async def add_items(self, items):
+            await TurnlogSession(store, "s").add_items(said("rival"))
+            await super().add_items(said(*(item["content"].upper() for item in items)))
+
+    run(TurnlogSession(store, "s").add_items(said("old")))
+    run(compacting(Shouting(store, "s")).run_compaction({"force": True}))
+    assert items(store) == said("rival", "SUMMARY")

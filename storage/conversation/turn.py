@@ -3,10 +3,11 @@
 import json
 import os
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
-from turnlog.core.append import now
+from turnlog.conversation.types import Content
 from turnlog.format.current import Validator, closers
 from turnlog.format.errors import InvalidEventError, TurnlogError
 from turnlog.format.jsontext import quote
@@ -14,9 +15,6 @@ from turnlog.format.rows import Row
 
 if TYPE_CHECKING:
     from turnlog.writer import Writer
-
-# Text, or a list of blocks such as `{"type": "reasoning", "text": …}` in which a string stands for a text block.
-Content = str | Sequence[str | Mapping[str, Any]]
 
 
 class Turn:
@@ -216,7 +214,7 @@ def _ending(log: Validator, error: BaseException | None) -> list[Row]:
     if compaction := log.compaction.open:  # No turn may end inside one.
         named = {key: compaction[key] for key in ("compactionId", "sourceCommandId", "turn") if key in compaction}
         rows.append({"type": "compaction/end", "data": named | {"error": "the turn ended first"}})
-    rows += closers(log.turns, "interrupted", log.next_seq + len(rows), now())
+    rows += closers(log.turns, "interrupted", log.next_seq + len(rows), time.time_ns() // 1_000_000)
     if isinstance(error, Exception):
         # Only the class: the text of an error from a client library may hold a key or a password.
         rows[-1]["data"]["reason"] = {"kind": "error", "error": {"message": type(error).__name__, "code": "UNKNOWN"}}

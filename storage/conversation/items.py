@@ -1,0 +1,120 @@
+"""How an adapter keeps an SDK's items in a log, and how they become messages.
+
+An adapter stores items as its SDK gives them. Each of its events edits the end of one list of items, and an
+`ItemMapping` says how. That is all that turnlog needs to show the session, so it never imports the SDK.
+"""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from turnlog.conversation.types import Message
+from turnlog.format import jsontext
+from turnlog.format.current import is_plain_json
+from turnlog.format.errors import CorruptLogError, InvalidEventError, UnsupportedFormatError
+from turnlog.format.event import Event
+from turnlog.format.jsontext import quote
+from turnlog.format.shapes import member
+
+# Python's JSON parser recurses, and gives up a little short of 1,000 levels. The rest is left for the caller's stack.
+MAX_ITEM_NESTING = 900
+
+
+@dataclass(frozen=True)
+class Edit:
+    """What one event does to the list of items: it removes some from the end, and then adds some."""
+
+    add: Sequence[Any] = ()
+    remove: int | None = 0  # None removes all.
+
+
+@dataclass(frozen=True)
+class Item:
+    """One of an SDK's items, as it was stored."""
+
+    id: str  # `SEQ.INDEX`: the event that added it, and its place in that event.
+    value: Any
+
+
+class ItemMapping(ABC):
+    """Says how the events of one adapter make a conversation. Subclass it, and pass it to `register_mapping`."""
+
+    name: str  # The SDK, as people call it.
+    event_types: frozenset[str]
+
+    @abstractmethod
+    def edit(self, event: Event) -> Edit:
+        """What one of this adapter's events does to the list of items."""
+
+    @abstractmethod
+    def to_messages(self, item: Item) -> list[Message]:
+        """The messages that one item stands for, which may be none. Their ids must differ from any other item's."""
+
+    def visible(self, items: Sequence[Item]) -> Sequence[Item]:
+        """The items that the model sees, in its order. Override it only if the SDK also stores others."""
+        return items
+
+    def items(self, events: Iterable[Event]) -> list[Item]:
+        """The list of items as it is after these events. Events of other types are passed over."""
+        items: list[Item] = []
+        for event in events:
+            if event.type in self.event_types:
+                edit = self.edit(event)
+                del items[0 if edit.remove is None else max(len(items) - edit.remove, 0) :]
+                items += added_items(event, edit)
+        return items
+
+    def messages(self, events: Iterable[Event]) -> list[Message]:
+        """The conversation as it is after these events."""
+        return [message for item in self.visible(self.items(events)) for message in self.to_messages(item)]
+
+    def __repr__(self) -> str:
+        return f"<ItemMapping of the {self.name}>"
+
+
+def added_items(event: Event, edit: Edit) -> list[Item]:
+    """The items that an event adds, with their ids."""
+    return [Item(f"{event.seq}.{index}", value) for index, value in enumerate(edit.add)]
+
+
+def pack(payload: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The `data` under which an event stores any payload that `json.dumps` takes. `unpack` gives the payload back.
+
+    A row of a log cannot hold NaN, an integer beyond 2^53, a key that is not text, or deep nesting. The SDKs' own
+    stores can, so a payload with one of them is stored as JSON text: `{"json": TEXT}`.
+    """
+    if is_plain_json(payload) and payload.keys() != {"json"}:
+        return payload
+    try:
+        text = json.dumps(payload, separators=(",", ":"))
+        jsontext.check_nesting(text.encode(), MAX_ITEM_NESTING)
+    except (RecursionError, jsontext.NestingError):
+        raise InvalidEventError(
+            f"an item is nested deeper than the limit of {MAX_ITEM_NESTING} levels, so nothing was written"
+        ) from None
+    except (TypeError, ValueError) as error:
+        raise InvalidEventError(f"an item is not JSON, so nothing was written: {error}") from None
+    return {"json": text}
+
+
+def unpack(event: Event) -> Any:
+    """The payload that was given to `pack` for this event."""
+    data = event.data
+    if not isinstance(data, dict) or data.keys() != {"json"}:
+        return data
+    try:
+        return json.loads(data["json"])
+    except (TypeError, ValueError):
+        raise CorruptLogError(f"the event at seq {event.seq} ({quote(event.type)}) holds broken JSON text") from None
+    except RecursionError:
+        raise UnsupportedFormatError(f"the event at seq {event.seq} is nested too deeply to be read") from None
+
+
+def objects_of(event: Event, payload: Any, key: str) -> list[dict[str, Any]]:
+    """The list of dicts under a key of the payload. Anyone can append such an event, so the shape is checked."""
+    found = member(payload, key)
+    if type(found) is not list or not all(type(each) is dict for each in found):
+        raise CorruptLogError(f"the event at seq {event.seq} ({quote(event.type)}) has no list of {key}")
+    return found

@@ -1,0 +1,156 @@
+"""The transcript entries of the Claude Agent SDK as messages.
+
+A transcript is a tree: each entry names its parent. Rewinding starts a new branch, and compacting starts a new root.
+The conversation is the path from the newest leaf back to its root.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from turnlog.conversation import build
+from turnlog.conversation.anthropic_blocks import ANTHROPIC, from_anthropic
+from turnlog.conversation.items import Edit, Item, ItemMapping, objects_of, unpack
+from turnlog.conversation.types import Block, Message
+from turnlog.format.event import Event
+from turnlog.format.shapes import is_text, member, objects_in
+
+ENTRIES = "claude-agent/entries"
+
+
+class ClaudeEntries(ItemMapping):
+    """An entry of the user or the assistant is a message, and so is each tool result in it. Other entries are none."""
+
+    name = "Claude Agent SDK"
+    event_types = frozenset({ENTRIES})
+
+    def edit(self, event: Event) -> Edit:
+        return Edit(objects_of(event, unpack(event), "entries"))
+
+    def visible(self, items: Sequence[Item]) -> Sequence[Item]:
+        entries, parents = _tree(items)
+        path = _path_to_newest_leaf(entries, parents)
+        return _with_parallel_calls(path, list(entries.values()))
+
+    def to_messages(self, item: Item) -> list[Message]:
+        entry = item.value
+        if not _is_message(entry):
+            return []
+        content = entry["message"].get("content")
+        if entry["type"] == "assistant":
+            model = entry["message"].get("model")
+            return [
+                build.assistant_message(
+                    item.id, _blocks(content), ANTHROPIC, model if is_text(model) else build.UNKNOWN
+                )
+            ]
+
+        messages: list[Message] = []
+        others = []
+        for index, part in enumerate(_parts(content)):
+            match part:
+                case {"type": "tool_result", "tool_use_id": str(call_id)}:
+                    result, is_error = _blocks(part.get("content")), part.get("is_error") is True
+                    messages.append(build.tool_message(f"{item.id}.{index}", result, call_id, is_error))
+                case _:
+                    others.append(part)
+        if others:
+            kind = "compact-checkpoint" if entry.get("isCompactSummary") else "meta" if entry.get("isMeta") else "user"
+            messages.append(build.user_message(item.id, _blocks(others), kind))
+        return messages
+
+
+def _tree(items: Sequence[Item]) -> tuple[dict[str, Item], dict[str, str | None]]:
+    """The latest version of each entry, oldest first, and the key of its parent. The key is the uuid, if it has one."""
+    entries: dict[str, Item] = {}
+    parents: dict[str, str | None] = {}
+    previous = None
+    for item in items:
+        uuid = item.value.get("uuid")
+        if not is_text(uuid) and not _is_message(item.value):
+            continue
+        key = uuid if is_text(uuid) else item.id
+        entries.pop(key, None)
+        entries[key] = item
+        # An entry that names no parent, not even null, follows the one before it.
+        parent = item.value.get("parentUuid", parents.get(key, previous))
+        if key not in parents:
+            previous = key
+        parents[key] = parent if is_text(parent) else None
+    return entries, parents
+
+
+def _path_to_newest_leaf(entries: dict[str, Item], parents: dict[str, str | None]) -> list[Item]:
+    places = {key: place for place, key in enumerate(entries)}
+    has_child = set(parents.values())
+    leaves: list[str] = []
+    visited: set[str] = set()
+    key: str | None
+    for key in [key for key in entries if key not in has_child]:
+        # A branch may end in notes, such as a hook's output. Its leaf is its last message.
+        while key in entries and key not in visited:
+            visited.add(key)
+            if _is_message(entries[key].value):
+                leaves.append(key)
+                break
+            key = parents[key]
+
+    def rank(leaf: str) -> tuple[bool, int]:
+        is_aside = any(entries[leaf].value.get(flag) for flag in ("isSidechain", "teamName", "isMeta"))
+        return not is_aside, places[leaf]
+
+    path: dict[str, Item] = {}
+    key = max(leaves, key=rank, default=None)
+    while key in entries and key not in path:
+        path[key] = entries[key]
+        key = parents[key]
+    return [item for item in reversed(path.values()) if _is_message(item.value)]
+
+
+def _with_parallel_calls(path: list[Item], entries: list[Item]) -> list[Item]:
+    """Put back the calls and results that hang off the path.
+
+    Each block of an answer is an entry of its own, and a result is the child of its call. So parallel calls branch.
+    """
+    on_path = {item.id for item in path}
+    answered = {call_id for item in path for call_id in _ids(item, "tool_result", "tool_use_id")}
+    parts: defaultdict[str, list[Item]] = defaultdict(list)  # By the answer that they belong to.
+    results: dict[str, Item] = {}  # By call.
+    for item in entries:
+        parts[_answer_id(item)].append(item)
+        if item.id not in on_path:
+            results |= dict.fromkeys(set(_ids(item, "tool_result", "tool_use_id")) - answered, item)
+
+    visible: dict[str, Item] = {}
+    for item in path:
+        answer = parts.pop(_answer_id(item), [])
+        visible |= {part.id: part for part in answer}
+        for call_id in [call_id for part in answer for call_id in _ids(part, "tool_use", "id")]:
+            if call_id in results:
+                visible[results[call_id].id] = results[call_id]
+    return list(visible.values())
+
+
+def _answer_id(item: Item) -> str:
+    """What the entries of one answer have in common. Any other entry stands alone."""
+    answer_id = member(item.value, "message", "id")
+    return f"answer {answer_id}" if item.value.get("type") == "assistant" and is_text(answer_id) else item.id
+
+
+def _ids(item: Item, block_type: str, key: str) -> list[str]:
+    blocks = objects_in(member(item.value, "message", "content"))
+    return [block[key] for block in blocks if block.get("type") == block_type and is_text(block.get(key))]
+
+
+def _is_message(entry: dict[str, Any]) -> bool:
+    return entry.get("type") in ("user", "assistant") and isinstance(entry.get("message"), dict)
+
+
+def _parts(content: Any) -> list[Any]:
+    if content is None:
+        return []
+    return content if isinstance(content, list) else [content]
+
+
+def _blocks(content: Any) -> list[Block]:
+    return [from_anthropic(part) or build.opaque_block(ANTHROPIC, part) for part in _parts(content)]
