@@ -21,6 +21,8 @@ class StoredLog(msgspec.Struct, frozen=True, gc=False):
     # Opaque. Changes whenever the bytes do, never comes back for other bytes (not even after a delete), and is kept
     # by a commit. It is the position that appends compare and that a reader can go on from.
     revision: str
+    # A backup that never was the live log here: a sync tool left it, with what another computer wrote.
+    is_conflicted_copy: bool = False
 
 
 class ForkPoint(msgspec.Struct, frozen=True, gc=False):

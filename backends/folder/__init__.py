@@ -1,4 +1,9 @@
-"""A sessions folder exactly as the harness keeps it, plain or compressed."""
+"""The backend for a sessions folder as the harness keeps it, plain or compressed. See docs/folder-layout.md.
+
+`backend` is the entry point. Reading goes through `root` (where an id is), `snapshot` (what its folder holds) and
+`entries` (what to report). Writing goes through `acquire` (take the lock), `claim` (the operations), `commit` (plan the
+renames) and `session_dir` (make them).
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,6 +16,7 @@ _COMPRESSED = {"jsonl": False, "zstd": True, "file": None}
 
 
 def open_folder(url: str, options: Mapping[str, Any]) -> Backend:
+    """Open a `file://`, `jsonl://` or `zstd://` URL."""
     scheme, _, path = url.partition("://")
     if options:
         raise ConfigError(f"a sessions folder takes no options, so not {', '.join(map(repr, options))}", location=path)

@@ -1,24 +1,27 @@
-"""A sessions folder as a backend: listing, lookup, reading and taking the lock."""
+"""A sessions folder as a `Backend`: listing, lookup, reading and taking the lock."""
 
 import copy
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Self
-
-from msgspec.structs import replace
 
 from turnlog.backends import osfiles
 from turnlog.backends.contract import Backend, Claim
 from turnlog.backends.folder import layout
-from turnlog.backends.folder.claiming import claim_existing, claim_new
-from turnlog.backends.folder.contents import MOST_LOOKS, Contents, look_at, other_encoding, unreadable_folder
+from turnlog.backends.folder.acquire import claim_existing, claim_new
+from turnlog.backends.folder.entries import Found, choose, entry_without_log, flag_minority_encoding, has_log, look_at
+from turnlog.backends.folder.layout import Place
 from turnlog.backends.folder.logfile import CHANGED, LogFile, Revision
-from turnlog.backends.folder.tree import SEARCHES, Place, Tree, doubled, subfolders
+from turnlog.backends.folder.root import SEARCHES, SessionsRoot
+from turnlog.backends.folder.snapshot import MAX_ATTEMPTS
+from turnlog.backends.folder.subagents import SubagentIndex
 from turnlog.backends.reader import LogReader
 from turnlog.backends.records import Entry, StoredLog
 from turnlog.format.errors import (
     BackendError,
+    CorruptLogError,
     SessionNotFoundError,
     WriteConflictError,
     error_context,
@@ -27,50 +30,47 @@ from turnlog.format.header import Header
 
 
 class FolderBackend(Backend):
-    def __init__(self, root: str, compressed: bool | None) -> None:
-        self.location = root
-        self._tree = Tree(root, compressed)
+    """The sessions in one folder. `compressed` is the encoding to use, or None for whichever the folder holds."""
+
+    def __init__(self, path: str, compressed: bool | None) -> None:
+        self.location = path
+        self._root = SessionsRoot(path, compressed)
+        self._subagents = SubagentIndex(self._root)
+
+    def __repr__(self) -> str:
+        return f"FolderBackend({self.location!r})"
 
     def exists(self) -> bool:
         with self._errors(None, "look at the sessions folder"):
-            return self._tree.exists() and self._tree.is_store()
+            return self._root.exists() and self._root.is_store()
 
     def create(self) -> None:
         with self._errors(None, "make the sessions folder"):
-            if self._tree.exists():
-                self._tree.encoding_to_write()  # So that a folder which takes no writes is refused before any work.
+            if self._root.exists():
+                self._root.encoding_of_new_sessions()  # Refuses a folder that takes no new session, before any work.
             else:
                 osfiles.make_root(self.location)
 
     def list(self) -> Sequence[Entry]:
         with self._errors(None, "list the sessions"):
-            entries: dict[str, Entry] = {}
-            unsure = set()  # Doubled, or being moved.
-            for place in self._places(entries):
-                try:
-                    entry = look_at(self.location, *place, self._tree.compressed)
-                except FileNotFoundError:
-                    unsure.add(layout.unescape_id(place[1]))
-                    continue
-                if entry and entries.setdefault(entry.id, entry) is not entry:
-                    unsure.add(entry.id)
-            for session_id in unsure:
-                entries.pop(session_id, None)
-                with suppress(SessionNotFoundError):
-                    entries[session_id] = self._find(session_id)
+            places, unreadable_projects = self._all_places()
+            entries = [*self._entries_at(places), *unreadable_projects]
             if not entries:
-                self._tree.require_store()
-            found = [*entries.values()]
-            return with_minority_flagged(found) if self._tree.compressed is None else found
+                self._root.require_store()
+            return flag_minority_encoding(entries) if self._root.compressed is None else entries
 
     def stat(self, session_id: str) -> Entry:
         with self._errors(session_id, "look up the session"):
-            return self._find(session_id)
+            return self._unreadable_folder(session_id) or self._find(session_id).entry
+
+    def children(self, session_id: str) -> Sequence[Entry]:
+        with self._errors(session_id, "look for its subagents"):
+            entries = self._entries_at(self._subagents.children(session_id))
+            return [e for e in entries if e.inspection.header and e.inspection.header.subagent_of == session_id]
 
     def with_known_locations(self, locations: Mapping[str, str]) -> Self:
         view = copy.copy(self)
-        view._tree = copy.copy(self._tree)
-        view._tree.listed_logs = locations
+        view._root = self._root.for_job(locations)
         return view
 
     def read(self, session_id: str, *, backup: str | None = None, after: str | None = None) -> LogReader:
@@ -79,77 +79,107 @@ class FolderBackend(Backend):
             with file:
                 if after is None:
                     return file.reader(session_id, log.name)
-                if not file.continues(earlier := Revision.parse(after)):
+                earlier = Revision.parse(after)
+                if not file.continues(earlier):
                     raise WriteConflictError(CHANGED)
                 return file.reader(session_id, log.name, earlier.size)
 
     def is_claimed(self, session_id: str) -> bool:
         with self._errors(session_id, "look at the session's lock"):
-            folders = map(self._tree.path, self._tree.folders_for(session_id))
+            folders = map(self._root.path_of, self._root.search(session_id).places)
             return any(osfiles.is_locked(os.path.join(folder, layout.LOCK_FILE)) for folder in folders)
 
     def read_tail(self, session_id: str, name: str) -> bytes:
         with self._errors(session_id, "read the saved tail"):
-            for _ in range(MOST_LOOKS):
-                entry = self._find(session_id)
+            for _ in range(MAX_ATTEMPTS):
+                entry, place = self._find(session_id)
                 if name not in entry.tails:
                     break
-                with suppress(FileNotFoundError, KeyError):  # A commit has renamed it or its folder.
-                    return Contents(os.path.dirname(entry.live.location), None).read(layout.tail_file(name))
+                with suppress(FileNotFoundError, KeyError):  # A commit has renamed the file or its folder.
+                    return self._root.snapshot(place).read(layout.tail_file(name))
             raise SessionNotFoundError(f"it has no saved tail named {name!r}")
 
     def claim(self, session_id: str, *, creating: Header | None = None) -> Claim:
-        with self._errors(session_id, "create the session" if creating else "open the session for writing"):
-            return claim_new(self._tree, session_id, creating) if creating else claim_existing(self._tree, session_id)
+        if creating:
+            with self._errors(session_id, "create the session"):
+                return claim_new(self._root, session_id, creating)
+        with self._errors(session_id, "open the session for writing"):
+            return claim_existing(self._root, session_id)
 
     def close(self) -> None:
-        """Nothing stays open between calls."""
+        """Do nothing: no file stays open between calls."""
 
-    def _places(self, unreadable: dict[str, Entry]) -> Sequence[Place]:
+    def _all_places(self) -> tuple[Iterable[Place], Iterable[Entry]]:
+        """Every session folder, and an entry for each project that cannot be listed."""
         places: dict[Place, None] = {}
+        unreadable: dict[str, Entry] = {}
         for _ in range(SEARCHES):
-            for project in self._tree.projects():
-                path = os.path.join(self.location, project)
+            for project in self._root.projects():
                 try:
-                    places.update(dict.fromkeys((project, name) for name in subfolders(path)))
-                except FileNotFoundError:
-                    pass
-                except OSError as error:
-                    # Sessions may be hidden in there, unless it is something like lost+found.
-                    if layout.is_project(project):
-                        unreadable[project] = unreadable_folder(project, path, error)
-        return [*places]
+                    places.update(dict.fromkeys((project, name) for name in self._root.folders_in(project)))
+                except BackendError as error:
+                    unreadable[project] = self._project_entry(project, error)
+        return places, unreadable.values()
 
-    def _find(self, session_id: str) -> Entry:
-        misses = 0
-        for _ in range(MOST_LOOKS):
+    def _entries_at(self, places: Iterable[Place]) -> Iterator[Entry]:
+        """Describe the sessions in these folders, each id once."""
+        by_id: defaultdict[str, list[Found]] = defaultdict(list)
+        moved = set()
+        for place in places:
             try:
-                looks = [
-                    look_at(self.location, *place, self._tree.compressed)
-                    for place in self._tree.folders_for(session_id)
-                ]
+                if entry := look_at(self._root, place):
+                    by_id[entry.id].append(Found(entry, place))
             except FileNotFoundError:
+                moved.add(layout.unescape_id(place[1]))
+        for session_id in [*by_id, *moved.difference(by_id)]:
+            candidates = by_id[session_id]
+            if len(candidates) == 1 and session_id not in moved:
+                yield candidates[0].entry
                 continue
-            entries = sorted(filter(None, looks), key=lambda entry: (bool(entry.misplaced), entry.live.location))
-            if len(entries) > 1:
-                reason = doubled(os.path.dirname(entry.live.location) for entry in entries)
-                return replace(entries[0], misplaced=reason, is_movable=False, is_doubled=True)
-            if entries:
-                return entries[0]
-            if (misses := misses + 1) == SEARCHES:
+            # It is stored twice, or has been met twice, or has moved. A search tells which.
+            with suppress(SessionNotFoundError, BackendError):  # It has been deleted meanwhile.
+                chosen = self._find(session_id)
+                yield chosen.entry
+                for entry, place in candidates:
+                    if not has_log(entry) and place != chosen.place:
+                        yield _under_its_path(entry, place)
+
+    def _find(self, session_id: str) -> Found:
+        misses = 0
+        for _ in range(MAX_ATTEMPTS):
+            search = self._root.search(session_id)
+            try:
+                candidates = [Found(entry, place) for place in search.places if (entry := look_at(self._root, place))]
+            except FileNotFoundError:  # It has just moved.
+                continue
+            if candidates:
+                return choose(candidates)
+            misses += 1
+            if misses == SEARCHES:
                 break
-        raise self._tree.not_found()
+        raise self._root.not_found(search)
+
+    def _unreadable_folder(self, name: str) -> Entry | None:
+        """The entry that a listing gives under a path instead of an id: `PROJECT` or `PROJECT/FOLDER`."""
+        project, separator, folder = name.partition("/")
+        if not layout.is_project(project) or project not in self._root.projects():
+            return None
+        try:
+            folders = self._root.folders_in(project)
+        except BackendError as error:
+            return None if separator else self._project_entry(project, error)
+        if folder in folders and (entry := look_at(self._root, (project, folder))) and not has_log(entry):
+            return _under_its_path(entry, (project, folder))
+        return None
+
+    def _project_entry(self, project: str, error: BackendError) -> Entry:
+        return entry_without_log(project, os.path.join(self.location, project), error.reason)
 
     def _open(self, session_id: str, backup: str | None) -> tuple[StoredLog, LogFile]:
-        """Opens the very file that the lookup found, though a commit may be renaming files."""
+        """Open the very file that a lookup finds, though a commit may be renaming files."""
         failure = "it keeps changing"
-        for _ in range(MOST_LOOKS):
-            entry = self._find(session_id)
-            log = entry.live if backup is None else next((log for log in entry.backups if log.name == backup), None)
-            if log is None:
-                raise SessionNotFoundError(f"it has no backup named {backup!r}")
-            if not log.name:
-                raise BackendError(str(entry.inspection.reason))
+        for _ in range(MAX_ATTEMPTS):
+            log = _log_of(self._find(session_id).entry, backup)
             try:
                 file = LogFile(log.location, layout.generation_of(log.name))
             except FileNotFoundError as error:
@@ -166,13 +196,23 @@ class FolderBackend(Backend):
             yield
 
 
-def with_minority_flagged(entries: list[Entry]) -> list[Entry]:
-    """A folder opened without naming an encoding has that of most of its sessions."""
-    plain = [entry.live.name.endswith(".jsonl") for entry in entries]
-    is_plain = 2 * sum(plain) > len(plain)
-    return [
-        entry
-        if its_plain == is_plain or entry.misplaced or not entry.live.name
-        else replace(entry, misplaced=other_encoding(compressed=is_plain))
-        for entry, its_plain in zip(entries, plain, strict=True)
-    ]
+def _log_of(entry: Entry, backup: str | None) -> StoredLog:
+    """The live log, or the backup of that name."""
+    if backup is not None:
+        for log in entry.backups:
+            if log.name == backup:
+                return log
+        raise SessionNotFoundError(f"it has no backup named {backup!r}")
+    if has_log(entry):
+        return entry.live
+    # A folder whose backups can be seen is readable, so it is the session that is damaged and not the disk.
+    raise (CorruptLogError if entry.backups else BackendError)(str(entry.inspection.reason))
+
+
+def _under_its_path(entry: Entry, place: Place) -> Entry:
+    """The entry for a folder without a log whose id another folder has. It must not hide that session."""
+    reason = (
+        f"the session {entry.id!r} is in another project, but this folder is named for it too and has no log that can "
+        "be read. Look into it, and move it out of the sessions folder"
+    )
+    return entry_without_log("/".join(place), entry.live.location, reason)

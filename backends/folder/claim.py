@@ -1,6 +1,8 @@
-"""The right to write one session of a folder."""
+"""The operations on one session of a folder, for the writer that holds its lock."""
 
+import logging
 import os
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain
@@ -9,19 +11,22 @@ from turnlog.backends import osfiles
 from turnlog.backends.contract import Claim
 from turnlog.backends.filereader import read_range
 from turnlog.backends.folder import layout
-from turnlog.backends.folder.contents import Contents
-from turnlog.backends.folder.journal import Journal
+from turnlog.backends.folder.commit.journal import RenameJournal
+from turnlog.backends.folder.commit.planner import RenamePlanner
+from turnlog.backends.folder.entries import BOTH_ENCODINGS, NO_LIVE_LOG, stored_twice
 from turnlog.backends.folder.layout import Generation
-from turnlog.backends.folder.locked import LockedFolder
 from turnlog.backends.folder.logfile import CHANGED, LogFile, Revision
-from turnlog.backends.folder.plan import Plan
-from turnlog.backends.folder.tree import Tree, doubled
+from turnlog.backends.folder.root import SessionsRoot
+from turnlog.backends.folder.session_dir import SessionDir, is_disk_full
+from turnlog.backends.folder.snapshot import DiskSnapshot
+from turnlog.backends.folder.subagents import announce_new_subagent
 from turnlog.backends.reader import LogReader, take_header_line, whole_rows
-from turnlog.backends.records import Change, StoredLog, tail_name
+from turnlog.backends.records import UNOPENED, Change, StoredLog, tail_name
 from turnlog.backends.zstd import frames
 from turnlog.format.errors import (
     BackendError,
     ConfigError,
+    CorruptLogError,
     SessionExistsError,
     TurnlogError,
     WriteConflictError,
@@ -29,27 +34,46 @@ from turnlog.format.errors import (
 )
 from turnlog.format.header import CURRENT_VERSION, inspect_header
 
-TAKEN = "the id is taken. Choose another, or resume that session"
+logger = logging.getLogger(__name__)
+
+
+def id_taken() -> SessionExistsError:
+    """The error for creating a session that exists."""
+    return SessionExistsError("the id is taken", hint="Choose another, or resume that session")
 
 
 class FolderClaim(Claim):
-    """`folders` are locked already. There is more than one only for a doubled id, which can just be deleted."""
+    """The right to write one session, whose `folders` are locked already and were found as in `snapshot`.
 
-    def __init__(self, tree: Tree, session_id: str, folders: list[LockedFolder], *, is_new: bool = False) -> None:
-        self._tree, self._session_id, self._folders, self._folder = tree, session_id, folders, folders[0]
-        self._is_new = is_new
+    There is more than one folder only for an id that is stored twice. Such a session can only be deleted.
+    """
+
+    def __init__(self, root: SessionsRoot, session_id: str, folders: list[SessionDir], snapshot: DiskSnapshot) -> None:
+        self._root = root
+        self._session_id = session_id
+        self._folders = folders
+        self._folder = folders[0]
+        self._process = os.getpid()
+        self._is_new = not snapshot.holds_session
+        generations = snapshot.generations or map(layout.generation_of, snapshot.backups())
+        self._encodings = {generation.compressed for generation in generations}
         self._staged: dict[str, Generation] = {}
-        self._live: LogFile | None = None  # Stays open from one append to the next,
-        self._revision = ""  # the last of which returned this.
-        self._refusal: str | None = None
+        self._live: LogFile | None = None  # It stays open from one append to the next.
+        self._revision = ""  # What the last append returned.
+        self._refusal: str | None = None  # Why nothing more may be written.
+
+    def __repr__(self) -> str:
+        return f"FolderClaim({self._folder.path!r})"
+
+    def __del__(self) -> None:
+        # A writer that is dropped without being closed must not keep its log open or its lock taken.
+        if self._folders and not sys.is_finalizing():
+            self.release()
 
     def append(self, rows: bytes, at: str) -> str:
         with self._writing("append to the log"):
             live = self._live
-            # An older log stops being live when a newer one appears beside it, which leaves no mark on the file.
-            if not (
-                live and at == self._revision and live.generation.version == CURRENT_VERSION and live.is_unchanged()
-            ):
+            if live is None or not self._is_still_live(live, at):
                 live = self._open_live(at)
             live.append(rows)
             self._revision = str(live.revision)
@@ -57,10 +81,10 @@ class FolderClaim(Claim):
 
     def stage(self, header_line: bytes, blocks: Iterable[bytes]) -> StoredLog:
         with self._writing("stage a log"):
-            compressed = self._tree.encoding_to_write()
+            compressed = self._encoding()
         pieces = frames.compress_log(header_line, blocks) if compressed else chain([header_line], blocks)
-        with self._watching_syncs():
-            name = self._folder.put(pieces)
+        with self._watching_syncs():  # Not `_writing`, which would rewrap an `OSError` from `blocks`.
+            name = self._folder.write_temporary(pieces)
         version = inspect_header(header_line).version
         self._staged[name] = Generation(CURRENT_VERSION if version is None else version, compressed)
         with self._writing("stage a log"), self._open_staged(name) as file:
@@ -72,33 +96,33 @@ class FolderClaim(Claim):
 
     def commit(self, change: Change) -> None:
         with self._writing("commit to the session"):
-            compressed = self._tree.encoding_to_write()
             self._close_live()
-            contents = self._contents()
-            if any(
-                generation.compressed != compressed for generation in (*contents.generations, *self._staged.values())
-            ):
-                raise ConfigError("it has a log that is not in the folder's encoding. Move that log out of the folder")
-            self._check(change, contents)
+            snapshot = self._snapshot()
+            self._require_one_encoding(snapshot)
+            self._require_expected(change, snapshot)
+            self._require_named_logs(change, snapshot)
             if self._is_new:
-                # Another writer may have made these a moment ago, and not have synced them yet.
-                osfiles.sync_folder(self._tree.root)
+                # Another writer may have made these folders a moment ago, and not have synced them yet.
+                osfiles.sync_folder(self._root.path)
                 osfiles.sync_folder(os.path.dirname(self._folder.path))
-            if journal := Plan(self._folder, contents, change, self._staged, compressed).journal():
-                self._folder.commit(journal)
+            try:
+                self._apply(change, snapshot)
+            except (OSError, BackendError) as error:
+                if not (is_disk_full(error) and _only_frees_space(change)):
+                    raise
+                self._drop_on_full_disk(change)
             self._is_new = False
             self._folder.release_ids()
+            self._root.record_location(layout.unescape_id(self._folder.place[1]), self._folder.place)
 
     def cut_tail(self, at: str) -> str:
         with self._writing("cut off the torn tail"):
             live = self._open_live(at)
-            name = live.generation.name
-            with LogFile(live.path, live.generation).reader(self._session_id, name) as reader:
+            with LogFile(live.path, live.generation).reader(self._session_id, live.generation.name) as reader:
                 for _ in reader.blocks():
                     pass
             if tail := reader.torn_tail:
-                saved = (self._folder.put([tail]), layout.tail_file(tail_name(tail)))
-                self._folder.commit(Journal((), saved, ()))
+                self._publish(self._folder.write_temporary([tail]), layout.tail_file(tail_name(tail)))
                 self._cut(live, tail)
             self._close_live()
             with LogFile(live.path, live.generation) as file:
@@ -108,64 +132,133 @@ class FolderClaim(Claim):
         with self._writing("delete the session", even_if_doubled=True):
             self._close_live()
             for folder in self._folders:
-                folder.destroy()
+                folder.delete_session()
             self._refusal = "it has been deleted"
 
     def release(self) -> None:
         self._refusal = "its write lock has been released"
         self._close_live()
         while self._folders:
-            self._folders.pop().release(is_abandoned=self._is_new)
+            folder = self._folders.pop()
+            if os.getpid() == self._process:  # In a forked child, the locks and temporary files are the parent's.
+                folder.release(remove_if_empty=self._is_new)
+
+    # Committing
+
+    def _apply(self, change: Change, snapshot: DiskSnapshot) -> None:
+        planner = RenamePlanner(self._folder, snapshot, change, self._staged, self._encoding())
+        makes_new_subagent = planner.makes_new_subagent
+        if journal := planner.plan():
+            try:
+                self._folder.commit(journal)
+            finally:  # A commit that fails may have taken effect all the same.
+                if makes_new_subagent:
+                    announce_new_subagent(self._root)
+
+    def _drop_on_full_disk(self, change: Change) -> None:
+        """Free the backups first, which makes room for the journal and the records."""
+        logger.info("removing backups from %r one by one, since the disk is full", self._folder.path)
+        self._folder.settle()
+        self._folder.remove_without_journal(log.name for log in change.drop)
+        try:
+            self._apply(change, self._snapshot())
+        except (OSError, BackendError) as error:
+            if not is_disk_full(error):
+                raise
+            # The old records stay. They describe backups that are gone, which the next commit corrects.
+            logger.warning("cannot update the records in %r: %s", self._folder.path, error)
+            self._folder.settle()
+
+    def _encoding(self) -> bool:
+        """Whether to compress. A session keeps its encoding, and one without a log gets that of the folder."""
+        if not self._encodings:
+            return self._root.encoding_of_new_sessions()
+        if len(self._encodings) > 1:
+            raise ConfigError(BOTH_ENCODINGS)
+        (compressed,) = self._encodings
+        self._root.require_encoding(compressed)
+        return compressed
+
+    def _require_one_encoding(self, snapshot: DiskSnapshot) -> None:
+        compressed = self._encoding()
+        if any(generation.compressed != compressed for generation in (*snapshot.generations, *self._staged.values())):
+            raise ConfigError(
+                "it has a log that is not in the folder's encoding", hint="Move that log out of the folder"
+            )
+
+    def _require_expected(self, change: Change, snapshot: DiskSnapshot) -> None:
+        """Raise unless the live log is the one that the change expects."""
+        if change.expected is None:
+            # A harness that creates this id in another project does not know our lock on the id.
+            if snapshot.holds_session or self._root.holders(self._root.search(self._session_id)):
+                raise id_taken()
+            if change.live is None:
+                raise WriteConflictError("a new session needs a log")
+        elif snapshot.live:
+            if snapshot.describe(snapshot.live.name)[0].revision != change.expected:
+                raise WriteConflictError(CHANGED)
+        elif change.expected != UNOPENED or not snapshot.holds_session:
+            raise WriteConflictError(CHANGED)
+        elif change.live is None:
+            raise CorruptLogError(NO_LIVE_LOG)
+
+    def _require_named_logs(self, change: Change, snapshot: DiskSnapshot) -> None:
+        """Raise unless each staged log and backup that the change names is there, unchanged."""
+        backups = snapshot.backups()
+        for log in filter(None, (change.live, *change.add, *change.drop)):
+            if log.name in self._staged and log.name in snapshot.files:
+                continue
+            if log.name not in backups or snapshot.describe(log.name)[0].revision != log.revision:
+                raise WriteConflictError(f"the log {log.name} has changed or is gone", hint="Look at the session again")
+
+    def _publish(self, temporary: str, name: str) -> None:
+        self._folder.commit(RenameJournal((), (temporary, name), ()))
+
+    # Cutting off a torn tail
 
     def _cut(self, live: LogFile, tail: bytes) -> None:
         sound_size = live.status.st_size - len(tail)
-        if not (live.generation.compressed and any(whole_rows(frames.text_of_tail(tail)))):
+        if live.generation.compressed and any(whole_rows(frames.text_of_tail(tail))):
+            self._rewrite_with_rows_of_tail(live, sound_size, tail)
+        else:
             os.ftruncate(live.descriptor, sound_size)
             osfiles.sync(live.descriptor)
-            return
-        # The tail holds whole rows. They would be lost to a crash between cutting it off and appending them again.
+
+    def _rewrite_with_rows_of_tail(self, live: LogFile, sound_size: int, tail: bytes) -> None:
+        """Replace the log in one step. A crash between cutting off whole rows and appending them would lose them."""
         rows: Iterator[bytes] = whole_rows(frames.text_of_tail(tail))
-        with open(live.path, "rb") as file:
+        with open(live.path, "rb", opener=osfiles.open_file) as file:
+            pieces: Iterable[bytes]
             if sound_size:
                 pieces = chain(read_range(file, 0, sound_size), map(frames.compress, rows))
             else:
                 header_line, first_rows = take_header_line(rows)
-                pieces = chain(frames.compress_log(header_line, chain([first_rows], rows)))
-            mended = self._folder.put(pieces)
+                pieces = frames.compress_log(header_line, chain([first_rows], rows))
+            mended = self._folder.write_temporary(pieces)
         if not live.is_unchanged():
             raise WriteConflictError(CHANGED)
         self._close_live()
-        self._folder.commit(Journal((), (mended, live.generation.name), ()))
+        self._publish(mended, live.generation.name)
 
-    def _check(self, change: Change, contents: Contents) -> None:
-        if change.expected is None:
-            # A harness creating this id in another project does not know our lock on the id.
-            if contents.live or self._tree.holders(self._session_id):
-                raise SessionExistsError(TAKEN)
-            if change.live is None:
-                raise WriteConflictError("a new session needs a log")
-        elif contents.live is None or contents.describe(contents.live.name)[0].revision != change.expected:
-            raise WriteConflictError(CHANGED)
-        backups = contents.backups()
-        for log in filter(None, (change.live, *change.add, *change.drop)):
-            if log.name in self._staged and log.name in contents.files:
-                continue
-            if log.name not in backups or contents.describe(log.name)[0].revision != log.revision:
-                raise WriteConflictError(f"the log {log.name} has changed or is gone. Look at the session again")
+    # Open files
 
-    def _contents(self) -> Contents:
+    def _snapshot(self) -> DiskSnapshot:
         try:
-            return self._folder.contents()
+            return self._folder.snapshot()
         except FileNotFoundError:
-            raise WriteConflictError("its folder has been moved or removed. Open the session again") from None
+            raise WriteConflictError("its folder has been moved or removed", hint="Open the session again") from None
+
+    def _is_still_live(self, live: LogFile, at: str) -> bool:
+        # An older log stops being live when a newer one appears beside it, which leaves no mark on the file.
+        return at == self._revision and live.generation.version == CURRENT_VERSION and live.is_unchanged()
 
     def _open_live(self, at: str) -> LogFile:
         self._close_live()
-        self._tree.encoding_to_write()
-        revision, contents = Revision.parse(at), self._contents()
-        if contents.live is None:
+        self._encoding()
+        revision, snapshot = Revision.parse(at), self._snapshot()
+        if snapshot.live is None:
             raise WriteConflictError(CHANGED)
-        self._live = contents.open(contents.live.name, os.O_RDWR | os.O_APPEND)
+        self._live = snapshot.open(snapshot.live.name, os.O_RDWR | os.O_APPEND)
         if not self._live.is_at(revision):
             self._close_live()
             raise WriteConflictError(CHANGED)
@@ -181,15 +274,22 @@ class FolderClaim(Claim):
         if name in self._staged:
             with suppress(FileNotFoundError):
                 return LogFile(self._folder.path_of(name), self._staged[name])
-        raise WriteConflictError("the staged log is gone. Stage it again")
+        raise WriteConflictError("the staged log is gone", hint="Stage it again")
+
+    # Errors
 
     @contextmanager
     def _writing(self, action: str, *, even_if_doubled: bool = False) -> Iterator[None]:
+        """Check that the claim may write, and turn the block's errors into ours."""
         try:
+            if os.getpid() != self._process:  # A forked child has the parent's open log, but not its lock.
+                raise BackendError(
+                    "the session was opened for writing by another process", hint="Open it again in this one"
+                )
             if self._refusal:
                 raise BackendError(f"cannot {action}: {self._refusal}")
             if len(self._folders) > 1 and not even_if_doubled:
-                raise ConfigError(doubled(folder.path for folder in self._folders))
+                raise ConfigError(stored_twice(folder.path for folder in self._folders))
             self._folder.settle()
             yield
         except OSError as error:
@@ -201,6 +301,7 @@ class FolderClaim(Claim):
 
     @contextmanager
     def _watching_syncs(self) -> Iterator[None]:
+        """Name the session in the block's errors, and refuse all further writes if a sync has failed."""
         try:
             with error_context(self._session_id, self._folder.path):
                 yield
@@ -208,3 +309,7 @@ class FolderClaim(Claim):
             if isinstance(error.__cause__, osfiles.SyncError):
                 self._refusal = "an earlier write failed, and what is on the disk is unknown. Open the session again"
             raise
+
+
+def _only_frees_space(change: Change) -> bool:
+    return bool(change.drop) and not (change.live or change.add or change.tails)

@@ -25,6 +25,24 @@ _GENERATION = re.compile(r"session(?:\.v([1-9][0-9]{0,15}))?\.jsonl(\.zstd)?")
 _BACKUP = re.compile(r"(.+)\.([1-9][0-9]{0,15})\.bak")
 _TAIL = re.compile(r"torn-([0-9a-f]{16})\.tail")
 _TEMPORARY = re.compile(r"turnlog\.[0-9a-f]{16}\.tmp")
+_HARNESS_TEMPORARY = re.compile(
+    r"session\.migration\.[0-9a-f]{16}\.jsonl(?:\.zstd)?\.tmp"  # During an upgrade.
+    r"|(session\..+)\.[0-9a-f]{12}\.tmp"  # During a creation.
+)
+_PLACEHOLDER = re.compile(r"\.(.+)\.icloud")
+# What sync tools put before an extension when they keep both versions of a file.
+_CONFLICT_MARK = re.compile(
+    r"""  \ \(.+\)                               # Dropbox, Nextcloud and Google Drive, in any language
+        | \.sync-conflict-.+?(?=\.jsonl|\.zstd)  # Syncthing
+        | _conflict-\d{8}-\d{6}                  # ownCloud and early Nextcloud
+        | \ \d+                                  # iCloud
+        | -[^.]+                                 # OneDrive, with the computer's name
+    """,
+    re.VERBOSE,
+)
+_DESKTOP_LITTER = (".DS_Store", "Thumbs.db", "desktop.ini")
+
+Place = tuple[str, str]  # The names of a project folder and of a session folder in it.
 
 
 class Generation(NamedTuple):
@@ -74,7 +92,7 @@ def is_project(name: str) -> bool:
     return name == NO_PROJECT or name.startswith("--")
 
 
-def home_of(header: Header) -> tuple[str, str]:
+def home_of(header: Header) -> Place:
     """The project folder and the session folder in which a log belongs."""
     return project_key(header.cwd), escape_id(header.id)
 
@@ -94,10 +112,22 @@ def parse_backup(name: str) -> tuple[int, Generation] | None:
     return (int(match[2]), generation) if match and generation else None
 
 
+def parse_conflicted_copy(name: str) -> Generation | None:
+    """The generation of the log that a file is a sync tool's copy of, going by its name alone."""
+    original, marks = _CONFLICT_MARK.subn("", name)
+    return parse_generation(original) if marks and name.endswith((".jsonl", ".zstd")) else None
+
+
+def parse_placeholder(name: str) -> Generation | None:
+    """The generation of the log that iCloud has replaced by a placeholder of this name."""
+    match = _PLACEHOLDER.fullmatch(name)
+    return parse_generation(match[1]) if match else None
+
+
 def generation_of(name: str) -> Generation:
-    """For the name of a live log or of a backup of either kind."""
+    """The generation in the name of a live log or of a backup of any kind."""
     backup = parse_backup(name)
-    generation = backup[1] if backup else parse_generation(name)
+    generation = backup[1] if backup else parse_generation(name) or parse_conflicted_copy(name)
     if generation is None:
         raise ValueError(f"{name!r} is not the name of a log")
     return generation
@@ -118,8 +148,27 @@ def parse_tail(name: str) -> str | None:
     return match[1] if match else None
 
 
-def is_kept_beside_logs(name: str) -> bool:
-    return name in METADATA_FILES or bool(parse_backup(name) or parse_tail(name))
+def is_session_file(name: str) -> bool:
+    """Whether the name alone shows that a file holds a part of the session."""
+    if name in (NOTES_FILE, BACKUP_ORDER_FILE) or is_harness_temporary(name):
+        return True
+    return bool(parse_generation(name) or parse_backup(name) or parse_tail(name) or parse_placeholder(name))
+
+
+def is_harness_temporary(name: str) -> bool:
+    """Whether it is the name of a log that the harness has not finished writing."""
+    match = _HARNESS_TEMPORARY.fullmatch(name)
+    return match is not None and (match[1] is None or parse_generation(match[1]) is not None)
+
+
+def is_desktop_litter(name: str) -> bool:
+    """Whether it is a file that a file manager leaves in any folder that it has shown."""
+    return name in _DESKTOP_LITTER
+
+
+def is_bookkeeping(name: str) -> bool:
+    """Whether it is a file that holds nothing to keep: the lock, a commit under way, or a file manager's litter."""
+    return name in (LOCK_FILE, JOURNAL_FILE) or is_temporary(name) or is_desktop_litter(name)
 
 
 def temporary_name(token: bytes) -> str:

@@ -5,15 +5,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import closing, suppress
 
-from msgspec.structs import replace
-
 from turnlog.backends.contract import Backend, Claim
 from turnlog.backends.filereader import FileReader, inspect_file
 from turnlog.backends.folder import layout
-from turnlog.backends.folder.backend import with_minority_flagged
-from turnlog.backends.folder.contents import DAMAGED, Contents, placed, with_the_rest
-from turnlog.backends.folder.journal import decode_journal
-from turnlog.backends.folder.tree import Place, doubled
+from turnlog.backends.folder.entries import Found, choose, entry_of, flag_minority_encoding, has_log
+from turnlog.backends.folder.layout import Place
+from turnlog.backends.folder.snapshot import DAMAGED, Snapshot
 from turnlog.backends.objects.files import Files, Listed
 from turnlog.backends.objects.ranges import CHANGED
 from turnlog.backends.reader import LogReader
@@ -24,20 +21,13 @@ from turnlog.format.header import Header, Inspection
 _MOST_LOOKS = 3
 
 
-class _Contents(Contents):
+class _Snapshot(Snapshot):
     """A session folder as a listing showed it."""
 
     def __init__(self, source: Files, place: Place, listing: Sequence[Listed]) -> None:
-        self._source, self.place = source, place
+        self._source = source
         self._listed = {found.name: found for found in listing if not found.is_folder}
-        self.path = source.locate("/".join(place))
-        self.inodes = dict.fromkeys(self._listed, 0)
-        self.files = {name: name for name in self._listed}
-        self.journal = decode_journal(self.metadata(layout.JOURNAL_FILE))
-        for old_name, new_name in self.journal.outstanding(self._listed) if self.journal else ():
-            self.files[new_name] = self.files.pop(old_name)
-        self.generations = sorted(filter(None, map(layout.parse_generation, self.files)))
-        self.live = max(self.generations, default=None)
+        super().__init__(source.locate("/".join(place)), place, self._listed, None)
 
     def path_of(self, name: str) -> str:
         return self._source.locate(self._file(name).path)
@@ -70,11 +60,8 @@ class _Contents(Contents):
         file = self._source.open(self._file(name))
         return FileReader(session_id, log, file, compressed=compressed, start=log.size if after else 0)
 
-    def entry(self) -> Entry:
-        assert self.live
-        live, inspection = self.describe(self.live.name)
-        entry = Entry(layout.unescape_id(self.place[1]), inspection, live)
-        return with_the_rest(placed(entry, self, self._source.location, self.place, None), self)
+    def entry(self) -> Entry | None:
+        return entry_of(self, self._source.location, None)
 
     def _file(self, name: str) -> Listed:
         return self._listed[self.files[name]]
@@ -96,7 +83,7 @@ class MirroredFolder(Backend):
             session_id = layout.unescape_id(next(iter(folders))[1])
             try:
                 try:
-                    return _choose([_Contents(self._files, *folder) for folder in folders.items()])[0]
+                    return _choose([_Snapshot(self._files, *folder) for folder in folders.items()])[0]
                 except WriteConflictError:
                     return self.stat(session_id)
             except SessionNotFoundError:
@@ -105,24 +92,26 @@ class MirroredFolder(Backend):
         sessions = self._session_folders()
         if not sessions:
             raise self._no_store()
-        return with_minority_flagged([entry for entry in self._files.concurrently(look, sessions) if entry])
+        return flag_minority_encoding([entry for entry in self._files.concurrently(look, sessions) if entry])
 
     def stat(self, session_id: str) -> Entry:
         return self._find(session_id)[0]
 
     def read(self, session_id: str, *, backup: str | None = None, after: str | None = None) -> LogReader:
-        entry, contents = self._find(session_id)
+        entry, snapshot = self._find(session_id)
         with error_context(session_id, self.location):
             if backup is not None and backup not in (log.name for log in entry.backups):
                 raise SessionNotFoundError(f"it has no backup named {backup!r}")
-            return contents.reader(session_id, entry.live.name if backup is None else backup, after)
+            if backup is None and not has_log(entry):
+                raise CorruptLogError(str(entry.inspection.reason))
+            return snapshot.reader(session_id, entry.live.name if backup is None else backup, after)
 
     def read_tail(self, session_id: str, name: str) -> bytes:
-        entry, contents = self._find(session_id)
+        entry, snapshot = self._find(session_id)
         with error_context(session_id, self.location):
             if name not in entry.tails:
                 raise SessionNotFoundError(f"it has no saved tail named {name!r}")
-            return contents.read(layout.tail_file(name))
+            return snapshot.read(layout.tail_file(name))
 
     def claim(self, session_id: str, *, creating: Header | None = None) -> Claim:
         raise not_ours(self.location)
@@ -138,12 +127,12 @@ class MirroredFolder(Backend):
                 folders[parts[0], parts[1]].append(found)
         sessions: dict[str, dict[Place, Sequence[Listed]]] = defaultdict(dict)
         for place, listing in folders.items():
-            if any(layout.parse_generation(found.name) or found.name == layout.JOURNAL_FILE for found in listing):
+            if any(layout.is_session_file(found.name) or found.name == layout.JOURNAL_FILE for found in listing):
                 sessions[layout.unescape_id(place[1])][place] = listing
         self._places = {session_id: [*places] for session_id, places in sessions.items()}
         return [*sessions.values()]
 
-    def _find(self, session_id: str) -> tuple[Entry, _Contents]:
+    def _find(self, session_id: str) -> tuple[Entry, _Snapshot]:
         with error_context(session_id, self.location):
             for _ in range(_MOST_LOOKS):
                 try:
@@ -153,7 +142,7 @@ class MirroredFolder(Backend):
                     continue
             raise WriteConflictError(CHANGED)
 
-    def _search(self, session_id: str) -> Sequence[_Contents]:
+    def _search(self, session_id: str) -> Sequence[_Snapshot]:
         projects = [found.name for found in self._files.children() if found.is_folder]
         names = [name for name in layout.folder_names(session_id) if len(name) <= 255 and name.isprintable()]
         found = self._look_in([(project, name) for project in projects for name in names])
@@ -161,11 +150,11 @@ class MirroredFolder(Backend):
             raise self._no_store()
         return found
 
-    def _look_in(self, places: Sequence[Place]) -> Sequence[_Contents]:
-        def look(place: Place) -> _Contents:
-            return _Contents(self._files, place, self._files.children("/".join(place)))
+    def _look_in(self, places: Sequence[Place]) -> Sequence[_Snapshot]:
+        def look(place: Place) -> _Snapshot:
+            return _Snapshot(self._files, place, self._files.children("/".join(place)))
 
-        return [contents for contents in self._files.concurrently(look, places) if contents.live]
+        return [snapshot for snapshot in self._files.concurrently(look, places) if snapshot.holds_session]
 
     def _no_store(self) -> ConfigError:
         reason = "it holds files, but no sessions. A harness's sessions folder holds PROJECT/ID/session*.jsonl*"
@@ -180,14 +169,10 @@ def not_ours(location: str) -> ConfigError:
     )
 
 
-def _choose(folders: Sequence[_Contents]) -> tuple[Entry, _Contents]:
+def _choose(folders: Sequence[_Snapshot]) -> tuple[Entry, _Snapshot]:
     """Of the folders that stand for one id, the one in its proper place."""
-    found = [(contents.entry(), contents) for contents in folders if contents.live]
+    found = [Found(entry, snapshot.place) for snapshot in folders if (entry := snapshot.entry())]
     if not found:
         raise SessionNotFoundError("there is no such session")
-    entry, contents = min(found, key=lambda pair: (bool(pair[0].misplaced), pair[0].live.location))
-    if len(found) > 1:
-        entry = replace(
-            entry, misplaced=doubled(contents.path for _, contents in found), is_movable=False, is_doubled=True
-        )
-    return entry, contents
+    entry, place = choose(found)
+    return entry, next(snapshot for snapshot in folders if snapshot.place == place)

@@ -10,7 +10,7 @@ import pytest
 
 import turnlog
 from tests.support.logs import grow_old, plant, plant_old, plant_subagent, snapshot, turn
-from turnlog.backends.folder.tree import Tree, subfolders
+from turnlog.backends.folder.root import SessionsRoot
 from turnlog.jobs import runner
 
 
@@ -59,10 +59,10 @@ def test_a_job_goes_through_a_folders_projects_only_to_list_them(tmp_path, monke
                 plant_old(one, f"s{number}", cwd=f"/{number}")
                 plant_subagent(one, f"kid{number}", f"s{number}")
             turnlog.copy(one, other)
-            searches = []
+            searches, projects = [], SessionsRoot.projects
             with monkeypatch.context() as patch, ThreadPoolExecutor(1) as pool:
                 patch.setattr(runner, "_BATCHES", 2)
-                patch.setattr(Tree, "projects", lambda tree: searches.append(tree) or subfolders(tree.root))
+                patch.setattr(SessionsRoot, "projects", lambda root: searches.append(root) or projects(root))
                 executor = pool if workers else None
                 assert turnlog.upgrade(one, executor=executor).totals == {"upgraded": 2 * count}
                 assert turnlog.verify(one, executor=executor).totals == {"ok": 2 * count}

@@ -7,7 +7,7 @@ import pytest
 import turnlog
 from tests.support.logs import all_stored, grow, plant, plant_old, plant_subagent, rows, snapshot, statuses, turn
 from turnlog.backends import osfiles
-from turnlog.backends.folder import contents
+from turnlog.backends.folder import snapshot as folder_snapshot
 
 
 @pytest.fixture
@@ -91,7 +91,7 @@ def test_deleting_everything_takes_more_than_an_unset_variable(family):
     assert len(family.list()) == 4
 
 
-@pytest.mark.parametrize(("owner", "call"), [(osfiles, "open_file"), (contents, "_inodes")])
+@pytest.mark.parametrize(("owner", "call"), [(osfiles, "open_file"), (folder_snapshot, "_inodes")])
 def test_a_new_session_that_may_not_be_read_does_not_pass_for_an_old_one(tmp_path, monkeypatch, owner, call):
     with turnlog.open(tmp_path) as store:
         plant_old(store)

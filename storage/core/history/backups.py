@@ -114,6 +114,8 @@ def free_backups(logs: SessionReader, session_id: str, child_ids: ChildIds, *, d
         log.restoration.check(rows)
         # A log that has lost its end is still valid, and then the backups are all that is left of those rows.
         if placed and placed.fingerprint not in rows.digest.beginnings:
+            if log.reader.log.revision != entry.live.revision:  # The records may be those of the log before.
+                raise WriteConflictError("another writer has changed it meanwhile", hint="Try again")
             raise CorruptLogError(
                 "the live log has been cut short or rewritten since it replaced its backup, so the backups are kept. "
                 "Compare them with it, and roll back if events are missing"

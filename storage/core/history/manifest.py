@@ -62,7 +62,11 @@ class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
                 continue
             # Only a log older than the live one is within an old harness's reach.
             is_reachable = (log.version or 0) < (entry.live.version or 0)
-            if is_reachable and (stale := [place for place, kept in unclaimed.items() if kept.version == log.version]):
+            if log.is_conflicted_copy:
+                records[log] = BackupRecord(log.version, fingerprint, changed=True)
+            elif is_reachable and (
+                stale := [place for place, kept in unclaimed.items() if kept.version == log.version]
+            ):
                 places[log] = stale[-1]
                 records[log] = BackupRecord(log.version, fingerprint, unclaimed.pop(stale[-1]).lineage, changed=True)
             else:

@@ -142,20 +142,24 @@ def interrupted(number, interruption, *, links=True):
         yield reached
 
 
-def fail():
-    raise OSError(errno.ENOSPC, "No space left on device")
+def failed_at(number, action, links=True, code=errno.EIO):
+    def fail():
+        raise OSError(code, os.strerror(code))
 
-
-def failed_at(number, action, links=True):
     with interrupted(number, fail, links=links) as reached:
         try:
             action()
         except BackendError as error:
             assert reached
-            assert "No space left" in str(error)
+            assert os.strerror(code) in str(error)
         else:
-            assert reached in ([], ["unlink"], ["rmdir"]), "only tidying up may fail in silence"
+            assert code == errno.ENOSPC or reached in ([], ["unlink"], ["rmdir"]), "only tidying up may fail in silence"
     return bool(reached)
+
+
+def full_at(number, action, links=True):
+    """A commit that frees space works around this failure."""
+    return failed_at(number, action, links, errno.ENOSPC)
 
 
 def killed_at(number, action, links=True):
@@ -207,6 +211,47 @@ def interruptions(backend, kind, interrupt):
         if not interrupt(number, lambda id=session_id: act(backend, id), links="without-links" not in kind):
             return
         yield session_id
+
+
+@pytest.mark.parametrize("kind", ["drop", "delete"])
+def test_freeing_space_gets_past_a_full_disk_at_any_call(tmp_path, kind):
+    backend = open_backend(f"jsonl://{tmp_path}")
+    _, new = outcomes(backend, kind)
+    states = [state(backend, session_id) for session_id in interruptions(backend, kind, full_at)]
+    assert len(states) > 8
+    assert all(found == new[0] for found in states)
+
+
+@pytest.mark.parametrize("kind", ["move", "move-back", "replace-without-links", "roll-back-to-v0", "metadata"])
+def test_a_commit_that_a_kill_left_half_done_is_unfinished_until_the_next_claim(tmp_path, kind):
+    backend = open_backend(f"jsonl://{tmp_path}")
+    old, new = outcomes(backend, kind)
+    unfinished = 0
+    for session_id in interruptions(backend, kind, killed_at):
+        has_taken_effect = state(backend, session_id) != old[0]
+        named = [file[:2] for file in files(backend, session_id) if not re.search(r"\.(tmp|commit)$", file[1])]
+        has_temporaries = any(name.endswith(".tmp") for _, name, _ in files(backend, session_id))
+        if backend.stat(session_id).unfinished:
+            unfinished += 1
+            assert has_taken_effect and (has_temporaries or named != [file[:2] for file in new[1]])
+        elif has_taken_effect:
+            assert named == [file[:2] for file in new[1]]
+        backend.claim(session_id).release()
+        assert backend.stat(session_id).unfinished is None
+    assert unfinished
+
+
+def test_a_commit_that_is_still_running_is_not_unfinished(tmp_path):
+    backend = open_backend(f"jsonl://{tmp_path}")
+    seen = []
+
+    def looked_at(number, action, links):
+        with interrupted(number, lambda: seen.extend(entry.unfinished for entry in backend.list())) as reached:
+            action()
+        return bool(reached)
+
+    assert len([*interruptions(backend, "move", looked_at)]) > 8
+    assert set(seen) == {None}
 
 
 @pytest.mark.parametrize("interrupt", [failed_at, killed_at])

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import harness
+from tests.support.folders import plant, raising, tree
 from turnlog.backends import osfiles
 from turnlog.backends.records import ForkPoint, tail_name
 from turnlog.backends.registry import open_backend
@@ -31,7 +32,6 @@ from turnlog.backends.testing.logs import (
     revision,
     rows,
 )
-from turnlog.backends.zstd import frames
 from turnlog.format.errors import (
     BackendError,
     ConfigError,
@@ -41,34 +41,6 @@ from turnlog.format.errors import (
     SessionNotFoundError,
     WriteConflictError,
 )
-
-
-@pytest.fixture
-def root(tmp_path):
-    return tmp_path / "home" / "sessions"
-
-
-@pytest.fixture
-def backend(root):
-    return open_backend(f"jsonl://{root}")
-
-
-def plant(root, path, text):
-    (root / path).parent.mkdir(parents=True, exist_ok=True)
-    (root / path).write_bytes(frames.compress(text) if path.endswith(".zstd") else text)
-    return root / path
-
-
-def tree(root):
-    found = (path for path in root.rglob("*") if path.is_file() and path.name != "session.lock")
-    return sorted(path.relative_to(root).as_posix() for path in found)
-
-
-def raising(code):
-    def call(*arguments, **options):
-        raise OSError(code, os.strerror(code))
-
-    return call
 
 
 class TestWhatIsStored:
@@ -206,14 +178,14 @@ class TestOddities:
         (root / "alias").symlink_to("_no-cwd")
         unreadable = ["dangling", "empty", "folder", "pipe"]
         found = {entry.id: (entry.inspection.status, entry.misplaced) for entry in backend.list()}
-        assert found == {"s": ("current", None)} | dict.fromkeys(unreadable, ("malformed", None))
+        assert found == {"s": ("current", None)} | dict.fromkeys([*unreadable, "loop"], ("malformed", None))
         with pytest.raises(BackendError, match="regular file"):
             backend.read("pipe")
         with pytest.raises(SessionNotFoundError):
             backend.stat("stray.jsonl")
         for session_id in unreadable:
             delete(backend, session_id)
-        assert (ids(backend), body(backend, "s")) == (["s"], rows(0, 1))
+        assert (ids(backend), body(backend, "s")) == (["loop", "s"], rows(0, 1))
 
     def test_deleting_a_link_to_a_session_leaves_the_session(self, backend, root):
         create(backend, "s", rows(0, 1))

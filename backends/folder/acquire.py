@@ -1,0 +1,122 @@
+"""Getting a claim: finding a session's folder or making one, locking it, and tidying up after a dead writer."""
+
+import logging
+import os
+from contextlib import ExitStack, suppress
+
+from turnlog.backends import osfiles
+from turnlog.backends.folder import layout
+from turnlog.backends.folder.claim import FolderClaim, id_taken
+from turnlog.backends.folder.layout import Place
+from turnlog.backends.folder.root import SEARCHES, SessionsRoot
+from turnlog.backends.folder.session_dir import SessionDir
+from turnlog.format.errors import InvalidEventError, SessionLockedError
+from turnlog.format.header import Header
+
+logger = logging.getLogger(__name__)
+
+
+def claim_existing(root: SessionsRoot, session_id: str) -> FolderClaim:
+    """Lock the folder of an existing session, and settle any commit that a crash has interrupted."""
+    for _ in range(SEARCHES):
+        search = root.search(session_id)
+        with suppress(FileNotFoundError):  # It has just moved.
+            if claim := _try_claim(root, session_id, root.holders(search)):
+                return claim
+    _finish_killed_deletion(root, session_id, search.places)
+    raise root.not_found(search)
+
+
+def claim_new(root: SessionsRoot, session_id: str, header: Header) -> FolderClaim:
+    """Reserve a free id, and make and lock the folder in which a log with this header belongs."""
+    _require_valid_id(session_id)
+    root.encoding_of_new_sessions()  # Refuses a folder that takes no new session, before anything is made.
+    osfiles.make_root(root.path)
+    _require_free(root, session_id)
+    with ExitStack() as on_error:
+        id_lock = root.lock_id(session_id)
+        on_error.callback(osfiles.remove_and_release, id_lock)
+        # Only now can no rival be creating or moving it.
+        _remove_leftovers(root, _require_free(root, session_id))
+        folder = _make_and_lock(root, (layout.project_key(header.cwd), layout.escape_id(session_id)))
+        on_error.callback(folder.release)
+        snapshot = folder.recover()
+        if snapshot.holds_session:
+            raise id_taken()
+        folder.hold_id(session_id, id_lock)
+        on_error.pop_all()
+    return FolderClaim(root, session_id, [folder], snapshot)
+
+
+def _try_claim(root: SessionsRoot, session_id: str, places: list[Place]) -> FolderClaim | None:
+    """Lock these folders. Gives None unless they all still hold the session."""
+    if not places:
+        return None
+    with ExitStack() as on_error:
+        folders = []
+        for place in places:
+            folders.append(SessionDir(root, place))
+            on_error.callback(folders[-1].release)
+        for folder in folders:
+            snapshot = folder.recover()
+            # It may have been deleted before we had the lock, or have been on its way to the folder of another id.
+            if not snapshot.holds_session or folder.place[1] not in layout.folder_names(session_id):
+                return None
+            folder.release_ids()
+        root.remove_stale_id_lock(session_id)
+        on_error.pop_all()
+    return FolderClaim(root, session_id, folders, snapshot)
+
+
+def _require_valid_id(session_id: str) -> None:
+    if not session_id:
+        raise InvalidEventError("a session's id cannot be empty")
+    if (length := len(layout.escape_id(session_id))) > layout.MAX_NAME_BYTES:
+        raise InvalidEventError(
+            f"its id is too long for a sessions folder: escaped, it has {length} characters, and a folder's name may "
+            f"have {layout.MAX_NAME_BYTES}",
+            hint="Use a shorter id, or keep the session in a database",
+        )
+
+
+def _require_free(root: SessionsRoot, session_id: str) -> list[Place]:
+    """Raise unless no project has a session of this id. Returns the folders that are named for it all the same."""
+    search = root.search(session_id)
+    if root.holders(search):
+        raise id_taken()
+    search.require_complete()
+    return search.places
+
+
+def _make_and_lock(root: SessionsRoot, place: Place) -> SessionDir:
+    osfiles.make_folder(os.path.join(root.path, place[0]))
+    osfiles.make_folder(root.path_of(place))
+    try:
+        return SessionDir(root, place)
+    except FileNotFoundError:  # The last step of deleting the id's previous session has removed the folder again.
+        osfiles.make_folder(root.path_of(place))
+        return SessionDir(root, place)
+
+
+def _finish_killed_deletion(root: SessionsRoot, session_id: str, places: list[Place]) -> None:
+    """Remove the temporary files of a session that is gone, so that deleting it again finishes the job."""
+    try:
+        if any(layout.is_temporary(name) for place in places for name in os.listdir(root.path_of(place))):
+            id_lock = root.lock_id(session_id)
+            try:
+                _remove_leftovers(root, places)
+            finally:
+                osfiles.remove_and_release(id_lock)
+    except (SessionLockedError, OSError) as error:
+        logger.info("cannot remove what is left of the session %r: %s", session_id, error)
+
+
+def _remove_leftovers(root: SessionsRoot, places: list[Place]) -> None:
+    """Remove the folders that a killed creation or deletion has left. The caller holds the lock on their id."""
+    for place in places:
+        with suppress(FileNotFoundError):
+            folder = SessionDir(root, place)
+            try:
+                folder.recover()
+            finally:
+                folder.release(remove_if_empty=True)
