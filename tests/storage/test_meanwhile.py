@@ -182,7 +182,8 @@ def test_running_out_of_descriptors_at_any_point_gives_no_verdict_on_a_log(folde
     folder.upgrade("kid")
 
     def look():
-        return folder.list(), folder.read("s"), folder.backups("kid")
+        with turnlog.open(folder.location) as store:  # An open store remembers headers, and would open fewer files.
+            return store.list(), store.read("s"), store.backups("kid")
 
     expected, real, opened = look(), osfiles.open_file, []
     with pytest.MonkeyPatch.context() as patch:
