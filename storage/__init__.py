@@ -1,5 +1,8 @@
 """A store for the session logs of agent harnesses. Start with `turnlog.open`."""
 
+from turnlog import providers
+from turnlog.conversation import Message
+from turnlog.conversation.stream import Stream
 from turnlog.conversation.turn import Turn
 from turnlog.core.history.backups import Backup
 from turnlog.core.repair import Repair
@@ -38,6 +41,7 @@ __all__ = [
     "Filter",
     "Header",
     "InvalidEventError",
+    "Message",
     "Outcome",
     "Repair",
     "Report",
@@ -47,6 +51,7 @@ __all__ = [
     "SessionLockedError",
     "SessionNotFoundError",
     "Store",
+    "Stream",
     "TornTail",
     "Turn",
     "TurnlogError",
@@ -59,6 +64,7 @@ __all__ = [
     "free_backups",
     "move",
     "open",
+    "providers",
     "repair",
     "upgrade",
     "verify",

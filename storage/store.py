@@ -4,7 +4,7 @@ import os
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any, Self
 
 import msgspec
@@ -22,7 +22,13 @@ from turnlog.core.repair import Repair, Request
 from turnlog.core.staging import create_session
 from turnlog.core.subagents import Family
 from turnlog.format.current import Draft, encode, resume_rows
-from turnlog.format.errors import ConfigError, InvalidEventError, SessionNotFoundError, error_context
+from turnlog.format.errors import (
+    ConfigError,
+    InvalidEventError,
+    SessionExistsError,
+    SessionNotFoundError,
+    error_context,
+)
 from turnlog.format.event import Event
 from turnlog.format.header import inspect_header
 from turnlog.session import Recovery, Session, SessionInfo, Validation
@@ -93,8 +99,12 @@ class Store:
         delegation_depth: int = 0,
         agent_preset: str | None = None,
         created_at: int | None = None,
+        exist_ok: bool = False,
     ) -> Writer:
-        """Start an empty session, under a new random id unless one is given."""
+        """Start an empty session, under a new random id unless one is given.
+
+        With `exist_ok`, a session that is already there is resumed as it is, whatever the other arguments say.
+        """
         header = self._new_header(
             session_id,
             cwd=os.fspath(cwd) if isinstance(cwd, os.PathLike) else cwd,
@@ -104,6 +114,15 @@ class Store:
             agent_preset=agent_preset,
             created_at=now() if created_at is None else created_at,
         )
+        if not exist_ok:
+            return self._create(header)
+        with suppress(SessionNotFoundError, ConfigError):  # The second means that the store itself is still to be made.
+            return self.resume(header.id)
+        with suppress(SessionExistsError):  # Another writer has just made it.
+            return self._create(header)
+        return self.resume(header.id)
+
+    def _create(self, header: Header) -> Writer:
         with error_context(header.id, self.location), ExitStack() as on_error:
             claim = on_error.enter_context(self.backend.claim(header.id, creating=header))
             staged = create_session(claim, header, (), self.logs.event_types)
@@ -124,12 +143,17 @@ class Store:
         """Add one batch if the log has exactly `at` events, or raise `WriteConflictError`. Holds no lock afterwards."""
         return self.appender.append(self._id(session_id), events, at)
 
-    def fork(self, session_id: str, at: int | None = None, child_id: str | None = None) -> Session:
-        """Make a session that inherits seqs 0 to `at`, by default up to the end of the last finished turn."""
+    def fork(
+        self, session_id: str, at: int | None = None, child_id: str | None = None, *, before: str | None = None
+    ) -> Session:
+        """Make a session that inherits seqs 0 to `at`, by default up to the end of the last finished turn.
+
+        With `before`, the id of a message, it inherits all that came before that message. That is how to edit one.
+        """
         source = self.read(session_id)
         members = {"cwd": source.header.cwd, "parent_session": session_id, "is_seeded": True, "created_at": now()}
         header = self._new_header(child_id, **members)
-        fork.fork(self.logs, source, at, header)
+        fork.fork(self.logs, source, at, header, before)
         return self.read(header.id)
 
     def upgrade(self, session_id: str) -> bool:

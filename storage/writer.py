@@ -7,7 +7,8 @@ from typing import Any, Self
 
 from turnlog.backends import Claim, Header
 from turnlog.conversation import Content
-from turnlog.conversation.turn import Turn
+from turnlog.conversation.compact import compaction_rows
+from turnlog.conversation.turn import Turn, paused_turn
 from turnlog.core.append import CHANGED, AppendState
 from turnlog.format.current import Draft, Validator
 from turnlog.format.errors import BackendError, InvalidEventError, TurnlogError, WriteConflictError, error_context
@@ -38,6 +39,18 @@ class Writer:
     def turn(self, *, system: Content | None = None, provider: str = "unknown", model: str = "unknown") -> Turn:
         """The next turn, for a `with` block. However the block is left, the turn is closed."""
         return Turn(self, system, provider, model)
+
+    @property
+    def paused(self) -> Turn | None:
+        """The turn that `Turn.pause` left open, in this process or another, or None. Take it up in a `with` block."""
+        return paused_turn(self)
+
+    def compact(self, summary: Content, *, keep_last: int = 0) -> bool:
+        """Replace all but the system prompt and the last `keep_last` messages by a summary. The log keeps them.
+
+        More are kept if a tool call would otherwise be parted from its result. False if nothing was left to replace.
+        """
+        return bool(self.extend_with(lambda log: compaction_rows(log, summary, keep_last)))
 
     def append(
         self,

@@ -59,7 +59,8 @@ def closers(turns: Turns, cause: Cause, seq: int, time: int) -> list[Row]:
 def resume_rows(log: Validator, now: int) -> list[Row]:
     """Nothing if the log was just resumed. A crash may keep any prefix of these, so each prefix is valid."""
     if log.turns.paused is not None:
-        return []  # The turn was left open on purpose.
+        # The turn was left open on purpose. A compaction was not, and the marker abandons it.
+        return [] if log.compaction.open is None else [_marker(log.next_seq, now)]
     rows = []
     if log.compaction.open is not None and log.turns.turn is not None:
         rows.append(_marker(log.next_seq, log.last_time))  # No turn may end until the compaction is abandoned.

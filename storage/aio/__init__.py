@@ -12,6 +12,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 from turnlog.aio.queue import SerialQueue
 from turnlog.backends.reader import BLOCK_BYTES
 from turnlog.config import Location
+from turnlog.conversation.stream import Stream
 from turnlog.conversation.turn import Turn
 from turnlog.format.errors import TurnlogError
 from turnlog.format.event import Event
@@ -20,7 +21,7 @@ from turnlog.store import Store
 from turnlog.store import open as open_blocking
 from turnlog.writer import Writer
 
-__all__ = ["AsyncStore", "AsyncTurn", "AsyncWriter", "open"]
+__all__ = ["AsyncStore", "AsyncStream", "AsyncTurn", "AsyncWriter", "open"]
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -44,6 +45,16 @@ def _writing(method: _Blocking[_P, _T]) -> _Awaitable[_P, _T]:
     async def call(self: Any, /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
         lane: SerialQueue = SerialQueue() if isinstance(self, AsyncStore) else self._lane
         return await lane.run(partial(method, self.sync, *args, **kwargs))
+
+    return call
+
+
+def _in_memory(method: _Blocking[_P, _T]) -> _Awaitable[_P, _T]:
+    """For a method that never blocks. It is awaited all the same, like every other."""
+
+    @wraps(method)
+    async def call(self: Any, /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
+        return method(self.sync, *args, **kwargs)
 
     return call
 
@@ -95,6 +106,28 @@ def open(location: Location = None, *, event_types: Iterable[str] = ()) -> "Open
     return Opening(lambda: AsyncStore(open_blocking(location, event_types=event_types)))
 
 
+class AsyncStream:
+    """From `AsyncTurn.stream`, for an `async with` block. Pieces are gathered in memory, so they need no thread."""
+
+    def __init__(self, stream: Stream, queue: SerialQueue) -> None:
+        self.sync, self._lane = stream, queue
+
+    text = _in_memory(Stream.text)
+    reasoning = _in_memory(Stream.reasoning)
+    tool_call = _in_memory(Stream.tool_call)
+    finish = _in_memory(Stream.finish)
+
+    async def __aenter__(self) -> Self:
+        await self._lane.run(self.sync.__enter__)
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        await self._lane.run(partial(self.sync.__exit__, kind, error, traceback))
+
+    def __repr__(self) -> str:
+        return f"Async{self.sync!r}"
+
+
 class AsyncTurn:
     """From `AsyncWriter.turn`, for an `async with` block."""
 
@@ -110,6 +143,12 @@ class AsyncTurn:
     assistant = _writing(Turn.assistant)
     tool_call = _writing(Turn.tool_call)
     tool_result = _writing(Turn.tool_result)
+    pending_calls = _writing(Turn.pending_calls)
+    pause = _writing(Turn.pause)
+
+    def stream(self, *, provider: str | None = None, model: str | None = None) -> AsyncStream:
+        """As `Turn.stream`, for an `async with` block."""
+        return AsyncStream(self.sync.stream(provider=provider, model=model), self._lane)
 
     async def __aenter__(self) -> Self:
         await self._lane.run(self.sync.__enter__, undo=lambda turn: turn.__exit__(None, asyncio.CancelledError(), None))
@@ -137,7 +176,14 @@ class AsyncWriter(AbstractAsyncContextManager["AsyncWriter"]):
     def next_seq(self) -> int:
         return self.sync.next_seq
 
+    @property
+    def paused(self) -> AsyncTurn | None:
+        """As `Writer.paused`, for an `async with` block."""
+        turn = self.sync.paused
+        return None if turn is None else AsyncTurn(turn, self._lane)
+
     turn = _opening_turn(Writer.turn)
+    compact = _writing(Writer.compact)
     append = _writing(Writer.append)
     extend = _writing(Writer.extend)
     close = _writing(Writer.close)

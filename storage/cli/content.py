@@ -39,6 +39,8 @@ def _block(block: Any, tool_names: dict[str, str]) -> Iterator[str]:
     match block:
         case str(text) | {"type": "text", "text": str(text)}:
             yield from _lines(text)
+        case {"type": "reasoning", "anthropic": value}:
+            yield text_of(value)
         case {"type": "reasoning", "text": str(text)}:
             yield from _labelled("reasoning", _lines(text))
         case {"type": "tool-call", "id": call_id, "name": name, "arguments": arguments}:

@@ -17,8 +17,8 @@ def from_anthropic(block: Any) -> Block | None:
             return {"type": "reasoning", "text": text, "signature": signature}
         case {"type": "thinking", "thinking": str(text)}:
             return {"type": "reasoning", "text": text}
-        case {"type": "redacted_thinking", "data": str(data)}:
-            return {"type": "reasoning", "text": "", "redacted": data}
+        case {"type": str(kind)} if kind == "redacted_thinking" or is_server_block(kind):
+            return kept_whole(block)
         case {"type": "tool_use", "id": str(call_id), "name": str(name), "input": arguments}:
             return build.tool_call_block(call_id, name, arguments)
         case {"type": "image", "source": {"type": "base64", "media_type": str(media_type), "data": str(data)}}:
@@ -26,3 +26,13 @@ def from_anthropic(block: Any) -> Block | None:
         case {"type": "image", "source": {"type": "url", "url": str(url)}}:
             return {"type": "image", "url": url}
     return None
+
+
+def is_server_block(block_type: str) -> bool:
+    """Whether blocks of this type record a tool that Anthropic ran itself, such as a web search."""
+    return block_type.endswith(("_tool_use", "_tool_result"))
+
+
+def kept_whole(block: dict[str, Any]) -> Block:
+    """The part of an answer that only Anthropic's API can read, in the form in which it is stored."""
+    return {"type": "reasoning", "text": "", "anthropic": block}

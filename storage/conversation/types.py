@@ -12,6 +12,7 @@ class TextBlock(TypedDict):
 
     type: Literal["text"]
     text: str
+    citations: NotRequired[list[Any]]  # Anthropic's, as they came.
 
 
 class ReasoningBlock(TypedDict):
@@ -20,7 +21,9 @@ class ReasoningBlock(TypedDict):
     type: Literal["reasoning"]
     text: str
     signature: NotRequired[str]  # Anthropic's proof that the model wrote this text.
-    redacted: NotRequired[str]  # Anthropic's encrypted reasoning. The text is then empty.
+    # A block that only Anthropic's API can read, kept whole: encrypted reasoning, or a tool that the API ran itself.
+    # The text is then empty. It has no type of its own, because DeepSeek Harness cannot continue past an unknown one.
+    anthropic: NotRequired[dict[str, Any]]
 
 
 class ToolCallBlock(TypedDict):
@@ -67,10 +70,10 @@ class ToolChangeBlock(TypedDict):
 
 
 class OpaqueBlock(TypedDict):
-    """Something that only one API or SDK understands, such as a search that the API ran itself. It is kept whole."""
+    """In an adapter's session, something with no counterpart here, such as a hosted web search. It is kept whole."""
 
     type: Literal["opaque"]
-    format: str  # Whose it is: "anthropic", "openai", or the name of an adapter's mapping.
+    format: str  # Whose it is: "anthropic" for a block of that API, or else the name of the adapter's mapping.
     value: Any
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from turnlog.backends import Header
+from turnlog.conversation.locate import seq_of_message
 from turnlog.core.read import SessionReader
 from turnlog.core.staging import create_session
 from turnlog.format import jsontext
@@ -12,9 +13,14 @@ from turnlog.format.event import Event
 from turnlog.session import Session
 
 
-def fork(logs: SessionReader, source: Session, at: int | None, header: Header) -> None:
+def fork(logs: SessionReader, source: Session, at: int | None, header: Header, before: str | None = None) -> None:
     events = source.events
-    if at is None:
+    if before is not None:
+        with error_context(source.id, source.location):
+            if at is not None:
+                raise InvalidEventError("a fork is made at a seq or before a message, not both")
+            at = seq_of_message(events, before) - 1
+    elif at is None:
         at = _default_boundary(events)
     elif type(at) is not int or not 0 <= at < len(events):
         seqs = f"its seqs are 0 to {len(events) - 1}" if events else "it has no events"

@@ -173,7 +173,7 @@ def test_ctrl_c_inside_a_write_closes_the_turn_and_leaves_the_writer_usable(stor
     [
         (lambda turn, writer: turn.tool_result("nobody", "x"), "no tool call with the id 'nobody'"),
         (lambda turn, writer: turn.tool_result("b", {"rows": 3}), "json.dumps"),
-        (lambda turn, writer: turn.tool_result("b", [{"type": "text", "text": b"x"}]), "bytes"),
+        (lambda turn, writer: turn.tool_result("b", [{"type": "text", "text": b"x"}]), "text is b'x', not a string"),
         (lambda turn, writer: turn.tool_call("late", {}), "before their first result"),
         (lambda turn, writer: turn.tool_call("f", {"x": float("nan")}), "not JSON"),
         (lambda turn, writer: turn.tool_call("", {}), "needs a name"),

@@ -1,0 +1,68 @@
+"""Replacing earlier messages by a summary, in the format's own compaction events."""
+
+from turnlog.conversation import build
+from turnlog.conversation.content import to_blocks
+from turnlog.conversation.mappings import mapping_among
+from turnlog.conversation.rules import has_turns
+from turnlog.conversation.types import Content
+from turnlog.format.current import Surface, Validator
+from turnlog.format.errors import InvalidEventError
+from turnlog.format.jsontext import quote
+from turnlog.format.rows import Row
+from turnlog.format.shapes import is_count
+
+
+def compaction_rows(log: Validator, summary: Content, keep_last: int) -> list[Row]:
+    """The events for `Writer.compact`. There are none if no message is left to replace."""
+    if not is_count(keep_last):
+        raise InvalidEventError(f"keep_last is a number of messages, not {quote(keep_last)}")
+    blocks = to_blocks(summary, "user")
+    if not any(block["type"] != "text" or block["text"].strip() for block in blocks):
+        raise InvalidEventError("the summary is empty, so the model would lose the conversation")
+    if (mapping := mapping_among(log.own_types)) and not has_turns(log):
+        raise InvalidEventError(
+            f"the session holds a conversation of the {mapping.name}, which only that SDK can compact"
+        )
+
+    replaced = _replaceable(log.surface, keep_last)
+    if log.surface.empty.issuperset(replaced):
+        return []
+    named = {"compactionId": build.new_id()}
+    first, last = replaced[0], replaced[-1]
+    summary_data = {
+        "summary": blocks,
+        "shadowedRange": {"start": first, "end": last},
+        "shadowedSeqs": replaced,
+        # DeepSeek Harness always writes these three. turnlog counts no tokens, and does not know who summarised.
+        "shadowedTokenCount": 0,
+        "provider": build.UNKNOWN,
+        "model": build.UNKNOWN,
+    }
+    message = {**build.user_message(build.new_id(), blocks), "source": {"kind": "compact-checkpoint", **named}}
+    return [
+        {"type": "compaction/start", "data": {**named, "turn": log.turns.turn}},
+        {"type": "compaction/summary", "data": {**named, **summary_data}},
+        {
+            "type": "user/message",
+            "data": message,
+            "surfaceOp": {"op": "replace", "startSeq": first, "endSeq": last},
+            "sourceEventSeqs": [*sorted(replaced), log.next_seq, log.next_seq + 1],
+        },
+        {"type": "compaction/end", "data": {**named, "turn": log.turns.turn}},
+    ]
+
+
+def _replaceable(surface: Surface, keep_last: int) -> list[int]:
+    """The seqs of the messages after the system prompt and before those that are kept."""
+    seqs = [seq for seq in surface if seq != surface.head]
+    visible = set(seqs)
+    # A call stays if its result stays, or is still to come.
+    calls_to_keep = visible.intersection(surface.open_calls.values())
+    kept = 0
+    while seqs and (kept < keep_last or calls_to_keep):
+        seq = seqs.pop()
+        kept += seq not in surface.empty
+        calls_to_keep.discard(seq)
+        if surface.call_of.get(seq) in visible:
+            calls_to_keep.add(surface.call_of[seq])
+    return seqs

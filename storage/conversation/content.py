@@ -1,0 +1,114 @@
+"""Checking what a caller gives a turn, and converting it to blocks."""
+
+import json
+import os
+from collections.abc import Mapping
+from typing import Any, cast
+
+from turnlog.conversation import build
+from turnlog.conversation.anthropic_blocks import from_anthropic, is_server_block, kept_whole
+from turnlog.conversation.types import Block, ToolCallBlock
+from turnlog.format.errors import InvalidEventError
+from turnlog.format.jsontext import quote
+from turnlog.format.shapes import ANY, COUNT, OBJECT, POSITIVE, STRING, TEXT, Scope, Violation, having, one_of
+
+_IMAGE_TYPES = one_of("image/png", "image/jpeg", "image/webp", "image/gif")
+_STORED = {"attachmentId": TEXT, "bytes": COUNT}
+_SHAPES = {
+    "text": having({"text": STRING}),
+    "reasoning": having({"text": STRING, "signature?": STRING, "anthropic?": OBJECT}),
+    "image": having(
+        {"attachment": having(_STORED | {"mediaType": _IMAGE_TYPES, "width": POSITIVE, "height": POSITIVE})}
+    ),
+    "file": having({"attachment": having(_STORED | {"name": TEXT})}),
+    "tool-call": having({"name": TEXT}),
+    # Anthropic's, which are converted.
+    "thinking": having({"thinking": STRING}),
+    "redacted_thinking": having({"data": STRING}),
+    "tool_use": having({"id": TEXT, "name": TEXT, "input": ANY}),
+}
+_INPUT = ("text", "image", "file")
+_ANTHROPIC_ONLY = ("thinking", "redacted_thinking", "tool_use")
+_TYPES_BY_ROLE = {
+    "system": ("text", "image"),
+    "user": _INPUT,
+    "tool": _INPUT,
+    "assistant": ("text", "reasoning", "tool-call", *_ANTHROPIC_ONLY),
+}
+_ATTACH_HINT = "Store an image or a file with writer.attach, and pass the block that it returns"
+
+
+def to_blocks(content: Any, role: str) -> list[Block]:
+    """The blocks of a message with this role. Raises `InvalidEventError`, naming the block, if one is malformed."""
+    parts = [content] if isinstance(content, str) else content
+    if not isinstance(parts, list | tuple):
+        raise InvalidEventError(
+            f"a message is text, or a list of texts and blocks, not {quote(content)}",
+            hint="Pass other values through json.dumps",
+        )
+    blocks = [_to_block(as_dict(part), index, role) for index, part in enumerate(parts)]
+    return [block for block in blocks if block["type"] != "text" or block["text"]]  # Models refuse an empty text.
+
+
+def to_call(call: Any) -> ToolCallBlock:
+    """A tool call from `{"name", "arguments"}` with an optional `"id"`, or from one of a Chat Completions answer."""
+    match call := as_dict(call):
+        case {"function": {"name": name} as function}:
+            call = {"id": call.get("id"), "name": name, "arguments": function.get("arguments") or "{}"}
+        case {"custom": {"name": name, "input": text}}:
+            call = {"id": call.get("id"), "name": name, "arguments": {"input": text}}
+        case {"type": "tool_use", "name": name, "input": arguments}:
+            call = {"id": call.get("id"), "name": name, "arguments": arguments}
+    if not isinstance(call, dict) or not isinstance(call.get("name"), str) or not call["name"]:
+        raise InvalidEventError(f"a tool call needs a name and arguments, which {quote(call)} does not give")
+    call_id, arguments = call.get("id") or f"call_{os.urandom(12).hex()}", call.get("arguments", {})
+    if not isinstance(call_id, str):
+        raise InvalidEventError(f"the id of a tool call is text, not {quote(call_id)}")
+    if not isinstance(arguments, str):
+        try:
+            arguments = json.dumps(arguments, allow_nan=False, ensure_ascii=False)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise InvalidEventError(f"the arguments of {quote(call['name'])} are not JSON: {error}") from None
+    return cast(ToolCallBlock, {**call, **build.tool_call_block(call_id, call["name"], arguments)})
+
+
+def as_dict(value: Any) -> Any:
+    """A dict for a mapping, and for an object of the `openai` or `anthropic` client. Anything else stays as it is."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    return value.model_dump(mode="json") if hasattr(value, "model_dump") else value
+
+
+def _to_block(part: Any, index: int, role: str) -> Block:
+    if isinstance(part, str):
+        return build.text_block(part)
+    kind = part.get("type") if isinstance(part, dict) else None
+    if not isinstance(kind, str):
+        raise InvalidEventError(
+            f"block {index} is neither text nor a block with a type, but {quote(part)}",
+            hint="Pass other values through json.dumps",
+        )
+    if role == "assistant" and is_server_block(kind):
+        return kept_whole(part)
+    hint = _ATTACH_HINT if role != "assistant" and ("image" in kind or "file" in kind) else None
+    if kind not in _TYPES_BY_ROLE[role]:
+        allowed = ", ".join(each for each in _TYPES_BY_ROLE[role] if each not in _ANTHROPIC_ONLY)
+        raise InvalidEventError(
+            f"block {index} has the type {quote(kind)}, but {role} messages take {allowed}", hint=hint
+        )
+    try:
+        # A subclass of str, such as a member of an enum, is stored as text.
+        _SHAPES[kind]({key: str.__str__(it) if isinstance(it, str) else it for key, it in part.items()}, Scope())
+    except Violation as violation:
+        raise InvalidEventError(f"block {index} ({kind}) is malformed: {violation}", hint=hint) from None
+    if kind in ("tool-call", "tool_use"):
+        return to_call(part)
+    if kind in _ANTHROPIC_ONLY:
+        return cast(Block, from_anthropic(part))
+    # The clients give every optional member, as None where it is absent.
+    return cast(Block, {key: value for key, value in part.items() if value is not None})
+
+
+def is_answer_block(kind: str) -> bool:
+    """Whether `to_blocks` knows blocks of this type in an answer."""
+    return kind in _TYPES_BY_ROLE["assistant"]

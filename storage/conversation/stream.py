@@ -1,0 +1,131 @@
+"""An answer that arrives in pieces: `with turn.stream() as stream:`."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any, Self
+
+from turnlog.conversation.answers import Answer, to_answer, to_usage
+from turnlog.conversation.batch import now
+from turnlog.conversation.content import to_call
+from turnlog.conversation.types import Block, Usage
+from turnlog.format.errors import InvalidEventError, TurnlogError
+from turnlog.format.jsontext import quote
+from turnlog.format.rows import Row
+
+
+@dataclass
+class _Part:
+    """One block of the answer, and the pieces in which its text came, if it has any."""
+
+    block: Any
+    times: list[int]
+    pieces: list[str] = field(default_factory=list)
+
+    def whole(self) -> Any:
+        return self.block | {"text": "".join(self.pieces)} if "text" in self.block else self.block
+
+
+class Stream:
+    """From `Turn.stream`. It gathers the pieces in memory, and stores them as one event when its block ends.
+
+    If the block raises, the pieces are stored as an attempt, which the model is never sent.
+    """
+
+    def __init__(
+        self,
+        check_ready: Callable[[], None],
+        store_answer: Callable[[Answer, list[Row]], None],
+        store_attempt: Callable[[list[Row]], None],
+    ) -> None:
+        self._check_ready, self._store_answer, self._store_attempt = check_ready, store_answer, store_attempt
+        self._is_open = False
+        self._parts: list[_Part] = []
+        self._usage: Usage | None = None
+        self._final: Answer | None = None
+
+    def text(self, piece: str | None) -> None:
+        """Add a piece of the answer's text. None and empty text, which APIs send between pieces, add nothing."""
+        self._add_piece("text", piece)
+
+    def reasoning(self, piece: str | None) -> None:
+        """Add a piece of the model's reasoning."""
+        self._add_piece("reasoning", piece)
+
+    def tool_call(self, name: str, arguments: str | Mapping[str, Any], *, id: str | None = None) -> str:
+        """Add a whole tool call, and return its id. Run it only after the block, when it has been stored."""
+        self._require_open()
+        call = to_call({"id": id, "name": name, "arguments": arguments})
+        self._parts.append(_Part(call, [now()]))
+        return call["id"]
+
+    def finish(self, answer: Any = None, *, usage: Any = None) -> None:
+        """Give what is known only at the end: the usage, or the whole answer in any form that `Turn.assistant` takes.
+
+        A whole answer is stored in place of the pieces. That is how to keep signatures and streamed tool calls.
+        """
+        self._require_open()
+        if answer is not None:
+            self._final = to_answer(answer)
+        if usage is not None:
+            self._usage = to_usage(usage)
+
+    def __enter__(self) -> Self:
+        self._check_ready()  # Before the caller pays for an answer that could not be stored.
+        self._is_open = True
+        self._parts, self._usage, self._final = [], None, None
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._is_open = False
+        blocks = [part.whole() for part in self._parts]
+        if error is None:
+            answer = self._final or Answer(blocks)
+            answer.usage = self._usage or answer.usage
+            reason = {"kind": "tool-calls" if answer.calls else "stop"}
+            self._store_answer(answer, self._records(answer.blocks, answer.usage, reason))
+            return
+        # Only the class: the text of an error from a client library may hold a key or a password.
+        failure = {"message": type(error).__name__, "code": "UNKNOWN"}
+        reason_of_failure = {"kind": "error" if isinstance(error, Exception) else "aborted", "failure": failure}
+        try:
+            self._store_attempt(self._records(blocks, self._usage, reason_of_failure))
+        except TurnlogError as refusal:
+            error.add_note(f"The unfinished answer was not stored: {refusal}")
+
+    def __repr__(self) -> str:
+        return f"Stream(pieces={sum(len(part.times) for part in self._parts)})"
+
+    def _add_piece(self, kind: str, piece: str | None) -> None:
+        self._require_open()
+        if piece is not None and not isinstance(piece, str):
+            raise InvalidEventError(f"a piece of an answer is text, not {quote(piece)}")
+        if piece:
+            if not self._parts or self._parts[-1].block["type"] != kind:
+                self._parts.append(_Part({"type": kind, "text": ""}, []))
+            self._parts[-1].pieces.append(piece)
+            self._parts[-1].times.append(now())
+
+    def _require_open(self) -> None:
+        if not self._is_open:
+            raise InvalidEventError("this stream is not open", hint="Use it inside `with turn.stream() as stream:`")
+
+    def _records(self, blocks: list[Block], usage: Usage | None, reason: Row) -> list[Row]:
+        """The event's `stream`, from which the format requires that these blocks can be rebuilt."""
+        by_text = {(part.block["type"], "".join(part.pieces)): part for part in self._parts if part.pieces}
+        records: list[Row] = []
+        for index, block in enumerate(blocks):
+            part = by_text.get((block["type"], str(block.get("text"))))
+            if part:
+                gaps = [later - earlier for earlier, later in pairwise(part.times)]
+                timing = {"time0": part.times[0], "index": index, "dt": gaps}
+                records.append({"type": f"{block['type']}-chunks", **timing, "texts": part.pieces})
+            if part is None or part.whole() != block:
+                records.append(_chunk({"type": "block-end", "index": index, "block": block}))
+        if usage:
+            records.append(_chunk({"type": "usage", "usage": usage}))
+        return [*records, _chunk({"type": "finish", "reason": reason})]
+
+
+def _chunk(chunk: Row) -> Row:
+    return {"type": "chunk", "time": now(), "chunk": chunk}

@@ -1,0 +1,6 @@
+"""A session's messages as a request to a model's API. Neither API's client library is needed."""
+
+from turnlog.providers.anthropic import to_anthropic
+from turnlog.providers.openai import to_openai
+
+__all__ = ["to_anthropic", "to_openai"]

@@ -1,0 +1,198 @@
+"""An adapter's session as messages: turnlog's two mappings, and one of a third party."""
+
+import asyncio
+import os
+import subprocess
+import sys
+import uuid
+
+import pytest
+
+import turnlog
+from tests.support.model_apis import check_anthropic, check_openai
+from turnlog.conversation import register_mapping
+from turnlog.conversation.mappings.claude import ClaudeEntries
+from turnlog.providers import to_anthropic, to_openai
+
+THIRD_PARTY = """
+from turnlog.conversation import Edit, ItemMapping
+
+class Lines(ItemMapping):
+    name = "Acme SDK"
+    event_types = frozenset({"acme/lines"})
+
+    def edit(self, event):
+        return Edit(add=event.data)
+
+    def to_messages(self, item):
+        content = [{"type": "text", "text": item.value}]
+        return [{"id": item.id, "role": "user", "source": {"kind": "user"}, "content": content}]
+"""
+
+
+@pytest.fixture
+def store(tmp_path):
+    with turnlog.open(tmp_path / "sessions") as store:
+        yield store
+
+
+def messages_after(store, *events):
+    with store.create() as writer:
+        for kind, data in events:
+            writer.append(kind, data)
+    messages = store.read(writer.id).messages()
+    assert len({message["id"] for message in messages}) == len(messages)
+    return messages
+
+
+def outline(messages):
+    def word(block):
+        return block.get("text") or block.get("name") or block["type"]
+
+    return [(message["role"], *map(word, message["content"])) for message in messages]
+
+
+def entry(name, parent, role, *content, answer=None, **more):
+    message = {"role": role, "content": list(content) or name, "id": answer}
+    ids = {
+        "uuid": str(uuid.uuid5(uuid.NAMESPACE_OID, name)),
+        "parentUuid": parent and str(uuid.uuid5(uuid.NAMESPACE_OID, parent)),
+    }
+    return {"type": role, "message": message, **ids, **more}
+
+
+def use(name):
+    return {"type": "tool_use", "id": name, "name": name, "input": {}}
+
+
+def result(name):
+    return {"type": "tool_result", "tool_use_id": name, "content": name.upper(), "is_error": name == "b"}
+
+
+PARALLEL = [
+    entry("Hello", None, "user"),
+    entry("call a", "Hello", "assistant", use("a"), answer="m1"),
+    entry("call b", "call a", "assistant", use("b"), answer="m1"),
+    entry("result a", "call a", "user", result("a")),
+    entry("result b", "call b", "user", result("b")),
+    {"type": "custom-title", "customTitle": "T"},
+    entry("Done", "result b", "assistant"),
+]
+START = [("user", "Hello"), ("assistant", "a"), ("assistant", "b"), ("tool", "A"), ("tool", "B"), ("assistant", "Done")]
+BOUNDARY = entry("boundary", None, "system", subtype="compact_boundary")
+TRANSCRIPTS = {
+    "parallel calls": (PARALLEL, START),
+    "a side chain": ([*PARALLEL, entry("Aside", "Hello", "assistant", isSidechain=True)], START),
+    "a rewind": ([*PARALLEL, entry("Again", "Hello", "assistant")], [("user", "Hello"), ("assistant", "Again")]),
+    "a changed entry": (
+        [*PARALLEL, entry("Hello", None, "user", {"type": "text", "text": "Hi"})],
+        [("user", "Hi"), *START[1:]],
+    ),
+    "a compaction": (
+        [
+            *PARALLEL,
+            BOUNDARY,
+            entry("Short", "boundary", "user", isCompactSummary=True),
+            entry("Done", "Short", "assistant"),
+            entry("Next", "Done", "user"),
+        ],
+        [("user", "Short"), ("assistant", "Done"), ("user", "Next")],
+    ),
+}
+
+
+def test_the_items_of_the_openai_agents_sdk(store):
+    image = {"type": "input_image", "image_url": "data:image/png;base64,UE5H"}
+    items = [
+        {"role": "developer", "content": "Be brief."},
+        {"role": "user", "content": [{"type": "input_text", "text": "Look."}, image]},
+        {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Hm."}]},
+        {"type": "web_search_call", "id": "w"},
+        *({"type": "function_call", "call_id": name, "name": name, "arguments": "{}"} for name in "ab"),
+        *({"type": "function_call_output", "call_id": name, "output": name.upper()} for name in "ab"),
+        {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "Done."}]},
+        {"role": "user", "content": "Taken back"},
+    ]
+    messages = messages_after(
+        store,
+        ("openai-agents/items", {"items": items}),
+        ("openai-agents/clear", {}),
+        ("openai-agents/items", {"items": items}),
+        ("openai-agents/pop", {}),
+    )
+    assert outline(messages) == [
+        ("developer", "Be brief."),
+        ("user", "Look.", "image"),
+        *(("assistant", word) for word in ("Hm.", "opaque", "a", "b")),
+        ("tool", "A"),
+        ("tool", "B"),
+        ("assistant", "Done."),
+    ]
+    check_openai(to_openai(messages))
+    check_anthropic(to_anthropic(messages))
+
+
+@pytest.mark.parametrize(("entries", "expected"), TRANSCRIPTS.values(), ids=TRANSCRIPTS)
+def test_the_entries_of_the_claude_agent_sdk(store, entries, expected):
+    messages = messages_after(store, ("claude-agent/entries", {"entries": entries}))
+    assert outline(messages) == expected
+    assert all(it["isError"] == (it["toolCallId"] == "b") for it in messages if it["role"] == "tool")
+    check_openai(to_openai(messages))
+    check_anthropic(to_anthropic(messages))
+
+
+@pytest.mark.parametrize("name", TRANSCRIPTS)
+def test_they_are_the_entries_that_the_sdk_itself_finds(store, tmp_path, name):
+    sdk = pytest.importorskip("claude_agent_sdk")
+    entries, session_id, theirs = TRANSCRIPTS[name][0], str(uuid.UUID(int=1)), sdk.InMemorySessionStore()
+    asyncio.run(
+        theirs.append({"project_key": sdk.project_key_for_directory(tmp_path), "session_id": session_id}, entries)
+    )
+    found = asyncio.run(sdk.get_session_messages_from_store(theirs, session_id, str(tmp_path)))
+    messages = messages_after(store, ("claude-agent/entries", {"entries": entries}))
+    assert [entries[int(it["id"].split(".")[1])]["uuid"] for it in messages] == [it.uuid for it in found]
+
+
+def test_entries_without_parents_are_a_list_and_a_loop_ends(store):
+    plain = [{"type": "user", "uuid": name, "message": {"content": name}} for name in ("a", None, "b")]
+    plain[1]["message"]["content"] = "no uuid"
+    assert outline(messages_after(store, ("claude-agent/entries", {"entries": plain}))) == [
+        ("user", "a"),
+        ("user", "no uuid"),
+        ("user", "b"),
+    ]
+    loop = [entry("a", "b", "user"), entry("b", "a", "user"), entry("c", "b", "user")]
+    assert len(messages_after(store, ("claude-agent/entries", {"entries": loop}))) == 3
+
+
+def test_an_event_type_has_one_mapping():
+    register_mapping(ClaudeEntries())
+    for taken in ("claude-agent/entries", "user/message"):
+        rival = type("Rival", (ClaudeEntries,), {"event_types": frozenset({taken})})
+        with pytest.raises(turnlog.ConfigError, match="is taken"):
+            register_mapping(rival())
+
+
+@pytest.mark.slow
+def test_a_third_partys_mapping_is_registered_or_installed_and_no_sdk_is_imported(tmp_path):
+    def python(*arguments):
+        return subprocess.check_output(
+            [sys.executable, *arguments], cwd=tmp_path, text=True, env=os.environ | {"PYTHONPATH": str(tmp_path)}
+        )
+
+    (tmp_path / "acme.py").write_text(THIRD_PARTY)
+    program = """
+import sys, acme, turnlog
+turnlog.conversation.register_mapping(acme.Lines())
+with turnlog.open("sessions") as store, store.create("s") as writer:
+    writer.append("acme/lines", ["Hello"])
+    print(store.read("s").messages()[0]["content"], end=" ")
+print({"agents", "claude_agent_sdk", "openai", "anthropic"} & set(sys.modules))
+"""
+    assert python("-c", program) == "[{'type': 'text', 'text': 'Hello'}] set()\n"
+    (info := tmp_path / "acme-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: acme\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[turnlog.mappings]\nacme = acme:Lines\n")
+    assert python("-m", "turnlog", "show", "sessions", "s", "--event-type", "acme/lines").endswith(
+        "#0 user\n    Hello\n"
+    )
