@@ -1,10 +1,9 @@
 """What the codecs of all versions share: lines become rows in sequence, and damage is told from an unfinished end."""
 
 from collections.abc import Iterable, Iterator
-from io import BytesIO
 from typing import Any, ClassVar
 
-from turnlog.format import jsontext
+from turnlog.format import jsontext, scanning
 from turnlog.format.errors import REPAIR_HINT, CorruptLogError
 from turnlog.format.header import Header
 from turnlog.format.limits import MAX_SAFE_INTEGER
@@ -57,7 +56,15 @@ class Codec:
         """Each row with its line."""
         try:
             for block in blocks:
-                yield from self._rows_of(block)
+                for line, text, joined in self._scan(block):
+                    if text is None:
+                        if found := self._unusual_line(line):
+                            yield found
+                    elif joined is None:
+                        self._line_number += 1
+                        yield self._take(jsontext.loads(text)), line
+                    else:
+                        yield self._joined_rows(text, joined), line
         except Violation as violation:
             raise CorruptLogError(
                 f"the row on line {self._line_number} is damaged: {violation}", hint=REPAIR_HINT
@@ -85,15 +92,15 @@ class Codec:
             value["sourceEventSeqs"] = _checked_citations(value["sourceEventSeqs"], value["seq"], not self.declares_cut)
         return value
 
-    def _parse(self, line: bytes) -> Any:
-        return parse_line(line)
+    def _scan(self, block: bytes) -> Iterable[scanning.Item]:
+        return scanning.scan(block)
 
-    def _rows_of(self, block: bytes) -> Iterator[tuple[Any, bytes]]:
-        for line in BytesIO(block):
-            if found := self._row_of(line):
-                yield found
+    def _joined_rows(self, first_row: bytes, joined: scanning.Joined) -> Any:
+        """For the codecs whose `_scan` asks for packed rows to be joined."""
+        raise NotImplementedError
 
-    def _row_of(self, line: bytes) -> tuple[Any, bytes] | None:
+    def _unusual_line(self, line: bytes) -> tuple[Any, bytes] | None:
+        """Read a line of which nothing is known. Gives None for a blank line and for debris."""
         self._line_number += 1
         stored_size = len(line)
         if not line.endswith(b"}\n"):
@@ -102,15 +109,20 @@ class Codec:
                 self.scope.departures.add("a blank line")
                 return None
         try:
-            value = self._parse(line)
+            value = parse_line(line)
         except NotJson:
             self._first_debris = self._first_debris or self._line_number
             self.debris_bytes += stored_size
             return None
-        self._refuse_debris()
+        return self._take(value), line
+
+    def _take(self, value: Any) -> Any:
+        """Check a parsed line as the next row of the log."""
+        if self._first_debris:
+            self._refuse_debris()
         row = self.check(value)
         self._place(row)
-        return row, line
+        return row
 
     def _refuse_debris(self) -> None:
         if self._first_debris:

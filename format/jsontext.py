@@ -36,14 +36,18 @@ def loads(text: bytes) -> Any:
 
 
 def dumps(value: Any) -> bytes:
+    """Compact JSON in UTF-8. The value may hold `msgspec.Raw` text, which is copied."""
     try:
         return _encode(value)
     except UnicodeEncodeError:
-        return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode("utf-8", "backslashreplace")
+        text = json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=_decode)
+        return text.encode("utf-8", "backslashreplace")
 
 
 def check_nesting(text: bytes, limit: int = MAX_NESTING) -> None:
     """Raise NestingError, before any parser recurses into it, if the text is nested past the limit."""
+    if len(text) <= MAX_NESTING:
+        return
     # Deleting is the quickest way to count: it runs on memchr, and stops once there are too many.
     most = limit + 1
     if 2 * len(text) - len(text.replace(b"{", b"", most)) - len(text.replace(b"[", b"", most)) < most:

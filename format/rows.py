@@ -29,7 +29,8 @@ class Run(msgspec.Struct, gc=False):
     turn: int
     step: int
     last_time: int
-    record: dict[str, Any]  # Already in the form that a message's `stream` has from v2 on.
+    # Already in the form that a message's `stream` has from v2 on. Its gaps and tokens may be `msgspec.Raw` text.
+    record: dict[str, Any]
 
 
 def is_inherited_marker(row: Row) -> bool:

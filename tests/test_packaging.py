@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 import zipfile
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
 FOLDERS = {"storage": "turnlog", "backends": "turnlog/backends", "format": "turnlog/format"}
+HAS_COMPILER = bool(shutil.which(sysconfig.get_config_var("CC").split()[0]))
 
 
 def run(*command, **how):
@@ -24,22 +26,23 @@ def project(tmp_path):
     """A copy, since building leaves files behind."""
     project = tmp_path / "project"
     for folder in FOLDERS:
-        shutil.copytree(ROOT / folder, project / folder, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copytree(ROOT / folder, project / folder, ignore=shutil.ignore_patterns("__pycache__", "*.so"))
+    for name in ("pyproject.toml", "setup.py", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, project)
     return project
 
 
 def as_wheel(project):
-    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", project / "dist", project)
-    [wheel] = (project / "dist").iterdir()
+    run(sys.executable, "-m", "build", project)  # The wheel is made from the source distribution.
+    [wheel] = (project / "dist").glob("*-cp311-abi3-*.whl")
     sources = {
         f"{package}/{path.relative_to(project / folder)}"
         for folder, package in FOLDERS.items()
         for path in (project / folder).rglob("*")
         if path.is_file()
     }
-    assert {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name} == sources
+    built = {"turnlog/format/_scanner.abi3.so"} if HAS_COMPILER else set()
+    assert {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name} == sources | built
     return wheel
 
 
@@ -51,15 +54,17 @@ def as_git_url(project):
     return f"git+{project.as_uri()}"
 
 
-@pytest.mark.parametrize("publish", [as_wheel, as_git_url])
-def test_a_fresh_install_runs_the_readmes_job(project, tmp_path, publish):
+@pytest.mark.parametrize(("publish", "with_compiler"), [(as_wheel, HAS_COMPILER), (as_git_url, False)])
+def test_a_fresh_install_runs_the_readmes_job(project, tmp_path, publish, with_compiler):
     run(sys.executable, "-m", "venv", tmp_path / "venv")
-    run(tmp_path / "venv/bin/pip", "install", publish(project))
+    run(tmp_path / "venv/bin/pip", "install", publish(project), env=os.environ | {"CC": str(tmp_path / "missing")})
     shutil.rmtree(project)
     shutil.copytree(ROOT / "examples/sessions", tmp_path / "examples/sessions")
     [line] = [line for line in (ROOT / "README.md").read_text().splitlines() if ".venv/bin/turnlog copy" in line]
     job = line.rpartition(".venv/bin/turnlog")[2].split()
-    env = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+    env = {key: value for key, value in os.environ.items() if key not in ("PYTHONPATH", "TURNLOG_PURE_PYTHON")}
+    version = run(tmp_path / "venv/bin/turnlog", "--version", env=env)
+    assert version.endswith("(with the compiled module)\n" if with_compiler else "(pure Python)\n")
     assert "7 copied" in run(tmp_path / "venv/bin/turnlog", *job, cwd=tmp_path, env=env)
     assert run(tmp_path / "venv/bin/turnlog", "ls", "sessions.db", cwd=tmp_path, env=env).count(" current ") == 7
 

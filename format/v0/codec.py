@@ -1,144 +1,85 @@
-"""The v0 codec. Most rows of an old log are packed chunks, so those are decoded and joined a stretch at a time."""
+"""The v0 codec. Most rows of an old log are packed: each holds several streamed tokens, and becomes a `Run`."""
 
-import re
-from collections.abc import Iterator
+from collections.abc import Iterable
 from itertools import accumulate
-from typing import Annotated, Any, ClassVar, Generic, TypeVar
+from typing import Annotated, Any
 
 import msgspec
 
+from turnlog.format import jsontext, scanning
 from turnlog.format.codec import Codec
 from turnlog.format.limits import MAX_SAFE_INTEGER
 from turnlog.format.rows import Run
 from turnlog.format.shapes import Violation, require
-from turnlog.format.v0.citations import with_citations_as_range
 
 PACKED_TYPES = ("text-chunks", "reasoning-chunks", "tool-call-chunks")
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_SAFE_INTEGER)]
-_Time = TypeVar("_Time", bound=int)
-_Gap = TypeVar("_Gap", bound=int)
+_Time = Annotated[int, msgspec.Meta(ge=-MAX_SAFE_INTEGER, le=MAX_SAFE_INTEGER)]
 
 
-class _Deltas(msgspec.Struct, Generic[_Gap], forbid_unknown_fields=True, gc=False):
+class _Deltas(msgspec.Struct, forbid_unknown_fields=True, gc=False):
     turn: _Count
     step: _Count
     index: _Count
-    dt: list[_Gap]
+    dt: list[_Time]
 
 
-class _TextDeltas(_Deltas[_Gap], Generic[_Gap], gc=False):
-    tokens: list[str] = msgspec.field(name="texts")
-    id: ClassVar[None] = None
-    name: ClassVar[None] = None
+class _TextDeltas(_Deltas, gc=False):
+    texts: list[str]
 
 
-class _CallDeltas(_Deltas[_Gap], Generic[_Gap], gc=False):
-    tokens: list[str] = msgspec.field(name="args")
+class _CallDeltas(_Deltas, gc=False):
+    args: list[str]
     id: Annotated[str, msgspec.Meta(min_length=1)]
     name: str | msgspec.UnsetType = msgspec.UNSET
 
 
-class _Packed(msgspec.Struct, Generic[_Time], forbid_unknown_fields=True, gc=False):
+class _Packed(msgspec.Struct, forbid_unknown_fields=True, gc=False):
     seq0: _Count
     time0: _Time
 
 
-class _Text(_Packed[_Time], Generic[_Time, _Gap], tag="text-chunks", gc=False):
-    data: _TextDeltas[_Gap]
+class _Text(_Packed, tag="text-chunks", gc=False):
+    data: _TextDeltas
 
 
-class _Reasoning(_Packed[_Time], Generic[_Time, _Gap], tag="reasoning-chunks", gc=False):
-    data: _TextDeltas[_Gap]
+class _Reasoning(_Packed, tag="reasoning-chunks", gc=False):
+    data: _TextDeltas
 
 
-class _Call(_Packed[_Time], Generic[_Time, _Gap], tag="tool-call-chunks", gc=False):
-    data: _CallDeltas[_Gap]
+class _Call(_Packed, tag="tool-call-chunks", gc=False):
+    data: _CallDeltas
 
 
-_Safe = Annotated[int, msgspec.Meta(ge=-MAX_SAFE_INTEGER, le=MAX_SAFE_INTEGER)]
-_AnyPacked = _Text[_Safe, _Safe] | _Reasoning[_Safe, _Safe] | _Call[_Safe, _Safe]
-
-# Within these bounds no row below the size limit can add up to an unsafe time, so no sum needs checking.
-_Usual = Annotated[int, msgspec.Meta(ge=0, le=2**50)]
-_Short = Annotated[int, msgspec.Meta(ge=-(2**24), le=2**24)]
-_decode_usual = msgspec.json.Decoder(_Text[_Usual, _Short] | _Reasoning[_Usual, _Short] | _Call[_Usual, _Short])
-
-_STARTS = tuple(b'{"type":"%s"' % kind.encode() for kind in PACKED_TYPES)
-_STRETCH_END = re.compile(b"\n(?!%s)" % b"|".join(map(re.escape, _STARTS)))
+_SHAPES = dict(zip(PACKED_TYPES, (_Text, _Reasoning, _Call), strict=True))
 
 
 class V0Codec(Codec):
+    """Gives a `Run` for packed rows, and a row for every other line."""
+
     version = 0
     declares_cut = True
 
     def check(self, value: Any) -> Any:
-        if type(value) is not dict or value.get("type") not in PACKED_TYPES:
-            return super().check(value)
-        try:
-            row: Any = msgspec.convert(value, _AnyPacked)
-        except ValueError as error:
-            raise Violation(f"it is no valid packed row: {ascii(str(error)[:160])[1:-1]}") from None
-        times = accumulate(row.data.dt, initial=row.time0)
-        require(max(map(abs, times)) <= MAX_SAFE_INTEGER, "the times of its chunks are out of range")
-        runs = self._joined([row], row.seq0)
-        require(runs, "it does not have one chunk more than it has gaps")
-        return runs[0]
+        if type(value) is dict:
+            if value.get("type") in PACKED_TYPES:
+                return _checked_run(value)
+            if "sourceEventSeqs" in value:
+                value["sourceEventSeqs"] = _as_range(value["sourceEventSeqs"])
+        return super().check(value)
 
-    def _rows_of(self, block: bytes) -> Iterator[tuple[Any, bytes]]:
-        start = 0
-        while start < len(block):
-            if block.startswith(_STARTS, start) and (found := _STRETCH_END.search(block, start)):
-                end = found.end()
-                yield from self._stretch(block[start:end])
-            else:
-                end = block.index(b"\n", start) + 1
-                if row := self._row_of(with_citations_as_range(block[start:end])):
-                    yield row
-            start = end
+    def _scan(self, block: bytes) -> Iterable[scanning.Item]:
+        return scanning.scan(block, join=True, cut=self.cut)
 
-    def _stretch(self, lines: bytes) -> Iterator[tuple[Any, bytes]]:
-        try:
-            rows = _decode_usual.decode_lines(lines)
-        except ValueError:
-            rows = []
-        line_count = len(lines) - len(lines.replace(b"\n", b""))  # Several times as fast as `count`.
-        runs = self._joined(rows, self.next_seq) if len(rows) == line_count else []
-        if not runs:
-            # Something is unusual, if only a lone surrogate. Line by line, it is either read or named.
-            yield from super()._rows_of(lines)
-            return
+    def _joined_rows(self, first_row: bytes, joined: scanning.Joined) -> Run:
+        gaps, tokens, line_count, count, last_time = joined
+        run = _run(jsontext.loads(first_row), msgspec.Raw(gaps), msgspec.Raw(tokens), count, last_time)
+        self._line_number += 1
         self._refuse_debris()
-        self._line_number += len(rows)
-        for run in runs:
-            self._place(run)
-            yield run, b""
-
-    def _joined(self, rows: list[Any], seq: int) -> list[Run]:
-        """Packed rows as runs, or none if a row is out of sequence or has the wrong number of gaps."""
-        runs: list[Run] = []
-        identity, time, cut = None, 0, self.cut
-        for row in rows:
-            data = row.data
-            tokens, gaps = data.tokens, data.dt
-            count = len(tokens)
-            if row.seq0 != seq or count != len(gaps) + 1:
-                return []
-            this = (type(row), data.turn, data.step, data.index, data.id, data.name)
-            duration = sum(gaps)
-            # The inherited part may end between two rows, though not inside one.
-            if this != identity or seq == cut:
-                identity, all_tokens, all_gaps = this, tokens, gaps
-                run = Run(seq, 0, data.turn, data.step, 0, _record(row))
-                runs.append(run)
-            else:
-                all_tokens += tokens
-                all_gaps.append(row.time0 - time)
-                all_gaps += gaps
-            run.last_time = time = row.time0 + duration
-            run.count += count
-            seq += count
-        return runs
+        self._place(run)
+        self._line_number += line_count - 1
+        return run
 
     def _place(self, row: Any) -> None:
         if type(row) is not Run:
@@ -149,11 +90,37 @@ class V0Codec(Codec):
             self.next_seq += row.count
 
 
-def _record(row: Any) -> dict[str, Any]:
-    data = row.data
-    record = {"type": row.__struct_config__.tag, "time0": row.time0, "index": data.index, "dt": data.dt}
-    if data.id is None:
-        return record | {"texts": data.tokens}
-    return (
-        record | {"id": data.id} | ({} if data.name is msgspec.UNSET else {"name": data.name}) | {"args": data.tokens}
-    )
+def _checked_run(row: dict[str, Any]) -> Run:
+    try:
+        msgspec.convert(row, _SHAPES[row["type"]])
+    except ValueError as error:
+        raise Violation(f"it is no valid packed row: {ascii(str(error)[:160])[1:-1]}") from None
+    data = row["data"]
+    gaps, tokens = data["dt"], data["args" if "args" in data else "texts"]
+    times = list(accumulate(gaps, initial=row["time0"]))
+    require(max(map(abs, times)) <= MAX_SAFE_INTEGER, "the times of its chunks are out of range")
+    require(len(tokens) == len(times), "it does not have one chunk more than it has gaps")
+    return _run(row, gaps, tokens, len(tokens), times[-1])
+
+
+def _run(row: dict[str, Any], gaps: object, tokens: object, count: int, last_time: int) -> Run:
+    """The run that begins with this valid packed row."""
+    data = row["data"]
+    record = {"type": row["type"], "time0": row["time0"], "index": data["index"], "dt": gaps}
+    if "id" in data:
+        record["id"] = data["id"]
+        if "name" in data:
+            record["name"] = data["name"]
+        record["args"] = tokens
+    else:
+        record["texts"] = tokens
+    return Run(row["seq0"], count, data["turn"], data["step"], last_time, record)
+
+
+def _as_range(cited: Any) -> Any:
+    """An old answer cites each of its chunks, often thousands. Three or more consecutive seqs become a pair."""
+    if type(cited) is list and len(cited) >= 3 and set(map(type, cited)) == {int}:
+        first = cited[0]
+        if cited == list(range(first, first + len(cited))):
+            return [[first, cited[-1]]]
+    return cited

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from turnlog.format import jsontext
 from turnlog.format.limits import MAX_SAFE_INTEGER
 from turnlog.format.rows import Row, Run
 from turnlog.format.shapes import ANY, COUNT, STRING, Scope, check_data, having, tagged
@@ -56,8 +57,8 @@ class Attempt:
             self.stream.append(record)
         elif self._continues(record):
             previous, tokens = self.stream[-1], "args" if "args" in record else "texts"
-            previous["dt"] += [record["time0"] - self.last_time, *record["dt"]]
-            previous[tokens] += record[tokens]
+            _list_in(previous, "dt").extend([record["time0"] - self.last_time, *_list_in(record, "dt")])
+            _list_in(previous, tokens).extend(_list_in(record, tokens))
         else:
             self.stream.append(record)
         self.last_time = run.last_time
@@ -72,3 +73,10 @@ class Attempt:
             return False
         same_block = list(map(self.stream[-1].get, _RUN_IDENTITY)) == list(map(record.get, _RUN_IDENTITY))
         return same_block and abs(record["time0"] - self.last_time) <= MAX_SAFE_INTEGER
+
+
+def _list_in(record: dict[str, Any], key: str) -> Any:
+    """A record's gaps or tokens as a list that can be extended. The compiled module leaves them as JSON text."""
+    if type(record[key]) is not list:
+        record[key] = jsontext.loads(bytes(record[key]))
+    return record[key]

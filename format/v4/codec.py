@@ -1,68 +1,32 @@
 """The v4 codec, which is the only one that also encodes.
 
-Most of a log's bytes are the tokens of the assistant's streams, which no rule looks at. So an assistant's row is parsed
-into an *abridged* row that lacks them. The line is what is kept, and it has everything.
+Most of a log's bytes are the tokens of the assistant's streams, which no rule looks at. So the compiled module leaves
+them out of what is parsed, and the row is *abridged*. The line is what is kept, and it has everything.
 """
 
-from typing import Any, TypedDict
+from collections.abc import Iterable
+from typing import Any
 
-import msgspec
-
-from turnlog.format import jsontext
-from turnlog.format.codec import Codec, parse_line
+from turnlog.format import jsontext, scanning
+from turnlog.format.codec import Codec
 from turnlog.format.rows import Row
 
 
-class _Typed(TypedDict, total=False):
-    type: str
-
-
-class _Chunk(_Typed, total=False):
-    block: _Typed
-    blockType: str
-
-
-class _StreamRecord(_Typed, total=False):
-    chunk: _Chunk
-
-
-class _Answer(TypedDict):
-    turn: int
-    step: int
-    message: Any
-    stream: list[_StreamRecord]
-
-
-class _AnswerRow(msgspec.Struct, forbid_unknown_fields=True, gc=False):
-    type: str
-    seq: int
-    time: int
-    data: _Answer
-    surfaceOp: str
-
-
-_decode_abridged = msgspec.json.Decoder(_AnswerRow).decode
-
-
 class V4Codec(Codec):
+    """Gives rows that may be abridged."""
+
     version = 4
 
-    def _parse(self, line: bytes) -> Any:
-        return parse_abridged(line)
+    def _scan(self, block: bytes) -> Iterable[scanning.Item]:
+        return scanning.scan(block, abridge=True)
 
 
 def parse_abridged(line: bytes) -> Any:
-    if line.startswith(b'{"type":"assistant/message"'):
-        jsontext.check_nesting(line)
-        try:
-            line.decode()  # What msgspec skips, it checks as JSON but not as UTF-8.
-            row = _decode_abridged(line)
-            if row.type == "assistant/message":
-                return msgspec.structs.asdict(row)
-        except ValueError:
-            pass  # Unusual, if only by a lone surrogate. Parsed whole, it is either read or named.
-    return parse_line(line)
+    """The row of a line that has been checked before. It may lack the tokens of its stream."""
+    [(_, text, _)] = scanning.scan(line, abridge=True)
+    return jsontext.loads(text or line)
 
 
 def encode(row: Row) -> bytes:
+    """The line that stores a row."""
     return jsontext.dumps(row) + b"\n"

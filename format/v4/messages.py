@@ -38,8 +38,5 @@ def surface_of(events: Iterable[Event]) -> Surface:
 
 
 def _message_of(event: Event) -> Any:
-    try:
-        data = parse_abridged(event.line)["data"]
-    except jsontext.NestingError:  # The limit is on what is stored, and converting an old event can add two levels.
-        data = event.data
+    data = parse_abridged(event.line)["data"]
     return data if event.type == "user/message" else data["message"]

@@ -9,7 +9,10 @@ import click
 
 from turnlog.cli import output
 from turnlog.cli.verbs import changing, copying, reading, removing
+from turnlog.format import scanning
 from turnlog.format.errors import ConfigError, TurnlogError
+
+_READER = "with the compiled module" if scanning.is_compiled else "pure Python"
 
 VERBS = [
     reading.ls,
@@ -28,7 +31,7 @@ VERBS = [
 
 
 @click.group(commands=VERBS, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="turnlog", message="turnlog %(version)s")
+@click.version_option(package_name="turnlog", message=f"turnlog %(version)s ({_READER})")
 def turnlog() -> None:
     """Read, copy, upgrade and repair the session logs of agent harnesses.
 

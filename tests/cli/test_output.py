@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 from importlib.metadata import version
+from importlib.util import find_spec
 
 import pytest
 
@@ -165,8 +166,13 @@ def test_a_password_is_not_repeated_wherever_it_was_put(arguments, status):
 
 
 def test_the_package_runs_as_a_module_and_tells_its_version():
-    printed = subprocess.check_output([sys.executable, "-m", "turnlog", "--version"], env=environment(), text=True)
-    assert printed == f"turnlog {version('turnlog')}\n"
+    def printed(pure_python):
+        env = environment() | {"TURNLOG_PURE_PYTHON": pure_python}
+        return subprocess.check_output([sys.executable, "-m", "turnlog", "--version"], env=env, text=True)
+
+    by_default = "with the compiled module" if find_spec("turnlog.format._scanner") else "pure Python"
+    assert printed("") == f"turnlog {version('turnlog')} ({by_default})\n"
+    assert printed("1") == f"turnlog {version('turnlog')} (pure Python)\n"
 
 
 @pytest.mark.parametrize("verb", VERBS, ids=lambda verb: verb.name)

@@ -1,0 +1,490 @@
+/* The byte-level work of reading a log, done without making a Python object for every token.
+ *
+ * For each line of a block, this module says either "this is usual, and here is the text to parse" or "look at this
+ * yourself". It never refuses anything: the codecs in Python are the reference, and they decide. A line is usual if it
+ * is one JSON object in valid UTF-8, within the nesting limit, and written without whitespace, as the harness writes.
+ * `_scanner.pyi` describes the results.
+ *
+ * Every `read_*` function takes the position at which something should begin. It returns the position after it, or NULL
+ * if it is unusual. Given NULL it returns NULL, so that calls can be chained. Only lines that end in LF are read, and
+ * no `read_*` function passes an LF, so none of them can leave the block.
+ */
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+typedef const unsigned char *Position;
+
+/* Integers stay below this, so that neither they nor their differences pass 2^53, where JavaScript starts to round. */
+#define INTEGER_LIMIT INT64_C(1000000000000000)
+#define LONGEST_NUMBER 40 /* In bytes. Python's parsers differ on very long ones. */
+
+/* ---- Growing buffers, which need no GIL ---- */
+
+typedef struct {
+    char *bytes;
+    size_t size, capacity;
+    bool out_of_memory;
+} Buffer;
+
+static inline void append(Buffer *buffer, const void *bytes, size_t size) {
+    if (buffer->size + size >= buffer->capacity) {
+        size_t capacity = 2 * (buffer->size + size) + 4096;
+        char *larger = capacity > buffer->size + size ? realloc(buffer->bytes, capacity) : NULL;
+        if (!larger) {
+            buffer->out_of_memory = true;
+            return;
+        }
+        buffer->bytes = larger;
+        buffer->capacity = capacity;
+    }
+    memcpy(buffer->bytes + buffer->size, bytes, size);
+    buffer->size += size;
+}
+
+static void append_integer(Buffer *buffer, int64_t value) {
+    char digits[24], *start = digits + sizeof digits;
+    int64_t rest = value < 0 ? -value : value;
+    do {
+        *--start = (char)('0' + rest % 10);
+    } while (rest /= 10);
+    if (value < 0) *--start = '-';
+    append(buffer, start, (size_t)(digits + sizeof digits - start));
+}
+
+/* ---- The state of one scan ---- */
+
+/* What is found in one line, or in several packed rows that were joined. */
+typedef struct {
+    Position line, line_end;
+    bool is_usual;
+    size_t text_end, gaps_end, tokens_end; /* In the buffers. Each part begins where that of the item before ended. */
+    int64_t line_count, token_count, last_time; /* Of packed rows only. */
+} Item;
+
+/* Where a value lies in its row, as far as that decides whether it is shortened. */
+typedef enum { ELSEWHERE, OLD_ROW, CITATIONS, ANSWER_DATA, STREAM, IN_STREAM, STREAM_TEXT } Place;
+
+typedef struct {
+    Position end;   /* Of the block. */
+    int max_nesting;
+    Position copied; /* How far the current line has been copied to `texts`. */
+    Buffer items, texts, gaps, tokens;
+} Scan;
+
+/* ---- JSON ---- */
+
+static inline bool is_digit(unsigned char byte) { return byte >= '0' && byte <= '9'; }
+
+static inline bool is_hex(unsigned char byte) { return is_digit(byte) || ((byte | 32) >= 'a' && (byte | 32) <= 'f'); }
+
+static inline Position read_exactly(const Scan *scan, Position at, const char *text) {
+    size_t size = strlen(text);
+    return at && (size_t)(scan->end - at) >= size && memcmp(at, text, size) == 0 ? at + size : NULL;
+}
+
+/* The first quote, backslash, control character or byte beyond ASCII. Looks at eight bytes at a time. */
+static inline Position skip_plain_text(const Scan *scan, Position at) {
+    const uint64_t ones = UINT64_C(0x0101010101010101);
+    for (; scan->end - at >= 8; at += 8) {
+        uint64_t word = (uint64_t)at[0] | (uint64_t)at[1] << 8 | (uint64_t)at[2] << 16 | (uint64_t)at[3] << 24 |
+                        (uint64_t)at[4] << 32 | (uint64_t)at[5] << 40 | (uint64_t)at[6] << 48 | (uint64_t)at[7] << 56;
+        /* Subtracting sets the top bit of a byte that was too small. Borrows spoil only the bytes after that one. */
+        uint64_t found = word | (word - ones * ' ') | ((word ^ ones * '"') - ones) | ((word ^ ones * '\\') - ones);
+        found &= ones * 0x80;
+        if (found) {
+            uint64_t first = (found & (0 - found)) >> 7; /* 256 to the power of the byte's index. */
+            return at + (first * UINT64_C(0x0001020304050607) >> 56);
+        }
+    }
+    while (*at >= ' ' && *at < 0x80 && *at != '"' && *at != '\\') at++;
+    return at;
+}
+
+/* A character beyond ASCII, by the table of RFC 3629: no overlong form, no surrogate, nothing past U+10FFFF. */
+static inline Position read_utf8(Position at) {
+    unsigned char lead = at[0];
+    if (lead < 0xC2 || lead > 0xF4) return NULL;
+    unsigned char least = lead == 0xE0 ? 0xA0 : lead == 0xF0 ? 0x90 : 0x80;
+    unsigned char most = lead == 0xED ? 0x9F : lead == 0xF4 ? 0x8F : 0xBF;
+    if (at[1] < least || at[1] > most) return NULL;
+    if (lead < 0xE0) return at + 2;
+    if ((at[2] & 0xC0) != 0x80) return NULL;
+    if (lead < 0xF0) return at + 3;
+    return (at[3] & 0xC0) == 0x80 ? at + 4 : NULL;
+}
+
+/* Text that is copied into an event must be `canonical`: spelled as Python's encoder would spell it. */
+static inline Position read_escape(Position at, bool canonical) {
+    switch (at[1]) {
+    case '"': case '\\': case 'b': case 'f': case 'n': case 'r': case 't':
+        return at + 2;
+    case '/':
+        return canonical ? NULL : at + 2;
+    case 'u':
+        if (!(is_hex(at[2]) && is_hex(at[3]) && is_hex(at[4]) && is_hex(at[5]))) return NULL;
+        if (!canonical) return at + 6;
+        /* Only the control characters that have no short escape, in lower case. */
+        if (memcmp(at + 2, "000", 3) == 0) return strchr("01234567bef", at[5]) ? at + 6 : NULL;
+        return memcmp(at + 2, "001", 3) == 0 && strchr("0123456789abcdef", at[5]) ? at + 6 : NULL;
+    default:
+        return NULL;
+    }
+}
+
+static inline Position read_string(const Scan *scan, Position at, bool canonical) {
+    if (!at || *at++ != '"') return NULL;
+    while (at) {
+        at = skip_plain_text(scan, at);
+        if (*at == '"') return at + 1;
+        at = *at == '\\' ? read_escape(at, canonical) : read_utf8(at);
+    }
+    return NULL;
+}
+
+/* A non-negative integer below INTEGER_LIMIT. */
+static inline Position read_count(Position at, int64_t *value) {
+    if (!at || !is_digit(*at) || (at[0] == '0' && is_digit(at[1]))) return NULL;
+    int64_t sum = 0;
+    while (is_digit(*at)) {
+        sum = 10 * sum + (*at++ - '0');
+        if (sum >= INTEGER_LIMIT) return NULL;
+    }
+    *value = sum;
+    return at;
+}
+
+static inline Position read_digits(Position at) {
+    if (!at || !is_digit(*at)) return NULL;
+    while (is_digit(*at)) at++;
+    return at;
+}
+
+static inline Position read_number(Position start) {
+    Position at = start + (*start == '-');
+    at = *at == '0' ? at + 1 : read_digits(at);
+    if (at && *at == '.') at = read_digits(at + 1);
+    if (at && (*at == 'e' || *at == 'E')) at = read_digits(at + 1 + (at[1] == '+' || at[1] == '-'));
+    return at && at - start <= LONGEST_NUMBER ? at : NULL;
+}
+
+/* ---- Rows, and what is left out of them ---- */
+
+/* Leave the bytes from `start` to `end` out of the line's text. The caller appends what stands in for them. */
+static void leave_out(Scan *scan, Position start, Position end) {
+    append(&scan->texts, scan->copied, (size_t)(start - scan->copied));
+    scan->copied = end;
+}
+
+/* An old answer cites each of its chunks. Three or more consecutive seqs are replaced by `[[first,last]]`. */
+static Position read_consecutive_seqs(Scan *scan, Position start) {
+    int64_t first = 0, seq = 0;
+    Position at = read_count(start + 1, &first);
+    int64_t last = first;
+    while (at && *at == ',') {
+        at = read_count(at + 1, &seq);
+        if (seq != ++last) return NULL;
+    }
+    if (!at || *at != ']' || last - first < 2) return NULL;
+    leave_out(scan, start + 1, at);
+    append(&scan->texts, "[", 1);
+    append_integer(&scan->texts, first);
+    append(&scan->texts, ",", 1);
+    append_integer(&scan->texts, last);
+    append(&scan->texts, "]", 1);
+    return at + 1;
+}
+
+/* The place of the member whose name begins at `name`, in an object that lies at `place`. */
+static Place place_of_member(const Scan *scan, Place place, Position name) {
+    switch (place) {
+    case OLD_ROW:
+        return read_exactly(scan, name, "\"sourceEventSeqs\"") ? CITATIONS : ELSEWHERE;
+    case ANSWER_DATA:
+        return read_exactly(scan, name, "\"stream\"") ? STREAM : ELSEWHERE;
+    case IN_STREAM:
+        if (read_exactly(scan, name, "\"dt\"") || read_exactly(scan, name, "\"texts\"") ||
+            read_exactly(scan, name, "\"args\"") || read_exactly(scan, name, "\"text\"") ||
+            read_exactly(scan, name, "\"arguments\""))
+            return STREAM_TEXT;
+        return IN_STREAM;
+    default:
+        return ELSEWHERE;
+    }
+}
+
+static Position read_object(Scan *scan, Position at, Place place, int depth);
+static Position read_array(Scan *scan, Position at, Place place, int depth);
+
+/* `depth` is the number of arrays and objects around the value. */
+static inline Position read_value(Scan *scan, Position at, Place place, int depth) {
+    if (!at) return NULL;
+    if (*at == '"') return read_string(scan, at, false);
+    if (is_digit(*at) || *at == '-') return read_number(at);
+    if (*at == '{') return depth < scan->max_nesting ? read_object(scan, at, place, depth + 1) : NULL;
+    if (*at == '[') return depth < scan->max_nesting ? read_array(scan, at, place, depth + 1) : NULL;
+    return read_exactly(scan, at, *at == 't' ? "true" : *at == 'f' ? "false" : "null");
+}
+
+static Position read_object(Scan *scan, Position at, Place place, int depth) {
+    if (at[1] == '}') return at + 2;
+    do {
+        Place inner = place_of_member(scan, place, at + 1);
+        Position value = read_exactly(scan, read_string(scan, at + 1, false), ":");
+        at = read_value(scan, value, inner, depth);
+        if (at && inner == STREAM_TEXT) {
+            leave_out(scan, value, at);
+            append(&scan->texts, "0", 1);
+        }
+    } while (at && *at == ',');
+    return read_exactly(scan, at, "}");
+}
+
+static Position read_array(Scan *scan, Position at, Place place, int depth) {
+    if (at[1] == ']') return at + 2;
+    Position after_range = place == CITATIONS && depth < scan->max_nesting ? read_consecutive_seqs(scan, at) : NULL;
+    if (after_range) return after_range;
+    Place inner = place == STREAM ? IN_STREAM : ELSEWHERE;
+    do {
+        at = read_value(scan, at + 1, inner, depth);
+    } while (at && *at == ',');
+    return read_exactly(scan, at, "]");
+}
+
+static void add_item(Scan *scan, Item item) {
+    item.text_end = scan->texts.size;
+    item.gaps_end = scan->gaps.size;
+    item.tokens_end = scan->tokens.size;
+    append(&scan->items, &item, sizeof item);
+}
+
+/* A v4 assistant's message. The envelope must be exactly this: a second "type" member would make it another event. */
+static Position read_answer(Scan *scan, Position line) {
+    int64_t number;
+    Position at = read_count(read_exactly(scan, line, "{\"type\":\"assistant/message\",\"seq\":"), &number);
+    at = read_count(read_exactly(scan, at, ",\"time\":"), &number);
+    at = read_value(scan, read_exactly(scan, at, ",\"data\":"), ANSWER_DATA, 1);
+    return read_exactly(scan, at, ",\"surfaceOp\":\"append\"}\n");
+}
+
+/* Add the item for one line, whatever it holds, and return the start of the next. */
+static Position add_line(Scan *scan, Position line, bool abridge, Place place) {
+    size_t text_start = scan->texts.size;
+    scan->copied = line;
+    Position end = abridge ? read_answer(scan, line) : NULL;
+    if (!end && *line == '{') {
+        scan->texts.size = text_start;
+        scan->copied = line;
+        end = read_exactly(scan, read_value(scan, line, place, 0), "\n");
+    }
+    Item item = {.line = line, .line_end = end, .is_usual = end != NULL};
+    if (!end) {
+        scan->texts.size = text_start;
+        item.line_end = (Position)memchr(line, '\n', (size_t)(scan->end - line)) + 1;
+    } else if (scan->copied != line) {
+        leave_out(scan, end, end); /* Copies the rest. */
+    }
+    add_item(scan, item);
+    return item.line_end;
+}
+
+/* ---- The packed rows of v0 and v1 ---- */
+
+typedef struct {
+    Position start, end;
+} Span;
+
+typedef struct {
+    Span line;
+    Span type;         /* The line as far as the end of its type. */
+    Span block;        /* The members that say which block the tokens belong to: turn, step and index. */
+    Span call;         /* The id and name of a tool call. Empty in other rows. */
+    Span gaps, tokens; /* What is between the brackets of each array. */
+    int64_t seq, count, first_time, last_time;
+} Packed;
+
+static inline size_t size_of(Span span) { return (size_t)(span.end - span.start); }
+
+static inline bool same_text(Span left, Span right) {
+    return size_of(left) == size_of(right) && memcmp(left.start, right.start, size_of(left)) == 0;
+}
+
+/* The gaps between the times of the tokens. Adds them to the row's `last_time`, and their number to its `count`. */
+static Position read_gaps(Position at, Packed *row) {
+    if (!at || *at == ']') return at;
+    for (;; at++) {
+        bool is_negative = *at == '-';
+        int64_t gap = 0;
+        at = read_count(at + is_negative, &gap);
+        row->last_time += is_negative ? -gap : gap;
+        row->count++;
+        if (!at || (is_negative && gap == 0) || row->last_time < 0 || row->last_time >= INTEGER_LIMIT) return NULL;
+        if (*at != ',') return at;
+    }
+}
+
+/* A tool call's id, which may not be empty, and its name if it has one. */
+static Position read_call(const Scan *scan, Position start, Packed *row) {
+    Position id = read_exactly(scan, start, ",\"id\":");
+    Position at = read_exactly(scan, id, "\"\"") ? NULL : read_string(scan, id, true);
+    Position name = read_exactly(scan, at, ",\"name\":");
+    row->call = (Span){start, name ? read_string(scan, name, true) : at};
+    return row->call.end;
+}
+
+/* A packed row with the members that the harness writes, in its order, and one token more than it has gaps. */
+static Position read_packed(const Scan *scan, Position line, Packed *row) {
+    int64_t number;
+    Position at = read_exactly(scan, line, "{\"type\":\"tool-call-chunks\"");
+    bool is_call = at != NULL;
+    if (!at) at = read_exactly(scan, line, "{\"type\":\"reasoning-chunks\"");
+    if (!at) at = read_exactly(scan, line, "{\"type\":\"text-chunks\"");
+    if (!at) return NULL;
+    *row = (Packed){.line.start = line, .type = {line, at}, .call = {at, at}, .count = 1};
+
+    at = read_count(read_exactly(scan, at, ",\"seq0\":"), &row->seq);
+    at = read_count(read_exactly(scan, at, ",\"time0\":"), &row->first_time);
+    row->last_time = row->first_time;
+    row->block.start = at;
+    at = read_count(read_exactly(scan, at, ",\"data\":{\"turn\":"), &number);
+    at = read_count(read_exactly(scan, at, ",\"step\":"), &number);
+    at = read_count(read_exactly(scan, at, ",\"index\":"), &number);
+    row->block.end = at;
+
+    /* The harness has written a call's id and name on either side of the gaps. */
+    bool call_is_first = is_call && read_exactly(scan, at, ",\"id\":");
+    if (call_is_first) at = read_call(scan, at, row);
+    row->gaps.start = read_exactly(scan, at, ",\"dt\":[");
+    row->gaps.end = read_gaps(row->gaps.start, row);
+    at = read_exactly(scan, row->gaps.end, "]");
+    if (is_call && !call_is_first) at = read_call(scan, at, row);
+
+    row->tokens.start = is_call ? read_exactly(scan, at, ",\"args\":[") : read_exactly(scan, at, ",\"texts\":[");
+    at = read_string(scan, row->tokens.start, true);
+    for (int64_t index = 1; at && index < row->count; index++) at = *at == ',' ? read_string(scan, at + 1, true) : NULL;
+    row->tokens.end = at;
+    return row->line.end = read_exactly(scan, at, "]}}\n");
+}
+
+/* Whether `next` goes on with the block of `last`. The row that holds the seq `cut` always begins a run of its own. */
+static bool continues(const Packed *last, const Packed *next, int64_t cut) {
+    bool holds_cut = next->seq <= cut && cut < next->seq + next->count;
+    return next->seq == last->seq + last->count && !holds_cut && same_text(last->type, next->type) &&
+           same_text(last->block, next->block) && same_text(last->call, next->call);
+}
+
+/* Add one item for `row` and all the rows that continue it, and return the start of the next line. */
+static Position add_run(Scan *scan, Packed row, int64_t cut) {
+    Item item = {.is_usual = true};
+    append(&scan->texts, row.line.start, (size_t)(row.gaps.start - row.line.start));
+    append(&scan->texts, row.gaps.end, (size_t)(row.tokens.start - row.gaps.end));
+    append(&scan->texts, row.tokens.end, (size_t)(row.line.end - row.tokens.end));
+    append(&scan->gaps, "[", 1);
+    append(&scan->tokens, "[", 1);
+    for (Packed next;; row = next) {
+        append(&scan->gaps, row.gaps.start, size_of(row.gaps));
+        append(&scan->tokens, row.tokens.start, size_of(row.tokens));
+        item.line_count++;
+        item.token_count += row.count;
+        if (!read_packed(scan, row.line.end, &next) || !continues(&row, &next, cut)) break;
+        /* The time between two rows becomes one more gap. */
+        if (item.token_count > 1) append(&scan->gaps, ",", 1);
+        append_integer(&scan->gaps, next.first_time - row.last_time);
+        if (next.count > 1) append(&scan->gaps, ",", 1);
+        append(&scan->tokens, ",", 1);
+    }
+    append(&scan->gaps, "]", 1);
+    append(&scan->tokens, "]", 1);
+    item.last_time = row.last_time;
+    add_item(scan, item);
+    return row.line.end;
+}
+
+/* ---- The module ---- */
+
+static PyObject *bytes_in(const Buffer *buffer, size_t start, size_t end) {
+    return PyBytes_FromStringAndSize(buffer->bytes + start, (Py_ssize_t)(end - start));
+}
+
+static PyObject *item_as_tuple(const Scan *scan, const Item *item, const Item *before) {
+    if (item->line_count) {
+        return Py_BuildValue("(yN(NNLLL))", "", bytes_in(&scan->texts, before->text_end, item->text_end),
+                             bytes_in(&scan->gaps, before->gaps_end, item->gaps_end),
+                             bytes_in(&scan->tokens, before->tokens_end, item->tokens_end), (long long)item->line_count,
+                             (long long)item->token_count, (long long)item->last_time);
+    }
+    PyObject *line = PyBytes_FromStringAndSize((const char *)item->line, item->line_end - item->line);
+    if (!line) return NULL;
+    PyObject *text = item->text_end > before->text_end ? bytes_in(&scan->texts, before->text_end, item->text_end)
+                                                       : Py_NewRef(item->is_usual ? line : Py_None);
+    PyObject *tuple = text ? PyTuple_Pack(3, line, text, Py_None) : NULL;
+    Py_DECREF(line);
+    Py_XDECREF(text);
+    return tuple;
+}
+
+static PyObject *items_as_list(const Scan *scan) {
+    if (scan->items.out_of_memory || scan->texts.out_of_memory || scan->gaps.out_of_memory || scan->tokens.out_of_memory)
+        return PyErr_NoMemory();
+    const Item *items = (const Item *)scan->items.bytes, none = {0};
+    Py_ssize_t count = (Py_ssize_t)(scan->items.size / sizeof(Item));
+    PyObject *list = PyList_New(count);
+    for (Py_ssize_t index = 0; list && index < count; index++) {
+        PyObject *tuple = item_as_tuple(scan, &items[index], index ? &items[index - 1] : &none);
+        if (!tuple || PyList_SetItem(list, index, tuple) < 0) Py_CLEAR(list);
+    }
+    return list;
+}
+
+static PyObject *scan_block(PyObject *module, PyObject *arguments, PyObject *keywords) {
+    static char *names[] = {"block", "max_nesting", "abridge", "join", "cut", NULL};
+    PyObject *block;
+    int max_nesting, abridge = 0, join = 0;
+    long long cut = -1;
+    (void)module;
+    /* Only `bytes` will do: nothing can change it while the GIL is released. */
+    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "Si|$ppL:scan", names, &block, &max_nesting, &abridge, &join,
+                                     &cut))
+        return NULL;
+    Position at = (Position)PyBytes_AsString(block), block_end = at + PyBytes_Size(block);
+    Scan scan = {.end = block_end, .max_nesting = max_nesting};
+
+    Py_BEGIN_ALLOW_THREADS
+    while (scan.end > at && scan.end[-1] != '\n') scan.end--;
+    while (at < scan.end) {
+        Packed row;
+        if (join && read_packed(&scan, at, &row)) {
+            at = add_run(&scan, row, cut);
+        } else {
+            at = add_line(&scan, at, abridge, join ? OLD_ROW : ELSEWHERE);
+        }
+    }
+    if (at < block_end) add_item(&scan, (Item){.line = at, .line_end = block_end});
+    Py_END_ALLOW_THREADS
+
+    PyObject *list = items_as_list(&scan);
+    free(scan.items.bytes);
+    free(scan.texts.bytes);
+    free(scan.gaps.bytes);
+    free(scan.tokens.bytes);
+    return list;
+}
+
+static PyMethodDef functions[] = {
+    {"scan", (PyCFunction)(void (*)(void))scan_block, METH_VARARGS | METH_KEYWORDS,
+     "Split a block into its lines, and say of each what there is to parse."},
+    {NULL, NULL, 0, NULL},
+};
+
+static PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT,
+    .m_name = "turnlog.format._scanner",
+    .m_doc = "The byte-level work of reading a log.",
+    .m_methods = functions,
+};
+
+PyMODINIT_FUNC PyInit__scanner(void) { return PyModuleDef_Init(&definition); }

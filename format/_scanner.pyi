@@ -1,0 +1,17 @@
+from turnlog.format.scanning import Item
+
+def scan(block: bytes, max_nesting: int, *, abridge: bool = False, join: bool = False, cut: int = -1) -> list[Item]:
+    """Split a block into its lines, and say of each what there is to parse. Releases the GIL.
+
+    An item is one of these:
+
+    - `(line, None, None)`: the line is unusual. Nothing is known of it.
+    - `(line, text, None)`: the line is a JSON object in UTF-8, nested no deeper than `max_nesting`. `text` is the line,
+      or a shorter form of it.
+    - `(b"", text, joined)`: one or more valid packed rows that continue each other. `text` is the first of them, with
+      its two arrays emptied.
+
+    `abridge` is for v4: in the stream of an assistant's message, 0 takes the place of the tokens and of the text.
+    `join` is for v0 and v1: packed rows are joined, and a list of consecutive seqs becomes a range. The row that holds
+    the seq `cut` is not joined to the one before it.
+    """
