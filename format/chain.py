@@ -95,7 +95,7 @@ class Chain:
         target = step.convert_header(header)
         declares_cut = target.is_seeded and self._codecs[step.target].declares_cut
         if target.version != step.target or (target.declared_cut is not None) != declares_cut:
-            raise _refusal(step, "its header", Violation(f"the result is no v{step.target} header"))
+            raise _refusal(step, header.version, "its header", Violation(f"the result is no v{step.target} header"))
         return target
 
 
@@ -115,11 +115,11 @@ def _run(kind: type[Step], header: Header, target: Header, rows: Iterable[Any], 
     except Violation as violation:
         if isinstance(row, dict | Run):
             row = f"seq {scope.seq} ({'packed chunks' if isinstance(row, Run) else quote(row['type'])})"
-        raise _refusal(kind, row or "its start", violation) from None
+        raise _refusal(kind, context.stored_version, row or "its start", violation) from None
 
 
-def _refusal(step: type[Step], where: str, violation: Violation) -> UnsupportedFormatError:
-    finding = f"{step.name} refuses this format v{step.source} log at {where}: {violation}"
+def _refusal(step: type[Step], stored_version: int, where: str, violation: Violation) -> UnsupportedFormatError:
+    finding = f"{step.name} refuses this format v{stored_version} log at {where}: {violation}"
     return UnsupportedFormatError(finding, hint=violation.hint or REPAIR_HINT)
 
 

@@ -363,7 +363,8 @@ def test_a_step_rewrites(name):
 @each(REFUSED)
 def test_a_step_refuses_by_name(name):
     entry, version, cause = REFUSED[name]
-    refusal = f"^v{version}-to-v{version + 1} refuses this format v{version} log at .*{cause}.*turnlog repair"
+    stored = entry.log().header["version"]
+    refusal = f"^v{version}-to-v{version + 1} refuses this format v{stored} log at .*{cause}.*turnlog repair"
     with pytest.raises(turnlog.UnsupportedFormatError, match=refusal):
         restore(entry.log())
 
