@@ -1,7 +1,7 @@
-"""Seqs that come twice. A batch written again is dropped, and the rows of two writers are told apart as branches."""
+"""Sorts out seqs that occur twice: it drops a batch that was written again, and separates the rows of two writers."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from operator import attrgetter
 
 from turnlog.format import jsontext
@@ -15,7 +15,7 @@ _BOUNDS = ("turn/start", "turn/end", "step/start", "step/end")
 
 
 class Branch:
-    """Goes on from its parent's events before `start`."""
+    """The rows of one writer, which follow its parent's events before the seq `start`."""
 
     def __init__(self, parent: "Branch | None", start: int) -> None:
         self.parent = parent
@@ -25,6 +25,7 @@ class Branch:
 
     @property
     def is_only_closers(self) -> bool:
+        """Whether a process that took the session for crashed could have written all of it."""
         return bool(self.items) and self.last_real < 0
 
     @property
@@ -44,13 +45,14 @@ class Branch:
         return [item for part in reversed(parts) for item in part]
 
     def owner_of(self, seq: int) -> "Branch":
+        """The branch, this one or an ancestor, that holds this one's event at that seq."""
         branch = self
         while branch.parent and seq < branch.start:
             branch = branch.parent
         return branch
 
     def place_before(self, seq: int) -> tuple[object, ...]:
-        """The last start or end of a turn or step."""
+        """The type and numbers of the last start or end of a turn or step before that seq."""
         branch = self
         while True:
             for index in reversed(range(bisect_left(branch.items, seq, key=_SEQ))):
@@ -71,28 +73,51 @@ class Branch:
 
 
 class Branches:
-    """Takes a log's items in stored order."""
+    """Sorts the items of a log into branches, one for each time that a writer went on from an earlier seq.
 
-    def __init__(self) -> None:
+    Most often the second writer only took the session for crashed, and wrote *closers*: a stand-in result, the ends of
+    the step and turn, and a resume marker. They can land anywhere among the rows of the first writer, which is *live*.
+    """
+
+    def __init__(self, items: Sequence[Item]) -> None:
         self.faults: dict[Fault, None] = {}  # In order, each once.
         self.is_cut_short = False  # The rest of the log is too damaged to be read.
         self.main = self._current = Branch(None, 0)  # Of those with the last real message, it has the last real row.
         self.tie: int | None = None  # The first seq from which it cannot be told whose rows are whose.
         self.all = [self.main]
         self._waiting: dict[int, Branch] = {}  # The other branches, by the seq with which they would go on.
-        self._overtaken: dict[Branch, tuple[Branch, int]] = {}  # While waiting at a seq, by one that came to it too.
-        # A live branch that waits at the very seq to which the current one has come by closers alone.
-        self._contender: Branch | None = None
+        self._overtaken: dict[Branch, tuple[Branch, int]] = {}  # By a waiting branch, one that came to its seq too.
         self._last_message: tuple[Branch, int] | None = None
         self._repeat_end: int | None = None
         self._after_damage = False
+        for index, item in enumerate(items):
+            if item.kind == GAP:
+                self.add_gap("damaged-row", item.data["problem"])
+            else:
+                self._add(item, (items[later] for later in range(index, len(items))))
 
     @property
     def next_seq(self) -> int:
+        """The seq with which the latest row's branch would go on."""
         return self._current.end
 
-    def add(self, item: Item) -> None:
-        if item.seq < self.next_seq and not self._passes_late_closers(item.seq):
+    def report(self, kind: str, seq: int, problem: str, action: str | None = None) -> None:
+        """Record a fault."""
+        self.faults[Fault(kind, seq, problem, action)] = None
+
+    def add_gap(self, kind: str, problem: str) -> None:
+        """Record that something is lost after the latest row."""
+        self.report(kind, self.next_seq, problem)
+        self._append(placeholder(GAP, self.next_seq))
+        self._after_damage = True
+
+    def _add(self, item: Item, upcoming: Iterator[Item]) -> None:
+        if live := self._live_owner(item, upcoming):
+            if self.next_seq == item.seq:
+                self._overtaken.pop(live, None)
+                self._overtaken[self._current] = live, item.seq
+            self._switch_to(self._waiting.pop(item.seq))
+        elif item.seq < self.next_seq:
             if (rest := self._without_repeat(item)) is None:
                 return
             item = rest
@@ -100,20 +125,8 @@ class Branches:
             self._find_branch(item)
         if (rival := self._waiting.get(item.seq)) and rival.last_real >= 0:
             self._overtaken[rival] = self._current, item.seq
-            if rival.is_live and self._follows_closers(item):
-                self._contender = rival
-        if self._contender and _shows_its_writer(item, self._contender.end):
-            self._settle_contest(self._contender, item)
         self._repeat_end, self._after_damage = None, False
         self._append(item)
-
-    def report(self, kind: str, seq: int, problem: str, action: str | None = None) -> None:
-        self.faults[Fault(kind, seq, problem, action)] = None
-
-    def add_gap(self, kind: str, problem: str) -> None:
-        self.report(kind, self.next_seq, problem)
-        self._append(placeholder(GAP, self.next_seq))
-        self._after_damage = True
 
     def others(self) -> Iterator[tuple[Branch, int, bool]]:
         """Each branch that goes another way than the main one, from which seq, and whether it is worth keeping."""
@@ -155,37 +168,32 @@ class Branches:
             self.main = branch if branch.owner_of(seq) is speaker else self.main
 
     def _check_tie(self, one: Branch, other: Branch, seq: int) -> None:
-        """Both have gone on from that seq. If they stood at the same point of a turn, either's rows fit either."""
+        """Decline if two branches went on from one seq at the same point of a turn: either's rows would fit either."""
         if self.tie is None and other.last_real >= seq and one.place_before(seq) == other.place_before(seq):
             self.tie = seq
             self.report(
                 "crossed-writers", seq, "two processes both went on from here, and whose rows are whose is lost"
             )
 
-    def _follows_closers(self, item: Item) -> bool:
-        """Whether the current branch is a whole set of closers, of which the item is not one more."""
-        current = self._current
-        return current.is_only_closers and current.items[-1].kind in ("turn/end", END_SEED) and item.kind != END_SEED
+    def _live_owner(self, item: Item, upcoming: Iterator[Item]) -> Branch | None:
+        """Who owns a row that comes after closers: the live writer, if it is waiting at that seq.
 
-    def _settle_contest(self, live: Branch, item: Item) -> None:
-        """The rows since the closers are the closing process's only if it starts a turn while the other's is open."""
-        closing, seq, self._contender = self._current, live.end, None
-        if item.kind == "turn/start" and live.place_before(seq)[:1] not in ((), ("turn/end",)):
-            return
-        count = bisect_left(closing.items, seq, key=_SEQ)
-        closing.items, moved = closing.items[:count], closing.items[count:]
-        closing.end, closing.last_real = seq, -1
-        self._current, self._waiting[seq] = live, closing
-        del self._overtaken[live]
-        self._overtaken[closing] = live, seq
-        for each in moved:
-            self._append(each)
+        The exception is a row that the closing process can be shown to have written: one more closer, a copy of its
+        closers, or the beginning of its own next turn while the live writer's turn is still open.
+        """
+        closers, live, seq = self._current, self._waiting.get(item.seq), item.seq
+        if not (closers.is_only_closers and live and live.is_live and closers.start < seq <= closers.end):
+            return None
+        if seq < closers.end:
+            return None if seq == self._repeat_end else live
+        if closers.items[-1].kind not in ("turn/end", END_SEED) or item.kind == END_SEED:
+            return None
+        telling = _first_to_show_its_writer(upcoming, seq)
+        is_turn_open = live.place_before(seq)[:1] not in ((), ("turn/end",))
+        return None if telling is None or (telling.kind == "turn/start" and is_turn_open) else live
 
-    def _passes_late_closers(self, seq: int) -> bool:
-        """Whether the live writer goes on here, having written more before another's closers reached the log."""
-        current, live = self._current, self._waiting.get(seq)
-        is_inside_closers = current.is_only_closers and current.start < seq != self._repeat_end
-        return is_inside_closers and live is not None and live.is_live
+    def _switch_to(self, branch: Branch) -> None:
+        self._waiting[self._current.end], self._current = self._current, branch
 
     def _without_repeat(self, item: Item) -> Item | None:
         """What is left of the item after its leading events that are already there."""
@@ -198,23 +206,23 @@ class Branches:
         return None if seq == start + item.count else split(item, seq)[1]
 
     def _find_branch(self, item: Item) -> None:
-        seq, current, self._contender = item.seq, self._current, None
+        """Go on with a branch that waits at the item's seq, or begin a new one there, or record a gap."""
+        seq, current = item.seq, self._current
         # Rows that only generated ones follow are the place to go on from, even if an older branch would fit too.
         overwrites_closers = current.last_real < seq < current.end and seq >= current.start
-        if self._passes_late_closers(seq) or (seq in self._waiting and not overwrites_closers):
-            self._current = self._waiting.pop(seq)
+        if seq in self._waiting and not overwrites_closers:
+            self._switch_to(self._waiting.pop(seq))
         elif seq < current.end:
-            self._current = Branch(current.owner_of(seq), seq)
+            self._switch_to(Branch(current.owner_of(seq), seq))
             self.all.append(self._current)
         else:
             if not self._after_damage:
                 self.report("missing-rows", current.end, f"the log lacks {seqs(current.end, seq)}")
             self._append(placeholder(GAP, current.end, seq - current.end))
-            return
-        self._waiting[current.end] = current
 
 
 def seqs(start: int, end: int) -> str:
+    """A range of seqs, with its end excluded, in words."""
     return f"seq {start}" if end == start + 1 else f"seqs {start} to {end - 1}"
 
 
@@ -227,11 +235,19 @@ def _is_generated(item: Item) -> bool:
     return item.kind == "step/end" or (item.kind == END_SEED and not item.is_cut)
 
 
-def _shows_its_writer(item: Item, after_closers: int) -> bool:
-    """It names a turn, or comes straight after the closers and goes on with a compaction, which they abandon."""
-    if item.replaces or item.kind in ("compaction/summary", "compaction/end"):
-        return item.seq == after_closers
-    return type(member(item.data, "turn")) is int
+def _first_to_show_its_writer(items: Iterator[Item], first_seq: int) -> Item | None:
+    """Among consecutive rows, the first that names a turn, or a leading one that goes on with a compaction."""
+    seq = first_seq
+    for item in items:
+        if item.seq != seq or item.kind == GAP:
+            break
+        if item.replaces or item.kind in ("compaction/summary", "compaction/end"):
+            if seq == first_seq:  # Closers abandon a compaction, so their writer would not go on with it.
+                return item
+        elif type(member(item.data, "turn")) is int:
+            return item
+        seq += item.count
+    return None
 
 
 def _alike(stored: Item, item: Item, seq: int) -> int:
@@ -260,6 +276,7 @@ def _chunks(item: Item, start: int, end: int) -> Iterator[Row]:
 
 
 def tokens_key(packed: Row) -> str:
+    """The member in which a packed row keeps its tokens."""
     return "args" if packed["type"] == "tool-call-chunks" else "texts"
 
 

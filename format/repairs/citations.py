@@ -1,4 +1,4 @@
-"""Rules for what a row says about earlier ones: the chunks of an answer, and the messages that it replaces."""
+"""Rules for `sourceEventSeqs`, by which a message cites the earlier events that it comes from."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,7 +9,6 @@ from typing import Any
 from turnlog.format.repairs.loading import in_same_step, is_finished
 from turnlog.format.repairs.log import CHUNKS, CUT, GAP, MESSAGES, REWIND, Item, Log
 from turnlog.format.rows import expand, spans
-from turnlog.format.shapes import member
 from turnlog.format.v1.to_v2 import ENDS_AN_ATTEMPT
 
 _CITED = "sourceEventSeqs"
@@ -17,7 +16,7 @@ _WRONG = "wrong-citation"
 
 
 def chunk_citations(log: Log) -> None:
-    """In v0 and v1, an answer cites exactly its chunks, and is either inherited or not."""
+    """In v0 and v1, make each answer cite exactly its chunks, and move a fork's cut out of the middle of an answer."""
     if log.version >= 2:
         return
     attempt: list[Item] = []
@@ -59,13 +58,13 @@ def _cite_chunks(log: Log, answer: Item, attempt: list[Item]) -> None:
 
 
 def other_citations(log: Log) -> None:
-    """Whatever else is cited is an earlier event and no chunk. Ranges stay ranges: each may cite the whole log."""
+    """Drop citations of anything but an earlier event. Ranges are not expanded, since each may cite the whole log."""
     events = spans(sorted({item.seq for item in log.items if item.count and item.kind not in (CHUNKS, GAP)}))
     is_whole = True
     for item in log.items:
         is_whole = is_whole and item.kind != GAP
         cited = item.row.get(_CITED, ())
-        if cited == () or item.is_minted or item.kind == CHUNKS:
+        if cited == () or item.is_added or item.is_moved or item.kind == CHUNKS:
             continue
         if item.kind == "assistant/message" and cited == [] and log.version < 2:
             continue
@@ -87,66 +86,6 @@ def other_citations(log: Log) -> None:
             log.report(_WRONG, item, "it cites what it may not, or no earlier event", "leave those citations out")
 
 
-def replaced_spans(log: Log) -> None:
-    """A result that a rule has added is hidden along with its call, and a replacement cites all that it hides."""
-    surface = _Surface()
-    for item in log.until_gap():
-        if item.kind in ("compaction/summary", "compaction/prune"):
-            bounds = item.data.get("shadowedRange")
-            span = surface.span(member(bounds, "start"), member(bounds, "end"))
-            if not span or [each.seq for each in span if not each.is_minted] != item.data.get("shadowedSeqs"):
-                return  # Converting the log will say what is wrong.
-            item.data["shadowedSeqs"], bounds["end"] = [each.seq for each in span], span[-1].seq
-        elif item.kind in MESSAGES or item.kind == REWIND:
-            operation = item.row.get("surfaceOp")
-            span = surface.span(*(member(operation, end) for end in log.ends)) if item.replaces else []
-            if item.replaces and not span:
-                return
-            if span:
-                item.row["surfaceOp"][log.ends[1]] = span[-1].seq
-                _cite_span(log, item, span)
-            surface.put(item, span)
-
-
-def _cite_span(log: Log, item: Item, span: list[Item]) -> None:
-    cited = sorted(spans(item.row.get(_CITED, ())))
-    if uncited := [each for each in span if not any(_overlaps(cited, each.seq, each.seq))]:
-        item.row[_CITED] = [*item.row.get(_CITED, ()), *(each.seq for each in uncited)]
-    if not all(each.is_minted for each in uncited) and not item.is_blocked:
-        log.report(_WRONG, item, "it does not cite all the messages that it replaces", "cite them")
-
-
-class _Surface:
-    """The visible messages, as a ring through `None`."""
-
-    def __init__(self) -> None:
-        self._by_seq: dict[int, Item] = {}
-        self._after: dict[Item | None, Item | None] = {None: None}
-        self._before: dict[Item | None, Item | None] = {None: None}
-
-    def span(self, start: Any, end: Any) -> list[Item]:
-        """Empty unless both ends are visible, and in order."""
-        if not (type(start) is type(end) is int and start in self._by_seq and end in self._by_seq):
-            return []
-        span = [self._by_seq[start]]
-        while span[-1].seq != end:
-            if (following := self._after[span[-1]]) is None:
-                return []
-            span.append(following)
-        hidden = set(span)
-        while (following := self._after[span[-1]]) and following.answers in hidden:
-            span.append(following)
-        return span
-
-    def put(self, item: Item, replacing: list[Item]) -> None:
-        before = self._before[replacing[0] if replacing else None]
-        after = self._after[replacing[-1]] if replacing else None
-        for each in replacing:
-            del self._by_seq[each.seq]
-        self._by_seq[item.seq] = self._after[before] = self._before[after] = item
-        self._before[item], self._after[item] = before, after
-
-
 def _ranges(cited: Any) -> list[list[int]]:
     """A stored list as inclusive pairs, without the entries that are none."""
     pairs = (entry if type(entry) is list else [entry, entry] for entry in (cited if type(cited) is list else ()))
@@ -154,7 +93,7 @@ def _ranges(cited: Any) -> list[list[int]]:
 
 
 def _overlaps(ranges: list[list[int]], first: int, last: int) -> Iterator[tuple[int, int]]:
-    """What these rising ranges have of another."""
+    """The parts of these rising ranges that lie between `first` and `last`."""
     start, end = bisect_left(ranges, first, key=itemgetter(1)), bisect_right(ranges, last, key=itemgetter(0))
     return ((max(low, first), min(high, last)) for low, high in ranges[start:end] if first <= last)
 

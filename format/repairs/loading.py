@@ -1,4 +1,4 @@
-"""Stored lines become items. Damage is noted and read past, so that one pass finds every fault."""
+"""Turns stored lines into items. It notes damage and reads past it, so that one pass finds every fault."""
 
 from collections.abc import Iterable, Iterator
 from io import BytesIO
@@ -11,7 +11,7 @@ from turnlog.format.errors import CorruptLogError, UnsupportedFormatError
 from turnlog.format.header import CURRENT_VERSION, Header
 from turnlog.format.jsontext import NestingError
 from turnlog.format.repairs.branches import Branches, split, tokens_key
-from turnlog.format.repairs.log import CHUNKS, CUT, OPAQUE, Item, placeholder
+from turnlog.format.repairs.log import CHUNKS, CUT, GAP, OPAQUE, Item, placeholder
 from turnlog.format.shapes import Violation, is_count, member, require
 from turnlog.format.v0.codec import PACKED_TYPES
 from turnlog.format.v0.to_v1 import RENAMED_TYPES
@@ -21,7 +21,6 @@ MOST_DAMAGED_ROWS = 100
 
 # By version, the row types that it knows.
 VOCABULARIES = {step.source: step.source_types for step in STEPS} | {CURRENT_VERSION: KNOWN_TYPES}
-# Rules know each event by one name, whatever its version calls it.
 _KINDS = {
     **RENAMED_TYPES,
     **dict.fromkeys(("assistant/chunk", *PACKED_TYPES), CHUNKS),
@@ -32,31 +31,33 @@ _KINDS = {
 
 
 def load(header: Header, blocks: Iterable[bytes]) -> Branches:
-    branches, damaged = Branches(), 0
-    for number, line in enumerate(_lines(blocks, branches), 2):
-        if not line.strip(b" \t\r\n"):
-            continue
-        try:
-            item = _item(parse_line(line), header.version)
-        except (NotJson, NestingError, Violation) as error:
-            branches.add_gap("damaged-row", f"the row on line {number} is damaged: {str(error) or 'it is not JSON'}")
-            if (damaged := damaged + 1) == MOST_DAMAGED_ROWS:
-                branches.is_cut_short = True
-                break
-        else:
-            branches.add(item)
+    """Parse a log's rows, and sort them into the branches of its writers."""
+    items: list[Item] = []
+    damaged, unreadable = 0, None
+    try:
+        for number, line in enumerate((line for block in blocks for line in BytesIO(block)), 2):
+            try:
+                if line.strip(b" \t\r\n"):
+                    items.append(_item(parse_line(line), header.version))
+            except (NotJson, NestingError, Violation) as error:
+                items.append(gap := placeholder(GAP, -1))
+                gap.data["problem"] = f"the row on line {number} is damaged: {str(error) or 'it is not JSON'}"
+                if (damaged := damaged + 1) == MOST_DAMAGED_ROWS:
+                    break
+    except (CorruptLogError, UnsupportedFormatError) as error:
+        unreadable = error.finding
+    branches = Branches(items)
+    branches.is_cut_short = unreadable is not None or damaged == MOST_DAMAGED_ROWS
+    if unreadable is not None:
+        branches.report("damaged-bytes", branches.next_seq, unreadable)
     if (header.declared_cut or 0) > branches.next_seq and not branches.is_cut_short:
         branches.add_gap("missing-rows", f"the log ends before its inherited part of {header.declared_cut} events does")
     return branches
 
 
-def _lines(blocks: Iterable[bytes], branches: Branches) -> Iterator[bytes]:
-    try:
-        for block in blocks:
-            yield from BytesIO(block)
-    except (CorruptLogError, UnsupportedFormatError) as error:
-        branches.report("damaged-bytes", branches.next_seq, error.finding)
-        branches.is_cut_short = True
+def kind_of(row_type: str) -> str:
+    """The one name by which the rules know an event, whatever its version calls it."""
+    return _KINDS.get(row_type, row_type)
 
 
 def _item(row: Any, version: int) -> Item:
@@ -69,7 +70,7 @@ def _item(row: Any, version: int) -> Item:
         require(is_sound and {*map(type, gaps)} <= {int}, "it does not have one chunk more than it has gaps")
         return Item(CHUNKS, seq, seq, row, len(tokens))
     require(is_count(row.get("seq")) and type(row.get("time")) is int, "it has no seq or no time")
-    kind = _KINDS.get(name, name) if name in VOCABULARIES[version] and type(data) is dict else OPAQUE
+    kind = kind_of(name) if name in VOCABULARIES[version] and type(data) is dict else OPAQUE
     require(kind != CHUNKS or "seq0" not in row, "it is half a packed row")
     return Item(kind, row["seq"], row["seq"], row)
 
@@ -90,10 +91,12 @@ def arrange(path: Iterable[Item], cut: int | None) -> list[Item]:
 
 
 def is_finished(stretch: Item) -> bool:
+    """Whether a stretch of chunks ends its answer."""
     return bool(member(stretch.rows[-1]["data"], "chunk", "type") == "finish")
 
 
 def in_same_step(left: Item, right: Item) -> bool:
+    """Whether two rows name the same turn and step."""
     return bool(left.data.get("turn") == right.data.get("turn") and left.data.get("step") == right.data.get("step"))
 
 

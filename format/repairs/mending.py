@@ -1,6 +1,6 @@
-"""From the rows of a refused log to its faults and, if each has a safe repair, to the lines of a v4 log."""
+"""The entry points of repair: `mend` finds a log's faults and mends them, and `salvage` saves its sound beginning."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import takewhile
 
 import msgspec
@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from turnlog.format import jsontext
 from turnlog.format.header import Header
-from turnlog.format.repairs import calls, citations, ledgers, messages, turns
+from turnlog.format.repairs import bookkeeping, calls, citations, messages, replacements, streams, turns
 from turnlog.format.repairs.branches import Branch, seqs
 from turnlog.format.repairs.converting import Conversion
 from turnlog.format.repairs.fault import Fault
@@ -20,50 +20,64 @@ from turnlog.format.rows import END_SEED
 # Each fork holds all that came before it, so their number bounds the work.
 MOST_FORKS = 16
 
-# Single rows first, then where rows belong, then what they say about each other.
 RULES = (
+    # What each replacement hides, before anything moves.
+    replacements.find_hidden,
+    # Single rows.
     messages.unknown_types,
-    messages.bare_strings,
+    messages.content_blocks,
+    messages.private_blocks,
     messages.missing_streams,
-    messages.rewind_markers,
     messages.message_ids,
     messages.sources,
     messages.flat_replay_states,
+    # Where rows belong.
     turns.idle_pruning,
+    turns.restarted_turns,
     turns.turns_and_steps,
     citations.chunk_citations,
     calls.tool_calls,
-    ledgers.retry_chains,
-    ledgers.dispatch_ids,
-    ledgers.unended_compactions,
-    ledgers.stray_checkpoints,
-    ledgers.titles,
-    ledgers.catalog,
-    ledgers.deliveries,
-    ledgers.inbox,
-    ledgers.fork_boundary,
+    streams.abandoned_streams,
+    # What rows say about each other.
     citations.other_citations,
-    citations.replaced_spans,
+    replacements.rewrite_spans,
+    bookkeeping.retry_chains,
+    bookkeeping.dispatch_ids,
+    bookkeeping.compactions,
+    bookkeeping.stray_checkpoints,
+    bookkeeping.titles,
+    bookkeeping.catalog,
+    bookkeeping.deliveries,
+    bookkeeping.inbox,
+    bookkeeping.request_tools,
+    bookkeeping.fork_boundary,
 )
 
 
 class Mended(msgspec.Struct, frozen=True):
-    header: Header  # As v4, still with the stored log's id.
+    """A log's faults, and the log as repair would store it."""
+
+    header: Header  # Of the current version, still with the stored log's id.
     lines: list[bytes]  # Of use only if every fault has an action.
     faults: list[Fault]
     forks: "tuple[Mended, ...]" = ()  # What other writers added.
+    private_types: Sequence[str] = ()  # Of the blocks that it still has and that only their plugin can send.
 
     @property
     def obstacles(self) -> list[Fault]:
+        """The faults that have no safe repair."""
         return [fault for fault in self.faults if fault.action is None]
 
 
 class Salvage(msgspec.Struct, frozen=True):
+    """The part of a log before its first obstacle, and in words what comes after."""
+
     beginning: Mended
     left_behind: str
 
 
 def mend(header: Header, blocks: Iterable[bytes], options: Options) -> Mended:
+    """Find every fault of a log, given as blocks of whole rows, and mend those that have a safe repair."""
     branches = load(header, blocks)
     faults = list(branches.faults)
     forks: list[Mended] = []
@@ -89,7 +103,7 @@ def mend(header: Header, blocks: Iterable[bytes], options: Options) -> Mended:
     faults += [fault for fault in main.faults if fault.seq is not None or not branches.is_cut_short]
     if all(fault.action for fault in faults):  # Otherwise what the forks inherit has been reported.
         faults += [fault for fork in forks for fault in fork.obstacles]
-    return Mended(main.header, main.lines, in_order(faults), tuple(forks))
+    return replace(main, faults=_in_order(faults), forks=tuple(forks))
 
 
 def salvage(header: Header, blocks: Iterable[bytes], options: Options) -> Salvage | None:
@@ -115,7 +129,7 @@ def salvage(header: Header, blocks: Iterable[bytes], options: Options) -> Salvag
     return None
 
 
-def in_order(faults: Iterable[Fault]) -> list[Fault]:
+def _in_order(faults: Iterable[Fault]) -> list[Fault]:
     return sorted(dict.fromkeys(faults), key=lambda fault: -1 if fault.seq is None else fault.seq)
 
 
@@ -126,7 +140,7 @@ def _apply_rules(header: Header, path: list[Item], options: Options) -> Mended:
     renumber(log)
     conversion = Conversion(log)
     conversion.run()
-    return Mended(conversion.header, conversion.lines, log.faults)
+    return Mended(conversion.header, conversion.lines, log.faults, (), conversion.send_check.private_types())
 
 
 def _as_fork(header: Header, branch: Branch, first: int, options: Options) -> Mended:
@@ -143,7 +157,7 @@ def _as_fork(header: Header, branch: Branch, first: int, options: Options) -> Me
 
 
 def _copies(path: list[Item]) -> list[Item]:
-    """Rules change rows in place."""
+    """Copy the items, since rules change rows in place."""
     return [replace(item, row=jsontext.loads(jsontext.dumps(item.row))) for item in path]
 
 

@@ -1,18 +1,20 @@
-"""Rules for what single rows hold: their type, and their messages' ids, content and sources."""
+"""Rules that look at one row at a time: its type, and the ids, content and sources of its messages."""
 
 from collections import defaultdict, deque
 from collections.abc import Iterator
-from fnmatch import fnmatchcase
 from typing import Any
 
 from turnlog.format import jsontext
 from turnlog.format.jsontext import quote
-from turnlog.format.repairs.fault import UNKNOWN_TYPE
+from turnlog.format.repairs.fault import UNKNOWN_TYPE, Fault
 from turnlog.format.repairs.loading import VOCABULARIES
-from turnlog.format.repairs.log import CHUNKS, MESSAGES, OPAQUE, REWIND, Item, Log, has_flat_state, message_of
+from turnlog.format.repairs.log import CHUNKS, MESSAGES, OPAQUE, Item, Log
+from turnlog.format.repairs.replacements import REWIND_SOURCE
+from turnlog.format.repairs.sendable import SENT_WHOLE, has_flat_state, is_ignored
 from turnlog.format.rows import Row, has_surface_fields, messages_in
 from turnlog.format.shapes import ANY, TEXT, Scope, Violation, is_text, member, objects_in, one_of, tagged
 from turnlog.format.v0.messages import source_variants
+from turnlog.format.v2.payloads import BLOCK_TYPES
 from turnlog.format.v3.renames import rename_source
 from turnlog.format.v4.turns import Turns
 
@@ -20,11 +22,10 @@ INBOX = "agent/inbox/spliced"
 _LISTS = {INBOX: "inserted", "session/title-llm-request": "messages"}
 # A source kind that the steps leave alone, for a v4 source on its way through them.
 _DISGUISE = "turnlog:disguise"
-_REWIND_KIND = "plugin:turnlog-rewind"
 
 
 def unknown_types(log: Log) -> None:
-    """Only the user can say that a session makes sense without an event, and nobody can for part of a conversation."""
+    """Mark the events of unknown types ignorable, if the user has named those types and they are no messages."""
     by_type: defaultdict[str, list[Item]] = defaultdict(list)
     for item in log.of_kind(OPAQUE):
         name = item.row["type"]
@@ -34,67 +35,84 @@ def unknown_types(log: Log) -> None:
         problem = f"the type {quote(name)} is unknown ({len(items)} {'row' if len(items) == 1 else 'rows'})"
         if visible := next((item for item in items if has_surface_fields(item.row)), None):
             log.decline("unknown-message-type", visible, f"{problem}, yet it takes part in the conversation")
-        elif any(name == glob or fnmatchcase(name, glob) for glob in log.options.ignore_types):
-            log.report(UNKNOWN_TYPE, items[0], problem, "mark it ignorable")
         else:
-            log.decline(UNKNOWN_TYPE, items[0], f"{problem}. If the session makes sense without it, use --ignore-type")
+            action = "mark it ignorable" if is_ignored(name, log.options.ignore_types) else None
+            log.faults.append(Fault(UNKNOWN_TYPE, items[0].fault_seq, problem, action, name))
         for item in items:
             item.row["ignorable"] = item.is_disguised = True
-            item.is_blocked = visible is not None
+            item.is_declined = visible is not None
 
 
-def bare_strings(log: Log) -> None:
-    for item, _, message in _messages(log):
-        wrappers = [block for block in objects_in(message.get("content")) if block.get("type") == "tool-result"]
-        for holder in (message, *wrappers):
-            if type(holder.get("content")) is str:
-                holder["content"] = [{"type": "text", "text": holder["content"]}]
-                log.report("bare-string", item, "a message's content is a bare string", "wrap it in a text block")
+def content_blocks(log: Log) -> None:
+    """Make each message's content a list of blocks, and each tool call's arguments a string."""
+    for item, holder in _content_holders(log):
+        content = holder.get("content")
+        if type(content) is str:
+            holder["content"] = [_text_block(content)]
+            log.report("bare-string", item, "a message's content is a bare string", "wrap it in a text block")
+        elif type(content) is list and not all(is_text(member(block, "type")) for block in content):
+            holder["content"] = [_as_block(block) for block in content if block is not None]
+            log.report("untyped-block", item, "a message has content that is no block", "wrap each in a text block")
+        calls = [block for block in objects_in(content) if block.get("type") == "tool-call"]
+        _arguments_as_text(log, item, calls)
+    for item in log.of_kind("tool/call"):
+        _arguments_as_text(log, item, [item.data])
+
+
+def private_blocks(log: Log) -> None:
+    """Replace the blocks of a plugin's own type by a line of text, if the user has named that type.
+
+    From v3 on the others may stay, since the plugin may still be there to send them. The step to v3 refuses them.
+    """
+    seen = set()
+    for item, holder in _content_holders(log):
+        for block in objects_in(holder.get("content")) if item.kind in (*SENT_WHOLE, INBOX) else ():
+            name = block["type"]
+            is_named = is_ignored(name, log.options.ignore_types)
+            if name in BLOCK_TYPES or (log.version >= 3 and not is_named):
+                continue
+            if name not in seen:
+                action = "replace each by a line of text" if is_named else None
+                problem = f"the block type {quote(name)} is unknown"
+                log.faults.append(Fault(UNKNOWN_TYPE, item.fault_seq, problem, action, name))
+                seen.add(name)
+            _replace_block(block)
+    for item in log.of_kind(CHUNKS, "assistant/message", "assistant/attempt") if seen else ():
+        records = [row["data"] for row in item.rows] or objects_in(item.data.get("stream"))
+        for chunk in objects_in([record.get("chunk") for record in records]):
+            if is_text(chunk.get("blockType")) and chunk["blockType"] in seen:
+                chunk["blockType"] = "text"
+            elif is_text(name := member(chunk, "block", "type")) and name in seen:
+                _replace_block(chunk["block"])
 
 
 def missing_streams(log: Log) -> None:
+    """From v2 on, give an empty stream to an answer that has none."""
     for item in log.of_kind("assistant/message", "assistant/attempt") if log.version >= 2 else ():
         if item.data.get("stream") is None:
             item.data["stream"] = []
             log.report("missing-stream", item, "an answer has no stream", "give it an empty one")
 
 
-def rewind_markers(log: Log) -> None:
-    """Plugins hid history behind an empty assistant message, which may no longer replace anything."""
-    for item in log.of_kind("assistant/message"):
-        if not item.replaces:
-            continue
-        message = message_of(item)
-        if message.get("content") != []:
-            log.decline("edited-answer", item, "an assistant message replaces others, which v4 has no form for")
-            continue
-        message_id = message["id"] if is_text(message.get("id")) else log.minted_id("message", item)
-        data: dict[str, Any] = {"id": message_id, "role": "user", "content": [], "source": {"kind": _REWIND_KIND}}
-        item.row |= {"type": "user/message", "data": data}
-        item.kind, item.is_disguised = REWIND, True
-        action = "hide them behind an empty developer message"
-        log.report("rewind-marker", item, "an empty assistant message hides earlier ones", action)
-
-
 def message_ids(log: Log) -> None:
+    """Give an id to each message that has none, and the role `user` to input that has no role."""
     twins = _twins(log)
-    ids: dict[int | None, Any] = {}
     for item, index, message in _messages(log):
         is_flat = message is item.data and (item.kind != "user/message" or message.keys().isdisjoint(("id", "role")))
         if is_flat and log.version == 0:
             continue  # The first step names it.
         if not is_text(message.get("id")):
-            replaced = ids.get(log.replaced_seq(item)) if item.kind == "tool/result" else None
+            replaced = item.hides[0].message.get("id") if item.kind == "tool/result" and item.hides else None
             known = replaced or member(twins.get(id(message)), "id")
-            message["id"] = known if is_text(known) else log.minted_id("message", item, index)
+            message["id"] = known if is_text(known) else log.new_id("message", item, index)
             log.report("missing-id", item, "a message has no id", f"give it the id {quote(message['id'])}")
         if "role" not in message and item.kind in (INBOX, "user/message"):
             message["role"] = "user"
             log.report("missing-id", item, "a user's message has no role", "give it the role 'user'")
-        ids[item.seq] = message["id"]
 
 
 def sources(log: Log) -> None:
+    """Rename the source kind that v4 retired, and carry old sources that the steps would refuse into v4."""
     relay = {"form": one_of("relay"), "senderSessionId": TEXT}
     old_shape = tagged("kind", {**source_variants(2), "agent-message": relay}, ANY)
     for item, _, message in _messages(log):
@@ -119,6 +137,7 @@ def sources(log: Log) -> None:
 
 
 def flat_replay_states(log: Log) -> None:
+    """Give early replay states their `{response, blocks}` form, in the message and in its stream."""
     for item in log.of_kind(CHUNKS, "assistant/message", "assistant/attempt"):
         records = [item.rows[-1]["data"]] if item.kind == CHUNKS else objects_in(item.data.get("stream"))
         source = member(item.data, "message", "source") or item.data.get("provenance")
@@ -133,17 +152,18 @@ def flat_replay_states(log: Log) -> None:
 
 
 def carry_source(item: Item, message: dict[str, Any], v4_source: dict[str, Any]) -> None:
+    """Wrap a source so that the steps leave it alone. `drop_disguise` unwraps it."""
     message["source"] = {"kind": _DISGUISE, "source": v4_source}
     item.is_disguised = True
 
 
 def drop_disguise(row: Row, turns: Turns) -> None:
-    """For a disguised row that has reached v4."""
+    """Give a disguised row its real form, now that it is past the steps."""
     for message in messages_in(row):
         kind = member(message, "source", "kind")
         if kind == _DISGUISE:
             message["source"] = message["source"].get("source")
-        elif kind == _REWIND_KIND:
+        elif kind == REWIND_SOURCE:
             # An empty user message would be sent to the model. An empty developer message is not.
             data = {"turn": turns.turn, "step": turns.step, "message": message | {"role": "developer"}}
             row |= {"type": "developer/message", "data": data}
@@ -155,7 +175,7 @@ def _is_read_by_a_step(item: Item, source: dict[str, Any]) -> bool:
 
 
 def _twins(log: Log) -> dict[int, dict[str, Any]]:
-    """Input is queued and then sent, and both times it is the same message. Each of the two by the other's `id()`."""
+    """Pair each queued input with the user message that it became. Each of the two is found by the other's `id()`."""
     twins: dict[int, dict[str, Any]] = {}
     queued: defaultdict[bytes, deque[dict[str, Any]]] = defaultdict(deque)
     for item, _, message in _messages(log):
@@ -168,10 +188,43 @@ def _twins(log: Log) -> dict[int, dict[str, Any]]:
     return twins
 
 
+def _content_holders(log: Log) -> Iterator[tuple[Item, dict[str, Any]]]:
+    """Each message and, before v4, the block that wraps a result's content."""
+    for item, _, message in _messages(log):
+        yield item, message
+        yield from ((item, block) for block in objects_in(message.get("content")) if block["type"] == "tool-result")
+
+
+def _text_block(text: str) -> dict[str, Any]:
+    return {"type": "text", "text": text}
+
+
+def _as_block(value: Any) -> Any:
+    if is_text(member(value, "type")):
+        return value
+    if type(member(value, "text")) is str:
+        return value | {"type": "text"}
+    return _text_block(value if type(value) is str else jsontext.dumps(value).decode())
+
+
+def _arguments_as_text(log: Log, item: Item, calls: list[dict[str, Any]]) -> None:
+    for call in calls:
+        if type(call.get("arguments")) in (dict, list):
+            call["arguments"] = jsontext.dumps(call["arguments"]).decode()
+            log.report("call-mismatch", item, "a tool call's arguments are no string", "write them as JSON text")
+
+
+def _replace_block(block: dict[str, Any]) -> None:
+    line = f"[A block of type {block['type'].removeprefix('plugin:')} was left out here.]"
+    text = f"{line}\n{block['text']}" if is_text(block.get("text")) else line
+    block.clear()
+    block |= _text_block(text)
+
+
 def _messages(log: Log) -> Iterator[tuple[Item, int, dict[str, Any]]]:
     for item in log.items:
         if item.kind in MESSAGES:
-            yield item, 0, message_of(item)
+            yield item, 0, item.message
         elif item.kind in _LISTS:
             for index, message in enumerate(objects_in(item.data.get(_LISTS[item.kind]))):
                 yield item, index, message

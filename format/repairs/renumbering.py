@@ -1,4 +1,4 @@
-"""The one renumbering, after all the rules: each item takes its position as its seq, and every reference follows."""
+"""Gives each item its position as its seq, once all the rules have run, and updates every reference to it."""
 
 import re
 from bisect import bisect_right
@@ -8,7 +8,7 @@ import msgspec
 
 from turnlog.format.delivery import DELIVERY
 from turnlog.format.header import CURRENT_VERSION
-from turnlog.format.repairs.log import CHUNKS, CUT, GAP, OPAQUE, Item, Log, message_of
+from turnlog.format.repairs.log import CHUNKS, CUT, GAP, OPAQUE, Item, Log
 from turnlog.format.rows import References, translate_references
 from turnlog.format.shapes import Violation, is_count, member
 from turnlog.format.v3.to_v4 import REFERENCES
@@ -22,6 +22,7 @@ _NOWHERE = -1  # No check lets it pass for a seq.
 
 
 def renumber(log: Log) -> None:
+    """Rewrite the seqs in the log's rows, and the cut in its header."""
     numbering = _Numbering(log)
     for item in log.items:
         if item.kind == CHUNKS:
@@ -33,6 +34,8 @@ def renumber(log: Log) -> None:
 
 
 class _Numbering:
+    """The map from labels to final seqs."""
+
     def __init__(self, log: Log) -> None:
         self._log = log
         self._positions: dict[int, int] = {}
@@ -60,19 +63,19 @@ class _Numbering:
         with suppress(Violation):  # Then the row is malformed, which converting it will report.
             translate_references(row, self.new_seq, references, self.moved_with)
         if item.replaces and item.kind != OPAQUE:
-            row["surfaceOp"] |= {end: self.new_seq(row["surfaceOp"].get(end)) for end in self._log.ends}
+            row["surfaceOp"] |= {end: self.new_seq(row["surfaceOp"].get(end)) for end in self._log.span_keys}
         if item.chunks:
             starts = ((self.new_seq(stretch.seq), stretch.count) for stretch in item.chunks)
             row["sourceEventSeqs"] = [[first, first + count - 1] for first, count in starts]
         elif item.kind == "tool/result" and member(item.data, "error", "code") == NOT_STARTED["code"]:
-            message = message_of(item)
+            message = item.message
             if parts := _FORK_RESULT_ID.fullmatch(str(message.get("id"))):
                 message["id"] = f"{parts[1]}{self.new_seq(int(parts[2]))}"
         elif item.kind == DELIVERY and item.data.get("sessionFormatVersion", 0) == self._log.version:
             self._translate_delivery(item)
 
     def _translate_delivery(self, item: Item) -> None:
-        """It may name a chunk, or a row that is gone. Claiming less than was uploaded is harmless."""
+        """Point an upload marker at the last item that it covers. Claiming less than was uploaded is harmless."""
         through = item.data.get("throughSeq")
         if is_count(through) and (place := bisect_right(self._labels, through)):
             # An older marker speaks of a numbering that v4 does not have, and only has to stay valid.

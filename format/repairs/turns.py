@@ -1,10 +1,9 @@
-"""The rule that puts every row inside the turn and step that it needs, with the system message first."""
+"""Rules that put every row inside the turn and step that it needs, with the system message first."""
 
 from typing import Any
 
-from turnlog.format.repairs.log import CHUNKS, GAP, MESSAGES, REWIND, SET_ASIDE, Item, Log, placeholder
+from turnlog.format.repairs.log import CHUNKS, GAP, MESSAGES, OPAQUE, REWIND, Item, Log, placeholder
 from turnlog.format.rows import END_SEED
-from turnlog.format.shapes import is_count, member
 from turnlog.format.step import queues_next_turn
 from turnlog.format.v2.to_v3 import SYSTEM_PROMPT_PLUGIN
 
@@ -15,28 +14,57 @@ _OUTSIDE = "outside-turn"
 
 
 def idle_pruning(log: Log) -> None:
-    """Results shortened after the last turn. Nothing rests on that, and the originals are still there."""
+    """Undo the shortening of results after the last turn. Nothing rests on it, and the originals are still there."""
     tail: list[Item] = []
     for item in reversed(log.items):
         if item.kind == "compaction/prune" or (item.kind == "tool/result" and item.replaces):
             tail.append(item)
         elif item.kind == "turn/end" and {each.kind for each in tail} == {"compaction/prune", "tool/result"}:
             for each in tail:
-                log.set_aside(each)
-            log.report(_OUTSIDE, tail[-1], "tool results are shortened after the last turn", SET_ASIDE)
+                log.set_aside(_OUTSIDE, each, "a tool result is shortened after the last turn")
             return
         elif item.kind != END_SEED:
             return
 
 
+def restarted_turns(log: Log) -> None:
+    """Number turns in order where, after a closed turn, the count starts again."""
+    latest, shift, in_turn = 0, 0, False
+    for item in log.items:
+        stored = None if item.kind == OPAQUE else item.data.get("turn")
+        if type(stored) is not int:
+            continue
+        if item.kind == "turn/start" and not in_turn and stored <= latest + 1:
+            shift = latest + 1 - stored
+            if shift:
+                log.report(
+                    "turn-restart", item, f"turn {stored} comes after turn {latest}", f"make it turn {latest + 1}"
+                )
+        for row in (item.rows or [item.row]) if shift else ():
+            row["data"]["turn"] = stored + shift
+        if item.kind in ("turn/start", "step/start", "assistant/message") and stored + shift > latest:
+            latest, in_turn = stored + shift, True
+        elif item.kind == "turn/end":
+            in_turn = False
+
+
 def turns_and_steps(log: Log) -> None:
+    """Supply missing starts and ends, and move rows that came too early or too late into their turn or step."""
     nesting = _Nesting(log)
     for item in log.items:
         nesting.take(item)
     log.items = nesting.finish()
+    numbers = {}
+    for item in log.of_kind("step/start", "assistant/message"):
+        if item.kind == "step/start":
+            numbers = {key: item.data.get(key) for key in ("turn", "step")}
+        elif item.is_edit:
+            item.data.update(numbers)
 
 
 class _Nesting:
+    """Takes a log's items in order, and keeps track of the open turn and step as the format's rules would."""
+
     def __init__(self, log: Log) -> None:
         self._log = log
         # Each list is a place to which a later row can still be added.
@@ -52,7 +80,7 @@ class _Nesting:
         self._prompt: Any = ""
         self._is_lost = False  # Nothing can be judged until the next turn.
         self._previous: Item | None = None
-        self._answered = {_numbers(item) for item in log.of_kind("assistant/message")}
+        self._answered = {item.step for item in log.of_kind("assistant/message")}
         self._shortened_idle = _shortened_between_turns(log)
         kinds = [item.kind for item in log.items]
         self._rewind_steps = {
@@ -69,6 +97,10 @@ class _Nesting:
             self._put(item)
         elif kind == GAP:
             self._lose(item)
+        elif kind in ("turn/start", "step/start") and self._repeats_previous(item):
+            self._log.set_aside("repeated-start", item, f"the {kind.removesuffix('/start')} has just started")
+            self._put(item)
+            return
         elif kind == "turn/start":
             self._start_turn(item)
         elif self._is_lost or item in self._dropped:
@@ -77,12 +109,14 @@ class _Nesting:
             self._start_step(item)
         elif kind in ("step/end", "turn/end"):
             self._end(item)
-        elif kind == REWIND:
+        elif kind == REWIND or item.is_edit:
             self._fit(item, self._in_step, self._step_end, None)
         elif self._needs_a_turn(item):
             self._fit(item, self._in_turn, self._turn_end, "it comes when no turn is open")
         elif kind in _REQUESTS:
             self._request(item)
+        elif kind in ("tool/call", "tool/result"):
+            self._pass_tool_row(item)
         elif kind in _IN_STEP:
             self._place_in_step(item)
         else:
@@ -98,14 +132,27 @@ class _Nesting:
             self._close_turn(last)
         return [item for place in self._places for item in place]
 
+    def _repeats_previous(self, item: Item) -> bool:
+        previous = self._previous
+        return previous is not None and previous.kind == item.kind and previous.step == item.step
+
+    def _pass_tool_row(self, item: Item) -> None:
+        """Leave it where it is, even between steps. The rule for calls moves it to its answer."""
+        if item.kind == "tool/call" and not self._in_step:
+            self._advance(item)
+        if self._in_step:
+            self._put(item)
+        else:
+            self._places[-1].append(item)
+
     def _needs_a_turn(self, item: Item) -> bool:
         if item.kind == "compaction/prune":
-            start = member(item.data, "shadowedRange", "start")
-            return type(start) is int and start in self._shortened_idle  # It goes where the replacement goes.
+            # It goes where the shortened result goes.
+            return any((each.hides or [each])[0] in self._shortened_idle for each in item.hides)
         return item.kind in _DISPATCHES or (item.kind == "tool/result" and item.replaces)
 
     def _start_turn(self, item: Item) -> None:
-        turn = _numbers(item)[0]
+        turn = item.step[0]
         if turn == self._turn and self._take_over(item):
             return
         if turn != self._turn + 1 and not self._is_lost:
@@ -119,7 +166,7 @@ class _Nesting:
         self._turn_end = self._step_end = None
 
     def _start_step(self, item: Item) -> None:
-        numbers = _numbers(item)
+        numbers = item.step
         if numbers == (self._turn, self._step) and self._take_over(item):
             return
         if item in self._rewind_steps and not (self._in_turn and numbers == (self._turn, self._step + 1)):
@@ -129,12 +176,11 @@ class _Nesting:
 
     def _end(self, item: Item) -> None:
         is_step = item.kind == "step/end"
-        turn, step = _numbers(item)
+        turn, step = item.step
         if turn != self._turn or (is_step and step != self._step) or not (step if is_step else turn):
             self._misnumbered(item)
         elif not (self._in_step if is_step else self._in_turn):
-            self._log.report("repeated-end", item, f"the {'step' if is_step else 'turn'} has already ended", SET_ASIDE)
-            self._log.set_aside(item)
+            self._log.set_aside("repeated-end", item, f"the {'step' if is_step else 'turn'} has already ended")
             self._put(item)
         elif is_step:
             self._close_step(item, end=item)
@@ -143,7 +189,7 @@ class _Nesting:
             self._close_turn(item, end=item)
 
     def _request(self, item: Item) -> None:
-        """A header holds from here on, so it may wait for its step. Up to v2 it must, to change the system prompt."""
+        """Place a request header. It may wait for the next step, and up to v2 it must if it changes the prompt."""
         header = item.data.get("header")
         prompt = header.get("system", "") if type(header) is dict and self._log.version < 3 else self._prompt
         is_waiting = prompt != self._prompt or bool(self._deferred)
@@ -151,6 +197,7 @@ class _Nesting:
         self._fit(item, self._in_step or (self._in_turn and not is_waiting), None, "it comes when no step is open")
 
     def _fit(self, item: Item, is_in_place: bool, earlier: list[Item] | None, problem: str | None) -> None:
+        """Leave the item in place, or else add it to an earlier place, or else keep it for the next step."""
         if is_in_place:
             self._put(item)
             return
@@ -162,19 +209,19 @@ class _Nesting:
             self._log.report(_OUTSIDE, item, problem, action)
 
     def _place_in_step(self, item: Item) -> None:
-        is_unnumbered = item.kind == "assistant/message" and not all(_numbers(item))
+        is_unnumbered = item.kind == "assistant/message" and not all(item.step)
         if is_unnumbered and (not self._step or "step/start" in self._implied) and self._turn <= 1:
             # A greeting that an importer put ahead of the conversation.
             self._log.report("early-message", item, "an answer comes before the first step", "make it part of that")
             self._open(item)
             item.data.update(turn=self._turn, step=self._step)
-        is_latest = _numbers(item) == (self._turn, self._step)
+        is_latest = item.step == (self._turn, self._step)
         if is_latest and not self._in_step and self._step_end is not None and self._has_head:
             self._log.report(_OUTSIDE, item, "it comes after the end of its step", "move it into that step")
             self._step_end.append(item)
         elif (is_latest and self._in_step) or (self._proves_its_step(item) and self._advance(item)):
             self._put(item)
-        elif item.kind == CHUNKS and _numbers(item) > (self._turn, self._step):
+        elif item.kind == CHUNKS and item.step > (self._turn, self._step):
             self._log.decline("missing-rows", item, "there are chunks of a step that has no start and no message")
             self._lose(item)
         else:
@@ -183,11 +230,11 @@ class _Nesting:
     def _proves_its_step(self, item: Item) -> bool:
         """Chunks with neither a start nor a message are what is left of a lost step, unless the log begins so."""
         is_first = self._turn <= 1 and not self._step
-        return item.kind != CHUNKS or is_first or _numbers(item) in self._answered
+        return item.kind != CHUNKS or is_first or item.step in self._answered
 
     def _advance(self, item: Item) -> bool:
         """Open the step that the item names, if that is the next one."""
-        turn, step = _numbers(item)
+        turn, step = item.step
         if self._in_turn and (turn, step) == (self._turn, self._step + 1):
             self._end_forgotten_step(item)
         elif (turn, step) == (self._turn + 1, 1):
@@ -201,7 +248,7 @@ class _Nesting:
         return True
 
     def _open(self, near: Item, start: Item | None = None) -> None:
-        """Have a step open."""
+        """Open a turn and a step, unless they are open. `start` is the step's stored start, if it has one."""
         if not self._in_turn:
             self._turn, self._step, self._in_turn, self._turn_end = self._turn + 1, 0, True, None
             self._imply("turn/start", {"turn": self._turn}, near)
@@ -217,7 +264,7 @@ class _Nesting:
         self._deferred = []
 
     def _imply(self, kind: str, data: dict[str, int], near: Item) -> None:
-        self._implied[kind] = [self._log.mint(kind, data, near)]
+        self._implied[kind] = [self._log.new_item(kind, data, near)]
         self._places += [self._implied[kind], []]
 
     def _take_over(self, start: Item) -> bool:
@@ -240,7 +287,7 @@ class _Nesting:
         if self._in_step:
             self._in_step, self._step_end = False, self._places[-1]
             self._implied.pop("step/start", None)
-            self._places.append([end or self._log.mint("step/end", {"turn": self._turn, "step": self._step}, near)])
+            self._places.append([end or self._log.new_item("step/end", {"turn": self._turn, "step": self._step}, near)])
 
     def _close_turn(self, near: Item, end: Item | None = None) -> None:
         self._close_step(near)
@@ -248,49 +295,48 @@ class _Nesting:
             self._in_turn, self._turn_end = False, self._places[-1]
             self._implied.clear()
             data = {"turn": self._turn, "reason": {"kind": "interrupted"}}
-            self._places.append([end or self._log.mint("turn/end", data, near)])
+            self._places.append([end or self._log.new_item("turn/end", data, near)])
 
     def _put(self, item: Item) -> None:
-        if item.kind in MESSAGES:
+        if item.kind in MESSAGES or item.kind == "tool/call":
+            if any(each.is_edit for each in self._deferred):  # No message may overtake it.
+                self._open(item)
             if not self._has_head and item.kind != "system/message":
                 self._put_head(item)
             self._has_head, self._step_end = True, None  # No row may go back past a message.
         self._places[-1].append(item)
 
     def _put_head(self, first: Item) -> None:
+        """See to it that a system message comes before the first other message."""
         log = self._log
         self._open(first)
         if log.version < 3:
             log.report("early-message", first, "a message comes before the first step", "start the step ahead of it")
             return
         problem = "the first message is no system message"
-        if (head := _overtaken_head(log)) and _numbers(head) == (self._turn, self._step):
+        if (head := _overtaken_head(log)) and head.step == (self._turn, self._step):
             self._places[-1].append(head)
             self._dropped.add(head)
+            head.is_moved = True
             log.report("no-system-head", first, problem, "move the step's system message ahead of it")
             return
         source = {"kind": "plugin", "plugin": SYSTEM_PROMPT_PLUGIN} if log.version == 3 else {"kind": "system-prompt"}
-        message = {"id": log.minted_id("system", first), "role": "system", "source": source, "content": []}
+        message = {"id": log.new_id("system", first), "role": "system", "source": source, "content": []}
         data = {"turn": self._turn, "step": self._step, "message": message}
-        self._places[-1].append(log.mint("system/message", data, first, surfaceOp="append"))
+        self._places[-1].append(log.new_item("system/message", data, first, surfaceOp="append"))
         log.report("no-system-head", first, problem, "put an empty one ahead of it")
 
     def _misnumbered(self, item: Item) -> None:
-        turn, step = _numbers(item)
+        turn, step = item.step
         named = f"step {step} of turn {turn}" if step else f"turn {turn}"
         self._log.decline("turn-numbering", item, f"it names {named}, after step {self._step} of turn {self._turn}")
         self._lose(item)
 
     def _lose(self, item: Item) -> None:
-        self._put(placeholder(GAP, item.at))
+        """Give up on the rest of the turn."""
+        self._put(placeholder(GAP, item.fault_seq))
         self._close_turn(item)
         self._is_lost = True
-
-
-def _numbers(item: Item) -> tuple[int, int]:
-    """The turn and step that it names, or 0."""
-    turn, step = item.data.get("turn"), item.data.get("step")
-    return turn if is_count(turn) else 0, step if is_count(step) else 0
 
 
 def _overtaken_head(log: Log) -> Item | None:
@@ -303,11 +349,11 @@ def _overtaken_head(log: Log) -> Item | None:
     return None
 
 
-def _shortened_between_turns(log: Log) -> set[int | None]:
-    seqs, in_turn = set(), False
+def _shortened_between_turns(log: Log) -> set[Item]:
+    results, in_turn = set[Item](), False
     for item in log.of_kind("turn/start", "turn/end", "tool/result"):
         if item.kind != "tool/result":
             in_turn = item.kind == "turn/start"
         elif not in_turn:
-            seqs.add(log.replaced_seq(item))
-    return seqs
+            results.update(item.hides)
+    return results

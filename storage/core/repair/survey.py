@@ -3,7 +3,7 @@
 from turnlog.core.read import OpenLog
 from turnlog.format.current import Inbox
 from turnlog.format.header import CURRENT_VERSION
-from turnlog.format.repairs.log import has_flat_state
+from turnlog.format.repairs.sendable import has_flat_state
 
 
 class Survey:

@@ -214,6 +214,57 @@ def spoil(random, log):
     return rows
 
 
+_DISTURBED = ("tool/", "compaction/", "session/title", "llm/retry")
+
+
+def _drop(random, log, event):
+    if event not in log.span_ends:  # Otherwise the log could not be written down.
+        log.events.remove(event)
+
+
+def _repeat(random, log, event):
+    twin = copy.copy(event)
+    twin.data = copy.deepcopy(event.data, {id(each): each for each in log.events})
+    if event.type == "tool/result" and random.random() < 0.5:
+        log.body(twin)["content"] = text(f"again{len(log.events)}")
+    log.events.insert(log.events.index(event) + random.choice([1, 1, 2, 5, 12]), twin)
+
+
+def _move(random, log, event):
+    log.has_other_spans |= event in log.span_ends
+    place = log.events.index(event)
+    log.events.remove(event)
+    log.events.insert(max(0, place + random.choice([-6, -2, -1, 1, 2, 4, 9, 25])), event)
+    if "step" in event.data and not event.replaces and random.random() < 0.5:
+        before = log.events[: log.events.index(event)]
+        event.data |= next((each.data for each in reversed(before) if each.type == "step/start"), {})
+
+
+def _edit(random, log, event):
+    if event.type == "tool/result":
+        holder, key = random.choice([(event.message["source"], "callId"), (log.body(event), "toolCallId")])
+        holder[key] = random.choice(["", "edited"])
+    elif random.random() < 0.4:
+        del event.data[random.choice(list(event.data))]
+    else:
+        event.data[random.choice(list(event.data))] = random.choice(["", "edited", 9])
+
+
+def _drop_block(random, log, event):
+    for answer, _, _ in _pick(random, log.groups):
+        del answer.message["content"][random.randint(1, 3) :]
+
+
+def disturb(random, log):
+    """Drop, repeat, move and edit calls, results and bookkeeping rows. Seqs stay dense, as a plugin leaves them."""
+    log.span_ends = {each.replaces[end] for each in log.events if each.replaces for end in (0, -1)}
+    log.has_other_spans = False
+    for _ in range(random.randint(1, 4)):
+        event = random.choice([each for each in log.events if each.type.startswith(_DISTURBED)] or [None])
+        if event and event.data:
+            random.choice([_drop, _drop, _repeat, _repeat, _move, _move, _edit, _edit, _drop_block])(random, log, event)
+
+
 def conversation(messages, lost_results=()):
     """What the model is told, apart from ids: each result stands with the arguments of the call that it answers."""
     told, asked = [], {}

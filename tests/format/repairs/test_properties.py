@@ -1,6 +1,8 @@
 """Faults combine. Every case is made from its number alone, so a failure can be run again."""
 
 import json
+import re
+from collections import Counter
 from random import Random
 
 import pytest
@@ -8,7 +10,7 @@ import pytest
 import turnlog
 from tests.format.repairs import injection
 from tests.format.repairs.injection import conversation
-from tests.format.repairs.logs import lines, put
+from tests.format.repairs.logs import lines, put, words
 from tests.support import harness
 from turnlog.format.current import Inbox, visible_messages
 from turnlog.format.header import inspect_header
@@ -38,6 +40,7 @@ def parse(rows):
     return inspect_header(header_line).require(), rest
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", range(0, 600, 200))
 def test_several_faults_at_random_places_leave_the_conversation_as_it_was(first):
     for number in range(first, first + 200):
@@ -65,6 +68,7 @@ def test_no_rule_touches_a_sound_log():
         assert list(repaired) == list(upgraded)
 
 
+@pytest.mark.slow
 @harness.needs_harness
 def test_the_harness_reads_the_same_conversations_after_repair(tmp_path):
     expected = {}
@@ -82,6 +86,73 @@ def test_the_harness_reads_the_same_conversations_after_repair(tmp_path):
     assert {
         id: conversation(answer["messages"]) if answer["ok"] else answer for id, answer in answers.items()
     } == expected
+
+
+def disturbed(number):
+    """A sound log whose calls, results and bookkeeping rows were dropped, repeated, moved and edited."""
+    random = Random(number)
+    log = injection.generate(random, f"s{number}")
+    injection.disturb(random, log)
+    return log
+
+
+def texts_in(rows):
+    return set(re.findall(rb'"text":"([^"]+)"', b"".join(rows)))
+
+
+def check_disturbed(number):
+    """Whether it was sound, repaired or declined."""
+    log = disturbed(number)
+    header, rows = parse(log.rows())
+    mended = mending.mend(header, rows, OPTIONS)
+    if mended.obstacles:
+        return "declined"
+    messages, _ = restore(mended.header, mended.lines)
+    if not mended.faults:
+        assert restore(header, rows)[0] == messages, number
+    assert texts_in(rows) <= texts_in(mended.lines), number
+
+    waiting = {}
+    for message in messages:
+        [said] = words([message])
+        if message["role"] == "tool":
+            arguments = waiting.pop(message["toolCallId"])
+            # The result "r1.2.0" answers the call "a1.2 0".
+            if (parts := re.fullmatch(r"r(\d+\.\d+)\.(\d)", said)) and "edited" not in arguments:
+                assert f"a{parts[1]} {parts[2]}" in arguments, number
+        elif message["role"] == "assistant":
+            assert not waiting, number
+            waiting = {block["id"]: block["arguments"] for block in message["content"] if block["type"] == "tool-call"}
+    assert not waiting, number
+    spoken = [said for said in words(each for each in messages if each["role"] != "tool") if said]
+    original = words(event.message for event in log.surface if event.type != "tool/result")
+    if log.has_other_spans:  # A summary now stands for other messages, but those that both show are in one order.
+        spoken, original = [each for each in spoken if each in original], [each for each in original if each in spoken]
+    assert spoken == original, number
+    assert mending.mend(mended.header, mended.lines, OPTIONS).faults == [], number
+    return "repaired" if mended.faults else "sound"
+
+
+@pytest.mark.slow
+def test_disturbed_calls_and_bookkeeping_are_repaired_without_loss_or_declined():
+    outcomes = Counter(check_disturbed(number) for number in range(500))
+    print(dict(outcomes))
+    assert outcomes["repaired"] > 9 * outcomes["declined"] > 0
+
+
+@pytest.mark.slow
+@harness.needs_harness
+def test_the_harness_continues_a_sample_of_the_disturbed_logs(tmp_path):
+    with turnlog.open(f"zstd://{tmp_path}/sessions") as store:
+        for number in range(40):
+            log = disturbed(number)
+            log.header["cwd"] = str(tmp_path)
+            put(store, log)
+        repaired = [outcome.id for outcome in turnlog.repair(store, apply=True) if outcome.status == "repaired"]
+    assert len(repaired) > 25
+    with harness.sdk(tmp_path / "sessions") as (client, _):
+        endings = {id: client.resume_session(id).run("Continue.").finish_reason for id in repaired}
+    assert endings == dict.fromkeys(repaired, "completed")
 
 
 JUNK = [
@@ -154,6 +225,7 @@ def check_mangled(number):
     return not mended.obstacles
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", range(0, 750, 250))
 def test_mangled_rows_give_a_valid_log_or_are_declined(first):
     assert {check_mangled(number) for number in range(first, first + 250)} == {True, False}

@@ -73,12 +73,11 @@ def test_all_faults_are_named_past_those_that_have_no_repair(log):
     log.tool_turn("c1")
     _, _, [result] = log.tool_turn("c2")
     log.exchange("q3", "a3").exchange("q4", "a4")
-    _, [call], _ = log.tool_turn("c5")
+    log.tool_turn("c5"), log.insert(log.events[-2], Event("request/header", {"header": {}}))
     log.events.remove(result)
     third, fourth = log.of_type("user/message")[2:4]
     third.data["content"] = 7
     del fourth.data["id"]
-    call.data["arguments"] = "other"
     rows = log.rows()
     rows.remove(next(row for row in rows if row["type"] == "tool/call"))
 
@@ -89,7 +88,7 @@ def test_all_faults_are_named_past_those_that_have_no_repair(log):
         ("unanswered-call", True),
         ("broken-rule" if log.version == 3 else "malformed-row", False),
         ("missing-id", True),
-        ("broken-rule", False),
+        ("malformed-row", False),
     ]
     assert found[3].seq == seq_of(log, fourth)
 
@@ -329,7 +328,7 @@ def test_an_unanswered_call_gets_an_error_next_to_it_and_never_a_success(log):
 def test_a_result_that_came_after_its_turn_is_used_rather_than_a_stand_in(log):
     _, _, [result] = log.tool_turn("c")
     log.events.remove(result), log.events.append(result)
-    assert (mend(log).kinds, mend(log).words) == (["outside-turn"], ["q1", "a1", "r1.0"])
+    assert (mend(log).kinds, mend(log).words) == (["late-result"], ["q1", "a1", "r1.0"])
 
 
 def test_the_flat_shapes_of_v0_are_mended_too():
@@ -419,9 +418,9 @@ def test_a_rewind_marker_goes_on_hiding_what_it_hid(log, place):
     assert (result.of_type("developer/message")[0]["seq"] > result.seed_length > 0) == ("cut" in place)
 
 
-def test_an_answer_that_replaces_others_with_text_is_declined():
-    log = Log(0).exchange("q", "a")
-    edit = rewind(log, log.surface[1:], text("edited"))
+def test_an_answer_that_replaces_others_in_the_middle_is_declined():
+    log = Log(0).exchange("q", "a").exchange("q2", "a2")
+    edit = rewind(log, log.surface[1:2], text("edited"))
     assert mend(log).obstacles == [("edited-answer", seq_of(log, edit))]
 
 
@@ -527,7 +526,7 @@ def test_every_kind_of_reference_follows_the_renumbering():
     }
     log.show("developer/message", log.here | {"message": addition, "headerSeq": header})
     picture = log.user("picture")
-    picture.data["content"].append({"type": "image"})
+    picture.data["content"].append({"type": "image", "attachment": {}})
     log.add("image/offload", {"targets": [{"seq": picture, "imageIndexes": [0]}]})
     log.add("session/title", {"title": "t", "messageSeqs": [picture], "source": {"kind": "fallback"}})
     log.add("command/run", {"commandId": "c"})
