@@ -1,6 +1,6 @@
 """Reading a log file of either encoding from any seekable binary file, on a disk or not."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from turnlog.backends.osfiles import os_errors
 from turnlog.backends.reader import BLOCK_BYTES, LogReader, take_header_line, whole_rows
@@ -16,10 +16,24 @@ _HEADER_PIECE_BYTES = 64 * 1024
 class FileReader(LogReader):
     """Reads the first `log.size` bytes of `file`, and closes it, also if the header is refused.
 
-    `start` is a size that the file had earlier, without a torn tail. The rows before it are left out.
+    `start` and `end` are offsets at which a row ends, and in a zstd log a frame too. Only the rows between them are
+    read. `position_at` turns such an offset into a `position`, for a backend that can resume there.
     """
 
-    def __init__(self, session_id: str, log: StoredLog, file: SeekableFile, *, compressed: bool, start: int = 0):
+    def __init__(
+        self,
+        session_id: str,
+        log: StoredLog,
+        file: SeekableFile,
+        *,
+        compressed: bool,
+        start: int = 0,
+        end: int | None = None,
+        position_at: Callable[[int], str] | None = None,
+    ) -> None:
+        self._end = log.size if end is None else end
+        self._position_at = position_at
+        self._text: frames.Plaintext | None = None
         self._session_id, self._file, self._compressed, self._start = session_id, file, compressed, start
         try:
             with error_context(session_id, log.location), os_errors("read the log"):
@@ -32,15 +46,30 @@ class FileReader(LogReader):
             self.quirks.append("a first zstd frame that is not the header line alone")
 
     def blocks(self) -> Iterator[bytes]:
+        plain_offset = self._start or len(self.header_line)
+        for block in self._blocks():
+            plain_offset += len(block)
+            self.position = self._position(self._text.boundary if self._text else plain_offset)
+            yield block
+
+    def _position(self, offset: int | None) -> str | None:
+        if self._position_at is None or offset is None or offset > self.log.size:
+            return None
+        if offset == self.log.size:
+            return self.log.revision
+        with error_context(self._session_id, self.log.location), os_errors("read the log"):
+            return self._position_at(offset)
+
+    def _blocks(self) -> Iterator[bytes]:
         with error_context(self._session_id, self.log.location), os_errors("read the log"):
             if self._compressed:
-                text = frames.Plaintext(self._file, self.log.size, self._start)
+                text = self._text = frames.Plaintext(self._file, self._end, self._start)
                 yield from whole_rows(_without_first(0 if self._start else len(self.header_line), text))
                 self.torn_tail = text.torn_tail
                 self.quirks += text.quirks
             else:
                 start = self._start or len(self.header_line)
-                self.torn_tail = yield from whole_rows(read_range(self._file, start, self.log.size))
+                self.torn_tail = yield from whole_rows(read_range(self._file, start, self._end))
 
     def close(self) -> None:
         self._file.close()

@@ -2,7 +2,7 @@
 
 `backend` is the entry point. Reading goes through `root` (where an id is), `snapshot` (what its folder holds) and
 `entries` (what to report). Writing goes through `acquire` (take the lock), `claim` (the operations), `commit` (plan the
-renames) and `session_dir` (make them).
+renames) and `session_dir` (make them). `layout` has all the names, and each `*file` module has one kind of file.
 """
 
 from collections.abc import Mapping

@@ -101,7 +101,8 @@ def _make_and_lock(root: SessionsRoot, place: Place) -> SessionDir:
 def _finish_killed_deletion(root: SessionsRoot, session_id: str, places: list[Place]) -> None:
     """Remove the temporary files of a session that is gone, so that deleting it again finishes the job."""
     try:
-        if any(layout.is_temporary(name) for place in places for name in os.listdir(root.path_of(place))):
+        names = [name for place in places for name in os.listdir(root.path_of(place))]
+        if layout.LABELS_LOCK_FILE in names or any(map(layout.is_temporary, names)):
             id_lock = root.lock_id(session_id)
             try:
                 _remove_leftovers(root, places)

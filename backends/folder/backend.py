@@ -1,6 +1,7 @@
 """A sessions folder as a `Backend`: listing, lookup, reading and taking the lock."""
 
 import copy
+import logging
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -9,9 +10,10 @@ from typing import Self
 
 from turnlog.backends import osfiles
 from turnlog.backends.contract import Backend, Claim
-from turnlog.backends.folder import layout
+from turnlog.backends.folder import checkpointfile, lastrow, layout
 from turnlog.backends.folder.acquire import claim_existing, claim_new
 from turnlog.backends.folder.entries import Found, choose, entry_without_log, flag_minority_encoding, has_log, look_at
+from turnlog.backends.folder.labelfile import change_labels, labels_lock
 from turnlog.backends.folder.layout import Place
 from turnlog.backends.folder.logfile import CHANGED, LogFile, Revision
 from turnlog.backends.folder.root import SEARCHES, SessionsRoot
@@ -27,6 +29,8 @@ from turnlog.format.errors import (
     error_context,
 )
 from turnlog.format.header import Header
+
+logger = logging.getLogger(__name__)
 
 
 class FolderBackend(Backend):
@@ -74,15 +78,43 @@ class FolderBackend(Backend):
         return view
 
     def read(self, session_id: str, *, backup: str | None = None, after: str | None = None) -> LogReader:
-        with self._errors(session_id, "read the log"):
-            log, file = self._open(session_id, backup)
+        return self._reader(session_id, backup, after, None)
+
+    def read_range(self, session_id: str, after: str | None, until: str) -> LogReader:
+        return self._reader(session_id, None, after, until)
+
+    def last_row(self, entry: Entry) -> bytes | None:
+        if entry.inspection.header is None:
+            return None
+        try:
+            with LogFile(entry.live.location, layout.generation_of(entry.live.name)) as file:
+                return lastrow.last_row(file) if _is_file_of(entry.live, file) else None
+        except OSError as error:  # The caller reads the log instead, which finds it if it has moved.
+            logger.debug("cannot read the end of a log: %s", error)
+            return None
+
+    def read_checkpoint(self, session_id: str) -> bytes | None:
+        with self._errors(session_id, "read the checkpoint"):
+            try:
+                log, file = self._open(session_id, None)
+            except SessionNotFoundError:
+                return None
             with file:
-                if after is None:
-                    return file.reader(session_id, log.name)
-                earlier = Revision.parse(after)
-                if not file.continues(earlier):
-                    raise WriteConflictError(CHANGED)
-                return file.reader(session_id, log.name, earlier.size)
+                path = os.path.join(os.path.dirname(log.location), layout.CHECKPOINT_FILE)
+                return checkpointfile.read_checkpoint(path, file)
+
+    def label(self, session_id: str, changes: Mapping[str, str | None]) -> None:
+        with self._errors(session_id, "change the labels"):
+            for _ in range(MAX_ATTEMPTS):
+                entry, place = self._find(session_id)
+                _log_of(entry, None)  # Refuses a folder that cannot be read.
+                # If the session moves or goes before this is done, the search is repeated.
+                with suppress(FileNotFoundError), labels_lock(self._root.path_of(place)):
+                    snapshot = self._root.snapshot(place)
+                    if snapshot.live and snapshot.is_current():
+                        change_labels(snapshot, changes)
+                        return
+            raise BackendError("cannot change the labels: the session keeps moving")
 
     def is_claimed(self, session_id: str) -> bool:
         with self._errors(session_id, "look at the session's lock"):
@@ -175,6 +207,14 @@ class FolderBackend(Backend):
     def _project_entry(self, project: str, error: BackendError) -> Entry:
         return entry_without_log(project, os.path.join(self.location, project), error.reason)
 
+    def _reader(self, session_id: str, backup: str | None, after: str | None, until: str | None) -> LogReader:
+        with self._errors(session_id, "read the log"):
+            log, file = self._open(session_id, backup)
+            with file:
+                start = 0 if after is None else _offset_of(after, file)
+                end = None if until is None else _offset_of(until, file)
+                return file.reader(session_id, log.name, start, end)
+
     def _open(self, session_id: str, backup: str | None) -> tuple[StoredLog, LogFile]:
         """Open the very file that a lookup finds, though a commit may be renaming files."""
         failure = "it keeps changing"
@@ -185,7 +225,7 @@ class FolderBackend(Backend):
             except FileNotFoundError as error:
                 failure = f"{error.strerror} ({log.location!r})"
                 continue
-            if log.revision.startswith(f"{file.status.st_ino:x}."):
+            if _is_file_of(log, file):
                 return log, file
             file.close()
         raise BackendError(f"cannot read the log: {failure}")
@@ -194,6 +234,19 @@ class FolderBackend(Backend):
     def _errors(self, session_id: str | None, action: str) -> Iterator[None]:
         with error_context(session_id, self.location), osfiles.os_errors(action):
             yield
+
+
+def _is_file_of(log: StoredLog, file: LogFile) -> bool:
+    """Whether this is the file that the record describes, and not one that has taken its name since."""
+    return log.revision.startswith(f"{file.status.st_ino:x}.")
+
+
+def _offset_of(position: str, file: LogFile) -> int:
+    """The byte offset of a position or an earlier revision. Raises `WriteConflictError` if it is not of this log."""
+    revision = Revision.parse(position)
+    if not file.continues(revision):
+        raise WriteConflictError(CHANGED)
+    return revision.size
 
 
 def _log_of(entry: Entry, backup: str | None) -> StoredLog:

@@ -10,7 +10,7 @@ from itertools import chain
 from turnlog.backends import osfiles
 from turnlog.backends.contract import Claim
 from turnlog.backends.filereader import read_range
-from turnlog.backends.folder import layout
+from turnlog.backends.folder import checkpointfile, layout
 from turnlog.backends.folder.commit.journal import RenameJournal
 from turnlog.backends.folder.commit.planner import RenamePlanner
 from turnlog.backends.folder.entries import BOTH_ENCODINGS, NO_LIVE_LOG, stored_twice
@@ -60,6 +60,8 @@ class FolderClaim(Claim):
         self._staged: dict[str, Generation] = {}
         self._live: LogFile | None = None  # It stays open from one append to the next.
         self._revision = ""  # What the last append returned.
+        self._stamp: checkpointfile.Stamp | None = None  # That of the checkpoint, if it is known to hold.
+        self._has_unchecked_checkpoint = layout.CHECKPOINT_FILE in snapshot.files
         self._refusal: str | None = None  # Why nothing more may be written.
 
     def __repr__(self) -> str:
@@ -72,9 +74,7 @@ class FolderClaim(Claim):
 
     def append(self, rows: bytes, at: str) -> str:
         with self._writing("append to the log"):
-            live = self._live
-            if live is None or not self._is_still_live(live, at):
-                live = self._open_live(at)
+            live = self._live_at(at)
             live.append(rows)
             self._revision = str(live.revision)
             return self._revision
@@ -101,6 +101,8 @@ class FolderClaim(Claim):
             self._require_one_encoding(snapshot)
             self._require_expected(change, snapshot)
             self._require_named_logs(change, snapshot)
+            if change.live:
+                self._forget_checkpoint(snapshot)
             if self._is_new:
                 # Another writer may have made these folders a moment ago, and not have synced them yet.
                 osfiles.sync_folder(self._root.path)
@@ -127,6 +129,21 @@ class FolderClaim(Claim):
             self._close_live()
             with LogFile(live.path, live.generation) as file:
                 return str(file.revision)
+
+    def save_checkpoint(self, at: str, last_active: int, checkpoint: bytes | None) -> None:
+        if checkpoint is None and self._stamp is None and not self._has_unchecked_checkpoint:
+            return
+        with self._writing("save the checkpoint"):
+            try:
+                self._live_at(at)
+            except WriteConflictError:
+                return
+            path, revision = self._folder.path_of(layout.CHECKPOINT_FILE), Revision.parse(at)
+            if checkpoint is not None:
+                self._stamp = None  # In case the write fails half way.
+                self._stamp = checkpointfile.write_checkpoint(path, revision, checkpoint)
+            elif self._stamp and self._stamp.revision != revision:
+                self._stamp = checkpointfile.restamp(path, self._stamp, revision)
 
     def delete(self) -> None:
         with self._writing("delete the session", even_if_doubled=True):
@@ -238,7 +255,25 @@ class FolderClaim(Claim):
         if not live.is_unchanged():
             raise WriteConflictError(CHANGED)
         self._close_live()
+        self._forget_checkpoint(self._snapshot())
         self._publish(mended, live.generation.name)
+
+    # The checkpoint
+
+    def _check_checkpoint(self, live: LogFile) -> None:
+        """Remove a checkpoint that does not fit the log, before an append makes it look as if it did."""
+        path = self._folder.path_of(layout.CHECKPOINT_FILE)
+        stamp = checkpointfile.read_stamp(path)
+        if stamp and stamp.fits(live):
+            self._stamp = stamp
+        elif not os.path.isdir(path):
+            osfiles.remove(path)
+        self._has_unchecked_checkpoint = False
+
+    def _forget_checkpoint(self, snapshot: DiskSnapshot) -> None:
+        """Stop vouching for the stored checkpoint, since the log is about to be replaced."""
+        self._stamp = None
+        self._has_unchecked_checkpoint = layout.CHECKPOINT_FILE in snapshot.files
 
     # Open files
 
@@ -248,9 +283,13 @@ class FolderClaim(Claim):
         except FileNotFoundError:
             raise WriteConflictError("its folder has been moved or removed", hint="Open the session again") from None
 
-    def _is_still_live(self, live: LogFile, at: str) -> bool:
+    def _live_at(self, at: str) -> LogFile:
+        """The live log, open for appending. Raises `WriteConflictError` unless it is at that revision."""
+        live = self._live
         # An older log stops being live when a newer one appears beside it, which leaves no mark on the file.
-        return at == self._revision and live.generation.version == CURRENT_VERSION and live.is_unchanged()
+        if live and at == self._revision and live.generation.version == CURRENT_VERSION and live.is_unchanged():
+            return live
+        return self._open_live(at)
 
     def _open_live(self, at: str) -> LogFile:
         self._close_live()
@@ -262,6 +301,8 @@ class FolderClaim(Claim):
         if not self._live.is_at(revision):
             self._close_live()
             raise WriteConflictError(CHANGED)
+        if self._has_unchecked_checkpoint:
+            self._check_checkpoint(self._live)
         self._revision = at
         return self._live
 

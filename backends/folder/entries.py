@@ -9,10 +9,12 @@ from msgspec.structs import replace
 from turnlog.backends import osfiles
 from turnlog.backends.folder import layout
 from turnlog.backends.folder.forkfile import decode_fork
+from turnlog.backends.folder.labelfile import read_labels
 from turnlog.backends.folder.layout import Place
 from turnlog.backends.folder.root import SessionsRoot, is_broken_link, unreachable
 from turnlog.backends.folder.snapshot import MAX_ATTEMPTS, DiskSnapshot, Snapshot
 from turnlog.backends.records import UNOPENED, Entry, StoredLog
+from turnlog.format.errors import CorruptLogError
 from turnlog.format.header import Header, Inspection
 
 NO_LIVE_LOG = (
@@ -60,6 +62,10 @@ def entry_of(snapshot: Snapshot, root: str, compressed: bool | None) -> Entry | 
         return None
     if snapshot.live and _has_one_file(snapshot):
         return entry
+    try:
+        entry = replace(entry, labels=read_labels(snapshot))
+    except CorruptLogError as error:
+        entry = replace(entry, misplaced=error.reason, is_movable=False)
     return replace(
         entry,
         backups=tuple(_describe_backup(snapshot, name) for name in snapshot.backups()),
@@ -187,8 +193,9 @@ def _is_unfinished(entry: Entry, snapshot: DiskSnapshot) -> bool:
 
 
 def _has_one_file(snapshot: Snapshot) -> bool:
-    """Whether the folder has one file apart from the lock. Most do, and describing them takes less work."""
-    return len(snapshot.files) == 1 + (layout.LOCK_FILE in snapshot.files)
+    """Whether the folder has one file besides the lock and the checkpoint. Most do, and take less work."""
+    files = snapshot.files
+    return len(files) == 1 + (layout.LOCK_FILE in files) + (layout.CHECKPOINT_FILE in files)
 
 
 def _opened_the_only_file(entry: Entry, snapshot: DiskSnapshot) -> bool:

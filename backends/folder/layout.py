@@ -11,12 +11,16 @@ from turnlog.format.limits import MAX_SAFE_INTEGER
 NO_PROJECT = "_no-cwd"
 LOCK_FILE = "session.lock"
 MAX_NAME_BYTES = 255
-# The harness ignores the rest.
+# The harness ignores the files below.
 FORK_FILE = "meta.json"
 NOTES_FILE = "turnlog.json"
 BACKUP_ORDER_FILE = "turnlog.backups"
 METADATA_FILES = (FORK_FILE, NOTES_FILE, BACKUP_ORDER_FILE)
 JOURNAL_FILE = "turnlog.commit"
+CHECKPOINT_FILE = "turnlog.checkpoint"
+LABELS_FILE = "turnlog.labels"
+NEW_LABELS_FILE = "turnlog.labels.new"
+LABELS_LOCK_FILE = "turnlog.labels.lock"
 
 _UNSAFE = re.compile(r"[^A-Za-z0-9._-]")
 _ESCAPE = re.compile(r"~([0-9A-F]{4})")
@@ -46,17 +50,20 @@ Place = tuple[str, str]  # The names of a project folder and of a session folder
 
 
 class Generation(NamedTuple):
-    """What a log's file name says of it."""
+    """A log's format version and encoding, as its file name gives them."""
 
     version: int
     compressed: bool
 
     @property
     def name(self) -> str:
-        return f"session{f'.v{self.version}' if self.version else ''}.jsonl{'.zstd' if self.compressed else ''}"
+        """The file name that the harness gives such a log."""
+        version = f".v{self.version}" if self.version else ""
+        return f"session{version}.jsonl{'.zstd' if self.compressed else ''}"
 
 
 def escape_id(session_id: str) -> str:
+    """The name of the folder for an id."""
     return session_id.replace(".", "~002E") if session_id in (".", "..") else _escape(session_id)
 
 
@@ -77,18 +84,20 @@ def folder_names(session_id: str) -> list[str]:
 
 
 def is_plain_name(name: str) -> bool:
-    """Whether it can only name something directly inside a folder."""
+    """Whether a name is a single path component, which cannot lead out of its folder."""
     return name not in ("", ".", "..") and not any(character in name for character in "/\\\0")
 
 
 @lru_cache(maxsize=256)
 def project_key(cwd: str | None) -> str:
+    """The name of the project folder for a working directory."""
     if cwd is None:
         return NO_PROJECT
     return f"--{(_escape(_SEPARATORS.sub('-', cwd)).lstrip('-') or 'root')[:251]}--"
 
 
 def is_project(name: str) -> bool:
+    """Whether a folder in the root is named like a project."""
     return name == NO_PROJECT or name.startswith("--")
 
 
@@ -99,6 +108,7 @@ def home_of(header: Header) -> Place:
 
 @lru_cache(maxsize=256)
 def parse_generation(name: str) -> Generation | None:
+    """The generation in a file name, if the harness takes that name for a log's."""
     match = _GENERATION.fullmatch(name)
     if match is None or (version := int(match[1] or 0)) > MAX_SAFE_INTEGER:
         return None
@@ -134,23 +144,25 @@ def generation_of(name: str) -> Generation:
 
 
 def backup_name(generation: Generation, taken: Iterable[str]) -> str:
-    """A name that the harness ignores, numbered after all such among `taken`."""
+    """A name for a backup that the harness ignores, with a higher number than any in `taken`."""
     last = max((backup[0] for backup in map(parse_backup, taken) if backup), default=0)
     return f"{generation.name}.{last + 1}.bak"
 
 
 def tail_file(tail_name: str) -> str:
+    """The name of the file for a saved torn tail."""
     return f"torn-{tail_name}.tail"
 
 
 def parse_tail(name: str) -> str | None:
+    """The reverse of `tail_file`, or None for any other name."""
     match = _TAIL.fullmatch(name)
     return match[1] if match else None
 
 
 def is_session_file(name: str) -> bool:
     """Whether the name alone shows that a file holds a part of the session."""
-    if name in (NOTES_FILE, BACKUP_ORDER_FILE) or is_harness_temporary(name):
+    if name in (NOTES_FILE, BACKUP_ORDER_FILE, CHECKPOINT_FILE, LABELS_FILE) or is_harness_temporary(name):
         return True
     return bool(parse_generation(name) or parse_backup(name) or parse_tail(name) or parse_placeholder(name))
 
@@ -167,16 +179,19 @@ def is_desktop_litter(name: str) -> bool:
 
 
 def is_bookkeeping(name: str) -> bool:
-    """Whether it is a file that holds nothing to keep: the lock, a commit under way, or a file manager's litter."""
-    return name in (LOCK_FILE, JOURNAL_FILE) or is_temporary(name) or is_desktop_litter(name)
+    """Whether it is a file that holds nothing to keep: a lock, a write under way, or a file manager's litter."""
+    if name in (LOCK_FILE, LABELS_LOCK_FILE, JOURNAL_FILE, NEW_LABELS_FILE):
+        return True
+    return is_temporary(name) or is_desktop_litter(name)
 
 
 def temporary_name(token: bytes) -> str:
-    """`token` is eight random bytes."""
+    """The name for a temporary file, from eight random bytes."""
     return f"turnlog.{token.hex()}.tmp"
 
 
 def is_temporary(name: str) -> bool:
+    """Whether a name comes from `temporary_name`."""
     return _TEMPORARY.fullmatch(name) is not None
 
 

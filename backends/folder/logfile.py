@@ -22,7 +22,10 @@ _EDGE_BYTES = frames.SLICE_BYTES
 
 
 class Revision(NamedTuple):
-    """All of this survives a rename. `edges` tells apart files that had one inode number, which comes back at once."""
+    """What identifies a log file's content, or with a smaller `size` a position in it. All of it survives a rename.
+
+    A file system may give a new file the inode of one that was just removed. `edges` tells the two apart.
+    """
 
     inode: int
     size: int
@@ -34,6 +37,7 @@ class Revision(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> "Revision":
+        """The reverse of `str`. Any other text is no revision of this log, and so a `WriteConflictError`."""
         try:
             return cls(*(int(part, 16) for part in text.split(".")))
         except (TypeError, ValueError):
@@ -41,7 +45,7 @@ class Revision(NamedTuple):
 
 
 class LogFile:
-    """An open log, as it was when opened or last appended to through this."""
+    """An open log file. It describes the file as it was when opened, or after this object's last append."""
 
     def __init__(self, path: str, generation: Generation, flags: int = os.O_RDONLY) -> None:
         self.path, self.generation = path, generation
@@ -55,29 +59,36 @@ class LogFile:
             self.close()
             raise
 
+    def __repr__(self) -> str:
+        return f"LogFile({self.path!r})"
+
     @property
     def revision(self) -> Revision:
+        """The revision of the whole file."""
         status = self.status
         return Revision(status.st_ino, status.st_size, status.st_mtime_ns, zlib.crc32(self._first + self._last))
 
     def describe(self, name: str) -> StoredLog:
+        """The log's record, under the name that it has in its session."""
         status = self.status
         return StoredLog(name, self.generation.version, self.path, status.st_size, status.st_mtime, str(self.revision))
 
     def inspect(self) -> Inspection:
+        """Judge the header line."""
         if line := usual_header_line(self._first, self.generation.compressed):
             return inspect_header(line)
         with io.FileIO(self.descriptor, closefd=False) as file:
             return inspect_file(file, self.status.st_size, compressed=self.generation.compressed)
 
     def continues(self, earlier: Revision) -> bool:
-        """Whether it is that log, with or without more at its end. Being touched makes no difference."""
+        """Whether the file is the log of that revision, perhaps with more at its end. Its time does not matter."""
         if earlier.inode != self.status.st_ino or not 0 < earlier.size <= self.status.st_size:
             return False
         first, last = (self._first, self._last) if earlier.size == self.status.st_size else self._edges(earlier.size)
         return zlib.crc32(first + last) == earlier.edges
 
     def is_at(self, revision: Revision) -> bool:
+        """Whether the file is the log of that revision, with nothing added."""
         return revision.size == self.status.st_size and self.continues(revision)
 
     def is_unchanged(self) -> bool:
@@ -89,6 +100,7 @@ class LogFile:
         return now.st_ino == self.status.st_ino and now.st_size == self.status.st_size
 
     def append(self, rows: bytes) -> None:
+        """Add a batch durably. If that fails, the file is cut back to what it was."""
         data = frames.compress(rows) if self.generation.compressed else rows
         try:
             osfiles.write_all(self.descriptor, data)
@@ -103,12 +115,19 @@ class LogFile:
             self._first = (self._first + data)[:_EDGE_BYTES]
         self._last = (self._last + data[-_EDGE_BYTES:])[-_EDGE_BYTES:]
 
-    def reader(self, session_id: str, name: str, start: int = 0) -> FileReader:
-        """The reader takes over the open file."""
+    def reader(self, session_id: str, name: str, start: int = 0, end: int | None = None) -> FileReader:
+        """Read the rows between two offsets. The reader takes over the open file."""
         file, self.descriptor = _ShrinkingFile(self.descriptor), -1
-        return FileReader(session_id, self.describe(name), file, compressed=self.generation.compressed, start=start)
+
+        def position_at(offset: int) -> str:
+            last = file.bytes_before(offset)
+            return str(Revision(self.status.st_ino, offset, 0, zlib.crc32(self._first[:offset] + last)))
+
+        log, compressed = self.describe(name), self.generation.compressed
+        return FileReader(session_id, log, file, compressed=compressed, start=start, end=end, position_at=position_at)
 
     def close(self) -> None:
+        """Close the file, unless a reader has taken it over. It may be called twice."""
         descriptor, self.descriptor = self.descriptor, -1
         if descriptor >= 0:
             with suppress(OSError):  # Whatever was written has been synced.
@@ -122,9 +141,9 @@ class LogFile:
 
     def _edges(self, size: int) -> tuple[bytes, bytes]:
         first = osfiles.read_at(self.descriptor, min(size, _EDGE_BYTES), 0)
-        return first, first if size <= _EDGE_BYTES else osfiles.read_at(
-            self.descriptor, _EDGE_BYTES, size - _EDGE_BYTES
-        )
+        if size <= _EDGE_BYTES:
+            return first, first
+        return first, osfiles.read_at(self.descriptor, _EDGE_BYTES, size - _EDGE_BYTES)
 
     def _take_back(self) -> None:
         try:
@@ -137,8 +156,11 @@ class LogFile:
 
 
 class _ShrinkingFile:
-    """A log whose end a writer may cut off and write anew. Reading on from bytes that are gone finds the file ended,
-    where it would otherwise join the start of one row to the end of another."""
+    """A file object for reading a log whose end a writer may cut off and write anew.
+
+    If the bytes that were read last have changed, the file counts as ended. Reading on would join the start of one row
+    to the end of another.
+    """
 
     def __init__(self, descriptor: int) -> None:
         self._file = io.FileIO(descriptor)
@@ -156,6 +178,10 @@ class _ShrinkingFile:
         self._offset += len(data)
         self._behind = data[-_EDGE_BYTES:] or behind
         return data
+
+    def bytes_before(self, offset: int) -> bytes:
+        length = min(offset, _EDGE_BYTES)
+        return osfiles.read_at(self._file.fileno(), length, offset - length)
 
     def close(self) -> None:
         self._file.close()

@@ -5,13 +5,14 @@ import logging
 import os
 import time
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import msgspec
 
 from turnlog.backends import osfiles
 from turnlog.backends.folder import layout
 from turnlog.backends.folder.commit.journal import Rename, RenameJournal
+from turnlog.backends.folder.labelfile import labels_lock, tidy_up_labels
 from turnlog.backends.folder.layout import Place
 from turnlog.backends.folder.root import SessionsRoot
 from turnlog.backends.folder.snapshot import DiskSnapshot
@@ -121,6 +122,8 @@ class SessionDir:
             self._settle(snapshot)
             snapshot = self.snapshot()
         self._remove(filter(layout.is_temporary, snapshot.names))
+        if layout.LABELS_LOCK_FILE in snapshot.names or layout.NEW_LABELS_FILE in snapshot.names:
+            tidy_up_labels(self.path)
         return snapshot
 
     def _write_journal(self, journal: RenameJournal) -> None:
@@ -245,9 +248,15 @@ class SessionDir:
             os.unlink(self.path)
             return
 
-        if names := self._in_order_of_deletion(snapshot):
-            self._delete_files(names)
-        self._remove([*self._temporaries])
+        with ExitStack() as locks:
+            try:
+                locks.enter_context(labels_lock(self.path))  # Or labels could appear after the session has gone.
+            except OSError as error:
+                if not is_disk_full(error):  # Then nobody else can take that lock either.
+                    raise
+            if names := self._in_order_of_deletion(self.snapshot()):
+                self._delete_files(names)
+            self._remove([*self._temporaries, layout.NEW_LABELS_FILE])
         others = [name for name in os.listdir(self.path) if not layout.is_bookkeeping(name)]
         if others:
             logger.warning("keeping the folder %r, which holds files that are not the session's", self.path)
@@ -293,8 +302,9 @@ class SessionDir:
 
     def _remove_if_empty(self) -> bool:
         """Remove the folder if it holds only the lock file. That ends the lock, so nothing more may be written."""
-        if set(os.listdir(self.path)) - {layout.LOCK_FILE}:
+        if set(os.listdir(self.path)) - {layout.LOCK_FILE, layout.LABELS_LOCK_FILE}:
             return False
+        osfiles.remove(self.path_of(layout.LABELS_LOCK_FILE))  # With no session here, it guards nothing.
         self._lock.remove()
         try:
             if os.path.islink(self.path):

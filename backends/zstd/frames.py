@@ -70,6 +70,20 @@ def short_first_frame(start: bytes) -> bytes | None:
     return text if decoder.eof else None
 
 
+def text_of_frame(frame: bytes, limit: int) -> bytes | None:
+    """The text of `frame`, if that is exactly one sound frame with at most `limit` bytes of text."""
+    decoder = _reused.decompressor.decompressobj(write_size=64 * 1024)
+    text = bytearray()
+    try:
+        for offset in range(0, len(frame), SLICE_BYTES):
+            text += decoder.decompress(frame[offset : offset + SLICE_BYTES])  # It raises after the frame's end.
+            if len(text) > limit:
+                return None
+    except zstandard.ZstdError:
+        return None
+    return bytes(text) if decoder.eof and not decoder.unused_data else None
+
+
 def read_header_line(file: SeekableFile, size: int) -> tuple[bytes, bool]:
     """The header line however it is framed, and whether the first frame is whole and holds just that."""
     frames = _Frames(file, size)
@@ -96,13 +110,15 @@ class Plaintext:
         self._file, self._size, self._start = file, size, start
         self.torn_tail = b""
         self.quirks: list[str] = []
+        # The offset in the file after the latest piece, if that piece ends both a frame and a row.
+        self.boundary: int | None = None
         self._given = 0  # Bytes of text handed out frame by frame,
         self._seam = b""  # and the last of them.
 
     def __iter__(self) -> Iterator[bytes]:
         for end, pieces in read_ahead(self._file, self._start, self._size):
             self._start = end
-            yield from pieces
+            yield from self._marking_boundary(pieces, end)
         while self._start < self._size:
             frames = _Frames(self._file, self._size)
             try:
@@ -121,7 +137,7 @@ class Plaintext:
             if not self.quirks and frames.at(offset, 4) != MAGIC:
                 self.quirks.append("a skippable zstd frame")
             ends_row = rows_end == offset
-            for piece in _held_back(frames.decode(offset, end)):
+            for piece in self._marking_boundary(_held_back(frames.decode(offset, end)), end):
                 ends_row = piece.endswith(b"\n")
                 length += len(piece)
                 yield piece
@@ -141,7 +157,19 @@ class Plaintext:
             self.quirks.append("zero padding at the end" if frames.is_padded else "trailing bytes that are no frame")
         # Nothing counts of a torn frame that does not decode. If some of it is out already, that is damage.
         if start == MAGIC and (self._given > length or frames.decodes(offset, frames.unpadded_size)):
+            self.boundary = None
             yield from frames.decode(offset, frames.unpadded_size)
+
+    def _marking_boundary(self, pieces: Iterable[bytes], end: int) -> Iterator[bytes]:
+        """Pass on the text of the frames that stop at `end`, and set `boundary` before the last piece."""
+        self.boundary = previous = None
+        for piece in pieces:
+            if previous is not None:
+                yield previous
+            previous = piece
+        if previous is not None:
+            self.boundary = end if previous.endswith(b"\n") else None
+            yield previous
 
     def _not_yet_given(self, pieces: Iterable[bytes]) -> Iterator[bytes]:
         skip, seam = self._given, b""

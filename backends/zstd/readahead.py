@@ -25,6 +25,7 @@ SKIPPABLE = re.compile(rb"\x2a\x4d\x18(?<=[\x50-\x5f]...)(....)", re.DOTALL)
 _STRETCH_BYTES = 1 * MIB
 _MOST_TEXT_BYTES = 16 * MIB  # Of one stretch. Only the pages that are written to take up memory.
 _STRETCHES_AHEAD = 2
+_FIRST_RUN_BYTES = 1024
 
 
 class SeekableFile(Protocol):
@@ -34,7 +35,7 @@ class SeekableFile(Protocol):
 
 
 def read_ahead(file: SeekableFile, start: int, end: int) -> Iterator[tuple[int, list[bytes]]]:
-    """Stretches of whole, checked frames that end with a row: where each ends in the file, and its text in pieces.
+    """Runs of whole, checked frames that end with a row: where each ends in the file, and its text in pieces.
 
     Stops without a word before the first that is anything else, which is the caller's to look into.
     """
@@ -42,7 +43,7 @@ def read_ahead(file: SeekableFile, start: int, end: int) -> Iterator[tuple[int, 
     # Goes with its last reference. Closing it would fail in a child that was forked while the thread was using it.
     scratch = mmap.mmap(-1, _MOST_TEXT_BYTES, access=mmap.ACCESS_COPY)
     if end - start <= _STRETCH_BYTES:
-        texts = (_text(stretch, scratch) for stretch in stretches)
+        texts = (run for stretch in stretches for run in _runs(stretch, scratch))
     else:
         texts = _texts_ahead(stretches, scratch)
     with closing(texts):
@@ -73,10 +74,34 @@ def _texts_ahead(stretches: Iterator[bytes], scratch: mmap.mmap) -> Generator[tu
         from concurrent.futures import ThreadPoolExecutor
 
         with ThreadPoolExecutor(1, thread_name_prefix="turnlog-zstd") as thread:
-            ahead = deque(thread.submit(_text, stretch, scratch) for stretch in islice(stretches, _STRETCHES_AHEAD))
+            ahead = deque(thread.submit(_all_runs, each, scratch) for each in islice(stretches, _STRETCHES_AHEAD))
             while ahead and os.getpid() == process:
-                ahead.extend(thread.submit(_text, stretch, scratch) for stretch in islice(stretches, 1))
-                yield ahead.popleft().result()
+                ahead.extend(thread.submit(_all_runs, each, scratch) for each in islice(stretches, 1))
+                yield from ahead.popleft().result()
+
+
+def _all_runs(stretch: bytes, scratch: mmap.mmap) -> list[tuple[int, list[bytes]]]:
+    return list(_runs(stretch, scratch))
+
+
+def _runs(stretch: bytes, scratch: mmap.mmap) -> Iterator[tuple[int, list[bytes]]]:
+    """Decode a stretch in runs of frames with about `BLOCK_BYTES` of text each, since reading can resume only there.
+
+    Gives each run's stored size and its text. The last run has no text if it cannot be decoded here.
+    """
+    start, step, total = 0, _FIRST_RUN_BYTES, 0
+    while start < len(stretch):
+        end = stretch.find(MAGIC, start + step)
+        size, pieces = _text(stretch[start : end if end > 0 else None], scratch)
+        text_size = sum(map(len, pieces))
+        total += text_size
+        if not pieces or total > _MOST_TEXT_BYTES:
+            yield size, []
+            return
+        yield size, pieces
+        start += size
+        # The next frames probably compress as these did. Aiming low lets a frame of a whole block be a run alone.
+        step = max(1, min(8 * size, size * BLOCK_BYTES // text_size * 3 // 4))
 
 
 def _text(stretch: bytes, scratch: mmap.mmap) -> tuple[int, list[bytes]]:

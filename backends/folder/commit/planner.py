@@ -76,6 +76,8 @@ class RenamePlanner:
         added = [self._plan_added_backup(log.name) for log in reversed(self._change.add)]
         self._plan_metadata([*kept, *reversed(added), *displaced])
         self._plan_tails()
+        if self._incoming and layout.CHECKPOINT_FILE in self._snapshot.files:
+            self._after.append((layout.CHECKPOINT_FILE, self._folder.temporary_name()))
         if self._switch is None and not self._after:
             return None
         switch = self._switch or self._after.pop(0)

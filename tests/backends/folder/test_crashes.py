@@ -54,6 +54,13 @@ def with_versions(*versions, then_cwd=None):
     return prepare
 
 
+def with_side_files(backend, session_id):
+    with_versions(0, 4)(backend, session_id)
+    backend.label(session_id, {"a": "1"})
+    with claimed(backend, session_id) as claim:
+        claim.save_checkpoint(revision(backend, session_id), 1, b"old")
+
+
 def misplaced(backend, session_id):
     with_versions(0, 3)(backend, session_id)
     folder = Path(backend.stat(session_id).live.location).parent
@@ -111,6 +118,8 @@ COMMITS = {
     "fix-place": (misplaced, replacing()),
     "fix-name": (misnamed, replacing()),
     "delete": (with_versions(0, 4, 4), delete),
+    "replace-with-side-files": (with_side_files, replacing()),
+    "delete-with-side-files": (with_side_files, delete),
 }
 # In the middle of these, the harness finds no log rather than a wrong one.
 BY_WAY_OF_NOTHING = {"move", "move-back", "replace-without-links"}
@@ -186,7 +195,7 @@ def state(backend, session_id):
         for log in (entry.live, *entry.backups)
     ]
     tails = [backend.read_tail(session_id, name) for name in entry.tails]
-    return logs, entry.inspection.header.cwd, tails, entry.fork, entry.notes, bool(entry.misplaced)
+    return logs, entry.inspection.header.cwd, tails, entry.fork, entry.notes, bool(entry.misplaced), entry.labels
 
 
 def files(backend, session_id):
@@ -282,6 +291,36 @@ def test_a_kill_while_finishing_or_taking_back_a_commit_changes_nothing(tmp_path
                 break
             assert state(backend, session_id) == found
         assert (found, files(backend, session_id)) in (old, new)
+
+
+@pytest.mark.parametrize("interrupt", [failed_at, killed_at])
+def test_an_interrupted_labelling_leaves_the_old_labels_or_the_new(tmp_path, interrupt):
+    backend = open_backend(str(tmp_path))
+    seen = []
+    for number in count():
+        with_side_files(backend, session_id := str(number))
+        if not interrupt(number, lambda id=session_id: backend.label(id, {"a": None, "b": "2"})):
+            break
+        seen.append(backend.stat(session_id).labels)
+        backend.label(session_id, {"c": "3"})
+        assert backend.stat(session_id).labels == {**seen[-1], "c": "3"}
+    assert {tuple(labels.items()) for labels in seen} == {(("a", "1"),), (("b", "2"),)}
+
+
+@pytest.mark.parametrize("interrupt", [failed_at, killed_at])
+def test_an_interrupted_checkpoint_leaves_the_session_as_it_was(tmp_path, interrupt):
+    backend = open_backend(str(tmp_path))
+    with_side_files(backend, "s")
+    before = state(backend, "s")
+
+    def save():
+        with claimed(backend, "s") as claim:
+            claim.save_checkpoint(revision(backend, "s"), 2, b"new")
+
+    assert interrupt(0, save)
+    assert (state(backend, "s"), backend.read_checkpoint("s")) == (before, b"old")
+    assert not interrupt(1, save)  # It is a single write.
+    assert (state(backend, "s"), backend.read_checkpoint("s")) == (before, b"new")
 
 
 def test_what_a_harness_writes_after_a_crash_is_never_overwritten(tmp_path):

@@ -1,0 +1,85 @@
+"""The file `turnlog.labels`. It has a lock of its own, so that labelling works while a writer has the session."""
+
+import os
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+
+import msgspec
+
+from turnlog.backends import osfiles
+from turnlog.backends.folder import layout
+from turnlog.backends.folder.snapshot import DiskSnapshot, Snapshot
+from turnlog.format.errors import CorruptLogError, SessionLockedError
+from turnlog.format.header import BYTE_ORDER_MARK
+
+# The lock is held for one small write, so this is reached only if its holder is stuck.
+_MAX_WAIT_SECONDS = 30.0
+_PAUSE_SECONDS = 0.002
+
+
+class _LabelFile(msgspec.Struct):
+    labels: dict[str, str]
+
+
+def read_labels(snapshot: Snapshot) -> dict[str, str]:
+    """The session's labels. Raises `CorruptLogError` if their file is damaged or cannot be read."""
+    if layout.LABELS_FILE not in snapshot.files:
+        return {}
+    stored = snapshot.metadata(layout.LABELS_FILE).removeprefix(BYTE_ORDER_MARK)
+    try:
+        return msgspec.json.decode(stored, type=_LabelFile).labels
+    except (ValueError, RecursionError):
+        raise CorruptLogError(
+            f"its labels in {snapshot.path_of(layout.LABELS_FILE)!r} are damaged or cannot be read",
+            hint="Correct that file, or remove it to go on without the labels",
+        ) from None
+
+
+def change_labels(snapshot: DiskSnapshot, changes: Mapping[str, str | None]) -> None:
+    """Replace the file durably. The caller holds `labels_lock`. `FileNotFoundError` if the folder has moved."""
+    try:
+        merged = {**read_labels(snapshot), **changes}
+    except CorruptLogError:
+        os.stat(snapshot.path)  # If the folder has moved, the file is not to blame.
+        raise
+    labels = {key: value for key, value in merged.items() if value is not None}
+    # This is no temporary name of the usual kind, because the session's writer removes those.
+    new_path = os.path.join(snapshot.path, layout.NEW_LABELS_FILE)
+    osfiles.remove(new_path)
+    descriptor = osfiles.open_file(new_path, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
+    try:
+        osfiles.write_all(descriptor, msgspec.json.encode(_LabelFile(labels), order="sorted") + b"\n")
+        osfiles.sync(descriptor)
+    finally:
+        os.close(descriptor)
+    osfiles.rename(new_path, os.path.join(snapshot.path, layout.LABELS_FILE))
+    osfiles.sync_folder(snapshot.path)
+
+
+def tidy_up_labels(folder: str) -> None:
+    """Remove the files that a killed holder of the lock has left, unless somebody holds it now."""
+    with suppress(SessionLockedError):
+        lock = osfiles.Lock(os.path.join(folder, layout.LABELS_LOCK_FILE))
+        try:
+            osfiles.remove(os.path.join(folder, layout.NEW_LABELS_FILE))
+        finally:
+            osfiles.remove_and_release(lock)
+
+
+@contextmanager
+def labels_lock(folder: str) -> Iterator[None]:
+    """Wait for the right to change or delete the labels in a session folder."""
+    deadline = time.monotonic() + _MAX_WAIT_SECONDS
+    while True:
+        try:
+            lock = osfiles.Lock(os.path.join(folder, layout.LABELS_LOCK_FILE))
+            break
+        except SessionLockedError:
+            if time.monotonic() > deadline:
+                raise SessionLockedError("another process is changing its labels", hint="Try again") from None
+            time.sleep(_PAUSE_SECONDS)
+    try:
+        yield
+    finally:
+        osfiles.remove_and_release(lock)
