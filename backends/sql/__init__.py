@@ -1,1 +1,4 @@
-"""Sessions in SQL: one implementation for SQLite and PostgreSQL, and a reader for the harness's retired store."""
+"""Sessions in SQL. `backend`, `claim`, `reader` and `labels` are shared by SQLite and PostgreSQL.
+
+`database` says what they need from either, and the modules named `sqlite*` and `postgres*` provide it.
+"""

@@ -1,29 +1,40 @@
 """The backend that SQLite and PostgreSQL share."""
 
+import json
+import logging
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from turnlog.backends.contract import Backend, Claim
 from turnlog.backends.reader import LogReader
-from turnlog.backends.records import Entry, ForkPoint, StoredLog, tail_name
-from turnlog.backends.sql import statements
+from turnlog.backends.records import ActivityQuery, Entry, ForkPoint, StoredLog, tail_name
+from turnlog.backends.sql import labels, statements
+from turnlog.backends.sql.blocks import Position
 from turnlog.backends.sql.claim import SqlClaim
-from turnlog.backends.sql.database import Connection, Database, MissingStoreError, Row, Statement
+from turnlog.backends.sql.database import Database, MissingStoreError, Row, Statement
 from turnlog.backends.sql.reader import LogRow, open_log
-from turnlog.backends.sql.schema import from_text, to_key, to_text
+from turnlog.backends.sql.schema import SCHEMA_VERSION, from_text, to_key, to_text
 from turnlog.format import jsontext
-from turnlog.format.errors import CorruptLogError, SessionNotFoundError, error_context
+from turnlog.format.errors import CorruptLogError, SessionNotFoundError, UnsupportedFormatError, error_context
 from turnlog.format.header import Header, inspect_header, malformed
 
-_SESSION_COLUMNS = 5  # How many columns of `statements.ENTRIES` come before those of the log.
+logger = logging.getLogger(__name__)
+
+# A row of `statements.ENTRIES` has the session's columns first, and then these.
+_TAIL_NAME, _LAST_ACTIVE, _FIRST_LOG_COLUMN = 5, 6, 7
 _LOST_LOG = "the database has lost the session's live log"
 
 
 class SqlBackend(Backend):
+    """Sessions in the tables of an SQL database."""
+
     def __init__(self, database: Database) -> None:
         self.location = database.location
         self._database = database
+
+    def __repr__(self) -> str:
+        return f"SqlBackend({self.location!r})"
 
     def exists(self) -> bool:
         try:
@@ -33,32 +44,64 @@ class SqlBackend(Backend):
             return False
 
     def list(self) -> Sequence[Entry]:
-        return self._entries(statements.ENTRIES)
+        return self._select_entries(statements.ENTRIES)
 
     def stat(self, session_id: str) -> Entry:
-        for entry in self._entries(statements.ENTRY, key=to_key(session_id)):
+        for entry in self._select_entries(statements.ENTRY, key=to_key(session_id)):
             return entry
         raise SessionNotFoundError("there is no such session", session_id=session_id, location=self.location)
 
     def children(self, session_id: str) -> Sequence[Entry]:
-        entries = self._entries(statements.CHILDREN, key=to_key(session_id))
+        entries = self._select_entries(statements.CHILDREN, key=to_key(session_id))
         return [e for e in entries if e.inspection.header and e.inspection.header.subagent_of == session_id]
 
-    def read(self, session_id: str, *, backup: str | None = None, after: str | None = None) -> LogReader:
-        key = to_key(session_id)
+    def candidates(self, query: ActivityQuery) -> Sequence[Entry]:
+        with error_context(None, self.location), self._database.borrowed() as connection:
+            if connection.schema_version == SCHEMA_VERSION:
+                return self._entries(labels.candidate_rows(connection, query))
+        return self.list()
 
-        def find(connection: Connection) -> LogRow:
-            candidates = connection.rows(statements.LIVE_LOG if backup is None else statements.BACKUP_LOGS, key=key)
-            for log in map(LogRow._make, candidates):
-                if backup in (None, log.name):
-                    return log
-            if not connection.rows(statements.SESSION_EXISTS, key=key):
-                raise SessionNotFoundError("there is no such session")
-            if backup is None:
-                raise CorruptLogError(f"{_LOST_LOG}. Restore the log from a backup")
+    def read(self, session_id: str, *, backup: str | None = None, after: str | None = None) -> LogReader:
+        if backup is None:
+            return self._read_live_log(session_id, after, None)
+        with error_context(session_id, self.location):
+            with self._database.borrowed() as connection:
+                backups = connection.rows(statements.BACKUP_LOGS, key=to_key(session_id))
+            for log in map(LogRow._make, backups):
+                if log.name == backup and (reader := self._read_by_id(session_id, log.log_id, after)):
+                    return reader
+            self.stat(session_id)  # Raises if it is the whole session that is missing.
             raise SessionNotFoundError(f"there is no backup {jsontext.quote(backup)}")
 
-        return open_log(self._database, session_id, find, after)
+    def read_range(self, session_id: str, after: str | None, until: str) -> LogReader:
+        return self._read_live_log(session_id, after, until)
+
+    def last_row(self, entry: Entry) -> bytes | None:
+        end = Position.parse(entry.live.revision)
+        if end is None:
+            return None
+        with error_context(entry.id, self.location):
+            # Only the block before the last shows whether the last one begins with a row.
+            with self._database.borrowed() as connection:
+                before = connection.rows(statements.BEFORE_LAST_TWO_BLOCKS, log=end.log_id, until=end.plain_size)
+            after = Position(end.log_id, *before[0]).revision if before else None
+            try:
+                reader = self._read_by_id(entry.id, end.log_id, after, end.revision)
+                if reader is None:
+                    return None
+                rows = b"".join(reader.blocks())
+            except (CorruptLogError, UnsupportedFormatError) as error:
+                logger.debug("the last row is left to a full read: %s", error)
+                return None
+        start = rows.rfind(b"\n", 0, -1) + 1
+        return rows[start:] if start or after is None else None
+
+    def read_checkpoint(self, session_id: str) -> bytes | None:
+        with error_context(session_id, self.location), self._database.borrowed() as connection:
+            if connection.schema_version == SCHEMA_VERSION:
+                for (checkpoint,) in connection.rows(statements.CHECKPOINT, key=to_key(session_id)):
+                    return bytes(checkpoint)
+        return None
 
     def read_tail(self, session_id: str, name: str) -> bytes:
         with error_context(session_id, self.location), self._database.borrowed() as connection:
@@ -68,6 +111,10 @@ class SqlBackend(Backend):
                 return bytes(tail)
             raise SessionNotFoundError(f"there is no saved tail {jsontext.quote(name)}")
 
+    def label(self, session_id: str, changes: Mapping[str, str | None]) -> None:
+        with error_context(session_id, self.location), self._database.borrowed(write=True) as connection:
+            labels.change_labels(connection, session_id, changes)
+
     def claim(self, session_id: str, *, creating: Header | None = None) -> Claim:
         with error_context(session_id, self.location):
             return SqlClaim(self._database, session_id, creating is not None)
@@ -75,24 +122,45 @@ class SqlBackend(Backend):
     def close(self) -> None:
         self._database.close()
 
-    def _entries(self, statement: Statement, **parameters: Any) -> Sequence[Entry]:
-        rows_by_session = defaultdict(list)
+    def _read_live_log(self, session_id: str, after: str | None, until: str | None) -> LogReader:
+        key = to_key(session_id)
+        with error_context(session_id, self.location):
+            if reader := open_log(self._database, session_id, statements.OPEN_LIVE_LOG, after, until, key=key):
+                return reader
+            with self._database.borrowed() as connection:
+                state = connection.rows(statements.SESSION_STATE, key=key)
+            if state and state[0][0] is None:
+                raise CorruptLogError(_LOST_LOG, hint="Restore the log from a backup")
+            # If it has a live log now, it was created just after we looked.
+            raise SessionNotFoundError("there is no such session")
+
+    def _read_by_id(
+        self, session_id: str, log_id: int, after: str | None, until: str | None = None
+    ) -> LogReader | None:
+        return open_log(self._database, session_id, statements.OPEN_LOG, after, until, log=log_id)
+
+    def _select_entries(self, by_schema: Mapping[int, Statement], **parameters: Any) -> Sequence[Entry]:
         with error_context(None, self.location), self._database.borrowed() as connection:
-            for row in connection.rows(statement, **parameters):
-                rows_by_session[row[0]].append(row)
+            rows = connection.rows(by_schema[connection.schema_version], **parameters)
+        return self._entries(rows)
+
+    def _entries(self, rows: Iterable[Row]) -> Sequence[Entry]:
+        rows_by_session = defaultdict(list)
+        for row in rows:
+            rows_by_session[row[0]].append(row)
         return [self._entry(rows) for rows in rows_by_session.values()]
 
     def _entry(self, rows: Sequence[Row]) -> Entry:
-        stored_id, notes, parent, seed_length, _ = rows[0][:_SESSION_COLUMNS]
+        """One session, from a row for each pair of its logs and its tails."""
+        stored_id, notes, parent, seed_length, labels_json = rows[0][:_TAIL_NAME]
         session_id = from_text(stored_id)
-        tails = {row[_SESSION_COLUMNS - 1] for row in rows} - {None}
-        live, backups = None, []
-        for log in map(LogRow._make, {row[_SESSION_COLUMNS:] for row in rows}):
+        live, last_active, backups = None, None, set()
+        for row in rows:
+            log = LogRow._make(row[_FIRST_LOG_COLUMN:])
             if log.state == "live":
-                live = log
+                live, last_active = log, row[_LAST_ACTIVE]
             elif log.state == "backup":
-                backups.append(log)
-        backups.sort(key=lambda log: log.backup_order)
+                backups.add(log)
         inspection = inspect_header(live.header_line) if live else malformed(_LOST_LOG)
         misplaced = None
         if inspection.header and inspection.header.id != session_id:
@@ -101,9 +169,11 @@ class SqlBackend(Backend):
             id=session_id,
             inspection=inspection,
             live=live.describe(self.location) if live else StoredLog("lost", None, self.location, 0, 0.0, "lost"),
-            backups=tuple([log.describe(self.location) for log in backups]),
-            tails=tuple(sorted(tails)),
+            backups=tuple([log.describe(self.location) for log in sorted(backups, key=lambda log: log.backup_order)]),
+            tails=tuple(sorted({row[_TAIL_NAME] for row in rows} - {None})),
             fork=None if seed_length is None else ForkPoint(parent and from_text(parent), seed_length),
             notes=notes,
             misplaced=misplaced,
+            labels={} if labels_json in (None, "{}") else json.loads(labels_json),
+            last_active=last_active,
         )

@@ -12,6 +12,8 @@ from turnlog.format.errors import CorruptLogError
 
 # Part of the schema: readers refuse a larger block, and so need no more memory whatever the database holds.
 MAX_BLOCK_BYTES = 1 << 20
+# New blocks are smaller than the limit, so that reading a few rows decompresses little else.
+_NEW_BLOCK_BYTES = 256 << 10
 # Below this, compressing saves little and makes reading slower.
 _COMPRESS_FROM_BYTES = 2048
 _REVISION = re.compile(r"([0-7][0-9a-f]{15})-([0-9]{1,18})-([0-9a-f]{8})")
@@ -26,25 +28,30 @@ class Position(NamedTuple):
 
     @classmethod
     def start(cls, log_id: int, header_line: bytes) -> Self:
+        """The position before the first block."""
         return cls(log_id, 0, zlib.crc32(header_line))
 
     @classmethod
     def parse(cls, revision: str) -> Self | None:
+        """The inverse of `revision`. None for text that is not one."""
         match = _REVISION.fullmatch(revision)
         return cls(int(match[1], 16), int(match[2]), int(match[3], 16)) if match else None
 
     @property
     def revision(self) -> str:
+        """The position as text."""
         return f"{self.log_id:016x}-{self.plain_size}-{self.checksum:08x}"
 
 
 class Block(NamedTuple):
+    """A piece of a log as it is stored."""
+
     end: Position
     data: bytes  # One zstd frame, or plain bytes that do not begin like one.
 
 
 class _Zstd(threading.local):
-    """These are costly to make, and must not be shared by threads."""
+    """A compressor and a decompressor for each thread. They are costly to make, and threads cannot share them."""
 
     def __init__(self) -> None:
         self.compress = zstandard.ZstdCompressor(write_checksum=True).compress
@@ -55,8 +62,8 @@ _zstd = _Zstd()
 
 
 def pack(position: Position, rows: Iterable[bytes]) -> Iterator[Block]:
-    """The blocks that continue a log from `position`. A row may span blocks."""
-    for plain in _even_pieces(rows):
+    """The blocks that continue a log from `position`. A long row spans several."""
+    for plain in _pieces(rows):
         data = plain
         ambiguous = plain.startswith(zstandard.FRAME_HEADER)
         if ambiguous or len(plain) >= _COMPRESS_FROM_BYTES:
@@ -89,19 +96,23 @@ def unpack(start: Position, end: Position, stored: Sequence[bytes]) -> bytes:
 
 
 def damaged(sound_until: Position, fault: str) -> CorruptLogError:
+    """The error for a log that is sound only up to a position."""
     return CorruptLogError(
-        f"the log is damaged after byte {sound_until.plain_size} of its rows: {fault}. Restore it from a backup"
+        f"the log is damaged after byte {sound_until.plain_size} of its rows: {fault}", hint="Restore it from a backup"
     )
 
 
-def _even_pieces(rows: Iterable[bytes]) -> Iterator[bytes]:
+def _pieces(rows: Iterable[bytes]) -> Iterator[bytes]:
+    """Regroup the bytes into pieces of at most `_NEW_BLOCK_BYTES`, which end with a row wherever one fits."""
     pending = bytearray()
     for batch in rows:
         rest = memoryview(batch)
-        while len(rest) >= (room := MAX_BLOCK_BYTES - len(pending)):
-            yield b"".join((pending, rest[:room]))
-            pending.clear()
+        while len(rest) > (room := _NEW_BLOCK_BYTES - len(pending)):
+            pending += rest[:room]
             rest = rest[room:]
+            end = pending.rfind(b"\n") + 1 or len(pending)
+            yield bytes(pending[:end])
+            del pending[:end]
         pending += rest
     if pending:
         yield bytes(pending)

@@ -1,18 +1,23 @@
-"""Writing one session. An append, a commit and a delete are one transaction each."""
+"""Writing one session. An append, a commit and a delete are one transaction each.
 
+Every write first compares the log with what the writer last saw, so it is safe even where there are no locks.
+"""
+
+import logging
 import secrets
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from typing import Any
 
 from turnlog.backends.contract import Claim
 from turnlog.backends.reader import LogReader
 from turnlog.backends.records import Change, StoredLog, tail_name
 from turnlog.backends.sql import statements
 from turnlog.backends.sql.blocks import Block, Position, pack
-from turnlog.backends.sql.database import Connection, Database, UnknownOutcomeError
+from turnlog.backends.sql.database import Connection, Database, DuplicateKeyError, UnknownOutcomeError
 from turnlog.backends.sql.reader import LogRow, open_log
-from turnlog.backends.sql.schema import optional_text, to_key, to_text
+from turnlog.backends.sql.schema import optional_text, to_key, to_sort_id, to_text
 from turnlog.format.errors import (
     BackendError,
     SessionExistsError,
@@ -25,132 +30,189 @@ from turnlog.format.errors import (
 from turnlog.format.header import Inspection, inspect_header
 from turnlog.format.limits import MIB
 
+logger = logging.getLogger(__name__)
+
 # Staging gathers this much, compressed, before it takes the database's write lock to store it.
 _STAGING_BATCH_BYTES = 4 * MIB
-_CHANGED = "the log has changed since it was read, so nothing was written. Open the session again"
-_TAKEN = "the id is taken. Choose another, or resume the session"
+# A stager whose name begins like this has no lock to show that it is alive. It counts as dead after a day's silence.
+_UNLOCKED_STAGER = "unlocked-"
+_ABANDONED_AFTER_SECONDS = 24 * 3600
 
 
 class SqlClaim(Claim):
+    """The right to write one session. It holds locks, but no connection."""
+
     def __init__(self, database: Database, session_id: str, creating: bool) -> None:
         self._database = database
         self._session_id = session_id
         self._key = to_key(session_id)
-        self._owner: str | None = None  # Marks what this claim stages, and names a lock that shows it to be alive.
+        self._stager: str | None = None  # Marks what this claim stages, and names a lock that shows it to be alive.
         self._staged: set[int] = set()
-        self._refusal: str | None = None
-        self._released = False
+        self._refusal: str | None = None  # Why it accepts no more writes.
         self._locks = database.locks(creating)
         try:
-            if not self._locks.try_acquire(f"session {self._key}"):
-                raise SessionLockedError("another writer has the session open. Try again when it has finished")
-            with self._locks.connection() as connection:
-                exists = connection.rows(statements.SESSION_EXISTS, key=self._key)
-            if creating and exists:
-                raise SessionExistsError(_TAKEN)
-            if not creating and not exists:
+            state = self._locks.lock_session(self._key)
+            if state is None:
+                raise SessionLockedError("another writer has the session open", hint="Try again when it has finished")
+            if creating and state:
+                raise _id_taken()
+            if not creating and not state:
                 raise SessionNotFoundError("there is no such session")
         except BaseException:
-            self.release()
+            self._locks.release_all()
             raise
+        self._last_seen = Position(*state[0]) if state else None  # The end of the live log.
+
+    def __repr__(self) -> str:
+        return f"SqlClaim({self._session_id!r}, {self._database.location!r})"
 
     def append(self, rows: bytes, at: str) -> str:
-        start = Position.parse(at)
-        if start is None:
-            raise WriteConflictError(_CHANGED, session_id=self._session_id, location=self._database.location)
-        blocks = list(pack(start, [rows]))
-        with self._connection() as connection, connection.writing():
-            return self._extend(connection, "live", start, blocks, time.time()).revision
+        with self._operation():
+            start = Position.parse(at)
+            if start is None:
+                raise _changed()
+            blocks = list(pack(start, [rows]))
+            if len(blocks) == 1:  # The usual case, which a server can do in one round trip.
+                (block,) = blocks
+                if not self._locks.append_block(self._advancing("live", start, blocks) | {"block": block.data}):
+                    raise _changed()
+                self._last_seen = block.end
+            else:
+                with self._locks.writing() as connection:
+                    end = self._extend(connection, "live", start, blocks)
+                self._last_seen = end
+        return self._last_seen.revision
+
+    def save_checkpoint(self, at: str, last_active: int, checkpoint: bytes | None) -> None:
+        position = Position.parse(at)
+        if position is None:
+            return
+        parameters = self._expecting("live", position) | {"time": last_active, "sort": to_sort_id(self._session_id)}
+        with self._operation():
+            if checkpoint is None:
+                self._locks.update_without_sync(statements.SET_LAST_ACTIVE, parameters)
+                return
+            with self._locks.writing(durable=False) as connection:
+                if connection.execute(statements.SET_LAST_ACTIVE, **parameters):
+                    connection.execute(statements.DELETE_CHECKPOINT, log=position.log_id)
+                    connection.execute(statements.ADD_CHECKPOINT, log_id=position.log_id, data=checkpoint)
 
     def stage(self, header_line: bytes, blocks: Iterable[bytes]) -> StoredLog:
-        self._prepare_to_stage()
+        with self._operation():
+            self._prepare_to_stage()
         inspection = inspect_header(header_line)
         position = Position.start(secrets.randbits(63), header_line)
         self._staged.add(position.log_id)
         stored_size = len(header_line)
         for number, batch in enumerate(_batches(pack(position, blocks))):
-            now = time.time()
-            with self._connection() as connection, connection.writing(durable=False):
+            with self._operation(), self._locks.writing(durable=False) as connection:
                 if number == 0:
                     self._begin_log(connection, position, header_line, inspection)
-                position = self._extend(connection, "staged", position, batch, now)
+                position = self._extend(connection, "staged", position, batch)
             stored_size += sum(len(block.data) for block in batch)
-        log_id, plain_size, checksum = position
-        log = LogRow(header_line, log_id, "staged", 0, plain_size, stored_size, checksum, now, inspection.version)
+        log = LogRow(
+            **position._asdict(),
+            header_line=header_line,
+            state="staged",
+            backup_order=0,
+            stored_size=stored_size,
+            modified=time.time(),
+            version=inspection.version,
+        )
         return log.describe(self._database.location)
 
     def read_staged(self, log: StoredLog) -> LogReader:
-        def find(connection: Connection) -> LogRow:
-            if position := Position.parse(log.revision):
-                for row in connection.rows(statements.LOG, log=position.log_id):
-                    return LogRow._make(row)
-            raise WriteConflictError("the staged log is gone. Open the session again")
-
-        return open_log(self._database, self._session_id, find)
+        with error_context(self._session_id, self._database.location):
+            end = Position.parse(log.revision)
+            if end and (reader := open_log(self._database, self._session_id, statements.OPEN_LOG, log=end.log_id)):
+                return reader
+            raise WriteConflictError("the staged log is gone", hint="Open the session again")
 
     def commit(self, change: Change) -> None:
-        with self._connection() as connection:
-            with connection.writing():
+        with self._operation():
+            with self._locks.writing() as connection:
+                self._store_metadata(connection, change)  # First, since it locks the session's row.
                 kept, destroyed = self._switch_logs(connection, change)
-                self._store_metadata(connection, change)
+                self._store_tails(connection, change.tails)
+            self._last_seen = Position.parse(change.live.revision if change.live else change.expected or "")
             self._staged -= kept
+            if self._stager and not self._staged:  # A server has room for only so many locks.
+                self._locks.release(_staging_lock(self._stager))
+                self._stager = None
             if destroyed:
-                self._database.give_space_back(connection)
+                self._database.erase_deleted()
 
     def delete(self) -> None:
-        with self._connection() as connection:
-            with connection.writing():
-                _destroy(connection, [row[0] for row in connection.rows(statements.LOGS_TO_CHANGE, key=self._key)])
-                for statement in statements.DESTROY_SESSION:
-                    connection.execute(statement, key=self._key)
+        with self._operation():
+            with self._locks.writing() as connection:
+                connection.rows(statements.LOCK_SESSION, key=self._key)
+                logs = connection.rows(statements.LOCK_LOGS, key=self._key)
+                live_ends = [Position(*log[:3]) for log in logs if log[3] == "live"]
+                if not self._locks.are_exclusive and live_ends not in ([], [self._last_seen]):
+                    raise _changed()  # The caller decided to delete without knowing what another writer has added.
+                _destroy(connection, [log[0] for log in logs])
+                connection.destroy_tails(self._key)
+                connection.execute(statements.DELETE_LABELS, key=self._key)
+                connection.execute(statements.DELETE_SESSION, key=self._key)
             self._staged.clear()
-            self._database.give_space_back(connection)
+            self._database.erase_deleted()
 
     def release(self) -> None:
-        if self._released:
-            return
+        self._refusal = "the writer is closed"
         try:
-            if self._staged and self._owner:
-                # What cannot be removed now is swept by the next claim that stages.
-                with suppress(TurnlogError), self._connection() as connection:
-                    self._destroy_staged(connection, self._owner)
+            if self._staged and self._stager:
+                self._staged.clear()
+                self._destroy_staged(self._stager)
+        except TurnlogError as error:
+            logger.warning(
+                "a staged log of session %r is left for a later writer to remove: %s", self._session_id, error
+            )
         finally:
-            self._released = True
-            self._refusal = "the writer is closed"
             self._locks.release_all()
 
     @contextmanager
-    def _connection(self) -> Iterator[Connection]:
+    def _operation(self) -> Iterator[None]:
+        """Name the session in errors, and refuse to go on once it is not known what the log holds."""
         with error_context(self._session_id, self._database.location):
             if self._refusal:
-                raise BackendError(self._refusal)
+                raise BackendError(self._refusal, hint="Open the session again")
             try:
-                with self._locks.connection() as connection:
-                    yield connection
+                yield
             except UnknownOutcomeError:
-                self._refusal = "an earlier write may or may not have been stored. Open the session again"
+                self._refusal = "an earlier write may or may not have been stored"
                 raise
 
     def _prepare_to_stage(self) -> None:
-        """Take the lock that protects our staged logs, and sweep away those whose claim no longer holds its own."""
-        if self._owner is not None:
+        """Remove the staged logs of claims that have died, and take the lock that protects ours."""
+        if self._stager is not None:
             return
-        with self._connection() as connection:
-            for other in {owner for _, owner in connection.rows(statements.STAGED_LOGS)}:
-                if self._locks.try_acquire(f"staging {other}"):
-                    self._destroy_staged(connection, other)
-            owner = secrets.token_hex(8)
-            if not self._locks.try_acquire(f"staging {owner}"):
-                raise SessionLockedError("the lock for staging a log is taken. Try again")
-            self._owner = owner
+        with self._database.borrowed() as connection:
+            staged = connection.rows(statements.STAGED_LOGS)
+        last_writes = dict(sorted((stager, modified) for stager, modified in staged))
+        for stager, last_write in last_writes.items():
+            if self._has_died(stager, last_write):
+                logger.info("removing the staged logs of a writer that has gone from %s", self._database.location)
+                self._destroy_staged(stager)
+        stager = ("" if self._locks.are_exclusive else _UNLOCKED_STAGER) + secrets.token_hex(8)
+        if not self._locks.try_acquire(_staging_lock(stager)):
+            raise SessionLockedError("the lock for staging a log is taken", hint="Try again")
+        self._stager = stager
 
-    def _destroy_staged(self, connection: Connection, owner: str) -> None:
-        # Looked up under the write lock, since the owner may have committed them just before it let go.
-        with connection.writing(durable=False):
-            log_ids = [log_id for (log_id,) in connection.rows(statements.STAGED_BY, owner=owner)]
+    def _has_died(self, stager: str, last_write: float) -> bool:
+        if stager.startswith(_UNLOCKED_STAGER):
+            return time.time() - last_write > _ABANDONED_AFTER_SECONDS
+        return not self._locks.is_held(_staging_lock(stager))
+
+    def _destroy_staged(self, stager: str) -> None:
+        # Looked up again in the transaction, since their claim may have committed them just before it let go.
+        with self._locks.writing(durable=False) as connection:
+            log_ids = [log_id for (log_id,) in connection.rows(statements.STAGED_BY, owner=stager)]
             _destroy(connection, log_ids)
         if log_ids:
-            self._database.give_space_back(connection)
+            try:
+                self._database.erase_deleted()
+            except BackendError as error:  # Nobody asked for this delete, and the next one erases these too.
+                logger.warning("a staged log is not yet erased: %s", error)
 
     def _begin_log(self, connection: Connection, start: Position, header_line: bytes, inspection: Inspection) -> None:
         connection.execute(
@@ -159,11 +221,13 @@ class SqlClaim(Claim):
             session_key=self._key,
             state="staged",
             backup_order=None,
-            staged_by=self._owner,
+            staged_by=self._stager,
             plain_size=0,
             stored_size=len(header_line),
             checksum=start.checksum,
             modified=0.0,
+            last_active=None,
+            sort_id=None,
         )
         header = inspection.header
         parent = header.subagent_of if header else None
@@ -182,52 +246,82 @@ class SqlClaim(Claim):
             line=header_line,
         )
 
-    def _extend(
-        self, connection: Connection, state: str, start: Position, blocks: Sequence[Block], now: float
-    ) -> Position:
-        end = blocks[-1].end if blocks else start
-        if not connection.execute(
-            statements.ADVANCE_LOG,
-            log=start.log_id,
-            key=self._key,
-            expected_state=state,
-            old_size=start.plain_size,
-            old_checksum=start.checksum,
-            new_size=end.plain_size,
-            new_checksum=end.checksum,
-            added=sum(len(block.data) for block in blocks),
-            now=now,
-        ):
-            raise WriteConflictError(_CHANGED)
+    def _extend(self, connection: Connection, state: str, start: Position, blocks: Sequence[Block]) -> Position:
+        """Add blocks to a log that is in this state and ends at `start`, and return its new end."""
+        if not connection.execute(statements.ADVANCE_LOG, **self._advancing(state, start, blocks)):
+            raise _changed()
         for (log_id, plain_end, checksum), data in blocks:
-            connection.execute(statements.ADD_BLOCK, log_id=log_id, plain_end=plain_end, checksum=checksum, data=data)
-        return end
+            connection.execute(statements.ADD_BLOCK, log=log_id, new_size=plain_end, new_checksum=checksum, block=data)
+        return blocks[-1].end if blocks else start
+
+    def _expecting(self, state: str, end: Position) -> dict[str, Any]:
+        """The parameters that make a statement apply only to a log in this state that ends here."""
+        return {
+            "log": end.log_id,
+            "key": self._key,
+            "expected_state": state,
+            "old_size": end.plain_size,
+            "old_checksum": end.checksum,
+        }
+
+    def _advancing(self, state: str, start: Position, blocks: Sequence[Block]) -> dict[str, Any]:
+        """The parameters of `ADVANCE_LOG`."""
+        end = blocks[-1].end if blocks else start
+        return self._expecting(state, start) | {
+            "new_size": end.plain_size,
+            "new_checksum": end.checksum,
+            "added": sum([len(block.data) for block in blocks]),
+            "now": time.time(),
+        }
+
+    def _store_metadata(self, connection: Connection, change: Change) -> None:
+        parent = change.fork and optional_text(change.fork.parent_session)
+        seed = change.fork and change.fork.seed_length
+        if change.expected is not None:
+            connection.execute(statements.SET_METADATA, key=self._key, parent=parent, seed=seed, new_notes=change.notes)
+            return
+        try:
+            connection.execute(
+                statements.ADD_SESSION,
+                session_key=self._key,
+                id=to_text(self._session_id),
+                parent_session=parent,
+                seed_length=seed,
+                notes=change.notes,
+            )
+        except DuplicateKeyError:
+            raise _id_taken() from None
+        # A process that still has the store open as schema 1 deletes a session without its labels.
+        connection.execute(statements.DELETE_LABELS, key=self._key)
 
     def _switch_logs(self, connection: Connection, change: Change) -> tuple[set[int], list[int]]:
         """Give each log its new state. Returns the ids of those that were kept and of those that were destroyed."""
-        rows = connection.rows(statements.LOGS_TO_CHANGE, key=self._key)
-        # Each log leaves this as it is given a part, so none can be both kept and destroyed.
+        rows = connection.rows(statements.LOCK_LOGS, key=self._key)
+        # A log is taken out of this when the change names it, so none can be both kept and destroyed.
         unassigned = {Position(*row[:3]).revision: (row[0], row[3]) for row in rows}
 
-        def assign(revision: str, *states: str) -> int:
+        def take(revision: str, *allowed_states: str) -> int:
             log_id, state = unassigned.pop(revision, (0, None))
-            if state not in states:
-                raise WriteConflictError(_CHANGED)
+            if state not in allowed_states:
+                raise _changed()
             return int(log_id)
 
         if change.expected is not None:
-            displaced = [assign(change.expected, "live")]
+            displaced = [take(change.expected, "live")]
         elif any(state == "live" for _, state in unassigned.values()):
-            raise SessionExistsError(_TAKEN)
+            raise _id_taken()
         elif change.live is None:
             raise WriteConflictError("a new session needs a log")
         else:
             displaced = []
-        live = [assign(change.live.revision, "staged", "backup")] if change.live else []
-        backups = [assign(log.revision, "staged") for log in change.add]
-        destroyed = [assign(log.revision, "backup") for log in change.drop]
+        live = [take(change.live.revision, "staged", "backup")] if change.live else []
+        backups = [take(log.revision, "staged") for log in change.add]
+        destroyed = [take(log.revision, "backup") for log in change.drop]
         if live:
             (destroyed if change.discard_displaced else backups).extend(displaced)
+            for log_id in displaced:
+                connection.execute(statements.FORGET_LAST_ACTIVE, log=log_id)
+                connection.execute(statements.DELETE_CHECKPOINT, log=log_id)
 
         _destroy(connection, destroyed)
         last_place = max((row[4] for row in rows), default=0)
@@ -237,35 +331,38 @@ class SqlClaim(Claim):
             connection.execute(statements.SET_STATE, log=log_id, new_state="live", place=None)
         return {*live, *backups}, destroyed
 
-    def _store_metadata(self, connection: Connection, change: Change) -> None:
-        parent = change.fork and optional_text(change.fork.parent_session)
-        seed = change.fork and change.fork.seed_length
-        if change.expected is None:
-            connection.execute(
-                statements.ADD_SESSION,
-                session_key=self._key,
-                id=to_text(self._session_id),
-                parent_session=parent,
-                seed_length=seed,
-                notes=change.notes,
-            )
-        else:
-            connection.execute(statements.SET_METADATA, key=self._key, parent=parent, seed=seed, new_notes=change.notes)
-        if change.tails:
-            saved = {name for (name,) in connection.rows(statements.TAIL_NAMES, key=self._key)}
-            for name, tail in {tail_name(tail): tail for tail in change.tails}.items():
-                if name not in saved:
-                    connection.execute(statements.ADD_TAIL, session_key=self._key, name=name, data=tail)
+    def _store_tails(self, connection: Connection, tails: Sequence[bytes]) -> None:
+        if not tails:
+            return
+        saved = {name for (name,) in connection.rows(statements.TAIL_NAMES, key=self._key)}
+        for name, tail in {tail_name(tail): tail for tail in tails}.items():
+            if name not in saved:
+                connection.execute(statements.ADD_TAIL, session_key=self._key, name=name, data=tail)
 
 
 def _destroy(connection: Connection, log_ids: Iterable[int]) -> None:
     for log_id in log_ids:
-        for statement in statements.DESTROY_LOG:
+        connection.destroy_blocks(log_id)
+        for statement in (statements.DELETE_CHECKPOINT, statements.DELETE_HEADER, statements.DELETE_LOG):
             connection.execute(statement, log=log_id)
 
 
+def _staging_lock(stager: str) -> str:
+    return f"staging {stager}"
+
+
+def _changed() -> WriteConflictError:
+    return WriteConflictError(
+        "the log has changed since it was read, so nothing was written", hint="Open the session again"
+    )
+
+
+def _id_taken() -> SessionExistsError:
+    return SessionExistsError("the id is taken", hint="Choose another, or resume the session")
+
+
 def _batches(blocks: Iterable[Block]) -> Iterator[list[Block]]:
-    """At least one, which may be empty."""
+    """Group blocks for staging. There is at least one group, which may be empty."""
     batch: list[Block] = []
     size = 0
     for block in blocks:

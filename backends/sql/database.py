@@ -1,182 +1,182 @@
-"""What the backend needs from a database: connections, transactions and locks.
+"""What the SQL backend needs from a database: connections, transactions and locks."""
 
-Statements are SQLAlchemy Core, compiled once for each dialect and run on the driver's own connection. Going through an
-`Engine` costs ten times what SQLite takes for an append, and its pool cannot make SQLite safe across a fork.
-"""
-
-import functools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, ClassVar
+from typing import Any
 
-from sqlalchemy import ClauseElement, Dialect
+from sqlalchemy import ClauseElement, Update
 
-from turnlog.format.errors import BackendError, ConfigError, TurnlogError, error_context
+from turnlog.backends.sql import statements
+from turnlog.format.errors import BackendError, ConfigError, TurnlogError
 
 Statement = ClauseElement | str
-Row = tuple[Any, ...]
+Row = Sequence[Any]
 
-_MOST_IDLE_CONNECTIONS = 4
+INHERITED_WRITER = "the session was opened for writing by another process"
 
 
 class MissingStoreError(ConfigError):
-    def __init__(
-        self, reason: str = "there is no store here. Check the location", *, location: str | None = None
-    ) -> None:
-        super().__init__(reason, location=location)
+    """Nothing has been stored at this location yet."""
+
+    def __init__(self, finding: str = "there is no store here", *, location: str | None = None) -> None:
+        super().__init__(finding, hint="Check the location", location=location)
 
 
 class UnknownOutcomeError(BackendError):
-    """A COMMIT failed in a way that leaves open whether it took effect."""
+    """A commit failed in a way that leaves open whether it took effect."""
+
+
+class DuplicateKeyError(BackendError):
+    """An insert met a row with the same key."""
+
+
+def unknown_outcome(error: TurnlogError) -> UnknownOutcomeError:
+    """The error to raise when `error` may have come before or after a commit."""
+    return UnknownOutcomeError(
+        f"{error.finding}. The write is stored whole or not at all, but it is not known which",
+        hint="Open the session again to see",
+    )
 
 
 class Connection(ABC):
-    """Outside any transaction unless asked, and used by one thread at a time. Raises only `TurnlogError`."""
+    """Runs statements for one thread at a time, and raises only `TurnlogError`.
 
-    dialect: ClassVar[Dialect]
+    Outside `writing`, each statement is a transaction of its own.
+    """
 
-    def rows(self, statement: Statement, /, **parameters: Any) -> list[Row]:
-        return self._run(statement, parameters)[0]
+    schema_version = 0  # Of the store that it leads to. 0 until that is known.
+
+    def rows(self, statement: Statement, /, **parameters: Any) -> Sequence[Row]:
+        """Run a query and return all of its rows."""
+        return self.run(statement, parameters)[0]
 
     def execute(self, statement: Statement, /, **parameters: Any) -> int:
-        """Returns the number of rows changed."""
-        return self._run(statement, parameters)[1]
-
-    def _run(self, statement: Statement, parameters: dict[str, Any]) -> tuple[list[Row], int]:
-        if isinstance(statement, str):
-            return self.send(statement, parameters)
-        sql, constants = _compile(statement, self.dialect)
-        return self.send(sql, constants | parameters)
+        """Run a statement and return the number of rows that it changed."""
+        return self.run(statement, parameters)[1]
 
     @contextmanager
     def writing(self, *, durable: bool = True) -> Iterator[None]:
-        """A transaction. One that is not durable becomes so with the next one that is."""
+        """A transaction. One that is not `durable` skips the sync, so a crash of the machine may undo it."""
         try:
-            self.begin_writing(durable)
+            self.begin(durable)
             yield
             try:
-                self.execute("COMMIT")
+                self.commit()
             except TurnlogError as error:
                 if durable and self.may_have_committed(error):
-                    raise UnknownOutcomeError(
-                        f"{error.reason}. The write is stored whole or not at all, but it is not known which: "
-                        "open the session again to see"
-                    ) from error
+                    raise unknown_outcome(error) from error
                 raise
         except BaseException:
             self.roll_back()
             raise
 
+    def destroy_blocks(self, log_id: int) -> None:
+        """Remove the blocks of a log, within a transaction. Call `Database.erase_deleted` after the commit."""
+        self.execute(statements.DELETE_BLOCKS, log=log_id)
+
+    def destroy_tails(self, session_key: str) -> None:
+        """Remove the saved tails of a session, in the same way."""
+        self.execute(statements.DELETE_TAILS, key=session_key)
+
+    @abstractmethod
+    def run(self, statement: Statement, parameters: dict[str, Any]) -> tuple[Sequence[Row], int]:
+        """Run a statement, and return its rows and the number of rows that it changed."""
+
+    @abstractmethod
+    def begin(self, durable: bool) -> None:
+        """Begin a transaction that writes."""
+
+    @abstractmethod
+    def commit(self) -> None:
+        """Commit the transaction."""
+
+    @abstractmethod
     def roll_back(self) -> None:
-        """End the transaction, if there is one. Never raises."""
-        try:
-            if self.in_transaction():
-                self.execute("ROLLBACK")
-        except TurnlogError:
-            self.close()
+        """Undo the transaction, if there is one. Never raises."""
 
     @abstractmethod
-    def send(self, sql: str, parameters: dict[str, Any]) -> tuple[list[Row], int]: ...
-
-    @abstractmethod
-    def begin_reading(self) -> None:
-        """Begin a transaction that sees one snapshot and holds up no writer."""
-
-    @abstractmethod
-    def begin_writing(self, durable: bool) -> None: ...
-
-    @abstractmethod
-    def in_transaction(self) -> bool: ...
-
-    @abstractmethod
-    def may_have_committed(self, error: TurnlogError) -> bool: ...
-
-    @abstractmethod
-    def is_usable(self) -> bool:
-        """Whether it still leads to the store, after lying idle."""
-
-    @abstractmethod
-    def close(self) -> None:
-        """Never raises, and may be called twice."""
+    def may_have_committed(self, error: TurnlogError) -> bool:
+        """Whether a commit that raised this error may still have taken effect."""
 
 
 class Locks(ABC):
-    """The named locks of one claim. They exclude every other claim, and die with the process."""
+    """The named locks of one claim, and the way to write under them.
+
+    They are freed when the process dies, and when this object is dropped.
+    """
+
+    # False if the database offers no locks. Taking one then always succeeds, and writers race at their writes.
+    are_exclusive = True
 
     @abstractmethod
-    def try_acquire(self, name: str) -> bool: ...
+    def lock_session(self, session_key: str) -> Sequence[Row] | None:
+        """Take a session's lock and return the rows of `statements.SESSION_STATE`. None if another claim has it."""
 
     @abstractmethod
-    def connection(self) -> AbstractContextManager[Connection]:
-        """A connection on which writing is covered by the locks."""
+    def try_acquire(self, name: str) -> bool:
+        """Take a lock without waiting. False if another claim has it."""
+
+    @abstractmethod
+    def is_held(self, name: str) -> bool:
+        """Whether any claim has this lock now. Asking may briefly keep others from taking it."""
+
+    @abstractmethod
+    def release(self, name: str) -> None:
+        """Give up one lock, if this claim has it. Never raises."""
 
     @abstractmethod
     def release_all(self) -> None:
-        """Never raises. The last call on this object."""
+        """Give up every lock. Never raises."""
+
+    @abstractmethod
+    def writing(self, *, durable: bool = True) -> AbstractContextManager[Connection]:
+        """A transaction. Raises `BackendError` if the locks have been lost."""
+
+    def append_block(self, parameters: dict[str, Any]) -> bool:
+        """Run `ADVANCE_LOG` and `ADD_BLOCK` as one durable transaction. False if the log is not as expected."""
+        with self.writing() as connection:
+            if not connection.run(statements.ADVANCE_LOG, parameters)[1]:
+                return False
+            connection.run(statements.ADD_BLOCK, parameters)
+        return True
+
+    def update_without_sync(self, statement: Update, parameters: dict[str, Any]) -> None:
+        """Run one statement as a transaction that is not durable."""
+        with self.writing(durable=False) as connection:
+            connection.run(statement, parameters)
 
 
 class Database(ABC):
-    """Keeps a few idle connections, and opens another whenever none is idle: nobody ever waits for one."""
+    """One store's database. Threads share it, and nobody keeps a connection between calls."""
 
     def __init__(self, location: str) -> None:
         self.location = location
-        self._idle: list[Connection] = []  # Popping and appending are atomic, so threads need no lock.
-        self._closed = False
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.location!r})"
 
     @abstractmethod
-    def connect(self, create: bool) -> Connection:
-        """A new connection to a store of a known schema. `MissingStoreError` if there is none, unless `create`."""
+    def borrowed(self, *, write: bool = False, create: bool = False) -> AbstractContextManager[Connection]:
+        """Lend a connection for a few statements. Do not borrow a second one meanwhile: the pool is bounded.
+
+        With `write`, a store of an earlier schema is migrated first. A missing store is a `MissingStoreError`, unless
+        `create` is set as well.
+        """
 
     @abstractmethod
     def locks(self, create: bool) -> Locks:
-        """An empty set of locks on the store, which is checked or made as by `connect`."""
+        """An empty set of locks for a new claim. The store is migrated, or made, as for `borrowed(write=True)`."""
 
-    def give_space_back(self, connection: Connection) -> None:  # noqa: B027 (a server sees to that itself)
-        """Called after logs were destroyed. Never raises."""
+    def erase_deleted(self) -> None:  # noqa: B027 (a server's files are not ours to change)
+        """Remove what has been deleted from the database's files. Raises `BackendError` if some of it remains."""
 
-    def take(self, create: bool = False) -> Connection:
-        while (connection := self._pop_idle()) is not None:
-            if connection.is_usable():
-                return connection
-            connection.close()
-        with error_context(None, self.location):  # Whichever session was asked for, it is not the cause.
-            return self.connect(create)
-
-    def put_back(self, connection: Connection) -> None:
-        connection.roll_back()
-        if self._closed or len(self._idle) >= _MOST_IDLE_CONNECTIONS:
-            connection.close()
-        else:
-            self._idle.append(connection)
-
-    @contextmanager
-    def borrowed(self) -> Iterator[Connection]:
-        connection = self.take()
-        try:
-            yield connection
-        finally:
-            self.put_back(connection)
-
+    @abstractmethod
     def close(self) -> None:
-        self._closed = True
-        while (connection := self._pop_idle()) is not None:
-            connection.close()
-
-    def _pop_idle(self) -> Connection | None:
-        try:
-            return self._idle.pop()
-        except IndexError:
-            return None
+        """Close the idle connections. May be called twice."""
 
 
 def refuse_options(options: Mapping[str, Any], location: str) -> None:
+    """Raise `ConfigError` for any option, since an SQL store has none."""
     if options:
         raise ConfigError(f"unknown option {next(iter(options))!r}: an SQL store has none", location=location)
-
-
-@functools.cache
-def _compile(statement: ClauseElement, dialect: Dialect) -> tuple[str, dict[str, Any]]:
-    """The SQL, and the values of those parameters that the statement itself supplies."""
-    compiled = statement.compile(dialect=dialect)
-    return str(compiled), {name: value for name, value in (compiled.params or {}).items() if value is not None}

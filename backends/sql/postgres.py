@@ -1,214 +1,243 @@
-"""PostgreSQL. A claim keeps one connection, which holds its advisory locks and makes its writes."""
+"""PostgreSQL. A claim holds advisory locks on the process's lock connection, and writes through the pool.
 
-import hashlib
+Behind a pooler a lock would stay with whichever server session took it, so claims take none there.
+"""
+
+import functools
 import os
-import re
 import weakref
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
-from sqlalchemy import URL, make_url
-from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg
-from sqlalchemy.exc import ArgumentError
+from sqlalchemy import BigInteger, Boolean, ColumnElement, Update, bindparam, func, insert, literal_column, select
 
 from turnlog.backends.contract import Backend
 from turnlog.backends.registry import without_password
-from turnlog.backends.sql import schema
+from turnlog.backends.sql import schema, statements
 from turnlog.backends.sql.backend import SqlBackend
-from turnlog.backends.sql.database import Connection, Database, Locks, MissingStoreError, Row, refuse_options
-from turnlog.format.errors import BackendError, ConfigError, TurnlogError
+from turnlog.backends.sql.database import (
+    INHERITED_WRITER,
+    Connection,
+    Database,
+    Locks,
+    MissingStoreError,
+    Row,
+    Statement,
+    refuse_options,
+    unknown_outcome,
+)
+from turnlog.format.errors import BackendError, ConfigError, error_context
 
 try:
     import psycopg
+    from psycopg import sql
 except ImportError as error:
     raise ConfigError("PostgreSQL needs its driver: pip install 'turnlog[postgres]'") from error
 
-_VERSION_TABLE = "turnlog_schema"
-# The URL may override each of these. The last three end the wait for a server that has vanished.
-_CONNECTION_DEFAULTS = {
-    "application_name": "turnlog",
-    "connect_timeout": "10",
-    "keepalives_idle": "30",
-    "keepalives_interval": "10",
-    "tcp_user_timeout": "120000",
-}
-# Commits wait for the disk, and for standbys if the server asks for that. The keepalives have the server free the locks
-# of a machine that has vanished.
-_CONFIGURE_SESSION = """
-    SELECT set_config('synchronous_commit', replace(current_setting('synchronous_commit'), 'off', 'on'), false),
-           set_config('tcp_keepalives_idle', '30', false), set_config('tcp_keepalives_interval', '10', false)
-"""
-_FIND_TABLES = "SELECT relname, oid FROM pg_class WHERE relname = ANY(%(names)s) AND pg_table_is_visible(oid)"
-# The driver gives no error code for a failure to connect.
-_WRONG_SETTINGS = re.compile("password|does not exist|pg_hba|permission denied|invalid|bad value")
+from turnlog.backends.sql.postgres_connection import SET_SYNC, ConnectionLostError, PostgresConnection
+from turnlog.backends.sql.postgres_pool import LockConnection, Pool
+from turnlog.backends.sql.postgres_schema import StoreTables, find_store, lock_id, migrate
+from turnlog.backends.sql.postgres_url import connection_arguments
 
-_open_connections: "weakref.WeakSet[_PostgresConnection]" = weakref.WeakSet()
+# Taking a lock in shared mode, until the end of the statement, fails exactly if a lock connection has it.
+# Without a lock to test, the result is NULL.
+_is_free = func.pg_try_advisory_xact_lock_shared(bindparam("lock", None, BigInteger), type_=Boolean)
+_IS_FREE = select(_is_free)
+_TRY_LOCK = "SELECT pg_try_advisory_lock(%(id)s)"
+# The lock, whether the session exists, and the columns of `statements.SESSION_STATE`.
+_LOCK_SESSION = """
+    SELECT pg_try_advisory_lock(%(id)s), sessions.session_key IS NOT NULL, log_id, plain_size, checksum
+    FROM (SELECT 1) AS one
+    LEFT JOIN {schema}.turnlog_sessions AS sessions ON sessions.session_key = %(key)s
+    LEFT JOIN {schema}.turnlog_logs AS logs ON logs.session_key = sessions.session_key AND state = 'live'
+"""
+_SESSION_STATE_IF_FREE = statements.SESSION_STATE.add_columns(_is_free)
 
 
 def open_postgres(url: str, options: Mapping[str, Any]) -> Backend:
-    database = _PostgresDatabase(_parse(url))
-    refuse_options(options, database.location)
-    return SqlBackend(database)
-
-
-def _parse(url: str) -> URL:
-    """The URL is never quoted in an error: where it cannot be parsed, nobody knows which part is the password."""
-    # With a stray @, part of the password would be taken for the host, and be shown as that.
-    if url.count("@") <= 1 and not re.search(r"[?&]\w+=.*@", url, re.DOTALL) and url.isprintable():
-        with suppress(ArgumentError, ValueError):
-            return make_url(url)
-    raise ConfigError(
-        "the URL is not of the form postgresql://USER:PASSWORD@HOST:PORT/DATABASE. Write any other @ in it as %40"
-    )
-
-
-class _PostgresConnection(Connection):
-    dialect = PGDialect_psycopg()  # type: ignore[no-untyped-call]
-
-    def __init__(self, arguments: Mapping[str, Any]) -> None:
-        self.store_id = 0  # Tells apart stores in different schemas, which share the database's advisory locks.
-        try:
-            self._driver = psycopg.connect(**arguments, autocommit=True)
-        except psycopg.Error as error:
-            reason = _first_line(error)
-        else:
-            _open_connections.add(self)
-            return
-        # Raised out here so as not to carry the driver's error, which holds the password.
-        refusal = ConfigError if _WRONG_SETTINGS.search(reason) else BackendError
-        raise refusal(f"cannot connect to PostgreSQL: {reason.removeprefix('connection failed: ')}")
-
-    def send(self, sql: str, parameters: dict[str, Any]) -> tuple[list[Row], int]:
-        try:
-            cursor = self._driver.execute(sql, parameters or None, binary=True)
-            return [] if cursor.rownumber is None else cursor.fetchall(), cursor.rowcount
-        except psycopg.Error as error:
-            if self._driver.closed:
-                raise BackendError(f"the connection to PostgreSQL was lost ({_first_line(error)})") from error
-            raise BackendError(f"PostgreSQL failed: {_first_line(error)}") from error
-
-    def begin_reading(self) -> None:
-        self.execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
-
-    def begin_writing(self, durable: bool) -> None:
-        self.execute("BEGIN ISOLATION LEVEL READ COMMITTED")
-        if not durable:
-            self.execute("SET LOCAL synchronous_commit = off")
-
-    def in_transaction(self) -> bool:
-        return not self._driver.closed and self._driver.pgconn.transaction_status != psycopg.pq.TransactionStatus.IDLE
-
-    def may_have_committed(self, error: TurnlogError) -> bool:
-        return self._driver.closed
-
-    def is_usable(self) -> bool:
-        """Only a round trip shows whether the server has restarted."""
-        try:
-            self.execute("")
-        except TurnlogError:
-            return False
-        return True
-
-    def close(self) -> None:
-        _open_connections.discard(self)
-        self._driver.close()
-
-    def abandon(self) -> None:
-        """Close our copy of the socket without saying goodbye, which would end the session of the parent process."""
-        with suppress(psycopg.Error), open(os.devnull, "rb") as nothing:
-            os.dup2(nothing.fileno(), self._driver.fileno(), inheritable=False)
-        self.close()
+    """Open a PostgreSQL store. It connects when it is first used."""
+    arguments, location = connection_arguments(url), without_password(url)
+    refuse_options(options, location)
+    return SqlBackend(_PostgresDatabase(arguments, location))
 
 
 class _PostgresDatabase(Database):
-    def __init__(self, url: URL) -> None:
-        super().__init__(without_password(url.render_as_string(hide_password=True)))
-        try:
-            _, given = _PostgresConnection.dialect.create_connect_args(url)  # type: ignore[no-untyped-call]
-        except ArgumentError:
-            raise ConfigError("the URL's hosts and ports do not match up", location=self.location) from None
-        self._arguments = _CONNECTION_DEFAULTS | given | {"client_encoding": "utf8"}
+    def __init__(self, arguments: Mapping[str, Any], location: str) -> None:
+        super().__init__(location)
+        self._pool = Pool.shared(arguments, self)
+        self._tables: StoreTables | None = None  # Remembered once they have the current schema.
 
-    def connect(self, create: bool) -> Connection:
-        connection = _PostgresConnection(self._arguments)
-        try:
-            connection.execute(_CONFIGURE_SESSION)
-            if not self._recognise(connection):
-                if not create:
-                    raise MissingStoreError
-                self._create(connection)
-        except BaseException:
-            connection.close()
-            raise
-        return connection
+    @contextmanager
+    def borrowed(self, *, write: bool = False, create: bool = False) -> Iterator[Connection]:
+        with self._connected(write, create) as (connection, _):
+            yield connection
 
     def locks(self, create: bool) -> Locks:
-        connection = self.take(create)
-        assert isinstance(connection, _PostgresConnection)
-        return _AdvisoryLocks(self, connection)
+        tables = self._tables
+        if tables is None:
+            with self._connected(True, create) as (_, tables):
+                pass
+        with error_context(None, self.location):
+            return _AdvisoryLocks(self, tables, self._pool.lock_connection())
 
-    def _recognise(self, connection: _PostgresConnection) -> bool:
-        names = [_VERSION_TABLE, *schema.TABLE_NAMES]
-        found = {name: oid for name, oid in connection.rows(_FIND_TABLES, names=names)}  # noqa: C416
-        if not found:
-            return False
-        versions = connection.rows(f"SELECT * FROM {_VERSION_TABLE}") if _VERSION_TABLE in found else []
-        if len(versions) == 1 and type(versions[0][0]) is int:
-            schema.require_known_schema(versions[0][0], self.location)
-            if len(found) == len(names):
-                connection.store_id = found[_VERSION_TABLE]
-                return True
-        raise ConfigError(f"the database has a table {min(found)}, but not a whole turnlog store. Check the location")
+    def close(self) -> None:
+        self._pool.leave(self)
 
-    def _create(self, connection: _PostgresConnection) -> None:
-        with connection.writing():
-            connection.execute("SELECT pg_advisory_xact_lock(%(id)s)", id=_lock_id("creating a store"))
-            if not self._recognise(connection):
-                for statement in schema.CREATE_SCHEMA:
-                    connection.execute(statement)
-                connection.execute(f"CREATE TABLE {_VERSION_TABLE} (version INTEGER NOT NULL)")
-                connection.execute(f"INSERT INTO {_VERSION_TABLE} VALUES ({schema.SCHEMA_VERSION})")
-                self._recognise(connection)
+    def note_failure(self, error: BackendError) -> None:
+        """Look for the tables again next time if they may have been dropped, or restored from a backup."""
+        gone = (psycopg.errors.UndefinedTable, psycopg.errors.UndefinedColumn)
+        if isinstance(error, ConnectionLostError) or isinstance(error.__cause__, gone):
+            self._tables = None
+
+    @contextmanager
+    def _connected(self, write: bool, create: bool) -> Iterator[tuple[Connection, StoreTables]]:
+        with error_context(None, self.location):  # Whichever session was asked for, it is not the cause.
+            pooled = self._pool.connect()
+        with pooled:
+            connection = PostgresConnection(pooled)
+            tables = self._tables or self._find_tables(connection, write, create)
+            connection.use_schema(tables.schema_name)
+            connection.schema_version = tables.version
+            try:
+                yield connection, tables
+            except BackendError as error:
+                self.note_failure(error)
+                raise
+
+    def _find_tables(self, connection: PostgresConnection, write: bool, create: bool) -> StoreTables:
+        with error_context(None, self.location):
+            tables = find_store(connection, self.location)
+            if tables.version == 0 and not create:
+                raise MissingStoreError
+            if write and tables.version < schema.SCHEMA_VERSION:
+                tables = migrate(connection, self.location)
+        if tables.version == schema.SCHEMA_VERSION:
+            self._tables = tables
+        return tables
 
 
 class _AdvisoryLocks(Locks):
-    """They die with their connection, and so does the means to write: a claim never reconnects."""
+    """One claim's share of the lock connection. If that connection ends, the claim can write no more."""
 
-    def __init__(self, database: Database, connection: _PostgresConnection) -> None:
+    def __init__(self, database: _PostgresDatabase, tables: StoreTables, holder: LockConnection | None) -> None:
         self._database = database
-        self._connection = connection
+        self._tables = tables
+        self._holder = holder
+        self._token = holder.token if holder else None
+        self._held: set[int] = set()
+        self._process = os.getpid()
+        self.are_exclusive = holder is not None
+        if holder is not None:
+            weakref.finalize(self, holder.release_soon, self._held).atexit = False
+
+    def lock_session(self, session_key: str) -> Sequence[Row] | None:
+        name = f"session {session_key}"
+        if self._holder is None:
+            # We can take no lock, but we can respect that of a writer with a direct connection.
+            with self._database.borrowed() as connection:
+                rows = connection.rows(_SESSION_STATE_IF_FREE, key=session_key, lock=self._id(name))
+            return [row[:-1] for row in rows] if all(row[-1] for row in rows) else None
+        row = self._acquire(self._holder, name, _lock_session_query(self._tables.schema_name), key=session_key)
+        if row is None:
+            return None
+        return [row[2:]] if row[1] else []
 
     def try_acquire(self, name: str) -> bool:
-        lock_id = _lock_id(f"{self._connection.store_id} {name}")
-        return self._connection.rows("SELECT pg_try_advisory_lock(%(id)s)", id=lock_id) == [(True,)]
+        self._require_connected()
+        return self._holder is None or self._acquire(self._holder, name, _TRY_LOCK) is not None
 
-    def connection(self) -> AbstractContextManager[Connection]:
-        return nullcontext(self._connection)
+    def is_held(self, name: str) -> bool:
+        with self._database.borrowed() as connection:
+            return not connection.rows(_IS_FREE, lock=self._id(name))[0][0]
+
+    def release(self, name: str) -> None:
+        self._release({self._id(name)} & self._held)
 
     def release_all(self) -> None:
+        self._release(set(self._held))
+
+    @contextmanager
+    def writing(self, *, durable: bool = True) -> Iterator[Connection]:
+        self._require_connected()
+        with self._database.borrowed(write=True) as connection, connection.writing(durable=durable):
+            self._require_held(connection)
+            yield connection
+
+    def append_block(self, parameters: dict[str, Any]) -> bool:
         try:
-            self._connection.execute("SELECT pg_advisory_unlock_all()")
-        except TurnlogError:
-            self._connection.close()
-        else:
-            self._database.put_back(self._connection)
+            return self._write_alone(_APPEND_BLOCK, parameters, durable=True)
+        except BackendError as error:
+            # Behind a pooler, a lone statement has the server's default isolation level, which may be a strict one.
+            if isinstance(error.__cause__, psycopg.errors.SerializationFailure):
+                return super().append_block(parameters)
+            raise
+
+    def update_without_sync(self, statement: Update, parameters: dict[str, Any]) -> None:
+        self._write_alone(_guarded(statement, durable=False), parameters, durable=False)
+
+    def _write_alone(self, statement: Statement, parameters: dict[str, Any], durable: bool) -> bool:
+        """Run a `_guarded` statement as its own transaction, in one round trip. True if it changed a row."""
+        self._require_connected()
+        with self._database.borrowed(write=True) as connection:
+            try:
+                changed = connection.execute(statement, lock=self._token, **parameters)
+            except ConnectionLostError as error:
+                if durable:
+                    raise unknown_outcome(error) from error
+                raise
+            if not changed:
+                self._require_held(connection)
+        return bool(changed)
+
+    def _acquire(self, holder: LockConnection, name: str, query: str, **parameters: Any) -> Row | None:
+        number = self._id(name)
+        try:
+            row = holder.try_acquire(number, query, parameters)
+        except BackendError as error:
+            self._database.note_failure(error)
+            raise
+        if row is not None:
+            self._held.add(number)
+        return row
+
+    def _release(self, numbers: set[int]) -> None:
+        self._held -= numbers
+        if numbers and self._holder is not None and os.getpid() == self._process:
+            self._holder.release(numbers)
+
+    def _id(self, name: str) -> int:
+        return lock_id(f"{self._tables.store_id} {name}")
+
+    def _require_connected(self) -> None:
+        """Refuse to write if this process already knows that the locks are not, or no longer, its own."""
+        if os.getpid() != self._process:
+            raise BackendError(INHERITED_WRITER, hint="Open it again in this one")
+        if self._holder is not None and self._holder.is_closed:
+            raise BackendError(
+                "the connection to PostgreSQL was lost, and the session's lock with it", hint="Open the session again"
+            )
+
+    def _require_held(self, connection: Connection) -> None:
+        """Ask the server too, which may have ended the lock connection without our noticing."""
+        if self._holder is not None and connection.rows(_IS_FREE, lock=self._token)[0][0]:
+            self._holder.close()
+            self._require_connected()
 
 
-def _lock_id(name: str) -> int:
-    return int.from_bytes(hashlib.sha256(f"turnlog {name}".encode()).digest()[:8], signed=True)
+@functools.cache
+def _lock_session_query(schema_name: str) -> str:
+    return _LOCK_SESSION.format(schema=sql.Identifier(schema_name).as_string().replace("%", "%%"))
 
 
-def _first_line(error: psycopg.Error) -> str:
-    """Later lines may quote the statement and its parameters."""
-    return " ".join(str(error).partition("\n")[0].split())
+@functools.cache
+def _guarded(statement: Update, durable: bool) -> Update:
+    """The update, made to do for itself what `writing` does: test the locks, and set how the commit is synced."""
+    sync: ColumnElement[Any] = literal_column(SET_SYNC[durable])
+    return statement.where(select(_is_free.is_not(True) & sync.is_not(None)).scalar_subquery())
 
 
-def _abandon_inherited() -> None:
-    """A forked child must neither use its parent's connections nor keep their locks alive."""
-    for connection in list(_open_connections):
-        connection.abandon()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_abandon_inherited)
+_advanced = _guarded(statements.ADVANCE_LOG, durable=True).returning(schema.logs.c.log_id).cte("advanced")
+_APPEND_BLOCK = insert(schema.blocks).from_select(
+    list(statements.NEW_BLOCK), select(*statements.NEW_BLOCK.values()).select_from(_advanced)
+)

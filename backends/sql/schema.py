@@ -6,7 +6,6 @@ import re
 
 from sqlalchemy import (
     BigInteger,
-    ClauseElement,
     Column,
     Double,
     Index,
@@ -17,11 +16,10 @@ from sqlalchemy import (
     Text,
     literal_column,
 )
-from sqlalchemy.schema import CreateIndex, CreateTable
 
 from turnlog.format.errors import UnsupportedFormatError
 
-SCHEMA_VERSION = 1
+SCHEMA_VERSION = 2
 
 # The states of a log.
 LIVE = literal_column("'live'", Text)
@@ -29,46 +27,49 @@ BACKUP = literal_column("'backup'", Text)
 STAGED = literal_column("'staged'", Text)
 
 # In SQLite only a column declared INTEGER can be the row id, and it has 64 bits anyway.
-_Int64 = BigInteger().with_variant(Integer, "sqlite")
-_metadata = MetaData()
+Int64 = BigInteger().with_variant(Integer, "sqlite")
+metadata = MetaData()
 
 sessions = Table(
     "turnlog_sessions",
-    _metadata,
+    metadata,
     Column("session_key", Text, primary_key=True),
     Column("id", Text, nullable=False),
     # The fork point. `seed_length` is NULL exactly if there is none.
     Column("parent_session", Text),
-    Column("seed_length", _Int64),
+    Column("seed_length", Int64),
     Column("notes", LargeBinary, nullable=False),
 )
 
 # What an append changes is kept apart from the header, which may be large and never changes.
 logs = Table(
     "turnlog_logs",
-    _metadata,
-    Column("log_id", _Int64, primary_key=True, autoincrement=False),
+    metadata,
+    Column("log_id", Int64, primary_key=True, autoincrement=False),
     Column("session_key", Text, nullable=False),
     Column("state", Text, nullable=False),
-    Column("backup_order", _Int64),
+    Column("backup_order", Int64),
     Column("staged_by", Text),
-    Column("plain_size", _Int64, nullable=False),
-    Column("stored_size", _Int64, nullable=False),
-    Column("checksum", _Int64, nullable=False),
+    Column("plain_size", Int64, nullable=False),
+    Column("stored_size", Int64, nullable=False),
+    Column("checksum", Int64, nullable=False),
     Column("modified", Double, nullable=False),
+    # The time of the live log's latest event. A trigger sets it to NULL, for unknown, whenever the log changes.
+    Column("last_active", Int64),
+    Column("sort_id", LargeBinary),  # See `to_sort_id`. It is set together with `last_active`.
 )
 
 headers = Table(
     "turnlog_headers",
-    _metadata,
-    Column("log_id", _Int64, primary_key=True, autoincrement=False),
-    Column("version", _Int64),
-    Column("created_at", _Int64),
+    metadata,
+    Column("log_id", Int64, primary_key=True, autoincrement=False),
+    Column("version", Int64),
+    Column("created_at", Int64),
     Column("cwd", Text),
     Column("parent_session", Text),
     Column("is_seeded", Integer),
     Column("origin", Text),
-    Column("delegation_depth", _Int64),
+    Column("delegation_depth", Int64),
     Column("agent_preset", Text),
     Column("subagent_of_key", Text),
     Column("line", LargeBinary, nullable=False),
@@ -76,42 +77,66 @@ headers = Table(
 
 blocks = Table(
     "turnlog_blocks",
-    _metadata,
-    Column("log_id", _Int64, primary_key=True),
-    Column("plain_end", _Int64, primary_key=True),
-    Column("checksum", _Int64, nullable=False),
+    metadata,
+    Column("log_id", Int64, primary_key=True),
+    Column("plain_end", Int64, primary_key=True),
+    Column("checksum", Int64, nullable=False),
     Column("data", LargeBinary, nullable=False),
 )
 
 tails = Table(
     "turnlog_tails",
-    _metadata,
+    metadata,
     Column("session_key", Text, primary_key=True),
     Column("name", Text, primary_key=True),
     Column("data", LargeBinary, nullable=False),
 )
 
-_staged = logs.c.staged_by.is_not(None)
-_subagent = headers.c.subagent_of_key.is_not(None)
-_INDEXES = (
-    Index("turnlog_logs_by_session", logs.c.session_key, logs.c.state),
-    Index("turnlog_logs_staged", logs.c.staged_by, sqlite_where=_staged, postgresql_where=_staged),
-    Index("turnlog_headers_by_parent", headers.c.subagent_of_key, sqlite_where=_subagent, postgresql_where=_subagent),
+checkpoints = Table(
+    "turnlog_checkpoints",
+    metadata,
+    Column("log_id", Int64, primary_key=True, autoincrement=False),
+    Column("data", LargeBinary, nullable=False),
 )
 
-TABLE_NAMES = tuple(_metadata.tables)
-CREATE_SCHEMA: list[ClauseElement] = [*map(CreateTable, _metadata.tables.values()), *map(CreateIndex, _INDEXES)]
+labels = Table(
+    "turnlog_labels",
+    metadata,
+    Column("session_key", Text, primary_key=True),
+    Column("name", Text, primary_key=True),
+    Column("value", Text, nullable=False),
+    Column("digest", Int64, nullable=False),  # Of the name and the value, which may be too long to index.
+    # Copies from the live log, so that one index gives a label's sessions in order. A trigger updates `last_active`.
+    Column("last_active", Int64),
+    Column("sort_id", LargeBinary, nullable=False),
+)
+
+_staged = logs.c.staged_by.is_not(None)
+_subagent = headers.c.subagent_of_key.is_not(None)
+_live = logs.c.state == LIVE
+Index("turnlog_logs_by_session", logs.c.session_key, logs.c.state)
+Index("turnlog_logs_staged", logs.c.staged_by, sqlite_where=_staged, postgresql_where=_staged)
+Index("turnlog_headers_by_parent", headers.c.subagent_of_key, sqlite_where=_subagent, postgresql_where=_subagent)
+Index("turnlog_labels_by_activity", labels.c.digest, labels.c.last_active, labels.c.sort_id)
+logs_by_activity = Index(
+    "turnlog_logs_by_activity", logs.c.last_active, logs.c.sort_id, sqlite_where=_live, postgresql_where=_live
+)
+
+SCHEMA_1_TABLES = (sessions, logs, headers, blocks, tails)
 
 _NEEDS_QUOTING = re.compile('^"|[\0\ud800-\udfff]')
 # PostgreSQL cannot index much more than 2,700 bytes.
 _LONGEST_KEY = 256
+LONGEST_SORT_ID = 512
 
 
 def require_known_schema(version: int, location: str) -> None:
+    """Refuse a store that a newer turnlog has written."""
     if version > SCHEMA_VERSION:
         raise UnsupportedFormatError(
             f"the database has schema version {version}, and this build reads up to {SCHEMA_VERSION}: "
-            "it was written by a newer turnlog. Upgrade turnlog",
+            "it was written by a newer turnlog",
+            hint="Upgrade turnlog",
             location=location,
         )
 
@@ -122,10 +147,12 @@ def to_text(string: str) -> str:
 
 
 def optional_text(string: str | None) -> str | None:
+    """As `to_text`, for a column that may be NULL."""
     return None if string is None else to_text(string)
 
 
 def from_text(text: str) -> str:
+    """The inverse of `to_text`."""
     if not text.startswith('"'):
         return text
     try:
@@ -140,3 +167,13 @@ def to_key(session_id: str) -> str:
     if len(text) <= _LONGEST_KEY:
         return text
     return f"{text[:_LONGEST_KEY]}#{hashlib.sha256(text.encode()).hexdigest()}"
+
+
+def to_sort_id(session_id: str) -> bytes:
+    """The start of an id as bytes, which every database sorts alike. It orders sessions of equal `last_active`."""
+    return session_id.encode(errors="surrogatepass")[:LONGEST_SORT_ID]
+
+
+def digest64(text: str) -> int:
+    """A hash that fits a signed 64-bit column."""
+    return int.from_bytes(hashlib.sha256(text.encode(errors="surrogatepass")).digest()[:8], signed=True)

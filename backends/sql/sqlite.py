@@ -1,84 +1,217 @@
 """SQLite: a database in WAL mode, and beside it a folder with a file for each lock that is held."""
 
+import logging
 import os
 import re
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, closing, suppress
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
-from turnlog.backends import osfiles
+from turnlog.backends import harness_sqlite, osfiles
 from turnlog.backends.contract import Backend
-from turnlog.backends.sql import retired, schema
+from turnlog.backends.sql import migration, schema, sqlite_erase, statements
 from turnlog.backends.sql.backend import SqlBackend
-from turnlog.backends.sql.database import Connection, Database, Locks, MissingStoreError, refuse_options
-from turnlog.backends.sql.sqlite_file import SqliteConnection, connect_read_only, files_lock
-from turnlog.format.errors import BackendError, ConfigError, SessionLockedError, TurnlogError
+from turnlog.backends.sql.database import (
+    INHERITED_WRITER,
+    Connection,
+    Database,
+    Locks,
+    MissingStoreError,
+    Row,
+    refuse_options,
+)
+from turnlog.backends.sql.sqlite_file import (
+    DIALECT,
+    DiskFullError,
+    Identity,
+    SqliteConnection,
+    connect_read_only,
+    connect_without_locks,
+    disk_full,
+    files_lock,
+)
+from turnlog.format.errors import BackendError, ConfigError, SessionLockedError, TurnlogError, error_context
 from turnlog.format.limits import MIB
+
+logger = logging.getLogger(__name__)
 
 APPLICATION_ID = 0x544C4F47  # "TLOG"
 _URL = re.compile(r"sqlite(?:\+pysqlite)?:///([^\0]+)", re.IGNORECASE)
+_MOST_IDLE_CONNECTIONS = 4
+
+# The database itself forgets `last_active` when a log changes, so that it holds for every writer, even an older one.
+_TRIGGERS = (
+    """CREATE TRIGGER turnlog_log_changed AFTER UPDATE OF plain_size, state ON turnlog_logs
+       WHEN old.last_active IS NOT NULL
+       BEGIN UPDATE turnlog_logs SET last_active = NULL WHERE log_id = new.log_id; END""",
+    """CREATE TRIGGER turnlog_activity_changed AFTER UPDATE OF last_active ON turnlog_logs
+       WHEN old.last_active IS NOT new.last_active
+       BEGIN UPDATE turnlog_labels SET last_active = new.last_active WHERE session_key = new.session_key; END""",
+)
 
 
 def open_sqlite(url: str, options: Mapping[str, Any]) -> Backend:
-    """The path is taken literally: `?`, `#` and `%` mean nothing special in it."""
+    """Open an SQLite store. The path is taken literally: `?`, `#` and `%` mean nothing special in it."""
     match = _URL.fullmatch(url)
     if match is None or match[1] == ":memory:":
-        raise ConfigError(f"{url!r} names no file. Write sqlite:///relative/path.db or sqlite:////absolute/path.db")
+        raise ConfigError(
+            f"{url!r} names no file", hint="Write sqlite:///relative/path.db or sqlite:////absolute/path.db"
+        )
     path = os.path.abspath(os.path.expanduser(match[1]))
     location = f"sqlite:///{path}"
     refuse_options(options, location)
     # As SQLite does, so that every name of the file leads to the same -wal file and the same locks.
     path = os.path.realpath(path)
     # Whatever is wrong with the file comes up again at its first use.
-    with suppress(TurnlogError), closing(connect_read_only(path)) as connection:
-        if connection.identify().application_id == retired.APPLICATION_ID:
-            return retired.RetiredBackend(path, location)
+    with suppress(TurnlogError):
+        if _identify(path).application_id == harness_sqlite.APPLICATION_ID:
+            return harness_sqlite.HarnessSqliteBackend(path, location)
     return SqlBackend(_SqliteDatabase(path, location))
 
 
+def _identify(path: str) -> Identity:
+    """Ask whose database it is, without changing its files."""
+    try:
+        with closing(connect_read_only(path)) as connection:
+            return connection.identify()
+    except DiskFullError:
+        with closing(connect_without_locks(path)) as connection:
+            return connection.identify()
+
+
 class _SqliteDatabase(Database):
+    """Keeps a few idle connections, and opens another when none is idle, so that no reader waits for a writer."""
+
     def __init__(self, path: str, location: str) -> None:
         super().__init__(location)
         self._path = path
+        self._idle: list[SqliteConnection] = []  # Popping and appending are atomic, so threads need no lock.
+        self._closed = False
 
-    def connect(self, create: bool) -> Connection:
+    @contextmanager
+    def borrowed(self, *, write: bool = False, create: bool = False) -> Iterator[SqliteConnection]:
+        connection = self.take(write, create)
+        try:
+            yield connection
+        finally:
+            self.put_back(connection)
+
+    def locks(self, create: bool) -> Locks:
+        self.put_back(self.take(True, create))
+        return _FileLocks(self, f"{self._path}-locks")
+
+    def erase_deleted(self) -> None:
+        with self.borrowed(write=True) as connection:
+            sqlite_erase.erase_deleted(connection)
+
+    def close(self) -> None:
+        self._closed = True
+        while (connection := self._pop_idle()) is not None:
+            connection.close()
+
+    def take(self, write: bool, create: bool = False) -> SqliteConnection:
+        """A connection as `borrowed` gives it, which the caller must `put_back`."""
+        while (connection := self._pop_idle()) is not None and not connection.is_usable():
+            connection.close()
+        if connection is not None and connection.is_ready_to_write:
+            return connection
+        with error_context(None, self.location):  # Whichever session was asked for, it is not the cause.
+            connection = connection or self._connect(create)
+            try:
+                if connection.schema_version < schema.SCHEMA_VERSION:  # Another process may have migrated it since.
+                    connection.schema_version = self._schema_version(connection.identify())
+                if connection.schema_version == 0 and not create:
+                    raise MissingStoreError
+                if write:
+                    self._prepare_to_write(connection)
+            except BaseException:
+                connection.close()
+                raise
+        return connection
+
+    def put_back(self, connection: SqliteConnection) -> None:
+        """Keep a connection for the next caller, or close it."""
+        if self._closed or len(self._idle) >= _MOST_IDLE_CONNECTIONS:
+            connection.close()
+        else:
+            self._idle.append(connection)
+
+    def _pop_idle(self) -> SqliteConnection | None:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return None
+
+    def _connect(self, create: bool) -> SqliteConnection:
         if create:
             self._make_file()
-        writable = self._is_writable()
-        if writable and os.path.exists(f"{self._path}-wal"):
-            # A connection that can write would, on closing, fold that file into a database that may not be ours.
-            with closing(SqliteConnection(self._path, "mode=ro")) as connection:
-                self._recognise(connection)
-        # Readers too get one that can write, since only such a one clears away the -wal and -shm files after it.
-        connection = SqliteConnection(self._path, "mode=rw") if writable else connect_read_only(self._path)
         try:
-            if not self._recognise(connection):
-                if not create:
-                    raise MissingStoreError
-                self._create(connection)
-            connection.execute("PRAGMA fullfsync = ON")  # A plain sync on macOS stops at the drive's cache.
-            connection.execute(f"PRAGMA journal_size_limit = {8 * MIB}")
+            if not self._is_writable():
+                return self._recognised(connect_read_only(self._path))
+            if os.path.exists(f"{self._path}-wal"):
+                # A connection that can write would, on closing, fold that file into a database that may not be ours.
+                self._recognised(SqliteConnection(self._path, "mode=ro")).close()
+            # Readers too get one that can write, since only such a one clears away the -wal and -shm files after it.
+            return self._recognised(sqlite_erase.ErasingConnection(self._path, "mode=rw"))
+        except DiskFullError:
+            logger.info("reading %s without locks, since the disk has no room for them", self.location)
+            return self._recognised(connect_without_locks(self._path))
+
+    def _recognised(self, connection: SqliteConnection) -> SqliteConnection:
+        """Note the connection's schema version, or close it if the database is not one that we can use."""
+        try:
+            connection.schema_version = self._schema_version(connection.identify())
+            # Even a reader checkpoints when it closes. A plain sync on macOS stops at the drive's cache.
+            connection.execute("PRAGMA fullfsync = ON")
         except BaseException:
             connection.close()
             raise
         return connection
 
-    def locks(self, create: bool) -> Locks:
-        self.put_back(self.take(create))
-        if not self._is_writable():
-            raise ConfigError("the database or its folder is read-only. Check their permissions")
-        return _FileLocks(self, f"{self._path}-locks")
+    def _schema_version(self, identity: Identity) -> int:
+        """The version of a turnlog store, or 0 for an empty database. Anything else is refused."""
+        if identity.application_id == APPLICATION_ID and identity.schema_version > 0:
+            schema.require_known_schema(identity.schema_version, self.location)
+            return identity.schema_version
+        if any(identity):
+            raise ConfigError(
+                "it is the SQLite database of another program, not a turnlog store", hint="Check the location"
+            )
+        return 0
 
-    def give_space_back(self, connection: Connection) -> None:
-        # The file shrinks only at a checkpoint. This kind does what it can without waiting for readers.
-        with suppress(TurnlogError):
-            connection.execute("PRAGMA wal_checkpoint(PASSIVE)")
+    def _prepare_to_write(self, connection: SqliteConnection) -> None:
+        if not isinstance(connection, sqlite_erase.ErasingConnection):
+            if self._is_writable():
+                raise disk_full()
+            raise ConfigError("the database or its folder is read-only", hint="Check their permissions")
+        connection.execute("PRAGMA secure_delete = ON")
+        connection.execute(f"PRAGMA journal_size_limit = {8 * MIB}")
+        if connection.schema_version == 0:
+            connection.execute("PRAGMA auto_vacuum = FULL")
+        connection.execute("PRAGMA journal_mode = WAL")  # Not only when new: VACUUM INTO makes a copy without it.
+        if connection.schema_version < schema.SCHEMA_VERSION:
+            self._migrate(connection)
+        connection.is_ready_to_write = True
+
+    def _migrate(self, connection: SqliteConnection) -> None:
+        """Make the store, or bring it to the current schema."""
+        with connection.writing():
+            version = self._schema_version(connection.identify())  # Another process may have been quicker.
+            if version < schema.SCHEMA_VERSION:
+                logger.info("bringing %s from schema %d to %d", self.location, version, schema.SCHEMA_VERSION)
+                for statement in (*migration.steps(version, DIALECT), *_TRIGGERS):
+                    connection.execute(statement)
+                sqlite_erase.create_waste_counter(connection, migrating=version > 0)
+                connection.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+                connection.execute(f"PRAGMA user_version = {schema.SCHEMA_VERSION}")
+        connection.schema_version = schema.SCHEMA_VERSION
 
     def _is_writable(self) -> bool:
         return os.access(self._path, os.W_OK) and os.access(os.path.dirname(self._path), os.W_OK)
 
     def _make_file(self) -> None:
-        """SQLite would let everybody read it. The -wal and -shm files take their mode from this one."""
+        """Make the file ourselves, as SQLite would let everybody read it. The -wal and -shm files get its mode."""
         if os.path.exists(self._path):
             return
         with osfiles.os_errors("make the database"):
@@ -86,52 +219,64 @@ class _SqliteDatabase(Database):
             with files_lock, suppress(FileExistsError):
                 os.close(osfiles.open_file(self._path, os.O_CREAT | os.O_EXCL | os.O_WRONLY))
 
-    def _recognise(self, connection: SqliteConnection) -> bool:
-        """True for a store, False for an empty database."""
-        identity = connection.identify()
-        if identity.application_id == APPLICATION_ID:
-            schema.require_known_schema(identity.schema_version, self.location)
-            return True
-        if any(identity):
-            raise ConfigError("it is the SQLite database of another program, not a turnlog store. Check the location")
-        return False
-
-    def _create(self, connection: SqliteConnection) -> None:
-        connection.execute("PRAGMA auto_vacuum = FULL")
-        connection.execute("PRAGMA journal_mode = WAL")
-        with connection.writing():
-            if not self._recognise(connection):  # Another process may have been quicker.
-                for statement in schema.CREATE_SCHEMA:
-                    connection.execute(statement)
-                connection.execute(f"PRAGMA application_id = {APPLICATION_ID}")
-                connection.execute(f"PRAGMA user_version = {schema.SCHEMA_VERSION}")
-
 
 class _FileLocks(Locks):
-    def __init__(self, database: Database, folder: str) -> None:
+    """A locked file for each name."""
+
+    def __init__(self, database: _SqliteDatabase, folder: str) -> None:
         self._database = database
         self._folder = folder
-        self._held: list[osfiles.Lock] = []
+        self._held: dict[str, osfiles.Lock] = {}
         self._process = os.getpid()
+        # Not at exit, when a writer may still be at work. The system frees the locks then.
+        weakref.finalize(self, _release_files, self._held, self._process).atexit = False
+
+    def lock_session(self, session_key: str) -> Sequence[Row] | None:
+        if not self.try_acquire(f"session {session_key}"):
+            return None
+        with self._database.borrowed() as connection:
+            return connection.rows(statements.SESSION_STATE, key=session_key)
 
     def try_acquire(self, name: str) -> bool:
-        path = os.path.join(self._folder, osfiles.digest(name)[:32])
+        self._require_own_process()
         with osfiles.os_errors("lock the session"):
             osfiles.make_folder(self._folder)
             try:
-                self._held.append(osfiles.Lock(path))
+                self._held[name] = osfiles.Lock(os.path.join(self._folder, osfiles.digest(name)[:32]))
             except SessionLockedError:
                 return False
         return True
 
-    def connection(self) -> AbstractContextManager[Connection]:
-        if os.getpid() != self._process:
-            raise BackendError("the session was opened for writing by another process. Open it again in this one")
-        return self._database.borrowed()
+    def is_held(self, name: str) -> bool:
+        if not self.try_acquire(name):
+            return True
+        self.release(name)  # Which also removes the file that a dead holder has left.
+        return False
+
+    def release(self, name: str) -> None:
+        if lock := self._held.pop(name, None):
+            osfiles.remove_and_release(lock)
 
     def release_all(self) -> None:
-        for lock in self._held:
-            if os.getpid() == self._process:
-                with suppress(OSError):
-                    lock.remove()
-            lock.release()
+        _release_files(self._held, self._process)
+
+    @contextmanager
+    def writing(self, *, durable: bool = True) -> Iterator[Connection]:
+        self._require_own_process()
+        connection = self._database.take(write=True)
+        try:
+            with connection.writing(durable=durable):
+                yield connection
+        finally:
+            self._database.put_back(connection)
+
+    def _require_own_process(self) -> None:
+        if os.getpid() != self._process:
+            raise BackendError(INHERITED_WRITER, hint="Open it again in this one")
+
+
+def _release_files(held: dict[str, osfiles.Lock], owner_process: int) -> None:
+    """Release a claim's locks. A forked child leaves them alone, since they are still its parent's."""
+    if os.getpid() == owner_process:
+        while held:
+            osfiles.remove_and_release(held.popitem()[1])

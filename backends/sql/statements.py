@@ -1,10 +1,15 @@
-"""Every statement that the backend runs, built once. Parameters are named apart from the columns they are set to."""
+"""The statements on sessions and logs, each built once.
+
+SQLAlchemy reserves a column's name in the statements that set it, so parameters have other names.
+"""
 
 from typing import Any
 
 from sqlalchemy import (
     ColumnElement,
+    CompoundSelect,
     Select,
+    Text,
     and_,
     bindparam,
     cast,
@@ -14,96 +19,186 @@ from sqlalchemy import (
     literal_column,
     null,
     select,
+    union_all,
     update,
 )
+from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql.compiler import SQLCompiler
+from sqlalchemy.sql.functions import FunctionElement
 
-from turnlog.backends.sql.schema import BACKUP, LIVE, STAGED, blocks, headers, logs, sessions, tails
+from turnlog.backends.sql.schema import (
+    BACKUP,
+    LIVE,
+    STAGED,
+    blocks,
+    checkpoints,
+    headers,
+    labels,
+    logs,
+    sessions,
+    tails,
+)
 
-_KEY = bindparam("key", None, sessions.c.session_key.type)
+KEY = bindparam("key", None, sessions.c.session_key.type)
 _LOG = bindparam("log", None, logs.c.log_id.type)
 
 
+class _JsonObject(FunctionElement[str]):
+    """Gathers rows of a name and a value into one JSON object."""
+
+    inherit_cache = True
+
+
+@compiles(_JsonObject)
+def _compile_json_object(element: _JsonObject, compiler: SQLCompiler, **options: Any) -> str:
+    name = "json_group_object" if compiler.dialect.name == "sqlite" else "json_object_agg"
+    return f"{name}({compiler.process(element.clauses, **options)})"
+
+
 def _typed(*columns: ColumnElement[Any]) -> list[ColumnElement[Any]]:
-    """In SQLite, damage or an edit by hand can put any type into any column."""
+    """Cast columns to their own types. In SQLite, damage or an edit by hand can put any type into any column."""
     return [cast(column, column.type) for column in columns]
 
 
 def _filled(*columns: ColumnElement[Any]) -> list[ColumnElement[Any]]:
-    """Damage can also put NULL where the schema forbids it. What stands in for it then fails the checksum."""
+    """As `_typed`, and replace a NULL that only damage can have put there. The stand-in then fails the checksum."""
     return [cast(func.coalesce(column, literal_column("'0'")), column.type) for column in columns]
 
 
+# The fields of `reader.LogRow`. The first three have the same types as the columns of a block.
 _LOG_COLUMNS = (
-    *_filled(headers.c.line, *logs.c["log_id", "state", "backup_order"]),
-    *_filled(*logs.c["plain_size", "stored_size", "checksum", "modified"]),
+    *_filled(logs.c.plain_size, logs.c.checksum, headers.c.line),
+    *_filled(*logs.c["log_id", "state", "backup_order", "stored_size", "modified"]),
     *_typed(headers.c.version),
 )
-_kept = and_(logs.c.session_key == sessions.c.session_key, logs.c.state != STAGED)
 _header_of_log = headers.c.log_id == logs.c.log_id
+_is_live_log = and_(logs.c.session_key == KEY, logs.c.state == LIVE)
+_live_log_id = select(logs.c.log_id).where(_is_live_log).correlate(None).scalar_subquery()
 
-# Reading
+# Listing sessions
 
-_tail_of_session = tails.c.session_key == sessions.c.session_key
-# A row for each log and tail. The joins are outer, so that a session that has lost its log can be seen and deleted.
-ENTRIES: Select[*tuple[Any, ...]] = select(
-    *_filled(sessions.c.id, sessions.c.notes),
-    *_typed(sessions.c.parent_session, sessions.c.seed_length, tails.c.name),
-    *_LOG_COLUMNS,
-).select_from(sessions.outerjoin(logs, _kept).outerjoin(headers, _header_of_log).outerjoin(tails, _tail_of_session))
-ENTRY = ENTRIES.where(sessions.c.session_key == _KEY)
 
+def _entries(labels_json: ColumnElement[Any], last_active: ColumnElement[Any]) -> "Select[*tuple[Any, ...]]":
+    """A row for each log and tail. The joins are outer, so that a session that has lost its log can still be seen."""
+    kept_logs = and_(logs.c.session_key == sessions.c.session_key, logs.c.state != STAGED)
+    return select(
+        *_filled(sessions.c.id, sessions.c.notes),
+        *_typed(sessions.c.parent_session, sessions.c.seed_length),
+        labels_json,
+        *_typed(tails.c.name),
+        last_active,
+        *_LOG_COLUMNS,
+    ).select_from(
+        sessions.outerjoin(logs, kept_logs)
+        .outerjoin(headers, _header_of_log)
+        .outerjoin(tails, tails.c.session_key == sessions.c.session_key)
+    )
+
+
+_labels_json = (
+    select(cast(_JsonObject(*_filled(labels.c.name, labels.c.value)), Text))
+    .where(labels.c.session_key == sessions.c.session_key)
+    .scalar_subquery()
+)
 _children = (
     select(logs.c.session_key)
     .join(headers, _header_of_log)
-    .where(headers.c.subagent_of_key == _KEY, logs.c.state == LIVE)
+    .where(headers.c.subagent_of_key == KEY, logs.c.state == LIVE)
     .correlate(None)
 )
-CHILDREN = ENTRIES.where(sessions.c.session_key.in_(_children))
+# These have a form for each schema version, since reading never migrates a store.
+ENTRIES = {1: _entries(null(), null()), 2: _entries(_labels_json, *_typed(logs.c.last_active))}
+ENTRY = {version: query.where(sessions.c.session_key == KEY) for version, query in ENTRIES.items()}
+CHILDREN = {version: query.where(sessions.c.session_key.in_(_children)) for version, query in ENTRIES.items()}
 
-SESSION_EXISTS = select(sessions.c.session_key).where(sessions.c.session_key == _KEY)
-_with_header = select(*_LOG_COLUMNS).select_from(logs.outerjoin(headers, _header_of_log))
-LIVE_LOG = _with_header.where(logs.c.session_key == _KEY, logs.c.state == LIVE)
-BACKUP_LOGS = _with_header.where(logs.c.session_key == _KEY, logs.c.state == BACKUP)
-LOG = _with_header.where(logs.c.log_id == _LOG)
-
-BLOCKS = (
-    select(*_filled(*blocks.c["plain_end", "checksum", "data"]))
-    .where(blocks.c.log_id == _LOG, blocks.c.plain_end > bindparam("after"), blocks.c.plain_end <= bindparam("until"))
-    .order_by(blocks.c.plain_end)
+# No row if there is no such session. Otherwise the position of its live log, or NULLs if that is lost.
+SESSION_STATE = (
+    select(*logs.c["log_id", "plain_size", "checksum"])
+    .select_from(sessions.outerjoin(logs, and_(logs.c.session_key == sessions.c.session_key, logs.c.state == LIVE)))
+    .where(sessions.c.session_key == KEY)
 )
-CHECKSUM_AT = select(blocks.c.checksum).where(blocks.c.log_id == _LOG, blocks.c.plain_end == bindparam("at"))
-TAIL = select(*_filled(tails.c.data)).where(tails.c.session_key == _KEY, tails.c.name == bindparam("tail"))
-TAIL_NAMES = select(tails.c.name).where(tails.c.session_key == _KEY)
 
-# Writing
+# Reading a log
 
-ADD_SESSION = insert(sessions)
-ADD_LOG = insert(logs)
-ADD_HEADER = insert(headers)
-ADD_BLOCK = insert(blocks)
-ADD_TAIL = insert(tails)
+_logs_with_headers = logs.outerjoin(headers, _header_of_log)
+_AFTER = bindparam("after", None, blocks.c.plain_end.type)
+_UNTIL = bindparam("until", None, blocks.c.plain_end.type)
+_blocks_in_range = select(*_filled(*blocks.c["plain_end", "checksum", "data"])).where(
+    blocks.c.plain_end > _AFTER, blocks.c.plain_end <= _UNTIL
+)
 
-# Changes no row unless the log is as the writer last saw it.
+
+def _log_and_blocks(which_log: ColumnElement[bool], log_id: ColumnElement[Any]) -> "CompoundSelect[*tuple[Any, ...]]":
+    """All that opening a reader needs, in one round trip and from one snapshot. The rows come in any order.
+
+    One row is the log, followed by its checksum at `after`. The others are blocks, filled up with NULLs.
+    """
+    checksum = select(blocks.c.checksum).where(blocks.c.log_id == logs.c.log_id, blocks.c.plain_end == _AFTER)
+    log = select(*_LOG_COLUMNS, checksum.scalar_subquery()).select_from(_logs_with_headers).where(which_log)
+    padding = [null() for _ in range(len(log.selected_columns) - len(_blocks_in_range.selected_columns))]
+    return union_all(log, _blocks_in_range.add_columns(*padding).where(blocks.c.log_id == log_id))
+
+
+OPEN_LIVE_LOG = _log_and_blocks(_is_live_log, _live_log_id)
+OPEN_LOG = _log_and_blocks(logs.c.log_id == _LOG, _LOG)
+BLOCKS = _blocks_in_range.where(blocks.c.log_id == _LOG).order_by(blocks.c.plain_end)
+BEFORE_LAST_TWO_BLOCKS = (
+    select(*_filled(blocks.c.plain_end, blocks.c.checksum))
+    .where(blocks.c.log_id == _LOG, blocks.c.plain_end <= _UNTIL)
+    .order_by(blocks.c.plain_end.desc())
+    .offset(2)
+    .limit(1)
+)
+LOG_EXISTS = select(logs.c.log_id).where(logs.c.log_id == _LOG)
+BACKUP_LOGS = (
+    select(*_LOG_COLUMNS).select_from(_logs_with_headers).where(logs.c.session_key == KEY, logs.c.state == BACKUP)
+)
+TAIL = select(*_filled(tails.c.data)).where(tails.c.session_key == KEY, tails.c.name == bindparam("tail"))
+TAIL_NAMES = select(tails.c.name).where(tails.c.session_key == KEY)
+CHECKPOINT = select(*_filled(checkpoints.c.data)).where(checkpoints.c.log_id == _live_log_id)
+
+# Appending
+
+_is_as_expected = and_(
+    logs.c.log_id == _LOG,
+    logs.c.session_key == KEY,
+    logs.c.state == bindparam("expected_state"),
+    logs.c.plain_size == bindparam("old_size"),
+    logs.c.checksum == bindparam("old_checksum"),
+)
+NEW_BLOCK = {
+    "log_id": _LOG,
+    "plain_end": bindparam("new_size", None, blocks.c.plain_end.type),
+    "checksum": bindparam("new_checksum", None, blocks.c.checksum.type),
+    "data": bindparam("block", None, blocks.c.data.type),
+}
+ADD_BLOCK = insert(blocks).values(NEW_BLOCK)
+# These two change no row unless the log is as the writer last saw it.
 ADVANCE_LOG = (
     update(logs)
-    .where(
-        logs.c.log_id == _LOG,
-        logs.c.session_key == _KEY,
-        logs.c.state == bindparam("expected_state"),
-        logs.c.plain_size == bindparam("old_size"),
-        logs.c.checksum == bindparam("old_checksum"),
-    )
+    .where(_is_as_expected)
     .values(
-        plain_size=bindparam("new_size"),
-        checksum=bindparam("new_checksum"),
+        plain_size=NEW_BLOCK["plain_end"],
+        checksum=NEW_BLOCK["checksum"],
         stored_size=logs.c.stored_size + bindparam("added"),
         modified=bindparam("now"),
     )
 )
+SET_LAST_ACTIVE = update(logs).where(_is_as_expected).values(last_active=bindparam("time"), sort_id=bindparam("sort"))
+ADD_CHECKPOINT = insert(checkpoints)
 
-LOGS_TO_CHANGE = (
+# Staging and committing
+
+ADD_SESSION = insert(sessions)
+ADD_LOG = insert(logs)
+ADD_HEADER = insert(headers)
+ADD_TAIL = insert(tails)
+
+# Transactions lock rows in one order, which rules out deadlocks: the session, its logs, its labels.
+LOCK_SESSION = select(sessions.c.session_key).where(sessions.c.session_key == KEY).with_for_update()
+LOCK_LOGS = (
     select(*_filled(*logs.c["log_id", "plain_size", "checksum", "state", "backup_order"]))
-    .where(logs.c.session_key == _KEY)
+    .where(logs.c.session_key == KEY)
     .with_for_update()
 )
 SET_STATE = (
@@ -113,12 +208,20 @@ SET_STATE = (
 )
 SET_METADATA = (
     update(sessions)
-    .where(sessions.c.session_key == _KEY)
+    .where(sessions.c.session_key == KEY)
     .values(parent_session=bindparam("parent"), seed_length=bindparam("seed"), notes=bindparam("new_notes"))
 )
+FORGET_LAST_ACTIVE = update(logs).where(logs.c.log_id == _LOG).values(last_active=null())
 
-STAGED_LOGS = select(logs.c.log_id, logs.c.staged_by).where(logs.c.staged_by.is_not(None))
+STAGED_LOGS = select(logs.c.staged_by, *_filled(logs.c.modified)).where(logs.c.staged_by.is_not(None))
 STAGED_BY = select(logs.c.log_id).where(logs.c.staged_by == bindparam("owner")).with_for_update()
 
-DESTROY_LOG = tuple(delete(table).where(table.c.log_id == _LOG) for table in (blocks, headers, logs))
-DESTROY_SESSION = tuple(delete(table).where(table.c.session_key == _KEY) for table in (tails, sessions))
+# Deleting
+
+DELETE_BLOCKS = delete(blocks).where(blocks.c.log_id == _LOG)
+DELETE_CHECKPOINT = delete(checkpoints).where(checkpoints.c.log_id == _LOG)
+DELETE_HEADER = delete(headers).where(headers.c.log_id == _LOG)
+DELETE_LOG = delete(logs).where(logs.c.log_id == _LOG)
+DELETE_TAILS = delete(tails).where(tails.c.session_key == KEY)
+DELETE_LABELS = delete(labels).where(labels.c.session_key == KEY)
+DELETE_SESSION = delete(sessions).where(sessions.c.session_key == KEY)

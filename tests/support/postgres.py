@@ -1,4 +1,4 @@
-"""A throw-away PostgreSQL server on loopback, and a fresh database for each test."""
+"""A throw-away PostgreSQL server and PgBouncer on loopback, and a fresh database for each test."""
 
 import importlib.util
 import os
@@ -6,12 +6,23 @@ import shutil
 import socket
 import subprocess
 import tempfile
+import time
 import uuid
 from pathlib import Path
 
 import pytest
 
 PASSWORD = "test-password"
+
+
+def _free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _give_up(reason):
+    (pytest.fail if os.environ.get("TURNLOG_REQUIRE_SERVERS") == "1" else pytest.skip)(reason)
 
 
 class PostgresServer:
@@ -21,9 +32,8 @@ class PostgresServer:
         self._data = folder / "data"
         # PostgreSQL refuses to run as root.
         self._as_owner = ["runuser", "-u", "postgres", "--"] if os.geteuid() == 0 else []
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            self.port = probe.getsockname()[1]
+        self.port = _free_port()
+        self.socket_folder = folder
         (folder / "password").write_text(PASSWORD)
         if self._as_owner:
             for path in (folder, folder / "password"):
@@ -36,7 +46,7 @@ class PostgresServer:
 
     def start(self):
         # Tests end the server's processes, never the machine, so nothing is lost by not syncing.
-        settings = f"-h 127.0.0.1 -p {self.port} -c unix_socket_directories= -c fsync=off"
+        settings = f"-h 127.0.0.1 -p {self.port} -k {self.socket_folder} -c fsync=off"
         self._run("pg_ctl", "-l", self._folder / "log", "-w", "-o", settings, "start")
 
     def stop(self):
@@ -64,12 +74,11 @@ def run_sql(url, statement, parameters=None):
 
 @pytest.fixture(scope="session")
 def postgres_server():
-    give_up = pytest.fail if os.environ.get("TURNLOG_REQUIRE_SERVERS") == "1" else pytest.skip
     if importlib.util.find_spec("psycopg") is None:
-        give_up("the PostgreSQL tests need the driver: pip install -e '.[postgres]'")
+        _give_up("the PostgreSQL tests need the driver: pip install -e '.[postgres]'")
     initdb = shutil.which("initdb") or max(Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=None)
     if initdb is None:
-        give_up("the PostgreSQL tests need the server's initdb and pg_ctl on PATH")
+        _give_up("the PostgreSQL tests need the server's initdb and pg_ctl on PATH")
     # Not under pytest's own folder, which only its owner may enter.
     with tempfile.TemporaryDirectory(prefix="turnlog-postgres-") as folder:
         server = PostgresServer(Path(initdb).resolve().parent, Path(folder))
@@ -86,3 +95,49 @@ def postgres_url(postgres_server):
     run_sql(postgres_server.url(), f"CREATE DATABASE {database}")
     yield postgres_server.url(database)
     run_sql(postgres_server.url(), f"DROP DATABASE {database} WITH (FORCE)")
+
+
+@pytest.fixture(scope="session")
+def pgbouncer_port(postgres_server):
+    """A PgBouncer in transaction mode, which gives each transaction the next of its server connections in turn."""
+    program = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")
+    if program is None:
+        _give_up("the pooler tests need pgbouncer on PATH")
+    port = _free_port()
+    with tempfile.TemporaryDirectory(prefix="turnlog-pgbouncer-") as name:
+        folder = Path(name)
+        folder.chmod(0o755)
+        (folder / "users").write_text(f'"postgres" "{PASSWORD}"\n')
+        settings = [
+            "[databases]",
+            f"* = host=127.0.0.1 port={postgres_server.port}",
+            "[pgbouncer]",
+            "listen_addr = 127.0.0.1",
+            f"listen_port = {port}",
+            "unix_socket_dir =",
+            "auth_type = scram-sha-256",
+            f"auth_file = {folder / 'users'}",
+            "pool_mode = transaction",
+            "default_pool_size = 4",
+            "server_round_robin = 1",
+        ]
+        (folder / "pgbouncer.ini").write_text("\n".join(settings) + "\n")
+        as_owner = ["-u", "postgres"] if os.geteuid() == 0 else []
+        log = folder / "log"
+        with log.open("w") as output:
+            process = subprocess.Popen([program, *as_owner, folder / "pgbouncer.ini"], stderr=output)
+        try:
+            deadline = time.monotonic() + 30
+            while f"listening on 127.0.0.1:{port}" not in log.read_text():
+                assert process.poll() is None and time.monotonic() < deadline, log.read_text()
+                time.sleep(0.02)
+            yield port
+        finally:
+            process.kill()
+            process.wait()
+
+
+@pytest.fixture
+def pgbouncer_url(postgres_server, postgres_url, pgbouncer_port):
+    """The database of `postgres_url`, through the pooler."""
+    return postgres_url.replace(f":{postgres_server.port}/", f":{pgbouncer_port}/")

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tests.support import postgres
 
-TABLES = ("sessions", "logs", "headers", "blocks", "tails")
+TABLES = ("sessions", "logs", "headers", "blocks", "tails", "checkpoints", "labels")
 
 
 def run_sql(url, statement, *parameters):
@@ -22,7 +22,14 @@ def run_sql(url, statement, *parameters):
 
 
 def row_counts(url):
-    return {table: run_sql(url, f"SELECT count(*) FROM turnlog_{table}")[0][0] for table in TABLES}
+    """The rows of each table, without the emptied blocks that SQLite keeps for a while."""
+    only = {"blocks": "WHERE length(data) > 0"}
+    return {name: run_sql(url, f"SELECT count(*) FROM turnlog_{name} {only.get(name, '')}")[0][0] for name in TABLES}
+
+
+def save_checkpoint(backend, session_id, last_active, checkpoint=None):
+    with backend.claim(session_id) as claim:
+        claim.save_checkpoint(backend.stat(session_id).live.revision, last_active, checkpoint)
 
 
 class SqlHooks:
@@ -32,7 +39,7 @@ class SqlHooks:
         log_id = row_counts(location)["logs"] + 1
         run_sql(location, "INSERT INTO turnlog_sessions VALUES (?, ?, NULL, NULL, ?)", session_id, session_id, b"")
         log = (log_id, session_id, len(body), len(body))
-        run_sql(location, "INSERT INTO turnlog_logs VALUES (?, ?, 'live', NULL, NULL, ?, ?, 0, 0)", *log)
+        run_sql(location, "INSERT INTO turnlog_logs VALUES (?, ?, 'live', NULL, NULL, ?, ?, 0, 0, NULL, NULL)", *log)
         header = (log_id, version, header_line)
         run_sql(location, "INSERT INTO turnlog_headers (log_id, version, line) VALUES (?, ?, ?)", *header)
         run_sql(location, "INSERT INTO turnlog_blocks VALUES (?, ?, 0, ?)", log_id, len(body), body)

@@ -1,6 +1,6 @@
 """From the tables of the harness's retired SQLite store to the lines of a v0 log."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -29,7 +29,7 @@ _skim_json = msgspec.json.Decoder(msgspec.Raw).decode
 
 
 class EventRow(NamedTuple):
-    """Text comes as bytes too, so that it is carried over exactly."""
+    """A row of the table `events`. Text comes as bytes, so that it is carried over exactly."""
 
     seq: int
     type: str
@@ -46,7 +46,8 @@ class EventRow(NamedTuple):
         return jsontext.dumps(small) + b"\n" + (self.data or b"")
 
 
-def header_line(values: tuple[Any, ...]) -> bytes:
+def header_line(values: Sequence[Any]) -> bytes:
+    """The header line for the values of `HEADER_COLUMNS`."""
     members = {"type": "session", **dict(zip(HEADER_COLUMNS, values, strict=True))}
     if members["delegationDepth"] is None:
         members["delegationDepth"] = 0
@@ -54,7 +55,7 @@ def header_line(values: tuple[Any, ...]) -> bytes:
 
 
 def event_line(row: EventRow, schema_version: int) -> bytes:
-    """Raises ValueError if the row cannot be decoded."""
+    """The log's line for a row. Raises ValueError if the row cannot be decoded."""
     compact = schema_version >= 17
     data = _one_json_value(_inflate(row.data) if row.data_storage == "blob" else row.data)
     if compact and row.ignorable == 0:

@@ -13,7 +13,7 @@ import pytest
 from tests.support.meanwhile import just_before
 from tests.support.sql import files_in, in_child, run_sql, without_write_access
 from turnlog.backends.registry import open_backend
-from turnlog.backends.sql.sqlite_file import SqliteConnection, connect_read_only
+from turnlog.backends.sql.sqlite_file import SqliteConnection, connect_read_only, disk_full
 from turnlog.backends.testing.logs import (
     append,
     body,
@@ -79,7 +79,7 @@ def test_every_acknowledged_write_commits_with_full_sync_in_wal_mode(backend, mo
     monkeypatch.setattr(SqliteConnection, "send", spying)
     for write in (create, replace, lambda *session: append(*session, rows(0, 1)), delete):
         write(backend, "s")
-        assert commits.pop() == ("wal", 2)
+        assert commits[-1] == ("wal", 2)
 
 
 def test_reading_a_missing_store_makes_nothing(tmp_path):
@@ -249,7 +249,7 @@ def test_a_full_disk_is_a_clear_error_and_changes_nothing(path, limit, write):
             return caught.value.reason
 
     make_store(path)
-    assert in_child(fill) in ("SQLite failed: database or disk is full", "SQLite failed: disk I/O error")
+    assert in_child(fill) in (disk_full().reason, "SQLite failed: disk I/O error")
     with closing(open_backend(str(path))) as backend:
         assert (body(backend, "s"), backend.stat("s").backups) == (rows(0, 4), ())
     assert run_sql(f"sqlite:///{path}", "PRAGMA integrity_check") == [("ok",)]

@@ -12,8 +12,21 @@ from contextlib import closing, suppress
 import pytest
 
 from tests.support.postgres import PASSWORD, run_sql
+from tests.support.sql import save_checkpoint
 from turnlog.backends.registry import open_backend
-from turnlog.backends.testing.logs import append, body, change, claimed, create, header_line, ids, revision, rows
+from turnlog.backends.testing.logs import (
+    append,
+    body,
+    bulky_blocks,
+    change,
+    claimed,
+    create,
+    header_line,
+    ids,
+    replace,
+    revision,
+    rows,
+)
 from turnlog.format.errors import BackendError, ConfigError, SessionLockedError, TurnlogError, WriteConflictError
 
 pytest.importorskip("psycopg", reason="the PostgreSQL tests need the driver: pip install -e '.[postgres]'")
@@ -35,10 +48,12 @@ def when_unlocked(write):
 
 
 class Proxy:
-    """Passes connections on to the server. Once `cut` is set, it drops the next COMMIT or the answer to it."""
+    """Passes connections on to the server. Once `cut` is set, it drops the next commit or the answer to it."""
 
     def __init__(self, server_port):
         self.cut = None
+        self.commit_marker = b"COMMIT\0"
+        self.requests = 0
         self._server_port = server_port
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port = self._listener.getsockname()[1]
@@ -59,7 +74,8 @@ class Proxy:
     def _pump(self, source, target, direction):
         with source, suppress(OSError):
             while data := source.recv(1 << 16):
-                if self.cut == direction and b"COMMIT\0" in data:
+                self.requests += direction == "request"
+                if self.cut == direction and self.commit_marker in data:
                     self.cut = None
                     break
                 target.sendall(data)
@@ -76,6 +92,8 @@ def test_a_connection_lost_around_commit_says_so_and_ends_the_claim(
         url = postgres_url.replace(f":{postgres_server.port}/", f":{proxy.port}/")
         with closing(open_backend(url)) as distant, claimed(distant, "s") as claim:
             staged = claim.stage(header_line("s"), [rows(0, 3)])
+            if write == "append":  # It is a single statement.
+                proxy.commit_marker = b"INSERT "
             proxy.cut = lost
             for message in ("was lost.*whole or not at all, but it is not known which", "may or may not"):
                 with pytest.raises(BackendError, match=message):
@@ -130,12 +148,29 @@ def test_a_restart_in_mid_append_loses_and_doubles_nothing(backend, postgres_ser
     assert body(backend, "s") == rows(0, stored + 1)
 
 
+RECORD_SYNC_AT_COMMIT = """
+    CREATE TABLE commits (number serial, setting text);
+    CREATE FUNCTION record() RETURNS trigger LANGUAGE plpgsql AS
+        $$ BEGIN INSERT INTO commits (setting) VALUES (current_setting('synchronous_commit')); RETURN NULL; END $$;
+    CREATE CONSTRAINT TRIGGER record AFTER UPDATE ON turnlog_logs INITIALLY DEFERRED
+        FOR EACH ROW EXECUTE FUNCTION record()
+"""
+
+
 @pytest.mark.parametrize(("configured", "used"), [("off", "on"), ("remote_apply", "remote_apply")])
 def test_commits_are_synchronous_whatever_the_server_prefers(backend, postgres_url, configured, used):
     run_sql(postgres_url, f"ALTER DATABASE {postgres_url.rpartition('/')[2]} SET synchronous_commit = {configured}")
     create(backend, "s")
-    with backend._database.borrowed() as connection:
-        assert connection.rows("SHOW synchronous_commit") == [(used,)]
+    run_sql(postgres_url, RECORD_SYNC_AT_COMMIT)
+    for write, setting in (
+        (lambda: append(backend, "s", rows(0, 1)), used),
+        (lambda: save_checkpoint(backend, "s", 1), "off"),
+        (lambda: append(backend, "s", bulky_blocks(1)[0]), used),
+        (lambda: save_checkpoint(backend, "s", 2, b"checkpoint"), "off"),
+        (lambda: replace(backend, "s"), used),
+    ):
+        write()
+        assert run_sql(postgres_url, "SELECT setting FROM commits ORDER BY number DESC LIMIT 1") == [(setting,)]
 
 
 def test_a_store_shares_its_database_with_other_tables_and_other_stores(backend, postgres_url):

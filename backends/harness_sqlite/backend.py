@@ -8,10 +8,10 @@ from typing import Any
 from sqlalchemy import LargeBinary, Select, and_, bindparam, cast, column, func, select, table
 
 from turnlog.backends.contract import Backend, Claim
+from turnlog.backends.harness_sqlite.rows import HEADER_COLUMNS, EventRow, event_line, header_line
 from turnlog.backends.reader import BLOCK_BYTES, LogReader
 from turnlog.backends.records import Entry, StoredLog
 from turnlog.backends.sql.database import Row
-from turnlog.backends.sql.retired_rows import HEADER_COLUMNS, EventRow, event_line, header_line
 from turnlog.backends.sql.sqlite_file import SqliteConnection, connect_read_only
 from turnlog.format import jsontext
 from turnlog.format.errors import (
@@ -28,7 +28,7 @@ APPLICATION_ID = 0x44534850
 _KNOWN_SCHEMAS = (15, 17)
 _LOG_NAME = "retired"
 _BEFORE_ANY_SEQ = -(2**63)
-_ROWS_A_FETCH = 256
+_ROWS_PER_FETCH = 256
 
 _sessions = table("sessions", *map(column, (*HEADER_COLUMNS.values(), "incarnation", "revision")))
 _events = table(
@@ -48,14 +48,14 @@ _of_session = _own.c.session_id == _sessions.c.id
 _last_seq = select(func.max(_own.c.seq)).where(_of_session).scalar_subquery()
 _size = select(func.sum(func.length(_own.c.data))).where(_of_session).scalar_subquery()
 # Each session with its last event.
-_SESSIONS: Select[*tuple[Any, ...]] = select(*_sessions.c, _size, *_EVENT_COLUMNS).select_from(
+_SESSIONS: "Select[*tuple[Any, ...]]" = select(*_sessions.c, _size, *_EVENT_COLUMNS).select_from(
     _sessions.outerjoin(_events, and_(_events.c.session_id == _sessions.c.id, _events.c.seq == _last_seq))
 )
 _SESSION = _SESSIONS.where(_sessions.c.id == bindparam("session"))
 _CHILDREN = _SESSIONS.where(_sessions.c.parent_session == bindparam("session"), _sessions.c.origin == "subagent")
 _events_of = select(*_EVENT_COLUMNS).where(_events.c.session_id == bindparam("session"))
 _EVENT = _events_of.where(_events.c.seq == bindparam("at"))
-_EVENTS = _events_of.where(_events.c.seq > bindparam("after")).order_by(_events.c.seq).limit(_ROWS_A_FETCH)
+_EVENTS = _events_of.where(_events.c.seq > bindparam("after")).order_by(_events.c.seq).limit(_ROWS_PER_FETCH)
 
 
 class _Session:
@@ -69,26 +69,30 @@ class _Session:
         self._incarnation, self._counter, self._size = rest[:3]
         self._last = None if rest[3] is None else EventRow._make(rest[3:])
 
-    def mark(self, last: EventRow | None) -> str:
-        """Names the log up to a row. The harness only ever replaced a log's end, so that row vouches for the rest."""
+    def position(self, last: EventRow | None) -> str:
+        """Identify the log up to a row. The harness only ever replaced a log's end, so that one row is enough."""
         identity = self.header_line + str(self._incarnation).encode() + (last.as_stored() if last else b"")
         return f"{last.seq if last else 'empty'}:{hashlib.sha256(identity).hexdigest()[:16]}"
 
     def describe(self, location: str) -> StoredLog:
         modified = (self._last.time if self._last else self._created_at) / 1000
         size = len(self.header_line) + (self._size or 0)
-        return StoredLog(_LOG_NAME, self._version, location, size, modified, f"{self.mark(self._last)}:{self._counter}")
+        revision = f"{self.position(self._last)}:{self._counter}"
+        return StoredLog(_LOG_NAME, self._version, location, size, modified, revision)
 
     def entry(self, location: str) -> Entry:
         return Entry(self.id, inspect_header(self.header_line), self.describe(location))
 
 
-class RetiredBackend(Backend):
-    """Holds no connection between calls, since the file is not ours."""
+class HarnessSqliteBackend(Backend):
+    """Reads the harness's SQLite store. It holds no connection between calls, since the file is not ours."""
 
     def __init__(self, path: str, location: str) -> None:
         self.location = location
         self._path = path
+
+    def __repr__(self) -> str:
+        return f"HarnessSqliteBackend({self.location!r})"
 
     def exists(self) -> bool:
         with self._connected(None):
@@ -111,12 +115,12 @@ class RetiredBackend(Backend):
         with error_context(session_id, self.location):
             connection = connect_read_only(self._path)
             try:
-                connection.begin_reading()
+                connection.execute("BEGIN")  # The harness may change rows, so they are read from a snapshot.
                 schema_version = _known_schema(connection)
                 session = _find(connection, session_id)
                 if backup is not None:
                     raise SessionNotFoundError(f"there is no backup {jsontext.quote(backup)}")
-                return _RetiredReader(connection, schema_version, session, self.location, after)
+                return _Reader(connection, schema_version, session, self.location, after)
             except BaseException:
                 connection.close()
                 raise
@@ -127,8 +131,8 @@ class RetiredBackend(Backend):
 
     def claim(self, session_id: str, *, creating: Header | None = None) -> Claim:
         raise ConfigError(
-            "this is the harness's retired SQLite store, which is only ever read. "
-            "Copy it elsewhere with `turnlog copy`, and write there",
+            "this is the harness's retired SQLite store, which is only ever read",
+            hint="Copy it elsewhere with `turnlog copy`, and write there",
             location=self.location,
         )
 
@@ -142,7 +146,7 @@ class RetiredBackend(Backend):
             yield connection
 
 
-class _RetiredReader(LogReader):
+class _Reader(LogReader):
     def __init__(
         self, connection: SqliteConnection, schema_version: int, session: _Session, location: str, after: str | None
     ) -> None:
@@ -187,21 +191,21 @@ class _RetiredReader(LogReader):
             after = rows[-1][0]
 
     def _locate(self, revision: str) -> int:
-        mark = revision.rpartition(":")[0]
-        if mark == self._session.mark(None):
+        position = revision.rpartition(":")[0]
+        if position == self._session.position(None):
             return _BEFORE_ANY_SEQ
-        seq = mark.partition(":")[0]
+        seq = position.partition(":")[0]
         if seq.isdecimal() and len(seq) < 19:
             for row in self._connection.rows(_EVENT, session=self._session.id, at=int(seq)):
-                if mark == self._session.mark(EventRow._make(row)):
+                if position == self._session.position(EventRow._make(row)):
                     return int(seq)
-        raise WriteConflictError("the log was replaced since it was last read. Read it again")
+        raise WriteConflictError("the log was replaced since it was last read", hint="Read it again")
 
 
 def _known_schema(connection: SqliteConnection) -> int:
     application_id, version, _ = connection.identify()
     if application_id != APPLICATION_ID:
-        raise ConfigError("the file is no longer the harness's retired SQLite store. Open it again")
+        raise ConfigError("the file is no longer the harness's retired SQLite store", hint="Open it again")
     if version in _KNOWN_SCHEMAS:
         return version
     if version > max(_KNOWN_SCHEMAS):

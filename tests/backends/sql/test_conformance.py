@@ -14,3 +14,11 @@ class TestPostgres(SqlHooks, BackendConformance, ChecksumConformance):
     @pytest.fixture
     def location(self, postgres_url):
         return postgres_url
+
+
+class TestPostgresBehindPgBouncer(TestPostgres):
+    locks = False
+
+    @pytest.fixture
+    def location(self, pgbouncer_url):
+        return pgbouncer_url

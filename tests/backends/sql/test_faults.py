@@ -10,10 +10,12 @@ from contextlib import ExitStack, closing
 import pytest
 import zstandard
 
-from tests.support.sql import row_counts, run_sql
+from tests.support.sql import row_counts, run_sql, save_checkpoint
 from turnlog.backends.records import ForkPoint, tail_name
 from turnlog.backends.registry import open_backend
-from turnlog.backends.sql.database import Connection
+from turnlog.backends.sql.postgres_connection import PostgresConnection
+from turnlog.backends.sql.sqlite_erase import TextRemainsError
+from turnlog.backends.sql.sqlite_file import SqliteConnection
 from turnlog.backends.testing.logs import (
     append,
     backup_bodies,
@@ -66,23 +68,28 @@ class Statements:
 
 @pytest.fixture
 def statements(monkeypatch):
-    spy, run = Statements(), Connection._run
+    spy = Statements()
 
-    def spying(connection, statement, parameters):
-        spy.seen.append(statement)
-        if len(spy.seen) - 1 == spy.failing:
-            raise BackendError("injected")
-        return run(connection, statement, parameters)
+    def spying(method):
+        def call(connection, statement="COMMIT", *parameters):
+            spy.seen.append(statement)
+            if len(spy.seen) - 1 == spy.failing:
+                raise BackendError("injected")
+            return method(connection, statement, *parameters) if parameters else method(connection)
 
-    monkeypatch.setattr(Connection, "_run", spying)
+        return call
+
+    for kind, name in ((SqliteConnection, "run"), (PostgresConnection, "run"), (PostgresConnection, "commit")):
+        monkeypatch.setattr(kind, name, spying(getattr(kind, name)))
     return spy
 
 
 def contents(backend):
-    return {
-        entry.id: (body(backend, entry.id), backup_bodies(backend, entry.id), entry.tails, entry.fork, entry.notes)
-        for entry in backend.list()
-    }
+    def describe(entry):
+        stored = body(backend, entry.id), backup_bodies(backend, entry.id), backend.read_checkpoint(entry.id)
+        return *stored, entry.tails, entry.fork, entry.notes, entry.labels, entry.last_active
+
+    return {entry.id: describe(entry) for entry in backend.list()}
 
 
 WRITES = {
@@ -93,6 +100,8 @@ WRITES = {
     "roll back": lambda backend: commit(backend, "s", live=backend.stat("s").backups[0]),
     "drop": lambda backend: commit(backend, "s", drop=backend.stat("s").backups),
     "delete": lambda backend: delete(backend, "s"),
+    "label": lambda backend: backend.label("s", {"user": None, "title": "new"}),
+    "checkpoint": lambda backend: save_checkpoint(backend, "s", 2, b"new"),
 }
 
 
@@ -103,6 +112,8 @@ def test_a_failure_at_any_statement_leaves_the_old_state_and_success_the_new(bac
             delete(backend, session_id)
         create(backend, "s", rows(0, 1, "old"))
         replace(backend, "s", rows(0, 2), tails=(b"torn",))
+        backend.label("s", {"user": "7"})
+        save_checkpoint(backend, "s", 1, b"old")
 
     start_over()
     old = contents(backend)
@@ -116,6 +127,8 @@ def test_a_failure_at_any_statement_leaves_the_old_state_and_success_the_new(bac
         try:
             WRITES[write](backend)
             expected = new
+        except TextRemainsError:
+            expected = new
         except BackendError:
             expected = old
         reached = statements.seen[failing : failing + 1]
@@ -127,7 +140,8 @@ def test_a_failure_at_any_statement_leaves_the_old_state_and_success_the_new(bac
             failed_at += reached
         else:
             start_over()
-    assert "COMMIT" in failed_at
+    # On PostgreSQL an append is one statement, which commits by itself.
+    assert "COMMIT" in failed_at or (write == "append" and str(failed_at[-1]).startswith("WITH advanced"))
     assert run_sql(url, "SELECT count(*) FROM turnlog_logs WHERE state = 'staged'") == [(0,)]
 
 
@@ -150,7 +164,7 @@ def test_a_newer_schema_is_refused_with_both_versions(backend, url):
     run_sql(url, "PRAGMA user_version = 7" if url.startswith("sqlite") else "UPDATE turnlog_schema SET version = 7")
     with closing(open_backend(url)) as newer:
         for use in (newer.list, newer.exists, lambda: create(newer, "t")):
-            with pytest.raises(UnsupportedFormatError, match=r"version 7.*up to 1.*Upgrade turnlog"):
+            with pytest.raises(UnsupportedFormatError, match=r"version 7.*up to 2.*Upgrade turnlog"):
                 use()
 
 
@@ -255,7 +269,7 @@ def test_listing_is_one_query(backend, statements):
         replace(backend, session_id, notes=b"n")
     statements.restart()
     assert [(len(entry.backups), len(entry.tails), entry.notes) for entry in backend.list()] == [(2, 2, b"n")] * 3
-    assert len([statement for statement in statements.seen if statement != ""]) == 1  # The empty one is a ping.
+    assert len(statements.seen) == 1
 
 
 def test_reading_after_a_revision_does_not_touch_earlier_blocks(backend, url):
@@ -266,7 +280,7 @@ def test_reading_after_a_revision_does_not_touch_earlier_blocks(backend, url):
     assert body(backend, "s", after=at) == rows(2, 3)
 
 
-def test_a_large_log_is_staged_in_parts_and_streamed_from_a_snapshot(backend, url):
+def test_a_large_log_is_staged_in_parts_and_read_in_parts(backend, url):
     blocks = bulky_blocks(10)
 
     def source():
@@ -278,8 +292,16 @@ def test_a_large_log_is_staged_in_parts_and_streamed_from_a_snapshot(backend, ur
     with claimed(backend, "s", header_line("s")) as claim:
         claim.commit(change(None, live=claim.stage(header_line("s"), source())))
     with backend.read("s") as reader:
-        delete(backend, "s")
+        replace(backend, "s", rows(0, 1))
         assert b"".join(reader.blocks()) == b"".join(blocks)
+
+
+def test_a_log_that_is_deleted_while_it_is_read_is_a_conflict_and_not_damage(backend):
+    create(backend, "s", *bulky_blocks(3))
+    with backend.read("s") as reader:
+        delete(backend, "s")
+        with pytest.raises(WriteConflictError, match="deleted while it was being read"):
+            list(reader.blocks())
 
 
 def test_a_log_cannot_be_both_made_live_and_dropped(backend):
@@ -321,7 +343,9 @@ def test_staged_logs_are_swept_once_their_process_is_dead_and_not_before(backend
         replace(backend, "s", rows(0, 1), discard_displaced=True)
         if row_counts(url)["logs"] == 1:
             break
-    assert row_counts(url) == {"sessions": 1, "logs": 1, "headers": 1, "blocks": 1, "tails": 0}
+    assert row_counts(url) == {"sessions": 1, "logs": 1, "headers": 1, "blocks": 1} | dict.fromkeys(
+        ("tails", "checkpoints", "labels"), 0
+    )
 
 
 def test_a_forked_child_keeps_writing_after_its_parent_has_closed_the_store(backend, url):

@@ -1,0 +1,147 @@
+"""Changing a session's labels, and finding sessions by label and activity from the indexes."""
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from sqlalchemy import LargeBinary, bindparam, delete, exists, func, insert, select, tuple_, union_all
+
+from turnlog.backends.records import ActivityQuery
+from turnlog.backends.sql import statements
+from turnlog.backends.sql.database import Connection, Row, Statement
+from turnlog.backends.sql.schema import (
+    LIVE,
+    LONGEST_SORT_ID,
+    SCHEMA_VERSION,
+    Int64,
+    digest64,
+    headers,
+    labels,
+    logs,
+    sessions,
+    to_key,
+    to_sort_id,
+    to_text,
+)
+from turnlog.backends.sql.statements import KEY
+from turnlog.format.errors import SessionNotFoundError
+
+_LARGEST = 2**63 - 1
+_AFTER_ANY_ID = b"\xff"  # UTF-8 never has this byte.
+_SLASHES = "/\\"
+# Of several labels, the rarest is looked up in the index. Counting stops here, so that a common one costs little.
+_COUNT_LIMIT = 200
+_KEY_NAMES = [f"key{number}" for number in range(32)]
+
+_LOCK_LIVE_LOG = select(logs.c.last_active).where(logs.c.session_key == KEY, logs.c.state == LIVE).with_for_update()
+_DELETE_LABEL = delete(labels).where(labels.c.session_key == KEY, labels.c.name == bindparam("label"))
+_ADD_LABEL = insert(labels)
+_COUNT = select(func.count()).select_from(
+    select(labels.c.digest).where(labels.c.digest == bindparam("label")).limit(_COUNT_LIMIT).subquery()
+)
+_ENTRIES_OF_KEYS = statements.ENTRIES[SCHEMA_VERSION].where(
+    sessions.c.session_key.in_([bindparam(name, None, sessions.c.session_key.type) for name in _KEY_NAMES])
+)
+
+
+def change_labels(connection: Connection, session_id: str, changes: Mapping[str, str | None]) -> None:
+    """Set labels, and remove those whose value is None, in one transaction."""
+    key = to_key(session_id)
+    with connection.writing():
+        if not connection.rows(statements.LOCK_SESSION, key=key):
+            raise SessionNotFoundError("there is no such session")
+        # Locked, so that it cannot change before the trigger that copies it can see the new labels.
+        live_log = connection.rows(_LOCK_LIVE_LOG, key=key)
+        for name, value in changes.items():
+            connection.execute(_DELETE_LABEL, key=key, label=name)
+            if value is not None:
+                connection.execute(
+                    _ADD_LABEL,
+                    session_key=key,
+                    name=name,
+                    value=value,
+                    digest=_digest(name, value),
+                    last_active=live_log[0][0] if live_log else None,
+                    sort_id=to_sort_id(session_id),
+                )
+
+
+def candidate_rows(connection: Connection, query: ActivityQuery) -> Iterator[Row]:
+    """The rows of `statements.ENTRIES` for a page's sessions, and for those whose activity is not known."""
+    keys = sorted(_candidate_keys(connection, query))
+    # By key and apart from the search, so that no query planner can choose to scan every session.
+    for start in range(0, len(keys), len(_KEY_NAMES)):
+        batch = dict.fromkeys(_KEY_NAMES) | dict(zip(_KEY_NAMES, keys[start : start + len(_KEY_NAMES)], strict=False))
+        yield from connection.rows(_ENTRIES_OF_KEYS, **batch)
+
+
+def _candidate_keys(connection: Connection, query: ActivityQuery) -> set[str]:
+    digests = [_digest(name, value) for name, value in query.labels.items()]
+    if len(digests) > 1:
+        digests.sort(key=lambda digest: connection.rows(_COUNT, label=digest)[0][0])
+    upper = (_LARGEST if query.latest is None else query.latest, _AFTER_ANY_ID)
+    if query.after is not None:
+        upper = min(upper, (query.after[0], to_sort_id(query.after[1])))
+    parameters: dict[str, Any] = {
+        **{f"digest{number}": digest for number, digest in enumerate(digests)},
+        "earliest": _clamp(-_LARGEST if query.earliest is None else query.earliest),
+        "upper_time": _clamp(upper[0]),
+        "upper_id": upper[1],
+    }
+    # The upper bound is inclusive, so the last session of the page before may take up one place.
+    limit = _LARGEST if query.limit is None else _clamp(query.limit + 1)
+    if query.project is not None:
+        if to_text(query.project) == query.project:
+            parameters["project"] = query.project.rstrip(_SLASHES)
+        else:
+            limit = _LARGEST  # It is stored in quotes, so the coordinator has to compare it.
+
+    search = _search(len(digests), "project" in parameters)
+    found = connection.rows(search, most=limit, **parameters)
+    if limit != _LARGEST and _has_shortened_ids(found):
+        found = connection.rows(search, most=_LARGEST, **parameters)
+    return {key for key, _ in found}
+
+
+def _has_shortened_ids(found: Sequence[Row]) -> bool:
+    """Whether the index may have put some of these in the wrong order, since it holds only the start of each id."""
+    return any(sort_id is not None and len(sort_id) == LONGEST_SORT_ID for _, sort_id in found)
+
+
+@functools.cache
+def _search(label_count: int, by_project: bool) -> Statement:
+    """The key and `sort_id` of a page's sessions, and of all that match but have no known activity."""
+    source = labels if label_count else logs
+    matching = select(source.c.session_key, source.c.sort_id).where(
+        labels.c.digest == bindparam("digest0") if label_count else logs.c.state == LIVE
+    )
+    for number in range(1, label_count):
+        other = labels.alias()
+        has_label = other.c.digest == bindparam(f"digest{number}")
+        matching = matching.where(exists().where(other.c.session_key == source.c.session_key, has_label))
+    if by_project:
+        live = logs.alias()
+        matching = matching.where(
+            exists().where(
+                live.c.session_key == source.c.session_key,
+                live.c.state == LIVE,
+                headers.c.log_id == live.c.log_id,
+                func.rtrim(headers.c.cwd, _SLASHES) == bindparam("project"),
+            )
+        )
+    upper = tuple_(bindparam("upper_time", None, Int64), bindparam("upper_id", None, LargeBinary))
+    page = (
+        matching.where(source.c.last_active >= bindparam("earliest"))
+        .where(tuple_(source.c.last_active, source.c.sort_id) <= upper)
+        .order_by(source.c.last_active.desc(), source.c.sort_id.desc())
+        .limit(bindparam("most", None, Int64))
+    )
+    return union_all(select(page.subquery()), matching.where(source.c.last_active.is_(None)))
+
+
+def _digest(name: str, value: str) -> int:
+    return digest64(f"{name}\0{value}")
+
+
+def _clamp(number: int) -> int:
+    return max(-_LARGEST, min(number, _LARGEST))
