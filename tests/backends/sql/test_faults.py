@@ -1,7 +1,9 @@
 """What SQLite and PostgreSQL share: failed statements, damaged tables, odd strings, forks and the cost of queries."""
 
+import gc
 import itertools
 import multiprocessing
+import os
 import random
 import tracemalloc
 import zlib
@@ -42,17 +44,6 @@ from turnlog.format.errors import (
 )
 
 FORK = multiprocessing.get_context("fork")
-
-
-@pytest.fixture(params=["sqlite", "postgres"])
-def url(request, tmp_path):
-    return f"sqlite:///{tmp_path}/store.db" if request.param == "sqlite" else request.getfixturevalue("postgres_url")
-
-
-@pytest.fixture
-def backend(url):
-    with closing(open_backend(url)) as backend:
-        yield backend
 
 
 class Statements:
@@ -321,6 +312,16 @@ def test_many_claims_and_readers_are_open_at_once(backend):
             claim.commit(change(None, live=claim.stage(header_line(session_id), [large])))
         readers = [stack.enter_context(backend.read(session_id)) for session_id in ids(backend)]
         assert [b"".join(reader.blocks()) == large for reader in readers] == [True] * 20
+
+
+def test_a_dropped_claim_frees_its_lock_and_leaks_nothing(backend, tmp_path):
+    create(backend, "s")
+    gc.collect()
+    descriptors = len(os.listdir("/dev/fd"))
+    for seq in range(20):
+        backend.claim("s").append(rows(seq, seq + 1), revision(backend, "s"))
+    assert len(os.listdir("/dev/fd")) <= descriptors
+    assert list(tmp_path.glob("*-locks/*")) == []
 
 
 def stage_and_wait(url, pipe):

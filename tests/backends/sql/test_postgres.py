@@ -1,5 +1,6 @@
 """PostgreSQL as a server: lost connections, restarts, passwords and neighbours."""
 
+import gc
 import importlib
 import socket
 import sys
@@ -7,12 +8,15 @@ import threading
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
+from urllib.parse import quote
 
 import pytest
 
+import turnlog
 from tests.support.postgres import PASSWORD, run_sql
-from tests.support.sql import save_checkpoint
+from tests.support.sql import in_child, save_checkpoint
+from turnlog.backends.records import ActivityQuery
 from turnlog.backends.registry import open_backend
 from turnlog.backends.testing.logs import (
     append,
@@ -33,9 +37,25 @@ pytest.importorskip("psycopg", reason="the PostgreSQL tests need the driver: pip
 
 
 @pytest.fixture
-def backend(postgres_url):
-    with closing(open_backend(postgres_url)) as backend:
-        yield backend
+def url(postgres_url):
+    return postgres_url
+
+
+def count_connections(url):
+    query = "SELECT count(*) FROM pg_stat_activity WHERE application_name = 'turnlog' AND datname = current_database()"
+    return run_sql(url, query)[0][0]
+
+
+def count_locks(url):
+    ours = "SELECT oid FROM pg_database WHERE datname = current_database()"
+    return run_sql(url, f"SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND database = ({ours})")[0][0]
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 10
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return condition()
 
 
 def when_unlocked(write):
@@ -206,6 +226,231 @@ def test_other_spellings_of_the_scheme(backend, postgres_url, scheme):
         assert ids(other) == ["s"]
 
 
+@pytest.mark.parametrize(
+    "form",
+    [
+        "127.0.0.1:{closed},127.0.0.1:{port}/{database}?target_session_attrs=read-write",
+        "/{database}?host=127.0.0.1:{closed}&host=127.0.0.1:{port}",
+        "{socket}:{port}/{database}",
+        "/{database}?host={socket}&port={port}",
+        "127.0.0.1:{port}/{database}?prepare_threshold=0",
+        "127.0.0.1:{port}/{database}?prepare_threshold=None",
+    ],
+)
+def test_host_lists_socket_paths_and_the_drivers_own_setting(backend, postgres_server, postgres_url, form):
+    with socket.socket() as not_listening:
+        not_listening.bind(("127.0.0.1", 0))
+        address = form.format(
+            closed=not_listening.getsockname()[1],
+            port=postgres_server.port,
+            socket=quote(str(postgres_server.socket_folder), safe=""),
+            database=postgres_url.rpartition("/")[2],
+        )
+        with closing(open_backend(f"postgresql://postgres:{PASSWORD}@{address}")) as other:
+            create(other, "s", rows(0, 1))
+            append(other, "s", rows(1, 2))
+            assert PASSWORD not in other.location
+    assert body(backend, "s") == rows(0, 2)
+
+
+def with_search_path(url, path):
+    return closing(open_backend(f"{url}?options={quote(f'-csearch_path={path}')}"))
+
+
+def test_a_store_later_on_the_search_path_is_named_and_never_used(backend, url):
+    create(backend, "of public")
+    run_sql(url, "CREATE SCHEMA tenant")
+    with with_search_path(url, "tenant,public") as tenant:
+        for use in (tenant.exists, tenant.list, lambda: create(tenant, "s")):
+            with pytest.raises(ConfigError, match=r"no store in the current schema 'tenant'.* one in 'public'"):
+                use()
+        with with_search_path(url, "tenant") as alone:
+            create(alone, "of tenant")
+        assert ids(tenant) == ["of tenant"]
+        run_sql(url, "DROP SCHEMA tenant CASCADE")
+        with pytest.raises(BackendError, match="does not exist"):
+            tenant.list()
+    assert ids(backend) == ["of public"]
+
+
+def test_a_schema_may_have_any_name(url):
+    name = '"Odd%s:name""--"'
+    run_sql(url, f"CREATE SCHEMA {name}")
+    with with_search_path(url, name) as backend:
+        create(backend, "s")
+        backend.label("s", {"user": "7"})
+        append(backend, "s", rows(0, 1))
+        save_checkpoint(backend, "s", 5)
+        assert [entry.last_active for entry in backend.candidates(ActivityQuery(labels={"user": "7"}))] == [5]
+
+
+def test_an_idle_writer_outlasts_the_servers_idle_timeout(backend, url):
+    run_sql(url, f"ALTER DATABASE {url.rpartition('/')[2]} SET idle_session_timeout = 500")
+    at = create(backend, "s")
+    with claimed(backend, "s") as claim:
+        time.sleep(0.8)
+        claim.append(rows(0, 1), at)
+    assert body(backend, "s") == rows(0, 1)
+
+
+@pytest.mark.slow
+def test_a_thousand_writers_and_their_readers_need_at_most_twelve_connections(backend, url):
+    create(backend, "large", *bulky_blocks(2))
+    counts = []
+
+    def write(number):
+        writers[number].append("plugin:test/note", number, ignorable=True)
+        if number % 100 == 50:
+            counts.append(count_connections(url))
+
+    with turnlog.open(url) as store, ExitStack() as stack, ThreadPoolExecutor(24) as pool:
+        readers = [stack.enter_context(backend.read("large")) for _ in range(20)]
+        writers = [stack.enter_context(writer) for writer in pool.map(store.create, map(str, range(1000)))]
+        list(pool.map(write, range(1000)))
+        assert max(counts) <= 12
+        assert count_locks(url) == 1001  # One shows that the lock connection is alive.
+        assert run_sql(url, "SELECT count(DISTINCT pid) FROM pg_locks WHERE locktype = 'advisory'") == [(1,)]
+        assert {b"".join(reader.blocks()) for reader in readers} == {b"".join(bulky_blocks(2))}
+        assert store.read("999").events[-1].data == 999
+    assert count_locks(url) == 1
+
+
+def test_stores_share_connections_and_the_last_to_close_ends_them(url):
+    with ExitStack() as stack:
+        for number in range(15):
+            backend = stack.enter_context(closing(open_backend(url)))
+            create(backend, str(number))
+            stack.enter_context(claimed(backend, str(number)))
+        assert count_connections(url) == 2
+    assert eventually(lambda: count_connections(url) == 0)
+
+
+def test_a_store_that_is_dropped_unclosed_ends_its_connections(url):
+    turnlog.open(url).create("s")
+    gc.collect()
+    assert eventually(lambda: count_connections(url) == 0)
+
+
+def test_another_process_is_kept_out_until_the_lock_is_released(backend, url):
+    def try_to_claim():
+        with suppress(SessionLockedError), claimed(backend, "s"):
+            return "claimed"
+
+    create(backend, "s")
+    with claimed(backend, "s"):
+        assert in_child(try_to_claim) is None
+    assert in_child(try_to_claim) == "claimed"
+
+
+def test_after_a_restart_the_pool_recovers_and_only_old_claims_fail(backend, postgres_server):
+    at = create(backend, "s")
+    with ThreadPoolExecutor(4) as pool:  # Leaves several connections idle.
+        list(pool.map(lambda _: backend.list(), range(40)))
+    with claimed(backend, "s") as old:
+        postgres_server.restart()
+        assert ids(backend) == ["s"]
+        with pytest.raises(BackendError, match="lost, and the session's lock with it"):
+            old.append(rows(0, 1, "old"), at)
+        with claimed(backend, "s") as new:
+            old.release()
+            with pytest.raises(SessionLockedError):
+                backend.claim("s")
+            new.append(rows(0, 1), at)
+    assert body(backend, "s") == rows(0, 1)
+
+
+def test_each_call_of_a_request_is_one_round_trip(postgres_server, url):
+    with closing(Proxy(postgres_server.port)) as proxy:
+        # Preparing a statement would be one more round trip, once for each connection.
+        distant = url.replace(f":{postgres_server.port}/", f":{proxy.port}/") + "?prepare_threshold=none"
+        with closing(open_backend(distant)) as backend:
+            first = create(backend, "s", rows(0, 1))
+            before = proxy.requests
+            claim = backend.claim("s")
+            backend.stat("s")
+            backend.read_checkpoint("s")
+            second = claim.append(rows(1, 2), first)
+            assert body(backend, "s", after=first) == rows(1, 2)
+            assert list(backend.read_range("s", None, first).blocks()) == [rows(0, 1)]
+            claim.save_checkpoint(second, 1, None)
+            claim.release()
+            assert proxy.requests - before == 8
+
+
+def test_behind_a_pooler_nothing_stays_in_the_servers_sessions(url, pgbouncer_url):
+    def session_state(_):
+        return run_sql(
+            pgbouncer_url,
+            """SELECT (SELECT count(*) FROM pg_prepared_statements), pg_sleep(0.1)::text,
+                      (SELECT array_agg(name) FROM pg_settings WHERE source = 'session' AND name != 'application_name'
+                                                                     AND name != 'client_encoding')""",
+        )[0]
+
+    def write(session_id):
+        create(backend, session_id)
+        for seq in range(8):
+            append(backend, session_id, rows(seq, seq + 1))
+            save_checkpoint(backend, session_id, seq)
+        return body(backend, session_id)
+
+    with closing(open_backend(f"{pgbouncer_url}?prepare_threshold=0")) as backend, ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(write, "abcd")) == {rows(0, 8)}
+        with claimed(backend, "a") as claim:
+            claim.stage(header_line("a"), [])
+            assert count_locks(url) == 0
+        assert list(pool.map(session_state, range(4))) == [(0, "", None)] * 4
+
+
+@pytest.mark.parametrize("isolation", ["read committed", "serializable"])
+def test_behind_a_pooler_one_of_many_racing_appends_wins(url, pgbouncer_url, isolation):
+    def try_to_append(at):
+        with claimed(backend, "s") as claim, suppress(WriteConflictError):
+            start.wait()
+            return claim.append(rows(0, 1), at)
+
+    run_sql(url, f"ALTER DATABASE {url.rpartition('/')[2]} SET default_transaction_isolation = '{isolation}'")
+    start = threading.Barrier(4, timeout=30)
+    with closing(open_backend(pgbouncer_url)) as backend, ThreadPoolExecutor(4) as pool:
+        at = create(backend, "s")
+        for _ in range(10):
+            (at,) = filter(None, list(pool.map(try_to_append, [at] * 4)))
+        assert body(backend, "s") == rows(0, 1) * 10
+
+
+def test_behind_a_pooler_a_delete_loses_to_an_append_that_it_has_not_seen(pgbouncer_url):
+    with closing(open_backend(pgbouncer_url)) as backend:
+        create(backend, "s")
+        with claimed(backend, "s") as claim:
+            append(backend, "s", rows(0, 1))
+            with pytest.raises(WriteConflictError):
+                claim.delete()
+        assert body(backend, "s") == rows(0, 1)
+
+
+def test_writers_behind_a_pooler_and_direct_ones_leave_each_other_alone(backend, url, pgbouncer_url):
+    at = create(backend, "direct")
+    with closing(open_backend(pgbouncer_url)) as pooled, claimed(backend, "direct") as direct:
+        with pytest.raises(SessionLockedError):
+            pooled.claim("direct")
+        staged_directly = direct.stage(header_line("direct"), [rows(0, 1)])
+        with claimed(pooled, "pooled", header_line("pooled")) as claim:
+            staged = claim.stage(header_line("pooled"), [rows(0, 2)])
+            create(backend, "sweeper")
+            claim.commit(change(None, live=staged))
+        direct.commit(change(at, live=staged_directly))
+    assert (body(backend, "direct"), body(backend, "pooled")) == (rows(0, 1), rows(0, 2))
+
+
+def test_what_was_staged_behind_a_pooler_is_swept_after_a_day(url, pgbouncer_url):
+    with closing(open_backend(pgbouncer_url)) as backend, claimed(backend, "s", header_line("s")) as claim:
+        staged = claim.stage(header_line("s"), [rows(0, 1)])
+        run_sql(url, "UPDATE turnlog_logs SET modified = modified - 25 * 3600")
+        create(backend, "sweeper")
+        with pytest.raises(WriteConflictError):
+            claim.commit(change(None, live=staged))
+        assert ids(backend) == ["sweeper"]
+
+
 def refusal(url):
     """The error from using the URL, which must show no password anywhere."""
     shown = []
@@ -232,6 +477,7 @@ def refusal(url):
         ("postgres:a@hunter2@127.0.0.1:{port}/postgres", "%40"),
         ("127.0.0.1:{port}/postgres?password=a@hunter2", "%40"),
         ("postgres:hunter2/postgres", "not of the form"),
+        ("postgres:hunter2@127.0.0.1:{port}/postgres?prepare_threshold=often", "prepare_threshold"),
     ],
 )
 def test_wrong_settings_are_one_line_without_the_password(postgres_server, url, message):

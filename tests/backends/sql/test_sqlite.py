@@ -6,12 +6,13 @@ import resource
 import shutil
 import signal
 import sqlite3
+import subprocess
 from contextlib import closing, suppress
 
 import pytest
 
 from tests.support.meanwhile import just_before
-from tests.support.sql import files_in, in_child, run_sql, without_write_access
+from tests.support.sql import files_in, in_child, run_sql, save_checkpoint, without_write_access
 from turnlog.backends.registry import open_backend
 from turnlog.backends.sql.sqlite_file import SqliteConnection, connect_read_only, disk_full
 from turnlog.backends.testing.logs import (
@@ -34,9 +35,8 @@ def path(tmp_path):
 
 
 @pytest.fixture
-def backend(path):
-    with closing(open_backend(str(path))) as backend:
-        yield backend
+def url(path):
+    return f"sqlite:///{path}"
 
 
 def make_store(path):
@@ -223,6 +223,59 @@ def test_space_comes_back_after_a_delete(backend, path):
     assert path.stat().st_size < 100_000
     backend.close()
     assert list(files_in(path.parent)) == ["store.db"]
+
+
+def test_a_database_restored_from_vacuum_into_returns_to_wal_mode_at_its_first_write(backend, url, path):
+    create(backend, "s", *bulky_blocks(2))
+    restored = path.with_name("restored.db")
+    run_sql(url, "VACUUM INTO ?", str(restored))
+    with closing(open_backend(str(restored))) as copy, copy.read("s") as reader:
+        assert run_sql(f"sqlite:///{restored}", "PRAGMA journal_mode") == [("delete",)]
+        replace(copy, "s", *reader.blocks())
+        assert body(copy, "s") == b"".join(bulky_blocks(2))
+    assert run_sql(f"sqlite:///{restored}", "PRAGMA journal_mode") == [("wal",)]
+
+
+def test_saving_a_checkpoint_syncs_nothing_and_the_next_append_syncs_again(backend, monkeypatch):
+    commit, levels = SqliteConnection.commit, []
+
+    def spying(connection):
+        levels.append(connection.rows("PRAGMA synchronous")[0][0])
+        commit(connection)
+
+    create(backend, "s")
+    monkeypatch.setattr(SqliteConnection, "commit", spying)
+    save_checkpoint(backend, "s", 1)
+    save_checkpoint(backend, "s", 1, b"checkpoint")
+    append(backend, "s", rows(0, 1))
+    assert levels == [1, 1, 2]  # NORMAL, which in WAL mode keeps the database sound, and FULL.
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", tmp_path], capture_output=True).returncode:
+        pytest.skip("making a small disk needs the right to mount a tmpfs")
+    yield tmp_path
+    subprocess.run(["umount", tmp_path], check=True)
+
+
+@pytest.mark.parametrize("crashed", [False, True])
+def test_on_a_full_disk_reading_works_and_writing_names_the_cause(small_disk, path, crashed):
+    if crashed:
+        never_closed = open_backend(str(path))
+        in_child(lambda: create(never_closed, "s", rows(0, 3)))
+        path.with_name("store.db-shm").unlink()
+    else:
+        make_store(path)
+    with suppress(OSError):
+        (small_disk / "filler").write_bytes(bytes(1 << 20))
+    with closing(open_backend(str(path))) as backend:
+        assert (ids(backend), body(backend, "s")) == (["s"], rows(0, 3))
+        with pytest.raises(BackendError, match="the disk is full"):
+            delete(backend, "s")
+        (small_disk / "filler").unlink()
+        delete(backend, "s")
+        assert ids(backend) == []
 
 
 def limit_pages(backend, pages):
