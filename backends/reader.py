@@ -77,3 +77,24 @@ def whole_rows(pieces: Iterable[bytes]) -> Generator[bytes, None, bytes]:
         unfinished, size = [piece[end:]], len(piece) - end
         yield block
     return b"".join(unfinished)
+
+
+def slices(data: bytes) -> list[bytes]:
+    """Cut bytes into pieces no longer than `BLOCK_BYTES`, as `whole_rows` wants them."""
+    return [data[start : start + BLOCK_BYTES] for start in range(0, len(data), BLOCK_BYTES)]
+
+
+def regroup(batches: Iterable[bytes], size: int) -> Iterator[bytes]:
+    """Regroup bytes for storage, into pieces of at most `size` bytes that end with a row wherever one fits."""
+    pending = bytearray()
+    for batch in batches:
+        rest = memoryview(batch)
+        while len(rest) > (room := size - len(pending)):
+            pending += rest[:room]
+            rest = rest[room:]
+            end = pending.rfind(b"\n") + 1 or len(pending)
+            yield bytes(pending[:end])
+            del pending[:end]
+        pending += rest
+    if pending:
+        yield bytes(pending)

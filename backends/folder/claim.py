@@ -22,7 +22,7 @@ from turnlog.backends.folder.snapshot import DiskSnapshot
 from turnlog.backends.folder.subagents import announce_new_subagent
 from turnlog.backends.reader import LogReader, take_header_line, whole_rows
 from turnlog.backends.records import UNOPENED, Change, StoredLog, tail_name
-from turnlog.backends.zstd import frames
+from turnlog.backends.zstd import codec, frames
 from turnlog.format.errors import (
     BackendError,
     ConfigError,
@@ -247,7 +247,7 @@ class FolderClaim(Claim):
         with open(live.path, "rb", opener=osfiles.open_file) as file:
             pieces: Iterable[bytes]
             if sound_size:
-                pieces = chain(read_range(file, 0, sound_size), map(frames.compress, rows))
+                pieces = chain(read_range(file, 0, sound_size), map(codec.compress, rows))
             else:
                 header_line, first_rows = take_header_line(rows)
                 pieces = frames.compress_log(header_line, chain([first_rows], rows))

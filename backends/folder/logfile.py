@@ -12,7 +12,7 @@ from turnlog.backends import osfiles
 from turnlog.backends.filereader import FileReader, inspect_file, usual_header_line
 from turnlog.backends.folder.layout import Generation
 from turnlog.backends.records import StoredLog
-from turnlog.backends.zstd import frames
+from turnlog.backends.zstd import codec, frames
 from turnlog.format.errors import WriteConflictError
 from turnlog.format.header import Inspection, inspect_header
 
@@ -101,7 +101,7 @@ class LogFile:
 
     def append(self, rows: bytes) -> None:
         """Add a batch durably. If that fails, the file is cut back to what it was."""
-        data = frames.compress(rows) if self.generation.compressed else rows
+        data = codec.compress(rows) if self.generation.compressed else rows
         try:
             osfiles.write_all(self.descriptor, data)
             osfiles.sync(self.descriptor, data_only=True)

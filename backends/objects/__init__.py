@@ -11,12 +11,13 @@ from turnlog.format.errors import ConfigError
 
 
 def open_fsspec(url: str, options: Mapping[str, Any]) -> Backend:
-    """`options` are the filesystem's storage options."""
+    """Open the store at an fsspec URL. `options` are the filesystem's storage options."""
     if url.partition("://")[0].lower() not in ("s3", "s3a"):
         return RemoteBackend(Files(url, options))
     try:
         from turnlog.backends.objects.s3 import Bucket
     except ImportError as error:
-        reason = "s3:// needs s3fs: pip install 'turnlog[s3]'"
-        raise ConfigError(reason, location=without_password(url)) from error
+        raise ConfigError(
+            "s3:// needs s3fs", hint="Run: pip install 'turnlog[s3]'", location=without_password(url)
+        ) from error
     return RemoteBackend(Bucket(url, options))

@@ -1,131 +1,185 @@
 """Writing a session: store the data where no record names it, then publish the record that does."""
 
+import logging
+import os
 import time
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from itertools import chain
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from turnlog.backends.contract import Claim
 from turnlog.backends.objects import layout
+from turnlog.backends.objects.files import WritableFiles
 from turnlog.backends.objects.journal import RECORDS_KEPT, Head, Journal
 from turnlog.backends.objects.layout import Log, Segment, State
 from turnlog.backends.objects.segments import (
     RECENT_BYTES,
+    SEGMENT_BYTES,
     MissingSegmentError,
     SegmentReader,
     Segments,
-    cut,
     kept_in_merge,
 )
-from turnlog.backends.reader import LogReader
+from turnlog.backends.reader import LogReader, regroup
 from turnlog.backends.records import Change, StoredLog, tail_name
-from turnlog.format.errors import SessionExistsError, TurnlogError, WriteConflictError, error_context
+from turnlog.backends.zstd.codec import compress
+from turnlog.format.errors import BackendError, SessionExistsError, TurnlogError, WriteConflictError, error_context
 from turnlog.format.header import inspect_header
 
-if TYPE_CHECKING:
-    from turnlog.backends.objects.s3 import Bucket
+logger = logging.getLogger(__name__)
 
 _ATTEMPTS = 10
 
-# From the journal's head to the next state, and the orphaned objects to remove if that state is published.
-_Plan = Callable[[Head], tuple[State, set[str]]]
+
+class _Update(NamedTuple):
+    """What a write makes of the journal's head."""
+
+    state: State
+    orphans: frozenset[str] = frozenset()  # Data objects that no record names, to remove if `state` is published.
+
+
+class _Staged(NamedTuple):
+    log: Log
+    gc_token: str  # The session's, from before the log was stored. If that has changed, the log may be gone.
 
 
 class ObjectClaim(Claim):
-    """It excludes nobody. Each write is checked against the journal's head, and counts only if it follows that head."""
+    """A writer of one session. It holds no lock: a write counts only if it directly follows the journal's head."""
 
-    def __init__(self, bucket: "Bucket", session_id: str, head: Head) -> None:
+    def __init__(self, bucket: WritableFiles, session_id: str, head: Head) -> None:
         key = layout.key_of(session_id)
-        self._bucket, self._session_id, self._head = bucket, session_id, head
-        self._journal, self._segments = Journal(bucket, key), Segments(bucket, key)
-        self._staged: dict[str, tuple[Log, str]] = {}  # Each with the session's `sweep` from before it was staged.
-        self._unpublished: set[str] = set()  # Objects of this claim that no record names, for certain.
-        self._garbage: set[str] = set()  # Objects that no record will name again.
-        self._unwitnessed: Head | None = None  # Where this claim last left the journal.
+        self._bucket = bucket
+        self._session_id = session_id
+        self._journal = Journal(bucket, key)
+        self._segments = Segments(bucket, key)
+        self._process = os.getpid()
+        self._head = head
+        self._staged: dict[str, _Staged] = {}
+        self._unpublished: set[str] = set()  # Segments of this claim that no record names, for certain.
+        self._garbage: set[str] = set()  # Segments that no record will name again.
+        self._last_written: Head | None = None  # This claim's newest record, until it is marked as seen.
 
     def append(self, rows: bytes, at: str) -> str:
-        def appended(head: Head) -> tuple[State, set[str]]:
+        def appended(head: Head) -> _Update:
             log = _live_at(head.state, at)
             log = replace(log, recent=log.recent + rows, modified=time.time())
             if len(log.recent) >= RECENT_BYTES:
-                log = self._spill(log, kept_in_merge(log.segments, len(log.recent)))
-            return replace(head.state, live=log), set()
+                log = self._move_recent_to_segments(log, kept_in_merge(log.segments, len(log.recent)))
+            return _Update(replace(head.state, live=log))
 
-        live = self._write(appended).live
+        with self._writing():
+            live = self._write(appended).live
         assert live
         if self._garbage or len(self._head.listing) > 3 * RECORDS_KEPT:
-            with suppress(TurnlogError):  # The batch is stored. What is left over is tried again later.
-                self._remove_garbage(self._head.outdated(keeping=RECORDS_KEPT))
+            with self._best_effort("remove outdated objects"):
+                self._collect_garbage(self._head.outdated(keeping=RECORDS_KEPT))
         return live.revision
 
     def stage(self, header_line: bytes, blocks: Iterable[bytes]) -> StoredLog:
-        with error_context(self._session_id, self._bucket.location):
-            sweep = self._head.state.sweep
+        with self._writing():
+            gc_token = self._head.state.gc_token
         segments = self._store(blocks)
         log = Log(layout.fresh_name(), inspect_header(header_line).version, header_line, time.time(), segments)
-        self._staged[log.name] = (log, sweep)
+        self._staged[log.name] = _Staged(log, gc_token)
         return self._segments.describe(log)
 
     def read_staged(self, log: StoredLog) -> LogReader:
-        def look_again() -> Log:
+        def reload() -> Log:
             return self._still_staged(log, self._journal.head().state)
 
         staged = self._still_staged(log, self._head.state)
-        return SegmentReader(self._session_id, self._segments, staged, look_again=look_again)
+        return SegmentReader(self._session_id, self._segments, staged, reload=reload)
 
     def commit(self, change: Change) -> None:
-        def committed(head: Head) -> tuple[State, set[str]]:
+        def committed(head: Head) -> _Update:
             state = self._changed(head.state, change)
-            orphans = self._stored_names() - head.state.segment_names() - self._unpublished
-            return replace(state, sweep=layout.fresh_name()) if orphans else state, orphans
+            orphans = self._foreign_data() - head.state.segment_names()
+            return _Update(replace(state, gc_token=layout.fresh_name()) if orphans else state, orphans)
 
-        self._write(committed)
+        destroys_a_log = bool(change.drop or (change.live and change.discard_displaced and change.expected))
+        with self._writing():
+            if destroys_a_log:
+                self._bucket.check_can_remove_versions()
+            self._write(committed)
+            if destroys_a_log:
+                self._erase()
         if self._garbage:
-            with suppress(TurnlogError):  # The change is made. What is left over is tried again on release.
-                self._remove_garbage(self._head.outdated())
+            with self._best_effort("remove outdated objects"):
+                self._collect_garbage(self._head.outdated())
 
     def delete(self) -> None:
         last_seen = self._head.number
 
-        def deleted(head: Head) -> tuple[State, set[str]]:
+        def deleted(head: Head) -> _Update:
             if head.number != last_seen:
                 raise WriteConflictError("another writer has changed it meanwhile, so it was not deleted")
-            return State(sweep=layout.fresh_name()), self._stored_names() - self._unpublished
+            return _Update(State(gc_token=layout.fresh_name()), self._foreign_data())
 
-        self._write(deleted)
-        self._tidy_up()
+        with self._writing():
+            self._bucket.check_can_remove_versions()
+            self._write(deleted)
+            # The mark comes last, and only after success, so that it also says that the delete was carried through.
+            written, self._last_written = self._last_written, None
+            self._erase()
+            if written:
+                self._journal.mark_seen(self._bucket, written)
 
     def release(self) -> None:
+        if os.getpid() != self._process:
+            return  # What is staged belongs to the parent process, which may yet commit it.
         self._staged.clear()
         self._garbage |= self._unpublished
         self._unpublished.clear()
-        with suppress(TurnlogError):  # Left-over objects do no harm, and the session's next commit sweeps them away.
-            self._tidy_up()
+        written, self._last_written = self._last_written, None
+        with self._best_effort("remove outdated objects"):
+            self._collect_garbage(written.outdated() if written else [])
+        if written:
+            with self._best_effort("mark the newest record as seen"):
+                self._journal.mark_seen(self._bucket, written)
 
-    def _write(self, plan: _Plan) -> State:
-        """Publish what `plan` makes of the head. If another writer is quicker, `plan` judges the new head."""
-        with error_context(self._session_id, self._bucket.location):
-            # Without this look a long-stale writer would still lose, but could not always tell that it had.
-            self._head = self._journal.head(known=self._head)
-            for _ in range(_ATTEMPTS):
-                before = self._head
-                try:
-                    state, orphans = plan(before)
-                except MissingSegmentError:
-                    self._head = self._journal.head(known=before)
-                    if self._head.number == before.number:
-                        raise
-                    continue
-                if self._publish(state, before):
-                    superseded = before.record.state.segment_names() if before.record else set()
-                    self._garbage |= (orphans | superseded) - state.segment_names()
-                    return state
-            raise WriteConflictError("other writers keep changing it. Try again")
+    def _writing(self) -> error_context:
+        """The context of every write. A forked child is refused, since it would share the parent's staged objects."""
+        if os.getpid() != self._process:
+            raise BackendError(
+                "the session was opened for writing by another process",
+                hint="Open it again in this one",
+                session_id=self._session_id,
+                location=self._bucket.location,
+            )
+        return error_context(self._session_id, self._bucket.location)
+
+    @contextmanager
+    def _best_effort(self, action: str) -> Iterator[None]:
+        """For housekeeping after a write that is already stored. The session's next commit or delete catches up."""
+        try:
+            yield
+        except TurnlogError as error:
+            logger.warning("session %r: could not %s: %s", self._session_id, action, error)
+
+    def _write(self, update_of: Callable[[Head], _Update]) -> State:
+        """Publish what `update_of` makes of the head. If another writer is quicker, it is called with the new head."""
+        # Without this look a long-stale writer would still lose, but could not always tell that it had.
+        self._head = self._journal.head(known=self._head)
+        for _ in range(_ATTEMPTS):
+            before = self._head
+            try:
+                state, orphans = update_of(before)
+            except MissingSegmentError:
+                self._head = self._journal.head(known=before)
+                if self._head.number == before.number:
+                    raise
+                continue
+            if self._publish(state, before):
+                superseded = before.record.state.segment_names() if before.record else set()
+                self._garbage |= (orphans | superseded) - state.segment_names()
+                return state
+        raise WriteConflictError("other writers keep changing it", hint="Try again")
 
     def _publish(self, state: State, before: Head) -> bool:
+        """Try to make `state` the record after `before`. False if another writer was quicker."""
         # A request that fails may still take effect, even later. So until this one is known to have lost, the claim
         # gives up what the record names: it must neither remove those objects nor publish them a second time.
         staged, unpublished = self._staged, self._unpublished
@@ -136,84 +190,111 @@ class ObjectClaim(Claim):
         won, self._head = self._journal.publish(self._bucket, self._session_id, state, before)
         if not won:
             self._staged, self._unpublished = staged, unpublished
-            with suppress(TurnlogError):  # The record may have been stored as a stray.
+            with self._best_effort("remove outdated records"):  # Ours may be among them, as a stray.
                 self._bucket.remove(self._head.outdated())
             return False
-        for name, (log, sweep) in self._staged.items():
-            if before.record is None or sweep == before.record.state.sweep:
-                self._staged[name] = (log, state.sweep)  # A claim's own sweep spares what it has staged.
-        self._unwitnessed = self._head if self._head.number == before.number + 1 else None
+        for name, (log, gc_token) in self._staged.items():
+            if before.record is None or gc_token == before.record.state.gc_token:
+                self._staged[name] = _Staged(log, state.gc_token)  # A claim never collects what it has staged.
+        self._last_written = self._head if self._head.number == before.number + 1 else None
         return True
 
     def _changed(self, state: State, change: Change) -> State:
+        """The state after a commit. It stores the segments that the new state needs."""
         if change.expected is not None:
             _live_at(state, change.expected)
         elif state.live:
             raise SessionExistsError("it exists already")
-        live, backups = state.live, {log.name: log for log in state.backups}
+
+        live = state.live
+        backups = {log.name: log for log in state.backups}
         for dropped in change.drop:
             _take_backup(backups, dropped)
-        backups |= {added.name: self._still_staged(added, state) for added in change.add}
+        for added in change.add:
+            backups[added.name] = self._still_staged(added, state)
         if change.live:
-            staged = change.live.name in self._staged
-            live = self._still_staged(change.live, state) if staged else _take_backup(backups, change.live)
+            is_staged = change.live.name in self._staged
+            live = self._still_staged(change.live, state) if is_staged else _take_backup(backups, change.live)
             if state.live and not change.discard_displaced:
                 # Its recent rows would otherwise be written again with every record.
-                backups[state.live.name] = self._spill(state.live, len(state.live.segments))
+                backups[state.live.name] = self._move_recent_to_segments(state.live, len(state.live.segments))
+
         tails = dict(state.tails)
         for tail in change.tails:
             if tail_name(tail) not in tails:
                 tails[tail_name(tail)] = self._store([tail])
-        fork = None
-        if change.fork:
-            parent = change.fork.parent_session
-            fork = (None if parent is None else layout.to_bytes(parent), change.fork.seed_length)
-        return State(live, tuple(backups.values()), tails, fork, change.notes, state.sweep)
+
+        fork = layout.encode_fork(change.fork)
+        return replace(state, live=live, backups=tuple(backups.values()), tails=tails, fork=fork, notes=change.notes)
 
     def _still_staged(self, wanted: StoredLog, state: State) -> Log:
-        log, sweep = self._staged.get(wanted.name, (None, None))
-        if log is None or sweep != state.sweep:
-            raise WriteConflictError("the staged log is gone, for another writer has changed the session. Try again")
-        return log
+        staged = self._staged.get(wanted.name)
+        if staged is None or staged.gc_token != state.gc_token:
+            raise WriteConflictError(
+                "the staged log is gone, for another writer has changed the session", hint="Try again"
+            )
+        return staged.log
 
-    def _spill(self, log: Log, kept: int) -> Log:
-        """Move the recent rows to segments, together with those of all but the first `kept` segments."""
+    def _move_recent_to_segments(self, log: Log, kept: int) -> Log:
+        """The same log with no recent rows. They are merged with all but the first `kept` segments."""
         merged = self._store(chain(map(self._segments.read, log.segments[kept:]), [log.recent]))
         return replace(log, segments=log.segments[:kept] + merged, recent=b"")
 
     def _store(self, pieces: Iterable[bytes]) -> tuple[Segment, ...]:
+        """Store bytes as new segments. A long row spans several, so that no object is large."""
         segments = []
-        for data in cut(pieces):
-            name, frame = layout.fresh_name(), layout.compress(data)
+        for data in regroup(pieces, SEGMENT_BYTES):
+            name, frame = layout.fresh_name(), compress(data)
             self._unpublished.add(name)
             self._bucket.create(self._segments.path(name), frame)  # Only its own first attempt can have the name.
             segments.append(Segment(name, len(data), len(frame)))
         return tuple(segments)
 
-    def _stored_names(self) -> set[str]:
-        return {found.name for found in self._bucket.below(self._segments.folder)}
+    def _foreign_data(self) -> frozenset[str]:
+        """The names of the session's data objects, but for those that this claim has yet to publish."""
+        return frozenset(found.name for found in self._bucket.below(self._segments.folder)) - self._unpublished
 
-    def _remove_garbage(self, records: Iterable[str]) -> None:
+    def _collect_garbage(self, records: list[str]) -> None:
+        """Remove outdated segments and these records, with their versions where the credentials allow it."""
+        had_segments = bool(self._garbage)
+        self._remove_garbage(records)
+        if not self._bucket.refuses_to_remove_versions:
+            self._remove_old_versions(journal=bool(records), data=had_segments)
+
+    def _erase(self) -> None:
+        """Leave no copy of a log that the last write destroyed, or raise. Older records hold rows of it too."""
+        try:
+            self._remove_garbage(self._head.outdated())
+            self._remove_old_versions(journal=True, data=True)
+        except TurnlogError as error:
+            raise BackendError(
+                f"the log is no longer listed, but its data is still in the bucket: {error.finding}",
+                hint="Deleting the session removes it, once that is put right",
+            ) from error
+
+    def _remove_garbage(self, records: list[str]) -> None:
         self._bucket.remove([*map(self._segments.path, self._garbage), *records])
         self._garbage.clear()
 
-    def _tidy_up(self) -> None:
-        head, self._unwitnessed = self._unwitnessed, None
-        self._remove_garbage(head.outdated() if head else ())
-        if head:
-            self._journal.witness(self._bucket, head)  # Last, so that it also says that a delete was carried through.
+    def _remove_old_versions(self, *, journal: bool, data: bool) -> None:
+        # If somebody has deleted an object that the session needs, its old version is the only copy left.
+        if journal:
+            self._bucket.remove_old_versions(self._journal.folder, keep=self._head.is_needed)
+        if data and self._head.record:
+            needed = self._head.record.state.segment_names()
+            self._bucket.remove_old_versions(self._segments.folder, keep=needed.__contains__)
 
 
 def _live_at(state: State, revision: str) -> Log:
     if state.live is None:
         raise WriteConflictError("another writer has deleted it")
     if state.live.revision != revision:
-        raise WriteConflictError("another writer has changed it. Read it again before writing")
+        raise WriteConflictError("another writer has changed it", hint="Read it again before writing")
     return state.live
 
 
 def _take_backup(backups: dict[str, Log], wanted: StoredLog) -> Log:
     log = backups.pop(wanted.name, None)
     if log is None or log.revision != wanted.revision:
-        raise WriteConflictError(f"its log {wanted.name} has changed or is gone. Read the session again")
+        raise WriteConflictError(f"its log {wanted.name} has changed or is gone", hint="Read the session again")
     return log

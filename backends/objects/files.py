@@ -2,14 +2,16 @@
 
 import os
 import re
+import stat
 import threading
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext, suppress
 from datetime import datetime
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from zipfile import BadZipFile
 
 import fsspec
@@ -20,9 +22,6 @@ from turnlog.backends.objects.ranges import CHANGED, RangeFile
 from turnlog.backends.registry import without_password
 from turnlog.format.errors import BackendError, ConfigError, CorruptLogError, TurnlogError, WriteConflictError
 
-if TYPE_CHECKING:
-    from turnlog.backends.objects.s3 import Bucket
-
 CONCURRENT_REQUESTS = 16
 
 _SECRET_NAME = re.compile("pass|secret|token|key|credential|auth|connection_string", re.IGNORECASE)
@@ -32,66 +31,100 @@ _FRESH = {"skip_instance_cache": True, "use_listings_cache": False}
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
+OnError = Callable[[str, TurnlogError], None]
 
-class Listed(msgspec.Struct, frozen=True, gc=False):
+
+class _Connection(NamedTuple):
+    process: int
+    fs: Any
+    root: str
+
+
+class FileInfo(msgspec.Struct, frozen=True, gc=False):
+    """A file or a folder, as a listing showed it."""
+
     path: str  # From the store's root.
     size: int
     modified: float
     tag: str  # Differs if the path has since been given other contents.
     is_folder: bool = False
+    is_link: bool = False
 
     @property
     def name(self) -> str:
+        """The last part of the path."""
         return self.path.rpartition("/")[2]
 
 
 class Files:
-    """Any filesystem, for reading. Paths are relative to the URL's."""
+    """Read access to any fsspec filesystem. Paths are relative to the URL's, and listings are in no order."""
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         self.location = without_password(url).rstrip("/") if not url.endswith("://") else url
         self._url, self._options = url, options
         self._secrets = [*_URL_PASSWORD.findall(url), *_secrets_in(options)]
         self._connecting, self._one_at_a_time = threading.Lock(), threading.Lock()
-        self._connection: tuple[int, Any, str] | None = None
+        self._connection: _Connection | None = None
 
-    def children(self, folder: str = "") -> list[Listed]:
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.location!r})"
+
+    def children(self, folder: str = "") -> list[FileInfo]:
         """What is directly in a folder; nothing if there is no such folder."""
         if isinstance(self.fs, AbstractArchiveFileSystem):
             return self._archive_folders.get(folder, [])
         try:
-            with self._turn():
-                found = self.fs.ls(self.full(folder), detail=True) if self.fs.isdir(self.full(folder)) else []
+            with self._request(), suppress(NotADirectoryError):
+                found = self.fs.ls(self.full(folder), detail=True)
+                return [
+                    self._file_info(info) for info in found if info["name"].strip("/") != self.full(folder).strip("/")
+                ]
         except FileNotFoundError:
-            return []
-        return [self._listed(info) for info in found if info["name"].strip("/") != self.full(folder).strip("/")]
+            pass
+        return []
 
-    def below(self, folder: str) -> list[Listed]:
-        """Every file in and under a folder, in order of path."""
-        try:
-            with self._turn():
-                found = self.fs.find(self.full(folder), detail=True)
-        except FileNotFoundError:
+    def below(self, folder: str, depth: int = 2, on_error: OnError | None = None) -> list[FileInfo]:
+        """The files in and under a folder, to at least `depth` levels. Links to folders are followed.
+
+        A folder that cannot be listed, or a link that cannot be followed, is an error. It is raised, or else handed
+        to `on_error` with its path. (fsspec's own `find` would pass over both in silence.)
+        """
+
+        def look_into(found: FileInfo) -> list[FileInfo]:
+            try:
+                if found.is_folder or (found.is_link and self._leads_to_folder(found)):
+                    return self.children(found.path)
+                files.append(found)
+            except TurnlogError as error:
+                if on_error is None:
+                    raise
+                on_error(found.path, error)
             return []
-        return [self._listed(found[name] | {"name": name}) for name in sorted(found)]
+
+        files: list[FileInfo] = []
+        level = self.children(folder)
+        for _ in range(depth - 1):
+            level = [found for children in self.concurrently(look_into, level) for found in children]
+        return files + [found for found in level if not found.is_folder]
 
     def get(self, path: str, tag: str | None = None) -> bytes | None:
-        """None if it is missing. A filesystem that is written to also gives None if it no longer has that tag."""
+        """A file's content, or None if it is missing. `WritableFiles` also give None if it no longer has `tag`."""
         try:
-            with self._turn():
+            with self._request():
                 return bytes(self.fs.cat_file(self.full(path)))
         except FileNotFoundError:
             return None
 
-    def open(self, found: Listed) -> RangeFile:
+    def open(self, found: FileInfo) -> RangeFile:
+        """Open a listed file, to read parts of it."""
         try:
-            with self._turn():
+            with self._request():
                 file = self.fs.open(self.full(found.path), "rb", cache_type="none")
         except FileNotFoundError:
             raise WriteConflictError(CHANGED) from None
 
         def fetch(start: int, end: int) -> bytes:
-            with suppress(FileNotFoundError), self._turn():
+            with suppress(FileNotFoundError), self._request():
                 file.seek(start)
                 return bytes(file.read(end - start))
             return b""
@@ -99,34 +132,30 @@ class Files:
         return RangeFile(found.size, fetch, file.close)
 
     def concurrently(self, work: Callable[[_Item], _Result], items: Sequence[_Item]) -> list[_Result]:
-        """After a failure, work that has not begun is dropped, so a server that is down is not asked once an item."""
+        """Call `work` on each item, in threads where that helps. A failure cancels the calls that have not begun."""
         if len(items) < 2 or not self.fs.async_impl:  # The others are local, or have a single connection.
             return list(map(work, items))
         with ThreadPoolExecutor(CONCURRENT_REQUESTS) as pool:
             return list(pool.map(work, items))
 
-    def for_writing(self) -> "Bucket":
-        raise ConfigError(
-            "it is read-only: of fsspec's filesystems, turnlog writes only to s3://, whose exclusive create is known "
-            "to be atomic. Copy the sessions to another store to change them",
-            location=self.location,
-        )
-
     def close(self) -> None:
+        """Disconnect. The next request connects again."""
         connection, self._connection = self._connection, None
-        if connection and connection[0] == os.getpid():
-            self._disconnect(connection[1])
+        if connection and connection.process == os.getpid():
+            self._disconnect(connection.fs)
 
     @property
     def fs(self) -> Any:
-        return self._connected()[1]
+        """The fsspec filesystem, connected on first use."""
+        return self._connected().fs
 
     def full(self, path: str) -> str:
-        root = self._connected()[2]
+        """A path as the filesystem wants it."""
+        root = self._connected().root
         return f"{root.rstrip('/')}/{path}" if root and path else root or path
 
     def locate(self, path: str) -> str:
-        """For people. In a chain of URLs, the path belongs to the first that has one."""
+        """A path as a URL, for messages. In a chain of URLs, the path belongs to the first that has one."""
         first, link, rest = self.location.partition("::")
         if "://" not in first:  # As in simplecache::s3://bucket, the first has no path of its own.
             return f"{self.location}/{path}"
@@ -134,7 +163,7 @@ class Files:
 
     @contextmanager
     def failures(self) -> Iterator[None]:
-        """Every filesystem has errors of its own, and any may quote a secret, so none is kept as a cause."""
+        """Turn the filesystem's errors into ours. Any of them may quote a secret, so none is kept as a cause."""
         try:
             yield
         except (TurnlogError, FileNotFoundError):
@@ -143,28 +172,37 @@ class Files:
             raise self._explain(error) from None
 
     @cached_property
-    def _archive_folders(self) -> dict[str, list[Listed]]:
+    def _archive_folders(self) -> dict[str, list[FileInfo]]:
         """An open archive does not change, and fsspec would go through all of its members for each folder."""
-        with self._turn():
+        with self._request():
             found = self.fs.find(self.full(""), withdirs=True, detail=True)
-        folders: dict[str, list[Listed]] = {}
-        for member in map(self._listed, found.values()):
+        folders: dict[str, list[FileInfo]] = {}
+        for member in map(self._file_info, found.values()):
             if member.path:
                 folders.setdefault(member.path.rpartition("/")[0], []).append(member)
         return folders
 
     @contextmanager
-    def _turn(self) -> Iterator[None]:
-        """Threads share a backend, but not every filesystem allows it: memory:// gives all readers one file object."""
+    def _request(self) -> Iterator[None]:
+        """The context of each request. Threads take turns, unless the filesystem is made for concurrent use."""
         with nullcontext() if self.fs.async_impl else self._one_at_a_time, self.failures():
             yield
 
+    def _leads_to_folder(self, link: FileInfo) -> bool:
+        if isinstance(self.fs, AbstractArchiveFileSystem):
+            raise BackendError("it is a link, and the archive does not hold what it leads to", location=self.location)
+        try:
+            with self._request():
+                return bool(self.fs.info(self.full(link.path))["type"] == "directory")
+        except FileNotFoundError:
+            raise BackendError("it is a link that leads nowhere", location=self.location) from None
+
     def _explain(self, error: Exception) -> TurnlogError:
         if isinstance(error, PermissionError):
-            reason = f"access was refused ({self._quote(error)}). Check the credentials and what they allow"
-            return ConfigError(reason, location=self.location)
+            finding = f"access was refused ({self._quote(error)})"
+            return ConfigError(finding, hint="Check the credentials and what they allow", location=self.location)
         if isinstance(error, BadZipFile | zlib.error):
-            return CorruptLogError(f"the archive is damaged ({self._quote(error)}). Make or fetch it again")
+            return CorruptLogError(f"the archive is damaged ({self._quote(error)})", hint="Make or fetch it again")
         return BackendError(f"the request failed ({self._quote(error)})", location=self.location)
 
     def _quote(self, error: Exception) -> str:
@@ -174,15 +212,15 @@ class Files:
             text = re.sub(rf"(?<![A-Za-z0-9]){re.escape(secret.strip())}(?![A-Za-z0-9])", "***", text)
         return without_password(text)
 
-    def _connected(self) -> tuple[int, Any, str]:
+    def _connected(self) -> _Connection:
         with self._connecting:
             # A forked child has its parent's sockets but not the thread that serves them, so it connects afresh.
-            if self._connection is None or self._connection[0] != os.getpid():
+            if self._connection is None or self._connection.process != os.getpid():
                 try:
-                    self._connection = (os.getpid(), *self._connect())
+                    self._connection = _Connection(os.getpid(), *self._connect())
                 except (ImportError, TypeError, ValueError, KeyError, FileNotFoundError, BadZipFile) as error:
-                    reason = f"cannot open the store ({self._quote(error)}). Check its URL and options"
-                    raise ConfigError(reason, location=self.location) from None
+                    finding = f"cannot open the store ({self._quote(error)})"
+                    raise ConfigError(finding, hint="Check its URL and options", location=self.location) from None
                 except Exception as error:
                     raise self._explain(error) from None
             return self._connection
@@ -197,15 +235,65 @@ class Files:
     def _disconnect(self, fs: Any) -> None:
         """fsspec has no common way to close a filesystem: most let go of what they hold when they are dropped."""
 
-    def _listed(self, info: dict[str, Any]) -> Listed:
+    def _file_info(self, info: dict[str, Any]) -> FileInfo:
         path = info["name"].strip("/").removeprefix(self.full("").strip("/")).lstrip("/")
         modified = _modified(info)
         marks = [info[key] for key in ("ETag", "etag", "generation", "CRC") if key in info]
-        return Listed(path, info["size"] or 0, modified, repr([modified, *marks]), info["type"] == "directory")
+        tag = repr([modified, *marks])
+        return FileInfo(path, info["size"] or 0, modified, tag, info["type"] == "directory", _is_link(info))
+
+
+class WritableFiles(Files, ABC):
+    """A filesystem that a store can be written to, because it can create a file on condition that it is new."""
+
+    # Whether removing old versions has been refused, so that routine clean-ups need not keep trying.
+    refuses_to_remove_versions = False
+
+    @abstractmethod
+    def create(self, path: str, data: bytes) -> bool:
+        """Store a new file. False if the path is taken, which may be by this very request if it was sent twice."""
+
+    @abstractmethod
+    def remove(self, paths: Iterable[str]) -> None:
+        """Remove these files, if they exist. A versioned bucket keeps them as old versions."""
+
+    @abstractmethod
+    def remove_old_versions(self, folder: str, keep: Callable[[str], bool] = lambda name: False) -> None:
+        """Destroy what a versioned bucket has kept of the removed or replaced files in a folder, except by `keep`."""
+
+    @abstractmethod
+    def check_can_remove_versions(self) -> None:
+        """Raise `ConfigError` if the bucket is versioned and `remove_old_versions` would be refused."""
+
+    @abstractmethod
+    def server_identity(self) -> str:
+        """Text that changes with the server's address, and with the software that it says it runs."""
+
+
+def require_writable(files: Files) -> WritableFiles:
+    """The same files if a store can be written there, and otherwise a `ConfigError`."""
+    if isinstance(files, WritableFiles):
+        return files
+    raise ConfigError(
+        "it is read-only: of fsspec's filesystems, turnlog writes only to s3://, where it can check that creating an "
+        "object is atomic",
+        hint="Copy the sessions to another store to change them",
+        location=files.location,
+    )
+
+
+def _is_link(info: dict[str, Any]) -> bool:
+    """A symbolic link, as local folders, SFTP, tar and zip each report it."""
+    return bool(
+        info.get("islink")
+        or info["type"] == "link"
+        or info.get("linkname")
+        or stat.S_ISLNK(info.get("external_attr", 0) >> 16)
+    )
 
 
 def _modified(info: dict[str, Any]) -> float:
-    """Filesystems agree on neither the name nor the type."""
+    """A file's time in seconds, or 0. Filesystems agree on neither its name nor its type."""
     for key in ("mtime", "LastModified", "last_modified", "date_time", "created"):
         match info.get(key):
             case int() | float() as seconds:

@@ -11,67 +11,74 @@ again. Such a *stray* is harmless, for three reasons:
 
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import msgspec
 
 from turnlog.backends.objects import layout
-from turnlog.backends.objects.files import Files, Listed
+from turnlog.backends.objects.files import FileInfo, Files, WritableFiles
 from turnlog.backends.objects.layout import Record, State
 from turnlog.format.errors import BackendError, CorruptLogError
-
-if TYPE_CHECKING:
-    from turnlog.backends.objects.s3 import Bucket
 
 # How many writes by others may follow a record before its writer can no longer tell that it counted.
 NONCES_KEPT = 64
 # A busy writer leaves this many records alone, so that readers find the one that they have just seen listed.
 RECORDS_KEPT = 8
-_LOOKS = 50
-_NAME = re.compile(rf"([0-9]{{12}})({re.escape(layout.WITNESS_SUFFIX)})?")
+_READ_ATTEMPTS = 50
+_NAME = re.compile(rf"([0-9]{{12}})({re.escape(layout.SEEN_SUFFIX)})?")
 
 
 class Head(msgspec.Struct, frozen=True):
     """The end of a journal, as last seen."""
 
     number: int = 0
-    listing: Sequence[Listed] = ()
+    listing: Sequence[FileInfo] = ()
     record: Record | None = None
     fault: str | None = None  # Why there is no record though there should be one.
 
     @property
     def state(self) -> State:
+        """The session's state, or `CorruptLogError` if its record cannot be read."""
         if self.fault:
-            raise CorruptLogError(f"{self.fault}. Restore it from a backup of the bucket, or delete the session")
+            raise CorruptLogError(self.fault, hint=f"{layout.RESTORE_HINT}, or delete the session")
         return self.record.state if self.record else State()
 
     @property
     def holds_session(self) -> bool:
+        """Whether the session exists, sound or damaged."""
         return self.fault is not None or self.state.live is not None
 
     @property
-    def listed(self) -> Listed | None:
+    def listed(self) -> FileInfo | None:
+        """The highest record as the listing showed it."""
         return next((found for found in self.listing if found.name == layout.record_name(self.number)), None)
 
     @property
-    def is_witnessed(self) -> bool:
-        return any(found.name == layout.record_name(self.number) + layout.WITNESS_SUFFIX for found in self.listing)
+    def is_marked_seen(self) -> bool:
+        """Whether the writer of the highest record finished its work."""
+        return any(found.name == layout.record_name(self.number) + layout.SEEN_SUFFIX for found in self.listing)
+
+    def is_needed(self, name: str) -> bool:
+        """Whether an object of the journal is, or may be, part of the present state."""
+        return not 0 < _number(name) < self.number
 
     def outdated(self, keeping: int = 1) -> list[str]:
-        return [found.path for found in self.listing if 0 < _number(found) <= self.number - keeping]
+        """The paths of all but the last `keeping` records, and of their marks."""
+        return [found.path for found in self.listing if 0 < _number(found.name) <= self.number - keeping]
 
 
 class Journal:
+    """Reads and extends the journal of the session with this key."""
+
     def __init__(self, files: Files, key: str) -> None:
         self.files, self.key = files, key
         self.folder = f"{layout.JOURNALS}/{key}"
 
-    def head(self, *, known: Head | None = None, listing: Sequence[Listed] | None = None) -> Head:
-        """Two requests; one if the record is the `known` one, or if the caller has just made the `listing`."""
+    def head(self, *, known: Head | None = None, listing: Sequence[FileInfo] | None = None) -> Head:
+        """Find the highest record, in two requests. One is spared if it is `known`, or if `listing` is given."""
         missed = None
-        for _ in range(_LOOKS):
+        for _ in range(_READ_ATTEMPTS):
             listing = self.files.below(self.folder) if listing is None else listing
-            head = Head(max(map(_number, listing), default=0), listing)
+            head = Head(_highest(listing), listing)
             listed = head.listed
             if not head.number:
                 return head
@@ -83,30 +90,33 @@ class Journal:
                 return Head(head.number, listing, fault=f"the object {self._path(head.number)} is missing")
             # Most likely it was pruned just now, and then there is a higher one.
             missed, listing = head.number, None
-        raise BackendError("the session is being written faster than it can be read. Try again")
+        raise BackendError("the session is being written faster than it can be read", hint="Try again")
 
-    def publish(self, bucket: "Bucket", session_id: str, state: State, after: Head) -> tuple[bool, Head]:
-        """Whether `state` followed `after`, and the head since. After an error, either may be the case."""
+    def publish(self, bucket: WritableFiles, session_id: str, state: State, after: Head) -> tuple[bool, Head]:
+        """Try to store `state` as the record that follows `after`. Return whether it does, and the new head.
+
+        After an error, the record may or may not count.
+        """
         number, nonce = after.number + 1, layout.fresh_name()
         nonces = (nonce, *(after.record.nonces[: NONCES_KEPT - 1] if after.record else ()))
         record = Record(layout.to_bytes(session_id), number, nonces, state)
         created = bucket.create(self._path(number), layout.encode_record(record))
         listing = bucket.below(self.folder)
-        if created and max(map(_number, listing), default=0) == number:
+        if created and _highest(listing) == number:
             return True, Head(number, listing, record)
         # A refused create may have met its own first attempt, and an accepted one may be a stray, or have been built
         # upon already. The nonces tell which, even where two writers' rows are the same.
         head = self.head(listing=listing)
         if head.record is None or not 0 <= head.number - number < len(head.record.nonces):
             raise BackendError(
-                "other writers have moved so far on that it is not known whether this write was stored. "
-                "Read the session before writing again"
+                "other writers have moved so far on that it is not known whether this write was stored",
+                hint="Read the session before writing again",
             )
         return head.record.nonces[head.number - number] == nonce, head
 
-    def witness(self, bucket: "Bucket", head: Head) -> None:
+    def mark_seen(self, bucket: WritableFiles, head: Head) -> None:
         """Leave proof that the record existed: if it is ever lost, the session is damaged, not gone or shorter."""
-        bucket.create(self._path(head.number) + layout.WITNESS_SUFFIX, b"")
+        bucket.create(self._path(head.number) + layout.SEEN_SUFFIX, b"")
 
     def _decoded(self, head: Head, frame: bytes) -> Head:
         try:
@@ -121,6 +131,11 @@ class Journal:
         return f"{self.folder}/{layout.record_name(number)}"
 
 
-def _number(found: Listed) -> int:
-    match = _NAME.fullmatch(found.name)
+def _highest(listing: Sequence[FileInfo]) -> int:
+    return max((_number(found.name) for found in listing), default=0)
+
+
+def _number(name: str) -> int:
+    """The number of a record or of its mark, and 0 for any other object."""
+    match = _NAME.fullmatch(name)
     return int(match[1]) if match else 0

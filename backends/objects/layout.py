@@ -1,4 +1,4 @@
-"""The names and contents of a store's objects. What is stored is released: docs/object-layout.md describes it."""
+"""The names and contents of a store's objects, as docs/object-layout.md describes them. Stored names never change."""
 
 import hashlib
 import secrets
@@ -7,6 +7,8 @@ from urllib.parse import quote_from_bytes, unquote_to_bytes
 import msgspec
 import zstandard
 
+from turnlog.backends.records import ForkPoint
+from turnlog.backends.zstd.codec import compress, decompressor
 from turnlog.format.errors import CorruptLogError, UnsupportedFormatError
 from turnlog.format.limits import MIB
 
@@ -14,22 +16,25 @@ LAYOUT_VERSION = 1
 MARKER = "turnlog-store.json"
 JOURNALS = "journal"
 DATA = "data"
-WITNESS_SUFFIX = ".seen"
+PROBES = "turnlog-probe"
+SEEN_SUFFIX = ".seen"
+
+RESTORE_HINT = "Restore it from a backup of the bucket"
 
 MAX_RECORD_BYTES = 64 * MIB
 _MAX_KEY_LENGTH = 200
 
 
 class Segment(msgspec.Struct, frozen=True, gc=False):
-    """An object that holds a range of bytes."""
+    """A data object, which holds a range of a log's rows or of a saved tail."""
 
     name: str
-    length: int
+    length: int  # Before compression.
     stored_size: int
 
 
 class Log(msgspec.Struct, frozen=True):
-    """Its rows are the segments in order, then `recent`. Under one `id` they only ever grow at the end."""
+    """One log of a session. Its rows are the segments in order, then `recent`. They only ever grow at the end."""
 
     id: str
     version: int | None
@@ -40,14 +45,17 @@ class Log(msgspec.Struct, frozen=True):
 
     @property
     def name(self) -> str:
+        """The name that users see."""
         return f"v{self.version}-{self.id}"
 
     @property
     def length(self) -> int:
+        """The bytes of its rows."""
         return sum(segment.length for segment in self.segments) + len(self.recent)
 
     @property
     def revision(self) -> str:
+        """The position at its end."""
         return f"{self.id}:{self.length}"
 
 
@@ -59,19 +67,23 @@ class State(msgspec.Struct, frozen=True):
     tails: dict[str, tuple[Segment, ...]] = {}
     fork: tuple[bytes | None, int] | None = None
     notes: bytes = b""
-    # Changes when objects that no record named are swept away, since another writer may have been staging them.
-    sweep: str = ""
+    # Changes when segments that no record names are collected, since another writer may have been staging them.
+    gc_token: str = msgspec.field(default="", name="sweep")
 
     @property
     def logs(self) -> tuple[Log, ...]:
+        """The live log and the backups."""
         return (self.live, *self.backups) if self.live else self.backups
 
     def segment_names(self) -> set[str]:
+        """The data objects that the session needs."""
         groups = (*(log.segments for log in self.logs), *self.tails.values())
         return {segment.name for group in groups for segment in group}
 
 
 class Record(msgspec.Struct, frozen=True):
+    """One entry of a session's journal: its whole state after a write."""
+
     session_id: bytes
     number: int
     nonces: tuple[str, ...]  # This record's, then those of the records before it, as far as they are kept.
@@ -83,10 +95,12 @@ class _Marker(msgspec.Struct):
 
 
 def marker() -> bytes:
+    """The content of the object that marks a prefix as a store."""
     return msgspec.json.encode(_Marker(LAYOUT_VERSION)) + b"\n"
 
 
 def check_marker(content: bytes, location: str) -> None:
+    """Refuse a store whose marker is damaged or names a newer layout."""
     try:
         version = msgspec.json.decode(content, type=_Marker).layout
     except (ValueError, RecursionError):
@@ -94,27 +108,46 @@ def check_marker(content: bytes, location: str) -> None:
     if version > LAYOUT_VERSION:
         raise UnsupportedFormatError(
             f"the store has object layout {version}, and this build reads up to {LAYOUT_VERSION}: "
-            "it was written by a newer turnlog. Upgrade turnlog",
+            "it was written by a newer turnlog",
+            hint="Upgrade turnlog",
             location=location,
         )
     if version < 1:
-        raise CorruptLogError(f"{MARKER} is damaged. Restore it from a backup of the bucket", location=location)
+        raise CorruptLogError(f"{MARKER} is damaged", hint=RESTORE_HINT, location=location)
 
 
 def fresh_name() -> str:
+    """A random name for a segment, a log or a record."""
     return secrets.token_hex(8)
 
 
 def to_bytes(text: str) -> bytes:
+    """Encode an id, which may hold lone surrogates."""
     return text.encode("utf-8", "surrogatepass")
 
 
 def to_text(data: bytes) -> str:
+    """Undo `to_bytes`."""
     return data.decode("utf-8", "surrogatepass")
 
 
+def encode_fork(fork: ForkPoint | None) -> tuple[bytes | None, int] | None:
+    """A fork point as `State.fork` holds it."""
+    if fork is None:
+        return None
+    return None if fork.parent_session is None else to_bytes(fork.parent_session), fork.seed_length
+
+
+def decode_fork(stored: tuple[bytes | None, int] | None) -> ForkPoint | None:
+    """Undo `encode_fork`."""
+    if stored is None:
+        return None
+    parent, seed_length = stored
+    return ForkPoint(None if parent is None else to_text(parent), seed_length)
+
+
 def key_of(session_id: str) -> str:
-    """One path component that is no pattern. The id can be read back from it, unless it had to be cut short."""
+    """A session's id as one path component that is no pattern. Only a very long id cannot be read back from it."""
     key = quote_from_bytes(to_bytes(session_id), safe="").replace(".", "%2E")
     if 0 < len(key) <= _MAX_KEY_LENGTH:
         return key
@@ -122,7 +155,7 @@ def key_of(session_id: str) -> str:
 
 
 def id_of(key: str) -> str:
-    """For a session whose record cannot tell. A key that holds no whole id stands for itself."""
+    """The id of a session whose record cannot be read. A key that holds no whole id stands for itself."""
     try:
         session_id = to_text(unquote_to_bytes(key))
     except ValueError:
@@ -131,26 +164,23 @@ def id_of(key: str) -> str:
 
 
 def record_name(number: int) -> str:
-    """Padded, so that a listing gives records in order."""
+    """The name of a journal's record."""
     return f"{number:012d}"
 
 
-def compress(data: bytes) -> bytes:
-    return zstandard.ZstdCompressor(write_checksum=True).compress(data)
-
-
 def decompress(frame: bytes, limit: int) -> bytes:
-    """Raises ValueError unless it is one sound frame that holds no more than `limit` bytes."""
+    """An object's content. Raises ValueError unless it is one sound frame that holds at most `limit` bytes."""
     try:
         parameters = zstandard.get_frame_parameters(frame)
         if not parameters.has_checksum or not 0 < parameters.content_size <= limit:
             raise ValueError("its frame header is wrong")
-        return zstandard.ZstdDecompressor().decompress(frame, allow_extra_data=False)
+        return decompressor().decompress(frame, allow_extra_data=False)
     except zstandard.ZstdError as error:
         raise ValueError(str(error)) from error
 
 
 def encode_record(record: Record) -> bytes:
+    """A record as it is stored."""
     plain = msgspec.msgpack.encode(record)
     if len(plain) > MAX_RECORD_BYTES:
         raise UnsupportedFormatError(
@@ -160,5 +190,5 @@ def encode_record(record: Record) -> bytes:
 
 
 def decode_record(frame: bytes) -> Record:
-    """Raises ValueError if it is damaged."""
+    """Undo `encode_record`. Raises ValueError if the record is damaged."""
     return msgspec.msgpack.decode(decompress(frame, MAX_RECORD_BYTES), type=Record)

@@ -14,7 +14,7 @@ _FETCH_BYTES = 4 * MIB
 
 
 class RangeFile:
-    """The first `size` bytes of a file. `fetch(start, end)` gives a range, or less if the file has changed."""
+    """Reads the first `size` bytes of a file. `fetch(start, end)` gives a range, or less if the file has changed."""
 
     def __init__(self, size: int, fetch: Callable[[int, int], bytes], close: Callable[[], None] = lambda: None) -> None:
         self._size, self._fetch, self._close = size, fetch, close

@@ -1,12 +1,14 @@
-"""Finds out, on first use, which kind of store an fsspec URL holds, and makes one where there is nothing."""
+"""The backend for an fsspec URL. On first use it finds out which kind of store is there, and passes calls on to it."""
 
+import os
 import threading
 from collections.abc import Sequence
 
 from turnlog.backends.contract import Backend, Claim
 from turnlog.backends.objects import layout
-from turnlog.backends.objects.files import Files
-from turnlog.backends.objects.mirror import MirroredFolder, not_ours
+from turnlog.backends.objects.files import Files, require_writable
+from turnlog.backends.objects.probe import check_server
+from turnlog.backends.objects.sessions_folder import RemoteSessionsFolder, foreign_files_error
 from turnlog.backends.objects.store import ObjectStore
 from turnlog.backends.reader import LogReader
 from turnlog.backends.records import Entry
@@ -15,15 +17,18 @@ from turnlog.format.header import Header
 
 
 class RemoteBackend(Backend):
+    """An `ObjectStore` or a `RemoteSessionsFolder`. Where there is nothing, the first write makes an `ObjectStore`."""
+
     def __init__(self, files: Files) -> None:
         self._files = files
         self.location = files.location
-        self._found: Backend | None = None
-        self._first_write = threading.Lock()
-        self._writable = False
+        self._detected: Backend | None = None
+        self._is_ready_to_write = False
+        # By process id, since a child that is forked during the probe would find its parent's lock taken for ever.
+        self._first_write_locks: dict[int, threading.Lock] = {}
 
     def exists(self) -> bool:
-        return (store := self._find()) is not None and store.exists()
+        return (store := self._detect()) is not None and store.exists()
 
     def list(self) -> Sequence[Entry]:
         return self._store().list()
@@ -38,46 +43,40 @@ class RemoteBackend(Backend):
         return self._store().read_tail(session_id, name)
 
     def claim(self, session_id: str, *, creating: Header | None = None) -> Claim:
-        with self._first_write:
-            if not self._writable:
-                self._prepare_to_write(creating is not None)
-                self._writable = True
-        return self._store().claim(session_id, creating=creating)
+        return self._store_to_write(may_create=creating is not None).claim(session_id, creating=creating)
 
     def close(self) -> None:
         self._files.close()
 
     def _store(self) -> Backend:
-        if store := self._find():
+        if store := self._detect():
             return store
-        raise ConfigError("there is no store there. Check the location", location=self.location)
+        raise ConfigError("there is no store there", hint="Check the location", location=self.location)
 
-    def _find(self) -> Backend | None:
-        if self._found:
-            return self._found
-        top = self._files.children()
-        names = {found.name for found in top}
+    def _detect(self) -> Backend | None:
+        """The store at the location, or None if nothing is there yet."""
+        if self._detected:
+            return self._detected
+        # The probe runs before the store is made, so its objects say nothing about what is here.
+        names = {found.name for found in self._files.children()} - {layout.PROBES}
         if layout.MARKER in names:
             layout.check_marker(self._files.get(layout.MARKER) or b"", self.location)
-            self._found = ObjectStore(self._files)
+            self._detected = ObjectStore(self._files)
         elif layout.JOURNALS in names and names <= {layout.JOURNALS, layout.DATA}:
-            reason = f"{layout.MARKER} is missing. Restore it from a backup of the bucket"
-            raise CorruptLogError(reason, location=self.location)
-        elif top:
-            self._found = MirroredFolder(self._files)
-        return self._found
+            raise CorruptLogError(f"{layout.MARKER} is missing", hint=layout.RESTORE_HINT, location=self.location)
+        elif names:
+            self._detected = RemoteSessionsFolder(self._files)
+        return self._detected
 
-    def _prepare_to_write(self, may_create: bool) -> None:
-        bucket = self._files.for_writing()
-        store = self._find() if may_create else self._store()
-        if store and not isinstance(store, ObjectStore):
-            raise not_ours(self.location)
-        made = store is None and bucket.create(layout.MARKER, layout.marker())
-        # Some servers accept the condition and ignore it. Two writers there would overwrite each other unawares.
-        if bucket.create(layout.MARKER, layout.marker()):
-            if made:
-                bucket.remove([layout.MARKER])
-            raise ConfigError(
-                "the server ignores conditional writes (If-None-Match), so turnlog cannot write to it safely",
-                location=self.location,
-            )
+    def _store_to_write(self, *, may_create: bool) -> Backend:
+        with self._first_write_locks.setdefault(os.getpid(), threading.Lock()):
+            if not self._is_ready_to_write:
+                bucket = require_writable(self._files)
+                store = self._detect() if may_create else self._store()
+                if store and not isinstance(store, ObjectStore):
+                    raise foreign_files_error(self.location)
+                check_server(bucket)
+                if store is None:
+                    bucket.create(layout.MARKER, layout.marker())
+                self._is_ready_to_write = True
+        return self._store()

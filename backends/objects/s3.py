@@ -1,27 +1,35 @@
-"""S3: the one filesystem that turnlog writes to, because its conditional create is known to be atomic."""
+"""S3, the one fsspec filesystem that turnlog writes to. This module needs the `s3` extra."""
 
+import logging
 import os
 import time
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from http import HTTPStatus
+from typing import Any
 
 from botocore.exceptions import ConnectionError as EndpointError
 from botocore.exceptions import NoCredentialsError, ParamValidationError, PartialCredentialsError, ProfileNotFound
 from fsspec.asyn import sync
 from s3fs import S3FileSystem
 
-from turnlog.backends.objects.files import CONCURRENT_REQUESTS, Files, Listed
+from turnlog.backends.objects import layout
+from turnlog.backends.objects.files import CONCURRENT_REQUESTS, FileInfo, OnError, WritableFiles
 from turnlog.backends.objects.ranges import RangeFile
 from turnlog.format.errors import BackendError, ConfigError, TurnlogError
 
-_PRECONDITION_FAILED, _RIVAL_UNDER_WAY = 412, 409
+logger = logging.getLogger(__name__)
+
+# The condition does not hold, or another conditional request for the object is under way.
+_CONDITION_STATUSES = (HTTPStatus.PRECONDITION_FAILED, HTTPStatus.CONFLICT)
+_ALREADY_GONE = ("NoSuchKey", "NoSuchVersion")
 _KEYS_A_DELETE = 1000
 # With the defaults, botocore's retries inside those of s3fs take minutes to give up on a server that is down.
 _CLIENT = {"retries": {"mode": "standard", "total_max_attempts": 3}, "max_pool_connections": CONCURRENT_REQUESTS}
 
 
-class Bucket(Files):
-    """It makes S3's own calls where s3fs would add requests, hide a status or expand a pattern."""
+class Bucket(WritableFiles):
+    """A prefix in an S3 bucket. It makes S3's own calls, since s3fs would add requests or expand patterns."""
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         super().__init__(url, options)
@@ -29,64 +37,130 @@ class Bucket(Files):
         self._bucket, _, prefix = url.partition("://")[2].partition("/")
         self._prefix = f"{prefix.strip('/')}/".lstrip("/")
         if not self._bucket or ":" in self._bucket or "@" in self._bucket or "?" in url:
-            reason = "an S3 location is s3://BUCKET/PREFIX. Credentials go in the environment or the store's options"
-            raise ConfigError(reason, location=self.location)
+            hint = "Credentials go in the environment or the store's options"
+            raise ConfigError("an S3 location is s3://BUCKET/PREFIX", hint=hint, location=self.location)
+        # What the replies so far have shown. Asking would take more requests and more permissions.
+        self._is_versioned = False
+        self._made_delete_marker = False
+        self._server_software = ""
 
-    def children(self, folder: str = "") -> list[Listed]:
+    def children(self, folder: str = "") -> list[FileInfo]:
         return list(self._list(folder, Delimiter="/"))
 
-    def below(self, folder: str) -> list[Listed]:
+    def below(self, folder: str, depth: int = 2, on_error: OnError | None = None) -> list[FileInfo]:
         return list(self._list(folder))
 
     def get(self, path: str, tag: str | None = None) -> bytes | None:
         return self._get(path, **({"IfMatch": tag} if tag else {}))
 
-    def open(self, found: Listed) -> RangeFile:
+    def open(self, found: FileInfo) -> RangeFile:
         def fetch(start: int, end: int) -> bytes:
             return self._get(found.path, IfMatch=found.tag, Range=f"bytes={start}-{end - 1}") or b""
 
         return RangeFile(found.size, fetch)
 
-    def for_writing(self) -> Self:
-        return self
-
     def create(self, path: str, data: bytes) -> bool:
-        """False if the path is taken, which may be by this very request: the client repeats one that got no reply."""
         for pause in (0.05, 0.2, 1, 0):
             try:
                 with self.failures():
                     self._call("put_object", Key=self._prefix + path, Body=data, IfNoneMatch="*")
                 return True
             except FileNotFoundError:
-                raise ConfigError("the bucket does not exist. Create it first", location=self.location) from None
-            except _Refused as refusal:
-                if refusal.status == _PRECONDITION_FAILED:
+                raise ConfigError("the bucket does not exist", hint="Create it first", location=self.location) from None
+            except _StatusError as refusal:
+                if refusal.status == HTTPStatus.PRECONDITION_FAILED:
                     return False
+                logger.debug("another request for %s is under way; trying again", path)
                 time.sleep(pause)
-        raise BackendError("the server keeps reporting a conflicting request. Try again", location=self.location)
+        raise BackendError("the server keeps reporting a conflicting request", hint="Try again", location=self.location)
 
     def remove(self, paths: Iterable[str]) -> None:
-        keys = [{"Key": self._prefix + path} for path in paths]
-        for start in range(0, len(keys), _KEYS_A_DELETE):
+        self._delete([{"Key": self._prefix + path} for path in paths])
+
+    def remove_old_versions(self, folder: str, keep: Callable[[str], bool] = lambda name: False) -> None:
+        if not self._is_versioned:
+            return
+        versions: list[dict[str, Any]] = []
+        markers: list[dict[str, Any]] = []
+        with self._removing_versions():
+            for page in self._version_pages(f"{self._prefix}{folder}/"):
+                versions += [found for found in page.get("Versions", ()) if not found["IsLatest"]]
+                markers += page.get("DeleteMarkers", ())
+            # The markers go last. Removing one that still hides a version would bring that version back.
+            for group in (versions, markers):
+                doomed = [found for found in group if not keep(found["Key"].rpartition("/")[2])]
+                self._delete([{"Key": found["Key"], "VersionId": found["VersionId"]} for found in doomed])
+
+    def check_can_remove_versions(self) -> None:
+        if not self._is_versioned:
+            return
+        # Both requests need the permissions of the real ones, but name an object that does not exist.
+        absent = f"{self._prefix}{layout.PROBES}/{layout.fresh_name()}"
+        with self._removing_versions():
+            if list(self._version_pages(absent)):
+                self._delete([{"Key": absent, "VersionId": "null"}])
+
+    def server_identity(self) -> str:
+        return f"{self.fs.s3.meta.endpoint_url} {self._server_software}"
+
+    @contextmanager
+    def _removing_versions(self) -> Iterator[None]:
+        try:
+            yield
+        except ConfigError as error:
+            self.refuses_to_remove_versions = True
+            raise ConfigError(
+                f"the bucket keeps old versions of what is deleted, and they cannot be removed: {error.finding}",
+                hint="Allow s3:ListBucketVersions and s3:DeleteObjectVersion, and lift any Object Lock",
+                location=self.location,
+            ) from None
+        self.refuses_to_remove_versions = False
+
+    def _version_pages(self, prefix: str) -> Iterator[dict[str, Any]]:
+        """The pages of a listing of versions. There are none on a server that gives out version ids but keeps none."""
+        request: dict[str, str] = {}
+        while True:
             try:
                 with self.failures():
-                    batch = {"Objects": keys[start : start + _KEYS_A_DELETE], "Quiet": True}
-                    refusals = self._call("delete_objects", Delete=batch).get("Errors")
+                    page = self._call("list_object_versions", Prefix=prefix, **request)
             except FileNotFoundError:
                 return
-            if refusals:
-                reason = f"{len(refusals)} objects could not be deleted ({refusals[0].get('Code')})"
-                raise BackendError(reason, location=self.location)
+            except _StatusError as error:
+                if error.status == HTTPStatus.NOT_IMPLEMENTED and not self._made_delete_marker:
+                    return
+                raise
+            yield page
+            if not page.get("IsTruncated"):
+                return
+            request = {
+                name: page[f"Next{name}"] for name in ("KeyMarker", "VersionIdMarker") if page.get(f"Next{name}")
+            }
+
+    def _delete(self, objects: list[dict[str, str]]) -> None:
+        for start in range(0, len(objects), _KEYS_A_DELETE):
+            try:
+                with self.failures():
+                    reply = self._call("delete_objects", Delete={"Objects": objects[start : start + _KEYS_A_DELETE]})
+            except FileNotFoundError:
+                return
+            if any(deleted.get("DeleteMarker") for deleted in reply.get("Deleted", ())):
+                self._is_versioned = self._made_delete_marker = True
+            # Another writer may have removed the same object first.
+            errors = [error for error in reply.get("Errors", ()) if error.get("Code") not in _ALREADY_GONE]
+            if errors:
+                code = errors[0].get("Code")
+                kind = ConfigError if code == "AccessDenied" else BackendError
+                raise kind(f"{len(errors)} objects could not be deleted ({code})", location=self.location)
 
     def _get(self, path: str, **request: str) -> bytes | None:
         try:
             with self.failures():
                 body = self._call("get_object", Key=self._prefix + path, **request)["Body"]
                 return sync(self.fs.loop, _download, body)  # type: ignore[no-any-return]
-        except (FileNotFoundError, _Refused):
+        except (FileNotFoundError, _StatusError):
             return None
 
-    def _list(self, folder: str, **request: str) -> Iterator[Listed]:
+    def _list(self, folder: str, **request: str) -> Iterator[FileInfo]:
         prefix = f"{self._prefix}{folder}/" if folder else self._prefix
         while True:
             try:
@@ -97,24 +171,32 @@ class Bucket(Files):
                     raise BackendError("the bucket vanished while it was listed", location=self.location) from None
                 return
             for found in page.get("CommonPrefixes", ()):
-                yield Listed(found["Prefix"][len(self._prefix) : -1], 0, 0.0, "", is_folder=True)
+                yield FileInfo(found["Prefix"][len(self._prefix) : -1], 0, 0.0, "", is_folder=True)
             for found in page.get("Contents", ()):
                 if not found["Key"].endswith("/"):  # Consoles make a folder by storing such an empty object.
                     path = found["Key"][len(self._prefix) :]
-                    yield Listed(path, found["Size"], found["LastModified"].timestamp(), found["ETag"])
+                    yield FileInfo(path, found["Size"], found["LastModified"].timestamp(), found["ETag"])
             if not page.get("IsTruncated"):
                 return
             request["ContinuationToken"] = page["NextContinuationToken"]
 
     def _call(self, method: str, **request: Any) -> Any:
         try:
-            return self.fs.call_s3(method, Bucket=self._bucket, **request)
+            reply = self.fs.call_s3(method, Bucket=self._bucket, **request)
         except OSError as error:
             # The error that s3fs picks depends on details that servers do not agree on. The status does not.
             status = getattr(error.__cause__, "response", {}).get("ResponseMetadata", {}).get("HTTPStatusCode")
-            if status in (_PRECONDITION_FAILED, _RIVAL_UNDER_WAY):
-                raise _Refused(status, self.location) from None
+            if status in _CONDITION_STATUSES or (status, method) == (
+                HTTPStatus.NOT_IMPLEMENTED,
+                "list_object_versions",
+            ):
+                raise _StatusError(status, self.location) from None
             raise
+        if "VersionId" in reply:
+            self._is_versioned = True
+        if software := reply.get("ResponseMetadata", {}).get("HTTPHeaders", {}).get("server"):
+            self._server_software = software
+        return reply
 
     def _connect(self) -> tuple[Any, str]:
         options = {**self._options, "config_kwargs": {**_CLIENT, **self._options.get("config_kwargs", {})}}
@@ -128,13 +210,15 @@ class Bucket(Files):
 
     def _explain(self, error: Exception) -> TurnlogError:
         if isinstance(error, NoCredentialsError | PartialCredentialsError | ProfileNotFound):
-            reason = f"no usable credentials ({self._quote(error)}). Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
-            return ConfigError(reason, location=self.location)
+            hint = "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
+            return ConfigError(f"no usable credentials ({self._quote(error)})", hint=hint, location=self.location)
         if isinstance(error, ParamValidationError):
             return ConfigError(self._quote(error).replace("\n", " "), location=self.location)
         if isinstance(error, EndpointError):
-            reason = f"the server cannot be reached ({self._quote(error)}). Check the endpoint and the network"
-            return BackendError(reason, location=self.location)
+            hint = "Check the endpoint and the network"
+            return BackendError(
+                f"the server cannot be reached ({self._quote(error)})", hint=hint, location=self.location
+            )
         return super()._explain(error)
 
 
@@ -145,7 +229,9 @@ async def _download(body: Any) -> bytes:
         body.close()
 
 
-class _Refused(BackendError):
+class _StatusError(BackendError):
+    """A refusal whose HTTP status the caller acts on."""
+
     def __init__(self, status: int, location: str) -> None:
         super().__init__(f"the server refused a request with status {status}", location=location)
         self.status = status

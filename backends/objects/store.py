@@ -1,22 +1,22 @@
 """Sessions in turnlog's own object layout."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
-from itertools import groupby
 
 from turnlog.backends.contract import Backend, Claim
 from turnlog.backends.objects import layout
 from turnlog.backends.objects.claim import ObjectClaim
-from turnlog.backends.objects.files import Files, Listed
+from turnlog.backends.objects.files import FileInfo, Files, require_writable
 from turnlog.backends.objects.journal import Head, Journal
-from turnlog.backends.objects.layout import Log, State
+from turnlog.backends.objects.layout import Log
 from turnlog.backends.objects.segments import SegmentReader, Segments
 from turnlog.backends.reader import LogReader
-from turnlog.backends.records import Entry, ForkPoint, StoredLog
+from turnlog.backends.records import Entry, StoredLog
 from turnlog.format.errors import (
+    ConfigError,
     SessionExistsError,
     SessionNotFoundError,
-    TurnlogError,
     WriteConflictError,
     error_context,
 )
@@ -24,7 +24,7 @@ from turnlog.format.header import Header, inspect_header, malformed
 
 
 class ObjectStore(Backend):
-    """One whose marker has been seen and accepted."""
+    """A store of journals and segments, whose marker has already been checked."""
 
     def __init__(self, files: Files) -> None:
         self._files = files
@@ -34,14 +34,16 @@ class ObjectStore(Backend):
         return True
 
     def list(self) -> Sequence[Entry]:
-        def look(journal: tuple[str, Sequence[Listed]]) -> Entry | None:
-            key, listing = journal
-            head = Journal(self._files, key).head(listing=listing)
+        def entry_of(key: str) -> Entry | None:
+            head = Journal(self._files, key).head(listing=journals[key])
             return self._entry(key, head) if head.holds_session else None
 
-        found = self._files.below(layout.JOURNALS)
-        journals = [(key, [*listing]) for key, listing in groupby(found, lambda file: file.path.split("/")[1])]
-        return [entry for entry in self._files.concurrently(look, journals) if entry]
+        journals: dict[str, list[FileInfo]] = defaultdict(list)
+        for found in self._files.below(layout.JOURNALS):
+            journals[found.path.split("/")[1]].append(found)
+        if not journals and self._files.get(layout.MARKER) is None:
+            raise ConfigError("the store is no longer there", location=self.location)
+        return [entry for entry in self._files.concurrently(entry_of, [*journals]) if entry]
 
     def stat(self, session_id: str) -> Entry:
         return self._entry(layout.key_of(session_id), self._existing(session_id), session_id)
@@ -54,14 +56,14 @@ class ObjectStore(Backend):
                 raise SessionNotFoundError(f"it has no backup {backup!r}")
             start = 0 if after is None else _offset_in(log, after)
 
-        def look_again() -> Log:
+        def reload() -> Log:
             if current := _named(Journal(self._files, key).head().state.logs, log.name):
                 return current
             raise WriteConflictError("another writer destroyed the log while it was being read")
 
         size = head.listed.size if head.listed and backup is None else None
         segments = Segments(self._files, key)
-        return SegmentReader(session_id, segments, log, look_again=look_again, start=start, record_size=size)
+        return SegmentReader(session_id, segments, log, reload=reload, start=start, record_size=size)
 
     def read_tail(self, session_id: str, name: str) -> bytes:
         with error_context(session_id, self.location):
@@ -73,13 +75,14 @@ class ObjectStore(Backend):
     def claim(self, session_id: str, *, creating: Header | None = None) -> Claim:
         with error_context(session_id, self.location):
             head = Journal(self._files, layout.key_of(session_id)).head()
-            claim = ObjectClaim(self._files.for_writing(), session_id, head)
+            claim = ObjectClaim(require_writable(self._files), session_id, head)
             if creating and head.holds_session:
                 raise SessionExistsError("it exists already")
             if creating or head.holds_session:
                 return claim
-            if head.number and not head.is_witnessed:
-                with suppress(TurnlogError):  # A delete was cut short before it had removed the data.
+            if head.number and not head.is_marked_seen:
+                # A delete was cut short before it had removed the data. On a conflict, another writer sees to that.
+                with suppress(WriteConflictError):
                     claim.delete()
             raise SessionNotFoundError("there is no such session")
 
@@ -107,7 +110,7 @@ class ObjectStore(Backend):
             live=segments.describe(state.live, size),
             backups=tuple(map(segments.describe, state.backups)),
             tails=tuple(state.tails),
-            fork=_fork_point(state),
+            fork=layout.decode_fork(state.fork),
             notes=state.notes,
         )
 
@@ -121,10 +124,3 @@ def _offset_in(log: Log, revision: str) -> int:
     if log_id != log.id or not length.isdecimal() or int(length) > log.length:
         raise WriteConflictError("its log has been replaced since it was last read")
     return int(length)
-
-
-def _fork_point(state: State) -> ForkPoint | None:
-    if state.fork is None:
-        return None
-    parent, seed_length = state.fork
-    return ForkPoint(None if parent is None else layout.to_text(parent), seed_length)

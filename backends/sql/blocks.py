@@ -1,13 +1,14 @@
 """A log's rows as stored blocks, and the positions between them."""
 
 import re
-import threading
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, Self
 
 import zstandard
 
+from turnlog.backends.reader import regroup
+from turnlog.backends.zstd.codec import compress, decompressor
 from turnlog.format.errors import CorruptLogError
 
 # Part of the schema: readers refuse a larger block, and so need no more memory whatever the database holds.
@@ -50,24 +51,13 @@ class Block(NamedTuple):
     data: bytes  # One zstd frame, or plain bytes that do not begin like one.
 
 
-class _Zstd(threading.local):
-    """A compressor and a decompressor for each thread. They are costly to make, and threads cannot share them."""
-
-    def __init__(self) -> None:
-        self.compress = zstandard.ZstdCompressor(write_checksum=True).compress
-        self.decompress = zstandard.ZstdDecompressor().decompress
-
-
-_zstd = _Zstd()
-
-
 def pack(position: Position, rows: Iterable[bytes]) -> Iterator[Block]:
     """The blocks that continue a log from `position`. A long row spans several."""
-    for plain in _pieces(rows):
+    for plain in regroup(rows, _NEW_BLOCK_BYTES):
         data = plain
         ambiguous = plain.startswith(zstandard.FRAME_HEADER)
         if ambiguous or len(plain) >= _COMPRESS_FROM_BYTES:
-            frame = _zstd.compress(plain)
+            frame = compress(plain)
             if ambiguous or len(frame) < len(plain):
                 data = frame
         position = Position(position.log_id, position.plain_size + len(plain), zlib.crc32(data, position.checksum))
@@ -85,7 +75,7 @@ def unpack(start: Position, end: Position, stored: Sequence[bytes]) -> bytes:
             try:
                 if not 0 < zstandard.frame_content_size(data) <= room:
                     raise damaged(start, "a block is larger than its place in the log")
-                data = _zstd.decompress(data)
+                data = decompressor().decompress(data)
             except zstandard.ZstdError as error:
                 raise damaged(start, "a block cannot be decompressed") from error
         room -= len(data)
@@ -100,19 +90,3 @@ def damaged(sound_until: Position, fault: str) -> CorruptLogError:
     return CorruptLogError(
         f"the log is damaged after byte {sound_until.plain_size} of its rows: {fault}", hint="Restore it from a backup"
     )
-
-
-def _pieces(rows: Iterable[bytes]) -> Iterator[bytes]:
-    """Regroup the bytes into pieces of at most `_NEW_BLOCK_BYTES`, which end with a row wherever one fits."""
-    pending = bytearray()
-    for batch in rows:
-        rest = memoryview(batch)
-        while len(rest) > (room := _NEW_BLOCK_BYTES - len(pending)):
-            pending += rest[:room]
-            rest = rest[room:]
-            end = pending.rfind(b"\n") + 1 or len(pending)
-            yield bytes(pending[:end])
-            del pending[:end]
-        pending += rest
-    if pending:
-        yield bytes(pending)

@@ -6,13 +6,13 @@ by frame, which tells a torn tail from damage.
 
 import io
 import os
-import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
 
 import zstandard
 
-from turnlog.backends.reader import BLOCK_BYTES, take_header_line
+from turnlog.backends.reader import BLOCK_BYTES, slices, take_header_line
+from turnlog.backends.zstd.codec import compress, decompressor, new_decompressor
 from turnlog.backends.zstd.readahead import MAGIC, SKIPPABLE, SeekableFile, read_ahead
 from turnlog.format.errors import REPAIR_HINT, CorruptLogError, UnsupportedFormatError
 from turnlog.format.limits import MAX_ROW_BYTES, MAX_ZSTD_WINDOW_BYTES, MIB
@@ -25,26 +25,6 @@ _READ_BYTES = 256 * 1024
 _SEAM_BYTES = 64
 # UTF-8 cannot spell the magic number, so a torn frame holds it by rare chance only.
 _MOST_CHANCE_MAGICS = 16
-
-
-def _decompressor() -> zstandard.ZstdDecompressor:
-    return zstandard.ZstdDecompressor(max_window_size=MAX_ZSTD_WINDOW_BYTES)
-
-
-class _PerThread(threading.local):
-    """These cost more to make than to use on a short text, and threads cannot share them."""
-
-    def __init__(self) -> None:
-        self.compressor = zstandard.ZstdCompressor(write_checksum=True)
-        self.decompressor = _decompressor()
-
-
-_reused = _PerThread()
-
-
-def compress(text: bytes) -> bytes:
-    """One frame, with a checksum."""
-    return _reused.compressor.compress(text)
 
 
 def compress_log(header_line: bytes, blocks: Iterable[bytes]) -> Iterator[bytes]:
@@ -62,7 +42,7 @@ def compress_log(header_line: bytes, blocks: Iterable[bytes]) -> Iterator[bytes]
 
 def short_first_frame(start: bytes) -> bytes | None:
     """The text of the first frame, if it is sound and ends within the first `SLICE_BYTES` of `start`."""
-    decoder = _reused.decompressor.decompressobj(write_size=4096)
+    decoder = decompressor().decompressobj(write_size=4096)
     try:
         text = decoder.decompress(start[:SLICE_BYTES])
     except zstandard.ZstdError:
@@ -198,7 +178,7 @@ class _Frames:
 
     def __init__(self, file: SeekableFile, size: int) -> None:
         self._file = file
-        self._decompressor = _decompressor()
+        self._decompressor = new_decompressor()
         self._window, self._window_start = b"", 0
         self.size = self.unpadded_size = min(size, file.seek(0, os.SEEK_END))
         while self.unpadded_size:
@@ -255,7 +235,7 @@ class _Frames:
                 wanted = min(SLICE_BYTES, end - offset)
                 if len(data := self.at(offset, wanted)) < wanted:
                     raise zstandard.ZstdError("the file has shrunk")
-                yield from _in_pieces(decoder.decompress(data))
+                yield from slices(decoder.decompress(data))
         except zstandard.ZstdError as error:
             if "too much memory" in str(error):
                 raise UnsupportedFormatError(
@@ -287,10 +267,6 @@ class _Frames:
 
 def _is_skippable(start: bytes) -> bool:
     return SKIPPABLE.match(start, 1) is not None
-
-
-def _in_pieces(text: bytes) -> list[bytes]:
-    return [text[start : start + BLOCK_BYTES] for start in range(0, len(text), BLOCK_BYTES)]
 
 
 def _held_back(pieces: Iterable[bytes]) -> Iterator[bytes]:

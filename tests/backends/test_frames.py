@@ -11,7 +11,7 @@ from turnlog.backends.reader import BLOCK_BYTES
 from turnlog.backends.records import StoredLog
 from turnlog.backends.testing.logs import bulky_blocks, header_line, rows
 from turnlog.backends.zstd import frames, readahead
-from turnlog.backends.zstd.frames import compress
+from turnlog.backends.zstd.codec import compress
 from turnlog.format.errors import CorruptLogError, UnsupportedFormatError
 from turnlog.format.limits import MIB
 

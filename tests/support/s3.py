@@ -5,9 +5,11 @@ import os
 import socket
 import subprocess
 import sys
+import threading
 import time
 import urllib.request
 import uuid
+import zlib
 from datetime import datetime
 from types import SimpleNamespace
 
@@ -121,11 +123,13 @@ def record_requests(backend):
 
 
 class MemoryS3:
-    """The four calls that the backend makes, for tests that need more runs than a server has time for."""
+    """A stand-in for a bucket without versions, for tests that need more runs than a server has time for."""
 
     def __init__(self):
         require("s3fs")
         self.objects = {}
+        self.endpoint = f"http://{type(self).__name__}.invalid"
+        self._one_at_a_time = threading.Lock()
 
     def open(self):
         from fsspec.asyn import get_loop
@@ -134,16 +138,25 @@ class MemoryS3:
 
         backend = open_backend("s3://bucket/store")
         client = SimpleNamespace(
-            loop=get_loop(), async_impl=True, call_s3=lambda method, Bucket, **request: getattr(self, method)(**request)
+            loop=get_loop(),
+            async_impl=True,
+            s3=SimpleNamespace(meta=SimpleNamespace(endpoint_url=self.endpoint)),
+            call_s3=lambda method, Bucket, **request: getattr(self, method)(**request),
         )
         backend._files._connect = lambda: (client, "bucket/store")
         backend._files._disconnect = lambda fs: None
         return backend
 
-    def put_object(self, Key, Body, IfNoneMatch):
-        if Key in self.objects:
-            raise refusal(412, "PreconditionFailed")
-        self.objects[Key] = Body
+    def session_objects(self):
+        """The objects, without the probe's record."""
+        return {key: content for key, content in self.objects.items() if "/turnlog-probe/" not in key}
+
+    def put_object(self, Key, Body, IfNoneMatch=None):
+        with self._one_at_a_time:
+            if IfNoneMatch and Key in self.objects:
+                raise refusal(412, "PreconditionFailed")
+            self.objects[Key] = Body
+        return {}
 
     def get_object(self, Key, IfMatch=None):
         if Key not in self.objects:
@@ -163,7 +176,9 @@ class MemoryS3:
         return {}
 
     def list_objects_v2(self, Prefix, Delimiter=None):
-        rests = sorted(key.removeprefix(Prefix) for key in self.objects if key.startswith(Prefix))
+        # In no order, as in a directory bucket.
+        rests = [key.removeprefix(Prefix) for key in list(self.objects) if key.startswith(Prefix)]
+        rests.sort(key=lambda rest: zlib.crc32(rest.encode()))
         folders = {Prefix + rest.partition("/")[0] + "/" for rest in rests if Delimiter and "/" in rest}
         keys = [Prefix + rest for rest in rests if not (Delimiter and "/" in rest)]
         moment = datetime(2026, 1, 1)

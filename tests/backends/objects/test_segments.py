@@ -29,7 +29,7 @@ def test_merging_keeps_a_restore_short_and_rewrites_little_and_revisions_stay_go
     requests = record_requests(backend)
     assert body(backend, "s") == b"".join(batches)
     assert len(requests) <= 16
-    assert len(server.objects) == len(requests) + 1
+    assert len(server.session_objects()) == len(requests) + 1
     for held in (1, 700, 1990):
         assert body(backend, "s", after=revisions[held]) == b"".join(batches[held:])
     requests.clear()

@@ -70,7 +70,7 @@ FILLED = (rows(0, 3), [rows(0, 1)], b"torn")
 def test_every_missing_or_damaged_object_is_noticed():
     server = MemoryS3()
     fill(server.open())
-    sound = dict(server.objects)
+    sound = server.session_objects()
     assert len(sound) == 6
     for key, content in sound.items():
         flips = [content[:at] + bytes([content[at] ^ 1]) + content[at + 1 :] for at in range(len(content))]
@@ -98,7 +98,7 @@ def test_a_session_whose_record_is_lost_is_listed_as_malformed_and_can_be_delete
 
 def test_a_store_as_layout_1_wrote_it_still_reads():
     server = MemoryS3()
-    stored = json.loads(Path(__file__).with_name("test_objects_layout_1.json").read_text())
+    stored = json.loads((Path(__file__).parents[1] / "test_objects_layout_1.json").read_text())
     server.objects = {key: bytes.fromhex(content) for key, content in stored.items()}
     entry = server.open().stat("s")
     assert (everything(server.open()), entry.fork, entry.notes) == (FILLED, ForkPoint("p", 1), b"notes")
@@ -141,16 +141,25 @@ def test_a_filesystem_whose_create_is_not_known_to_be_atomic_is_not_written_to(t
     assert list(tmp_path.iterdir()) == []
 
 
-def test_a_server_that_ignores_the_condition_is_not_written_to(backend, s3_url):
-    call = backend._files.fs.call_s3
+def test_a_listing_in_no_order_gives_each_session_once_as_it_is_now():
+    server = MemoryS3()
+    backend = server.open()
+    for session_id in "abcdef":
+        at = logs.create(backend, session_id)
+        unreleased = backend.claim(session_id)
+        for seq in range(5):
+            at = unreleased.append(rows(seq, seq + 1), at)
+    listed = [found["Key"] for found in server.list_objects_v2("store/journal/")["Contents"]]
+    assert listed != sorted(listed)
+    assert sorted(backend.list(), key=lambda entry: entry.id) == [backend.stat(name) for name in "abcdef"]
 
-    def without_the_condition(send, method, request):
-        return call(method, **{name: value for name, value in request.items() if name != "IfNoneMatch"})
 
-    intercept(backend, without_the_condition)
-    with pytest.raises(ConfigError, match="ignores conditional writes"):
-        logs.create(backend, "s")
-    assert raw_s3().find(s3_url) == []
+def test_a_store_that_has_vanished_does_not_pass_for_an_empty_one():
+    server = MemoryS3()
+    logs.create(backend := server.open(), "s")
+    server.objects.clear()
+    with pytest.raises(ConfigError, match="no longer there"):
+        backend.list()
 
 
 def test_a_missing_bucket_is_a_store_that_does_not_exist(s3_url):
@@ -239,6 +248,32 @@ def test_a_forked_child_and_its_parent_can_both_use_the_backend(backend):
     child.kill()
     logs.append(backend, "s", rows(1, 2))
     assert logs.body(backend, "s") == rows(0, 2)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_can_neither_use_its_parents_claim_nor_spoil_what_it_staged(backend):
+    at = logs.create(backend, "s", rows(0, 1))
+    with logs.claimed(backend, "s") as claim:
+        replacement = logs.change(at, live=claim.stage(logs.header_line("s"), [rows(0, 2)]))
+
+        def in_child():
+            for write in (
+                lambda: claim.append(rows(1, 2), at),
+                lambda: claim.stage(logs.header_line("s"), []),
+                lambda: claim.commit(replacement),
+                claim.delete,
+            ):
+                with pytest.raises(BackendError, match="another process"):
+                    write()
+            claim.release()
+
+        child = multiprocessing.get_context("fork").Process(target=in_child)
+        child.start()
+        child.join(30)
+        child.kill()
+        assert child.exitcode == 0
+        claim.commit(replacement)
+    assert (logs.body(backend, "s"), logs.backup_bodies(backend, "s")) == (rows(0, 2), [rows(0, 1)])
 
 
 def test_memory_does_not_grow_with_the_log(backend):

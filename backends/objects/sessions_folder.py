@@ -4,27 +4,35 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import closing, suppress
+from typing import NamedTuple
 
 from turnlog.backends.contract import Backend, Claim
 from turnlog.backends.filereader import FileReader, inspect_file
 from turnlog.backends.folder import layout
-from turnlog.backends.folder.entries import Found, choose, entry_of, flag_minority_encoding, has_log
+from turnlog.backends.folder.entries import Found, choose, entry_of, entry_without_log, flag_minority_encoding, has_log
 from turnlog.backends.folder.layout import Place
 from turnlog.backends.folder.snapshot import DAMAGED, Snapshot
-from turnlog.backends.objects.files import Files, Listed
+from turnlog.backends.objects.files import FileInfo, Files
 from turnlog.backends.objects.ranges import CHANGED
 from turnlog.backends.reader import LogReader
 from turnlog.backends.records import Entry, StoredLog
-from turnlog.format.errors import ConfigError, CorruptLogError, SessionNotFoundError, WriteConflictError, error_context
+from turnlog.format.errors import (
+    ConfigError,
+    CorruptLogError,
+    SessionNotFoundError,
+    TurnlogError,
+    WriteConflictError,
+    error_context,
+)
 from turnlog.format.header import Header, Inspection
 
-_MOST_LOOKS = 3
+_MAX_ATTEMPTS = 3
 
 
 class _Snapshot(Snapshot):
     """A session folder as a listing showed it."""
 
-    def __init__(self, source: Files, place: Place, listing: Sequence[Listed]) -> None:
+    def __init__(self, source: Files, place: Place, listing: Sequence[FileInfo]) -> None:
         self._source = source
         self._listed = {found.name: found for found in listing if not found.is_folder}
         super().__init__(source.locate("/".join(place)), place, self._listed, None)
@@ -54,7 +62,7 @@ class _Snapshot(Snapshot):
 
     def reader(self, session_id: str, name: str, after: str | None) -> LogReader:
         log, compressed = self.stored(name), layout.generation_of(name).compressed
-        # A mirror's files are replaced whole, so nothing short of reading one shows that it has only grown.
+        # Such files are replaced whole, so nothing short of reading one shows that it has only grown.
         if after not in (None, log.revision):
             raise WriteConflictError(CHANGED)
         file = self._source.open(self._file(name))
@@ -63,11 +71,20 @@ class _Snapshot(Snapshot):
     def entry(self) -> Entry | None:
         return entry_of(self, self._source.location, None)
 
-    def _file(self, name: str) -> Listed:
+    def _file(self, name: str) -> FileInfo:
         return self._listed[self.files[name]]
 
 
-class MirroredFolder(Backend):
+class _Survey(NamedTuple):
+    """What a listing of the whole folder found."""
+
+    sessions: dict[str, dict[Place, Sequence[FileInfo]]]  # By id, the files in each folder that is named for it.
+    unreadable: list[Entry]  # What may hold a session, but cannot be read as one.
+
+
+class RemoteSessionsFolder(Backend):
+    """A read-only view of a sessions folder in an archive, a bucket or any other fsspec filesystem."""
+
     def __init__(self, files: Files) -> None:
         self._files = files
         self.location = files.location
@@ -76,23 +93,23 @@ class MirroredFolder(Backend):
         self._places: dict[str, Sequence[Place]] = {}
 
     def exists(self) -> bool:
-        return bool(self._places or self._session_folders())
+        return bool(self._places or any(self._survey()))
 
     def list(self) -> Sequence[Entry]:
-        def look(folders: dict[Place, Sequence[Listed]]) -> Entry | None:
-            session_id = layout.unescape_id(next(iter(folders))[1])
-            try:
+        def describe(session_id: str) -> Entry | None:
+            folders = survey.sessions[session_id]
+            with suppress(SessionNotFoundError):
                 try:
-                    return _choose([_Snapshot(self._files, *folder) for folder in folders.items()])[0]
-                except WriteConflictError:
+                    return _choose([_Snapshot(self._files, place, listing) for place, listing in folders.items()])[0]
+                except WriteConflictError:  # A file has changed since the listing.
                     return self.stat(session_id)
-            except SessionNotFoundError:
-                return None
+            return None
 
-        sessions = self._session_folders()
-        if not sessions:
+        survey = self._survey()
+        if not survey.sessions and not survey.unreadable:
             raise self._no_store()
-        return flag_minority_encoding([entry for entry in self._files.concurrently(look, sessions) if entry])
+        entries = [entry for entry in self._files.concurrently(describe, [*survey.sessions]) if entry]
+        return [*flag_minority_encoding(entries), *survey.unreadable]
 
     def stat(self, session_id: str) -> Entry:
         return self._find(session_id)[0]
@@ -114,27 +131,43 @@ class MirroredFolder(Backend):
             return snapshot.read(layout.tail_file(name))
 
     def claim(self, session_id: str, *, creating: Header | None = None) -> Claim:
-        raise not_ours(self.location)
+        raise foreign_files_error(self.location)
 
     def close(self) -> None:
         self._files.close()
 
-    def _session_folders(self) -> Sequence[dict[Place, Sequence[Listed]]]:
-        """For each id, the listing of each folder that has a log under it."""
-        folders = defaultdict(list)
-        for found in self._files.below(""):
-            if len(parts := found.path.split("/")) == 3:
+    def _survey(self) -> _Survey:
+        """List the whole folder."""
+        survey = _Survey(defaultdict(dict), [])
+
+        def report(path: str, reason: str) -> None:
+            name = layout.unescape_id(path.rpartition("/")[2])
+            survey.unreadable.append(entry_without_log(name, self._files.locate(path), reason))
+
+        def on_error(path: str, error: TurnlogError) -> None:
+            if "/" in path or layout.is_project(path):  # Other folders at the top are such as lost+found.
+                report(path, f"cannot read it: {error.finding}")
+
+        folders: dict[Place, list[FileInfo]] = defaultdict(list)
+        stray_logs = []
+        for found in self._files.below("", depth=3, on_error=on_error):
+            parts = found.path.split("/")
+            if len(parts) == 3:
                 folders[parts[0], parts[1]].append(found)
-        sessions: dict[str, dict[Place, Sequence[Listed]]] = defaultdict(dict)
-        for place, listing in folders.items():
+            elif len(parts) < 3 and layout.parse_generation(found.name):
+                stray_logs.append(found.path)
+        for place, listing in sorted(folders.items()):
             if any(layout.is_session_file(found.name) or found.name == layout.JOURNAL_FILE for found in listing):
-                sessions[layout.unescape_id(place[1])][place] = listing
-        self._places = {session_id: [*places] for session_id, places in sessions.items()}
-        return [*sessions.values()]
+                survey.sessions[layout.unescape_id(place[1])][place] = listing
+        if survey.sessions:  # Otherwise such logs mean that the location is a level off, and so is no store.
+            for path in stray_logs:
+                report(path, "this log is not in a folder PROJECT/ID, where a sessions folder has its logs")
+        self._places = {session_id: [*places] for session_id, places in survey.sessions.items()}
+        return survey
 
     def _find(self, session_id: str) -> tuple[Entry, _Snapshot]:
         with error_context(session_id, self.location):
-            for _ in range(_MOST_LOOKS):
+            for _ in range(_MAX_ATTEMPTS):
                 try:
                     found = self._look_in(self._places.get(session_id, ())) or self._search(session_id)
                     return _choose(found)
@@ -143,7 +176,7 @@ class MirroredFolder(Backend):
             raise WriteConflictError(CHANGED)
 
     def _search(self, session_id: str) -> Sequence[_Snapshot]:
-        projects = [found.name for found in self._files.children() if found.is_folder]
+        projects = [found.name for found in self._files.children() if found.is_folder or found.is_link]
         names = [name for name in layout.folder_names(session_id) if len(name) <= 255 and name.isprintable()]
         found = self._look_in([(project, name) for project in projects for name in names])
         if not found and not self.exists():
@@ -157,14 +190,15 @@ class MirroredFolder(Backend):
         return [snapshot for snapshot in self._files.concurrently(look, places) if snapshot.holds_session]
 
     def _no_store(self) -> ConfigError:
-        reason = "it holds files, but no sessions. A harness's sessions folder holds PROJECT/ID/session*.jsonl*"
-        return ConfigError(reason, location=self.location)
+        hint = "A harness's sessions folder holds PROJECT/ID/session*.jsonl*"
+        return ConfigError("it holds files, but no sessions", hint=hint, location=self.location)
 
 
-def not_ours(location: str) -> ConfigError:
+def foreign_files_error(location: str) -> ConfigError:
+    """The refusal to write where there are files that are not an object store's."""
     return ConfigError(
-        "it holds files that turnlog did not put there, such as a harness's sessions folder, and so is read-only. "
-        "Write to an empty prefix instead",
+        "it holds files that turnlog did not put there, such as a harness's sessions folder, and so is read-only",
+        hint="Write to an empty prefix instead",
         location=location,
     )
 

@@ -253,6 +253,7 @@ def test_a_writer_that_stalls_before_its_create_is_refused_though_the_number_is_
             logs.append(other, "s", ROW)
             RIVALS[rival](other)
             accepted.append(send())
+            return accepted[0]
 
         with claimed(backend, "s") as claim, pytest.raises(WriteConflictError):
             at_request(backend, 1, stall)
@@ -276,7 +277,7 @@ def test_a_writer_overtaken_by_too_many_in_mid_request_is_told_that_the_outcome_
     backend = server.open()
     at = logs.create(backend, "s")
     with claimed(backend, "s") as claim, pytest.raises(BackendError, match="not known whether"):
-        at_request(backend, 1, lambda send: (send(), append_many(server.open(), NONCES_KEPT)))
+        at_request(backend, 1, lambda send: (send(), append_many(server.open(), NONCES_KEPT))[0])
         claim.append(ROW, at)
     assert body(server.open(), "s") == ROW * (NONCES_KEPT + 1)
 
@@ -314,7 +315,7 @@ def test_a_reader_with_a_rival_at_any_request_gets_the_old_log_or_the_new(rival)
     assert number == 3
 
 
-def test_what_a_dead_writer_staged_is_swept_away_by_the_next_commit():
+def test_what_a_dead_writer_staged_is_collected_by_the_next_commit():
     server = MemoryS3()
     backend = server.open()
     logs.create(backend, "s", ROW)
@@ -342,8 +343,21 @@ def test_a_delete_that_was_cut_short_is_finished_by_the_next_try():
         logs.delete(backend, "s")
     with pytest.raises(SessionNotFoundError):
         logs.delete(server.open(), "s")
-    names = [key.rpartition("/")[2] for key in sorted(server.objects)]
+    names = [key.rpartition("/")[2] for key in sorted(server.session_objects())]
     assert names == ["000000000005", "000000000005.seen", "turnlog-store.json"]
+
+
+@pytest.mark.parametrize("how", ["drop", "discard"])
+def test_a_log_whose_objects_cannot_be_removed_is_not_reported_as_freed(how):
+    backend = MemoryS3().open()
+    entry = prepare(backend, "replace")
+    denied = {"Errors": [{"Code": "AccessDenied"}]}
+    intercept(backend, lambda send, method, request: denied if method == "delete_objects" else send())
+    with pytest.raises(BackendError, match=r"still in the bucket.*AccessDenied"):
+        if how == "drop":
+            logs.commit(backend, "s", drop=entry.backups)
+        else:
+            logs.replace(backend, "s", ROW, discard_displaced=True)
 
 
 def test_a_create_that_meets_one_under_way_is_sent_again():
