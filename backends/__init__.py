@@ -1,29 +1,60 @@
 """Where logs are kept. These names, and `turnlog.backends.testing`, are all that a backend's author needs."""
 
-from turnlog.backends.attachments import Attachments, Hold, WritableAttachments
+from turnlog.backends.attachments import Attachments, Hold, WritableAttachments, not_stored
 from turnlog.backends.contract import Backend, Claim
-from turnlog.backends.reader import LogReader
+from turnlog.backends.reader import BLOCK_BYTES, LogReader, regroup, slices, whole_rows
 from turnlog.backends.records import ActivityQuery, Change, Entry, ForkPoint, StoredLog, tail_name
 from turnlog.backends.registry import open_backend, without_password
 from turnlog.format.attachments import AttachmentRef
-from turnlog.format.header import Header, inspect_header
+from turnlog.format.errors import (
+    AttachmentNotFoundError,
+    BackendError,
+    ConfigError,
+    CorruptLogError,
+    SessionExistsError,
+    SessionLockedError,
+    SessionNotFoundError,
+    TurnlogError,
+    UnsupportedFormatError,
+    WriteConflictError,
+    error_context,
+)
+from turnlog.format.header import Header, Inspection, inspect_header, malformed
 
 __all__ = [
+    "BLOCK_BYTES",
     "ActivityQuery",
+    "AttachmentNotFoundError",
     "AttachmentRef",
     "Attachments",
     "Backend",
+    "BackendError",
     "Change",
     "Claim",
+    "ConfigError",
+    "CorruptLogError",
     "Entry",
     "ForkPoint",
     "Header",
     "Hold",
+    "Inspection",
     "LogReader",
+    "SessionExistsError",
+    "SessionLockedError",
+    "SessionNotFoundError",
     "StoredLog",
+    "TurnlogError",
+    "UnsupportedFormatError",
     "WritableAttachments",
+    "WriteConflictError",
+    "error_context",
     "inspect_header",
+    "malformed",
+    "not_stored",
     "open_backend",
+    "regroup",
+    "slices",
     "tail_name",
+    "whole_rows",
     "without_password",
 ]

@@ -67,6 +67,8 @@ class Backend(ABC):
     """Opening one touches nothing. Reading never writes or waits for a writer: `ConfigError` if there is no store."""
 
     location: str  # For messages, and never with a password.
+    # True if opening the store's URL again, as a job's workers do, may not reach it. Jobs then use no workers.
+    is_process_local = False
 
     @abstractmethod
     def exists(self) -> bool:

@@ -24,6 +24,7 @@ _BUILT_IN = {
     "postgresql": "turnlog.backends.sql.postgres:open_postgres",
     "postgres": "turnlog.backends.sql.postgres:open_postgres",
     "s3": _FSSPEC,
+    "memory": "turnlog.backends.memory:open_memory",
 }
 # The scheme may name a driver (postgresql+psycopg://) or begin an fsspec chain (simplecache::s3://).
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9._-]+)(?:\+\w+|(?:::\w+)+)?://")

@@ -1,32 +1,45 @@
 """The conformance kit: pytest classes that hold a backend to the contract.
 
-    class TestMyBackend(BackendConformance, ChecksumConformance):
-        locks = False
-
+    class TestMyBackend(BackendConformance, LabelConformance):
         @pytest.fixture
         def location(self, tmp_path):
             return f"mine://{tmp_path}/store"
 
         def plant(self, location, session_id, version, header_line, body): ...
 
-        def damage(self, location, session_id): ...
-
-Every backend takes `BackendConformance`. Add `ChecksumConformance` if it can tell damaged bytes from sound ones, and
-`TornTailConformance` if a crash can leave part of a batch behind.
+Every backend takes `BackendConformance`, or `InProcessConformance` if no other process can open its stores. Each of the
+other classes is for an optional ability. docs/writing-a-backend.md describes them.
 """
 
 import pytest
 
 # Before the imports, or a failed assertion would not show its values.
-pytest.register_assert_rewrite(*(f"{__name__}.{module}" for module in ("commits", "concurrency", "damage", "reading")))
+_WITH_TESTS = ("checkpoints", "commits", "concurrency", "damage", "labels", "reading", "seeking")
+pytest.register_assert_rewrite(*(f"{__name__}.{module}" for module in _WITH_TESTS))
 
+from turnlog.backends.testing.checkpoints import CheckpointConformance  # noqa: E402
 from turnlog.backends.testing.commits import CommitChecks  # noqa: E402
-from turnlog.backends.testing.concurrency import ConcurrencyChecks  # noqa: E402
+from turnlog.backends.testing.concurrency import ConcurrencyChecks, ProcessChecks  # noqa: E402
 from turnlog.backends.testing.damage import ChecksumConformance, RefusalChecks, TornTailConformance  # noqa: E402
+from turnlog.backends.testing.labels import ActivityIndexConformance, LabelConformance  # noqa: E402
 from turnlog.backends.testing.reading import ReadingChecks  # noqa: E402
+from turnlog.backends.testing.seeking import SeekingConformance  # noqa: E402
 
-__all__ = ["BackendConformance", "ChecksumConformance", "TornTailConformance"]
+__all__ = [
+    "ActivityIndexConformance",
+    "BackendConformance",
+    "CheckpointConformance",
+    "ChecksumConformance",
+    "InProcessConformance",
+    "LabelConformance",
+    "SeekingConformance",
+    "TornTailConformance",
+]
 
 
-class BackendConformance(ReadingChecks, RefusalChecks, CommitChecks, ConcurrencyChecks):
-    """Subclass it with a `location` fixture and `plant`; set `locks`, and override `options` if there are any."""
+class InProcessConformance(ReadingChecks, RefusalChecks, CommitChecks, ConcurrencyChecks):
+    """All of `BackendConformance` but its tests across processes."""
+
+
+class BackendConformance(InProcessConformance, ProcessChecks):
+    """The tests for every backend. Supply a `location` fixture and `plant`, and if need be `locks` and `options`."""

@@ -24,11 +24,14 @@ from turnlog.backends.testing.logs import (
 )
 from turnlog.backends.testing.subject import Subject
 from turnlog.format.errors import SessionExistsError, SessionNotFoundError, WriteConflictError
+from turnlog.format.header import CURRENT_VERSION
 
 FIRST, SECOND, THIRD = (rows(0, 3, text) for text in ("1st", "2nd", "3rd"))
 
 
 class CommitChecks(Subject):
+    """Each kind of `Change`, and deleting."""
+
     def test_a_staged_session_is_invisible_until_it_is_committed(self, backend: Backend, other: Backend) -> None:
         create(backend, "neighbour")
         with claimed(backend, "s", header_line("s")) as claim:
@@ -97,7 +100,7 @@ class CommitChecks(Subject):
             claim.append(THIRD, staged.revision)
         assert (body(backend, "s"), backup_bodies(backend, "s")) == (SECOND + THIRD, [FIRST])
 
-    @pytest.mark.parametrize("version", [0, 3, 4])
+    @pytest.mark.parametrize("version", [0, CURRENT_VERSION - 1, CURRENT_VERSION])
     def test_a_replace_keeps_the_original_as_a_backup(self, backend: Backend, version: int) -> None:
         create(backend, "s", FIRST, header=header_line("s", version))
         original = append(backend, "s", SECOND)
@@ -129,7 +132,8 @@ class CommitChecks(Subject):
         assert backend.stat("s") == before
         assert (body(backend, "s"), backup_bodies(backend, "s")) == (SECOND + THIRD, [FIRST])
 
-    @pytest.mark.parametrize(("version", "cwd"), [(0, "/new"), (4, "/new"), (0, "/old"), (4, "/old")])
+    @pytest.mark.parametrize("cwd", ["/new", "/old"])
+    @pytest.mark.parametrize("version", [0, CURRENT_VERSION])
     def test_a_rollback_swaps_a_backup_with_the_live_log(self, backend: Backend, version: int, cwd: str) -> None:
         old_header, new_header = header_line("s", version, cwd=cwd), header_line("s", cwd="/new")
         old = create(backend, "s", FIRST, header=old_header)
@@ -156,7 +160,7 @@ class CommitChecks(Subject):
         assert (body(backend, "s"), backup_bodies(backend, "s")) == (FIRST + SECOND + THIRD, [THIRD])
 
     def test_a_session_can_arrive_with_its_backups(self, backend: Backend) -> None:
-        logs = [(0, FIRST), (3, SECOND), (4, THIRD), (4, FIRST + FIRST)]
+        logs = [(0, FIRST), (3, SECOND), (CURRENT_VERSION, THIRD), (CURRENT_VERSION, FIRST + FIRST)]
         with claimed(backend, "s", header_line("s")) as claim:
             *added, live = (claim.stage(header_line("s", version), [content]) for version, content in logs)
             claim.commit(change(None, live=live, add=tuple(added)))
@@ -169,7 +173,7 @@ class CommitChecks(Subject):
             claim.commit(change(at, add=(claim.stage(header_line("s"), [SECOND]),)))
         assert (revision(backend, "s"), body(backend, "s"), backup_bodies(backend, "s")) == (at, FIRST, [SECOND])
 
-    @pytest.mark.parametrize("version", [0, 4])
+    @pytest.mark.parametrize("version", [0, CURRENT_VERSION])
     def test_a_displaced_log_can_be_discarded(self, backend: Backend, version: int) -> None:
         create(backend, "s", FIRST, header=header_line("s", version))
         replace(backend, "s", SECOND, discard_displaced=True)

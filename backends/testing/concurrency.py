@@ -1,5 +1,7 @@
 """Two writers, many threads, racing processes, and processes that are killed."""
 
+import multiprocessing
+import os
 import random
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -28,7 +30,7 @@ from turnlog.backends.testing.logs import (
 )
 from turnlog.backends.testing.processes import WriterProcess, numbered_log, writer_process
 from turnlog.backends.testing.subject import Subject
-from turnlog.format.errors import SessionExistsError, SessionLockedError, WriteConflictError
+from turnlog.format.errors import SessionExistsError, SessionLockedError, TurnlogError, WriteConflictError
 
 KILLS = 3
 
@@ -47,6 +49,8 @@ RIVALS: dict[str, Callable[[Backend], object]] = {
 
 
 class ConcurrencyChecks(Subject):
+    """Writers and readers that meet in one process."""
+
     @pytest.mark.parametrize("rival", RIVALS)
     def test_of_two_writers_only_one_gets_through(self, backend: Backend, other: Backend, rival: str) -> None:
         at = create(backend, "s", rows(0, 1))
@@ -99,6 +103,10 @@ class ConcurrencyChecks(Subject):
         with ThreadPoolExecutor(4) as pool:
             assert list(pool.map(write_and_read, "abcd")) == [rows(0, 4, session_id) for session_id in "abcd"]
 
+
+class ProcessChecks(Subject):
+    """Writers in processes of their own, which race, fork and are killed."""
+
     def test_processes_racing_to_create_a_store_and_its_sessions_have_one_winner_each(
         self, backend: Backend, location: str, options: Mapping[str, Any]
     ) -> None:
@@ -146,6 +154,29 @@ class ConcurrencyChecks(Subject):
                 assert numbered_log(live - 1) in backup_bodies(backend, "s")
         commit(backend, "s", drop=backend.stat("s").backups)
         assert (body(backend, "s"), backup_bodies(backend, "s")) == (numbered_log(live), [])
+
+    @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+    def test_a_forked_child_can_neither_use_its_parents_claim_nor_spoil_it(self, backend: Backend) -> None:
+        at = create(backend, "s", rows(0, 1))
+        with claimed(backend, "s") as claim:
+            replacement = change(at, live=claim.stage(header_line("s"), [rows(0, 2)]))
+
+            def in_child() -> None:
+                with pytest.raises(TurnlogError):
+                    claim.append(rows(1, 2), at)
+                with pytest.raises(TurnlogError):
+                    claim.commit(replacement)
+                with pytest.raises(TurnlogError):
+                    claim.delete()
+                claim.release()
+
+            child = multiprocessing.get_context("fork").Process(target=in_child)
+            child.start()
+            child.join(60)
+            child.kill()
+            assert child.exitcode == 0
+            claim.commit(replacement)
+        assert (body(backend, "s"), backup_bodies(backend, "s")) == (rows(0, 2), [rows(0, 1)])
 
     def _cut_any_tail(self, backend: Backend, claim: Claim) -> None:
         with backend.read("s") as reader:

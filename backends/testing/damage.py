@@ -5,6 +5,7 @@ import pytest
 from turnlog.backends.contract import Backend
 from turnlog.backends.records import tail_name
 from turnlog.backends.testing.logs import (
+    FUTURE_VERSION,
     append,
     body,
     bulky_blocks,
@@ -19,11 +20,14 @@ from turnlog.backends.testing.logs import (
 )
 from turnlog.backends.testing.subject import Subject
 from turnlog.format.errors import CorruptLogError, UnsupportedFormatError
+from turnlog.format.header import CURRENT_VERSION
 
 GARBAGE = b"\x00\xff neither rows nor any compression of them \xfe" * 20
 
 
 class RefusalChecks(Subject):
+    """Logs that cannot be read are refused, and spoil no others."""
+
     def plant(self, location: str, session_id: str, version: int, header_line: bytes, body: bytes) -> None:
         """Put a session without a `cwd` into the store, which exists, without going through the backend's checks.
 
@@ -33,17 +37,17 @@ class RefusalChecks(Subject):
 
     def test_a_newer_version_is_refused_before_its_body_is_decoded(self, backend: Backend, location: str) -> None:
         create(backend, "sound")
-        self.plant(location, "future", 5, header_line("future", 5, addedInV5=True), GARBAGE)
-        with pytest.raises(UnsupportedFormatError, match=r"v5.*v4.*newer") as caught:
+        self.plant(location, "future", FUTURE_VERSION, header_line("future", FUTURE_VERSION, addedLater=True), GARBAGE)
+        with pytest.raises(UnsupportedFormatError, match=f"v{FUTURE_VERSION}.*v{CURRENT_VERSION}.*newer") as caught:
             backend.read("future")
         assert caught.value.session_id == "future"
         assert caught.value.location
         inspection = backend.stat("future").inspection
-        assert (inspection.status, inspection.version, inspection.header) == ("unsupported", 5, None)
+        assert (inspection.status, inspection.version, inspection.header) == ("unsupported", FUTURE_VERSION, None)
 
     def test_a_malformed_header_is_corrupt(self, backend: Backend, location: str) -> None:
         create(backend, "sound")
-        self.plant(location, "bad", 4, b"not a header\n", GARBAGE)
+        self.plant(location, "bad", CURRENT_VERSION, b"not a header\n", GARBAGE)
         with pytest.raises(CorruptLogError, match="header"):
             backend.read("bad")
 
@@ -51,9 +55,9 @@ class RefusalChecks(Subject):
         self, backend: Backend, location: str
     ) -> None:
         create(backend, "sound", rows(0, 1))
-        self.plant(location, "future", 5, header_line("future", 5), GARBAGE)
-        self.plant(location, "bad", 4, b"not a header\n", GARBAGE)
-        self.plant(location, "garbled", 4, header_line("garbled"), GARBAGE)
+        self.plant(location, "future", FUTURE_VERSION, header_line("future", FUTURE_VERSION), GARBAGE)
+        self.plant(location, "bad", CURRENT_VERSION, b"not a header\n", GARBAGE)
+        self.plant(location, "garbled", CURRENT_VERSION, header_line("garbled"), GARBAGE)
         statuses = {entry.id: entry.inspection.status for entry in backend.list()}
         assert statuses == {"sound": "current", "future": "unsupported", "bad": "malformed", "garbled": "current"}
         assert (body(backend, "sound"), list(backend.children("sound"))) == (rows(0, 1), [])

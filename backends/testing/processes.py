@@ -18,15 +18,19 @@ CONTESTED_IDS = [f"contested-{number}" for number in range(5)]
 
 
 class WriterProcess:
+    """The test's end of a child process that writes to the store."""
+
     def __init__(self, process: "subprocess.Popen[bytes]") -> None:
         assert process.stdin and process.stdout
         self._process, self._orders, self._reports = process, process.stdin, process.stdout
 
     def tell(self, order: object) -> None:
+        """Send it a value."""
         pickle.dump(order, self._orders)
         self._orders.flush()
 
     def hear(self) -> str:
+        """Wait for its next report."""
         line = self._reports.readline()
         assert line, "the writer process ended early; see the captured stderr"
         return line.decode().strip()
@@ -52,6 +56,7 @@ def writer_process(location: str, options: Mapping[str, Any]) -> Iterator[Writer
 
 
 def serve() -> None:
+    """The child's main function."""
     with closing(open_backend(*pickle.load(sys.stdin.buffer))) as backend:
         backend.exists()  # Loads drivers and connects, so that racing processes start level.
         _report("ready")
@@ -61,6 +66,7 @@ def serve() -> None:
 
 
 def race_to_create(backend: Backend, name: str) -> None:
+    """Try to create each contested session, and report which ones this process got."""
     won = []
     for session_id in CONTESTED_IDS:
         with suppress(SessionExistsError, SessionLockedError):
@@ -71,6 +77,7 @@ def race_to_create(backend: Backend, name: str) -> None:
 
 
 def keep_appending(backend: Backend, first_seq: int) -> None:
+    """Append batches until killed, and report the number of rows after each."""
     with claimed(backend, "s") as claim:
         at = revision(backend, "s")
         for seq in count(first_seq, BATCH_ROWS):
@@ -79,6 +86,7 @@ def keep_appending(backend: Backend, first_seq: int) -> None:
 
 
 def keep_replacing(backend: Backend, first_number: int) -> None:
+    """Replace the log until killed, and report the number of each log."""
     with claimed(backend, "s") as claim:
         for number in count(first_number):
             entry = backend.stat("s")
@@ -88,6 +96,7 @@ def keep_replacing(backend: Backend, first_number: int) -> None:
 
 
 def numbered_log(number: int) -> bytes:
+    """The rows of the log with this number."""
     return rows(0, 50, f"log {number}")
 
 

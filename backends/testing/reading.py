@@ -22,7 +22,7 @@ from turnlog.backends.testing.logs import (
 )
 from turnlog.backends.testing.subject import Subject
 from turnlog.format.errors import ConfigError, SessionNotFoundError, TurnlogError, WriteConflictError
-from turnlog.format.header import BYTE_ORDER_MARK, inspect_header
+from turnlog.format.header import BYTE_ORDER_MARK, CURRENT_VERSION, inspect_header
 
 ODD_LOGS = {
     "no rows": (header_line("s"), b""),
@@ -32,7 +32,9 @@ ODD_LOGS = {
     "spaced header": (header_line("s").replace(b",", b" , "), rows(0, 1)),
     "invalid UTF-8 and NUL": (header_line("s"), b'{"a":"\xff\xc3\x00"}\nnot JSON\n' + rows(0, 1)),
     "surrogates and separators": (header_line("s", cwd="/\ud83d\0", agentPreset="\0"), rows(0, 2, "\\ud83d\u2028")),
-    **{f"v{version}": (header_line("s", version, cwd="/project"), rows(0, 3)) for version in range(5)},
+    **{
+        f"v{version}": (header_line("s", version, cwd="/project"), rows(0, 3)) for version in range(CURRENT_VERSION + 1)
+    },
 }
 
 # Many of these come out alike if an id is used as a path or a pattern, or is unescaped, folded or normalised.
@@ -43,6 +45,8 @@ AWKWARD_IDS = [
 
 
 class ReadingChecks(Subject):
+    """What was written can be listed and read, exactly."""
+
     def test_reading_a_missing_store_is_a_config_error_and_makes_nothing(self, backend: Backend) -> None:
         with pytest.raises(ConfigError):
             backend.list()
@@ -135,7 +139,7 @@ class ReadingChecks(Subject):
         entry = backend.stat("s")
         assert list(backend.list()) == [entry]
         assert (entry.id, entry.inspection.status, entry.misplaced) == ("s", "current", None)
-        assert (entry.live.version, entry.live.revision) == (4, appended)
+        assert (entry.live.version, entry.live.revision) == (CURRENT_VERSION, appended)
         assert entry.live.size > 0
         assert abs(entry.live.modified - time.time()) < 600
         assert [backup.version for backup in entry.backups] == [3]
@@ -153,7 +157,7 @@ class ReadingChecks(Subject):
         replace(backend, "new")
         assert list(backend.children("p%")) == [backend.stat("old")]
 
-    @pytest.mark.parametrize("version", [0, 4])
+    @pytest.mark.parametrize("version", [0, CURRENT_VERSION])
     def test_each_append_is_seen_at_once_under_a_new_revision(
         self, backend: Backend, other: Backend, version: int
     ) -> None:

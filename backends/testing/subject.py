@@ -11,6 +11,8 @@ from turnlog.backends.registry import open_backend
 
 
 class Subject:
+    """The settings and fixtures that all of the kit's classes share."""
+
     # True: a second writer is refused when it claims. False: there is no lock, and the loser's write is refused.
     locks = True
     # Whether a crash can leave part of a batch behind. `TornTailConformance` sets it.
@@ -18,15 +20,17 @@ class Subject:
 
     @pytest.fixture
     def location(self) -> str:
-        """Where no store exists yet. Other processes must be able to open it too."""
+        """Where no store exists yet. For `BackendConformance`, other processes must be able to open it too."""
         raise NotImplementedError("give the test class a `location` fixture")
 
     @pytest.fixture
     def options(self) -> Mapping[str, Any]:
+        """The store's options."""
         return {}
 
     @pytest.fixture
     def backend(self, location: str, options: Mapping[str, Any]) -> Iterator[Backend]:
+        """The backend under test."""
         with closing(open_backend(location, options)) as backend:
             yield backend
 

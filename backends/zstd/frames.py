@@ -52,7 +52,7 @@ def short_first_frame(start: bytes) -> bytes | None:
 
 def text_of_frame(frame: bytes, limit: int) -> bytes | None:
     """The text of `frame`, if that is exactly one sound frame with at most `limit` bytes of text."""
-    decoder = _reused.decompressor.decompressobj(write_size=64 * 1024)
+    decoder = decompressor().decompressobj(write_size=64 * 1024)
     text = bytearray()
     try:
         for offset in range(0, len(frame), SLICE_BYTES):

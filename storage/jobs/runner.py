@@ -110,6 +110,8 @@ class Job:
 
     def run(self, task: Task, executor: "Executor | None", waves: Iterable[Sequence[str]] | None = None) -> Report:
         """A wave starts when the one before it is done. By default all the job's sessions are one wave."""
+        if any(logs.backend.is_process_local for logs in self.logs):
+            executor = None  # A worker would open a store of its own.
         for wave in [self.ids] if waves is None else waves:
             work = [self._listed(self.entries[session_id]) for session_id in wave]
             for outcome in self._elsewhere(task, work, executor) if executor else _perform(task, self.logs, work):

@@ -24,7 +24,7 @@ acme = acme_store:open_it
 Nested = acme_store:Store.open [extra]
 broken = acme_store_missing:open_it
 file = acme_store:open_it
-memory = acme_store:open_it
+ftp = acme_store:open_it
 """
 
 
@@ -51,7 +51,7 @@ def test_a_plugin_is_loaded_on_first_use_and_gets_the_url_and_options(plugin):
 
 
 def test_a_plugin_comes_before_fsspec_but_never_replaces_a_built_in(plugin, tmp_path):
-    assert open_backend("memory://place")[0] == "function"
+    assert open_backend("ftp://place")[0] == "function"
     assert type(open_backend(f"file://{tmp_path}")).__module__.startswith("turnlog.backends.folder")
 
 
@@ -67,7 +67,8 @@ def test_an_unknown_scheme_lists_the_known_ones_and_hides_the_rest_of_the_url(pl
 
 
 @pytest.mark.parametrize(
-    ("location", "loaded"), [("sessions", []), ("sessions.db", ["sqlalchemy"]), ("memory://sessions", ["fsspec"])]
+    ("location", "loaded"),
+    [("sessions", []), ("sessions.db", ["sqlalchemy"]), ("memory://sessions", []), ("local://sessions", ["fsspec"])],
 )
 def test_only_the_libraries_of_the_backend_in_use_are_imported(tmp_path, location, loaded):
     program = (

@@ -250,32 +250,6 @@ def test_a_forked_child_and_its_parent_can_both_use_the_backend(backend):
     assert logs.body(backend, "s") == rows(0, 2)
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-def test_a_forked_child_can_neither_use_its_parents_claim_nor_spoil_what_it_staged(backend):
-    at = logs.create(backend, "s", rows(0, 1))
-    with logs.claimed(backend, "s") as claim:
-        replacement = logs.change(at, live=claim.stage(logs.header_line("s"), [rows(0, 2)]))
-
-        def in_child():
-            for write in (
-                lambda: claim.append(rows(1, 2), at),
-                lambda: claim.stage(logs.header_line("s"), []),
-                lambda: claim.commit(replacement),
-                claim.delete,
-            ):
-                with pytest.raises(BackendError, match="another process"):
-                    write()
-            claim.release()
-
-        child = multiprocessing.get_context("fork").Process(target=in_child)
-        child.start()
-        child.join(30)
-        child.kill()
-        assert child.exitcode == 0
-        claim.commit(replacement)
-    assert (logs.body(backend, "s"), logs.backup_bodies(backend, "s")) == (rows(0, 2), [rows(0, 1)])
-
-
 def test_memory_does_not_grow_with_the_log(backend):
     block = rows(0, 1, "x" * (1 << 20))
     logs.create(backend, "warm-up")
