@@ -2,8 +2,9 @@
 
 import logging
 import os
+import random
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain
 from typing import NamedTuple
@@ -18,20 +19,31 @@ from turnlog.backends.objects.layout import Log, Segment, State
 from turnlog.backends.objects.segments import (
     RECENT_BYTES,
     SEGMENT_BYTES,
+    SHORT_ROW_BYTES,
     MissingSegmentError,
     SegmentReader,
     Segments,
     kept_in_merge,
+    last_row_of,
 )
 from turnlog.backends.reader import LogReader, regroup
 from turnlog.backends.records import Change, StoredLog, tail_name
 from turnlog.backends.zstd.codec import compress
-from turnlog.format.errors import BackendError, SessionExistsError, TurnlogError, WriteConflictError, error_context
+from turnlog.format.errors import (
+    BackendError,
+    SessionExistsError,
+    SessionNotFoundError,
+    TurnlogError,
+    WriteConflictError,
+    error_context,
+)
 from turnlog.format.header import inspect_header
 
 logger = logging.getLogger(__name__)
 
-_ATTEMPTS = 10
+# Labelling does not wait for a writer, so several processes may compete for the next record and all be right.
+_ATTEMPTS = 30
+_BACKOFF_SECONDS = 0.01
 
 
 class _Update(NamedTuple):
@@ -81,8 +93,8 @@ class ObjectClaim(Claim):
     def stage(self, header_line: bytes, blocks: Iterable[bytes]) -> StoredLog:
         with self._writing():
             gc_token = self._head.state.gc_token
-        segments = self._store(blocks)
-        log = Log(layout.fresh_name(), inspect_header(header_line).version, header_line, time.time(), segments)
+        segments, recent = self._store_but_last_row(blocks)
+        log = Log(layout.fresh_name(), inspect_header(header_line).version, header_line, time.time(), segments, recent)
         self._staged[log.name] = _Staged(log, gc_token)
         return self._segments.describe(log)
 
@@ -97,7 +109,9 @@ class ObjectClaim(Claim):
         def committed(head: Head) -> _Update:
             state = self._changed(head.state, change)
             orphans = self._foreign_data() - head.state.segment_names()
-            return _Update(replace(state, gc_token=layout.fresh_name()) if orphans else state, orphans)
+            if orphans - {layout.CHECKPOINT}:
+                state = replace(state, gc_token=layout.fresh_name())
+            return _Update(state, orphans if change.live else orphans - {layout.CHECKPOINT})
 
         destroys_a_log = bool(change.drop or (change.live and change.discard_displaced and change.expected))
         with self._writing():
@@ -110,11 +124,38 @@ class ObjectClaim(Claim):
             with self._best_effort("remove outdated objects"):
                 self._collect_garbage(self._head.outdated())
 
+    def save_checkpoint(self, at: str, last_active: int, checkpoint: bytes | None) -> None:
+        with self._writing():
+            live = self._head.state.live
+            if checkpoint is None or live is None or live.revision != at:
+                return
+            path = self._segments.path(layout.CHECKPOINT)
+            self._bucket.put(path, checkpoint)
+            # A writer that has replaced or deleted the log meanwhile may have cleaned up before this arrived.
+            # The claim's own head stays as it is, since `delete` must still notice that writer.
+            now = self._journal.head(known=self._head).state.live
+            if now is None or now.id != live.id:
+                self._bucket.remove([path])
+                self._bucket.remove_old_versions(self._segments.folder, keep=lambda name: name != layout.CHECKPOINT)
+
+    def label(self, changes: Mapping[str, str | None]) -> None:
+        """Do the work of `Backend.label`."""
+
+        def labelled(head: Head) -> _Update:
+            if head.state.live is None:
+                raise SessionNotFoundError("there is no such session")
+            labels = {key: value for key, value in {**head.state.labels, **changes}.items() if value is not None}
+            return _Update(replace(head.state, labels=labels))
+
+        with self._writing():
+            if labelled(self._head).state != self._head.state:
+                self._write(labelled)
+
     def delete(self) -> None:
-        last_seen = self._head.number
+        last_seen = self._head
 
         def deleted(head: Head) -> _Update:
-            if head.number != last_seen:
+            if head.number != last_seen.number and not _same_but_for_labels(head, last_seen):
                 raise WriteConflictError("another writer has changed it meanwhile, so it was not deleted")
             return _Update(State(gc_token=layout.fresh_name()), self._foreign_data())
 
@@ -163,7 +204,10 @@ class ObjectClaim(Claim):
         """Publish what `update_of` makes of the head. If another writer is quicker, it is called with the new head."""
         # Without this look a long-stale writer would still lose, but could not always tell that it had.
         self._head = self._journal.head(known=self._head)
-        for _ in range(_ATTEMPTS):
+        for attempt in range(_ATTEMPTS):
+            if attempt > 1:
+                time.sleep(random.uniform(0, attempt * _BACKOFF_SECONDS))
+                self._head = self._journal.head(known=self._head)
             before = self._head
             try:
                 state, orphans = update_of(before)
@@ -250,6 +294,22 @@ class ObjectClaim(Claim):
             segments.append(Segment(name, len(data), len(frame)))
         return tuple(segments)
 
+    def _store_but_last_row(self, blocks: Iterable[bytes]) -> tuple[tuple[Segment, ...], bytes]:
+        """Store a log's rows as segments. A short last row is returned instead, to go in the record."""
+        held_back = b""
+
+        def all_but_last_row() -> Iterator[bytes]:
+            nonlocal held_back
+            for number, block in enumerate(filter(None, blocks)):
+                yield held_back
+                row = last_row_of(block)
+                is_only_row = number == 0 and len(row) == len(block)
+                held_back = b"" if is_only_row or len(row) > SHORT_ROW_BYTES else row
+                yield block[: len(block) - len(held_back)]
+
+        segments = self._store(all_but_last_row())
+        return segments, held_back
+
     def _foreign_data(self) -> frozenset[str]:
         """The names of the session's data objects, but for those that this claim has yet to publish."""
         return frozenset(found.name for found in self._bucket.below(self._segments.folder)) - self._unpublished
@@ -283,6 +343,12 @@ class ObjectClaim(Claim):
         if data and self._head.record:
             needed = self._head.record.state.segment_names()
             self._bucket.remove_old_versions(self._segments.folder, keep=needed.__contains__)
+
+
+def _same_but_for_labels(first: Head, second: Head) -> bool:
+    if first.record is None or second.record is None:
+        return False
+    return replace(first.record.state, labels={}) == replace(second.record.state, labels={})
 
 
 def _live_at(state: State, revision: str) -> Log:

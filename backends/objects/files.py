@@ -254,6 +254,10 @@ class WritableFiles(Files, ABC):
         """Store a new file. False if the path is taken, which may be by this very request if it was sent twice."""
 
     @abstractmethod
+    def put(self, path: str, data: bytes) -> None:
+        """Store a file, in place of any that has the path."""
+
+    @abstractmethod
     def remove(self, paths: Iterable[str]) -> None:
         """Remove these files, if they exist. A versioned bucket keeps them as old versions."""
 

@@ -9,15 +9,21 @@ import zstandard
 
 from turnlog.backends.records import ForkPoint
 from turnlog.backends.zstd.codec import compress, decompressor
-from turnlog.format.errors import CorruptLogError, UnsupportedFormatError
+from turnlog.format.errors import CorruptLogError, UnsupportedFormatError, WriteConflictError
 from turnlog.format.limits import MIB
 
-LAYOUT_VERSION = 1
+# A store starts in layout 1, and gets a higher number when it first holds what an earlier turnlog would lose.
+FIRST_LAYOUT = 1
+LAYOUT_WITH_LABELS = 2
+LAYOUT_VERSION = 2  # The highest that this build reads.
+
 MARKER = "turnlog-store.json"
 JOURNALS = "journal"
 DATA = "data"
 PROBES = "turnlog-probe"
 SEEN_SUFFIX = ".seen"
+# Among a session's segments, so that any turnlog that deletes the session removes it with them.
+CHECKPOINT = "checkpoint"
 
 RESTORE_HINT = "Restore it from a backup of the bucket"
 
@@ -56,7 +62,18 @@ class Log(msgspec.Struct, frozen=True):
     @property
     def revision(self) -> str:
         """The position at its end."""
-        return f"{self.id}:{self.length}"
+        return self.position(self.length)
+
+    def position(self, offset: int) -> str:
+        """The position after this many bytes of rows."""
+        return f"{self.id}:{offset}"
+
+    def offset_of(self, position: str) -> int:
+        """Undo `position`. Raises `WriteConflictError` for a position that is not in this log."""
+        log_id, _, offset = position.partition(":")
+        if log_id != self.id or not offset.isdecimal() or int(offset) > self.length:
+            raise WriteConflictError("its log has been replaced since it was last read")
+        return int(offset)
 
 
 class State(msgspec.Struct, frozen=True):
@@ -69,6 +86,7 @@ class State(msgspec.Struct, frozen=True):
     notes: bytes = b""
     # Changes when segments that no record names are collected, since another writer may have been staging them.
     gc_token: str = msgspec.field(default="", name="sweep")
+    labels: dict[str, str] = {}
 
     @property
     def logs(self) -> tuple[Log, ...]:
@@ -94,13 +112,13 @@ class _Marker(msgspec.Struct):
     layout: int
 
 
-def marker() -> bytes:
+def marker(version: int = FIRST_LAYOUT) -> bytes:
     """The content of the object that marks a prefix as a store."""
-    return msgspec.json.encode(_Marker(LAYOUT_VERSION)) + b"\n"
+    return msgspec.json.encode(_Marker(version)) + b"\n"
 
 
-def check_marker(content: bytes, location: str) -> None:
-    """Refuse a store whose marker is damaged or names a newer layout."""
+def check_marker(content: bytes, location: str) -> int:
+    """The layout that a marker names. It refuses one that is damaged or newer."""
     try:
         version = msgspec.json.decode(content, type=_Marker).layout
     except (ValueError, RecursionError):
@@ -114,6 +132,7 @@ def check_marker(content: bytes, location: str) -> None:
         )
     if version < 1:
         raise CorruptLogError(f"{MARKER} is damaged", hint=RESTORE_HINT, location=location)
+    return version
 
 
 def fresh_name() -> str:

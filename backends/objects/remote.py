@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from turnlog.backends.contract import Backend, Claim
 from turnlog.backends.objects import layout
@@ -39,6 +39,18 @@ class RemoteBackend(Backend):
     def read(self, session_id: str, *, backup: str | None = None, after: str | None = None) -> LogReader:
         return self._store().read(session_id, backup=backup, after=after)
 
+    def read_range(self, session_id: str, after: str | None, until: str) -> LogReader:
+        return self._store().read_range(session_id, after, until)
+
+    def last_row(self, entry: Entry) -> bytes | None:
+        return self._store().last_row(entry)
+
+    def read_checkpoint(self, session_id: str) -> bytes | None:
+        return self._store().read_checkpoint(session_id)
+
+    def label(self, session_id: str, changes: Mapping[str, str | None]) -> None:
+        self._store_to_write(may_create=False).label(session_id, changes)
+
     def read_tail(self, session_id: str, name: str) -> bytes:
         return self._store().read_tail(session_id, name)
 
@@ -60,8 +72,8 @@ class RemoteBackend(Backend):
         # The probe runs before the store is made, so its objects say nothing about what is here.
         names = {found.name for found in self._files.children()} - {layout.PROBES}
         if layout.MARKER in names:
-            layout.check_marker(self._files.get(layout.MARKER) or b"", self.location)
-            self._detected = ObjectStore(self._files)
+            version = layout.check_marker(self._files.get(layout.MARKER) or b"", self.location)
+            self._detected = ObjectStore(self._files, version)
         elif layout.JOURNALS in names and names <= {layout.JOURNALS, layout.DATA}:
             raise CorruptLogError(f"{layout.MARKER} is missing", hint=layout.RESTORE_HINT, location=self.location)
         elif names:

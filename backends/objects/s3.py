@@ -66,13 +66,20 @@ class Bucket(WritableFiles):
                     self._call("put_object", Key=self._prefix + path, Body=data, IfNoneMatch="*")
                 return True
             except FileNotFoundError:
-                raise ConfigError("the bucket does not exist", hint="Create it first", location=self.location) from None
+                raise self._no_bucket() from None
             except _StatusError as refusal:
                 if refusal.status == HTTPStatus.PRECONDITION_FAILED:
                     return False
                 logger.debug("another request for %s is under way; trying again", path)
                 time.sleep(pause)
         raise BackendError("the server keeps reporting a conflicting request", hint="Try again", location=self.location)
+
+    def put(self, path: str, data: bytes) -> None:
+        try:
+            with self.failures():
+                self._call("put_object", Key=self._prefix + path, Body=data)
+        except FileNotFoundError:
+            raise self._no_bucket() from None
 
     def remove(self, paths: Iterable[str]) -> None:
         self._delete([{"Key": self._prefix + path} for path in paths])
@@ -151,6 +158,9 @@ class Bucket(WritableFiles):
                 code = errors[0].get("Code")
                 kind = ConfigError if code == "AccessDenied" else BackendError
                 raise kind(f"{len(errors)} objects could not be deleted ({code})", location=self.location)
+
+    def _no_bucket(self) -> ConfigError:
+        return ConfigError("the bucket does not exist", hint="Create it first", location=self.location)
 
     def _get(self, path: str, **request: str) -> bytes | None:
         try:

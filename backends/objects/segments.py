@@ -13,6 +13,8 @@ from turnlog.format.limits import MIB
 SEGMENT_BYTES = 4 * MIB
 # Rows stay in the journal's record, and are written again with each append, until there are this many bytes of them.
 RECENT_BYTES = 64 * 1024
+# A last row up to this size is kept at hand, since a listing of sessions by activity wants it for every one.
+SHORT_ROW_BYTES = 2 * 1024
 
 
 class MissingSegmentError(CorruptLogError):
@@ -44,10 +46,23 @@ class Segments:
             raise CorruptLogError(f"the object {path} is damaged ({error})", hint=layout.RESTORE_HINT) from None
         return data
 
+    def last_row(self, log: Log) -> bytes | None:
+        """A log's last row, in one request at most. None if that takes more."""
+        if log.recent or not log.segments:
+            return last_row_of(log.recent)
+        data = self.read(log.segments[-1])
+        row = last_row_of(data)
+        return row if len(row) < len(data) or len(log.segments) == 1 else None
+
     def describe(self, log: Log, record_size: int | None = None) -> StoredLog:
         """A log as the contract shows it. `record_size` is for the live log, whose recent rows fill the record."""
         size = sum(segment.stored_size for segment in log.segments) + (record_size or len(log.header_line))
         return StoredLog(log.name, log.version, self.files.locate(self.folder), size, log.modified, log.revision)
+
+
+def last_row_of(rows: bytes) -> bytes:
+    """What follows the last LF but one; all of `rows` if there is none."""
+    return rows[rows.rfind(b"\n", 0, -1) + 1 :]
 
 
 def kept_in_merge(segments: Sequence[Segment], added: int) -> int:
@@ -74,37 +89,48 @@ class SegmentReader(LogReader):
         *,
         reload: Callable[[], Log],
         start: int = 0,
+        end: int | None = None,
         record_size: int | None = None,
     ) -> None:
         super().__init__(session_id, segments.describe(log, record_size), log.header_line)
         self._session_id, self._segments, self._snapshot = session_id, segments, log
-        self._reload, self._start = reload, start
+        self._reload = reload
+        self._start = start
+        self._end = log.length if end is None else max(start, end)
 
     def blocks(self) -> Iterator[bytes]:
-        pieces = (piece for data in self._ranges() for piece in slices(data))
+        offset = self._start
         with error_context(self._session_id, self.log.location):
-            self.torn_tail = yield from whole_rows(pieces)
+            for block in whole_rows(piece for data in self._ranges() for piece in slices(data)):
+                offset += len(block)
+                self.position = self._snapshot.position(offset)
+                yield block
+            if offset != self._end:
+                raise CorruptLogError("the log ends in the middle of a row", hint=layout.RESTORE_HINT)
 
     def close(self) -> None:
         """Nothing is held between requests."""
 
     def _ranges(self) -> Iterator[bytes]:
-        # Merging moves bytes to other objects but never to other offsets, so a reader can go on in the new ones.
-        log, position = self._snapshot, self._start
+        """The bytes from `start` to `end`: first those in segments, then those among the recent rows."""
+        log, offset = self._snapshot, self._start
         recent_start = log.length - len(log.recent)
-        while position < recent_start:
+        segments_end = min(self._end, recent_start)
+        while offset < segments_end:
             end = 0
             for segment in log.segments:
                 start, end = end, end + segment.length
-                if position >= min(end, recent_start):
+                if offset >= min(end, segments_end):
                     continue
                 try:
                     data = self._segments.read(segment)
                 except MissingSegmentError:
+                    # Merging moves bytes to other objects but never to other offsets, so go on in the new ones.
                     log = self._reload()
                     if segment in log.segments or log.length - len(log.recent) < recent_start:
                         raise
                     break
-                yield data[position - start : recent_start - start]
-                position = min(end, recent_start)
-        yield self._snapshot.recent[position - recent_start :]
+                yield data[offset - start : segments_end - start]
+                offset = min(end, segments_end)
+        if offset < self._end:
+            yield self._snapshot.recent[offset - recent_start : self._end - recent_start]

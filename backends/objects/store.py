@@ -1,20 +1,22 @@
 """Sessions in turnlog's own object layout."""
 
+import logging
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from turnlog.backends.contract import Backend, Claim
 from turnlog.backends.objects import layout
 from turnlog.backends.objects.claim import ObjectClaim
-from turnlog.backends.objects.files import FileInfo, Files, require_writable
+from turnlog.backends.objects.files import FileInfo, Files, WritableFiles, require_writable
 from turnlog.backends.objects.journal import Head, Journal
 from turnlog.backends.objects.layout import Log
-from turnlog.backends.objects.segments import SegmentReader, Segments
+from turnlog.backends.objects.segments import SHORT_ROW_BYTES, SegmentReader, Segments, last_row_of
 from turnlog.backends.reader import LogReader
 from turnlog.backends.records import Entry, StoredLog
 from turnlog.format.errors import (
     ConfigError,
+    CorruptLogError,
     SessionExistsError,
     SessionNotFoundError,
     WriteConflictError,
@@ -22,13 +24,18 @@ from turnlog.format.errors import (
 )
 from turnlog.format.header import Header, inspect_header, malformed
 
+logger = logging.getLogger(__name__)
+
 
 class ObjectStore(Backend):
     """A store of journals and segments, whose marker has already been checked."""
 
-    def __init__(self, files: Files) -> None:
+    def __init__(self, files: Files, layout_version: int) -> None:
         self._files = files
         self.location = files.location
+        self._layout = layout_version
+        # By revision, the last rows that the latest listing came across. They spare `last_row` its requests.
+        self._listed_last_rows: dict[str, bytes] = {}
 
     def exists(self) -> bool:
         return True
@@ -36,8 +43,13 @@ class ObjectStore(Backend):
     def list(self) -> Sequence[Entry]:
         def entry_of(key: str) -> Entry | None:
             head = Journal(self._files, key).head(listing=journals[key])
+            live = head.record.state.live if head.record else None
+            if live and (live.recent or not live.segments) and len(row := last_row_of(live.recent)) <= SHORT_ROW_BYTES:
+                last_rows[live.revision] = row
             return self._entry(key, head) if head.holds_session else None
 
+        last_rows: dict[str, bytes] = {}
+        self._listed_last_rows = last_rows
         journals: dict[str, list[FileInfo]] = defaultdict(list)
         for found in self._files.below(layout.JOURNALS):
             journals[found.path.split("/")[1]].append(found)
@@ -49,21 +61,30 @@ class ObjectStore(Backend):
         return self._entry(layout.key_of(session_id), self._existing(session_id), session_id)
 
     def read(self, session_id: str, *, backup: str | None = None, after: str | None = None) -> LogReader:
-        key, head = layout.key_of(session_id), self._existing(session_id)
-        with error_context(session_id, self.location):
-            log = head.state.live if backup is None else _named(head.state.backups, backup)
-            if log is None:
-                raise SessionNotFoundError(f"it has no backup {backup!r}")
-            start = 0 if after is None else _offset_in(log, after)
+        return self._reader(session_id, backup, after, None)
 
-        def reload() -> Log:
-            if current := _named(Journal(self._files, key).head().state.logs, log.name):
-                return current
-            raise WriteConflictError("another writer destroyed the log while it was being read")
+    def read_range(self, session_id: str, after: str | None, until: str) -> LogReader:
+        return self._reader(session_id, None, after, until)
 
-        size = head.listed.size if head.listed and backup is None else None
-        segments = Segments(self._files, key)
-        return SegmentReader(session_id, segments, log, reload=reload, start=start, record_size=size)
+    def last_row(self, entry: Entry) -> bytes | None:
+        if (row := self._listed_last_rows.get(entry.live.revision)) is not None:
+            return row
+        try:
+            live = self._existing(entry.id).state.live
+            return Segments(self._files, layout.key_of(entry.id)).last_row(live) if live else None
+        except CorruptLogError as error:  # A segment may just have been merged. A full read tells that from damage.
+            logger.debug("session %r: cannot read the last row alone: %s", entry.id, error)
+            return None
+
+    def read_checkpoint(self, session_id: str) -> bytes | None:
+        return self._files.get(Segments(self._files, layout.key_of(session_id)).path(layout.CHECKPOINT))
+
+    def label(self, session_id: str, changes: Mapping[str, str | None]) -> None:
+        bucket = require_writable(self._files)
+        with ObjectClaim(bucket, session_id, self._existing(session_id)) as claim:
+            if any(value is not None for value in changes.values()):
+                self._require_layout(bucket, layout.LAYOUT_WITH_LABELS)
+            claim.label(changes)
 
     def read_tail(self, session_id: str, name: str) -> bytes:
         with error_context(session_id, self.location):
@@ -89,6 +110,31 @@ class ObjectStore(Backend):
     def close(self) -> None:
         self._files.close()
 
+    def _reader(self, session_id: str, backup: str | None, after: str | None, until: str | None) -> LogReader:
+        key, head = layout.key_of(session_id), self._existing(session_id)
+        with error_context(session_id, self.location):
+            log = head.state.live if backup is None else _named(head.state.backups, backup)
+            if log is None:
+                raise SessionNotFoundError(f"it has no backup {backup!r}")
+            start = 0 if after is None else log.offset_of(after)
+            end = None if until is None else log.offset_of(until)
+
+        def reload() -> Log:
+            if current := _named(Journal(self._files, key).head().state.logs, log.name):
+                return current
+            raise WriteConflictError("another writer destroyed the log while it was being read")
+
+        size = head.listed.size if head.listed and backup is None else None
+        segments = Segments(self._files, key)
+        return SegmentReader(session_id, segments, log, reload=reload, start=start, end=end, record_size=size)
+
+    def _require_layout(self, bucket: WritableFiles, version: int) -> None:
+        """Raise the store's layout, so that a turnlog that knows only an earlier one refuses the store."""
+        if self._layout < version:
+            if layout.check_marker(bucket.get(layout.MARKER) or b"", self.location) < version:
+                bucket.put(layout.MARKER, layout.marker(version))
+            self._layout = version
+
     def _existing(self, session_id: str) -> Head:
         with error_context(session_id, self.location):
             head = Journal(self._files, layout.key_of(session_id)).head()
@@ -112,15 +158,9 @@ class ObjectStore(Backend):
             tails=tuple(state.tails),
             fork=layout.decode_fork(state.fork),
             notes=state.notes,
+            labels=dict(state.labels),
         )
 
 
 def _named(logs: Sequence[Log], name: str) -> Log | None:
     return next((log for log in logs if log.name == name), None)
-
-
-def _offset_in(log: Log, revision: str) -> int:
-    log_id, _, length = revision.partition(":")
-    if log_id != log.id or not length.isdecimal() or int(length) > log.length:
-        raise WriteConflictError("its log has been replaced since it was last read")
-    return int(length)

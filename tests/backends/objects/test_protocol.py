@@ -360,6 +360,63 @@ def test_a_log_whose_objects_cannot_be_removed_is_not_reported_as_freed(how):
             logs.replace(backend, "s", ROW, discard_displaced=True)
 
 
+@pytest.mark.parametrize("kind", [kind for kind in WRITES if kind != "create"])
+def test_a_label_at_any_request_of_a_write_is_kept_and_does_not_stop_the_write(kind):
+    expected = in_turn(kind, "write")
+    for number in count():
+        server = MemoryS3()
+        backend, other = server.open(), server.open()
+        entry = prepare(backend, kind)
+
+        def label(send, other=other):
+            with suppress(SessionNotFoundError):
+                other.label("s", {"user": "7"})
+            return send()
+
+        with claim_for(backend, kind) as claim:
+            reached = at_request(backend, number, label)
+            WRITES[kind](claim, entry)
+        if not reached:
+            break
+        assert contents(other) == expected
+        assert kind == "delete" or other.stat("s").labels == {"user": "7"}
+    assert number >= 4
+
+
+@pytest.mark.parametrize("stored", [False, True])
+@pytest.mark.parametrize("what", ["labels", "checkpoint"])
+def test_a_death_at_any_request_leaves_the_old_labels_and_checkpoint_or_the_new(what, stored):
+    def write(backend, value):
+        if what == "labels":
+            backend.label("s", {"a": value, "b": value})
+        else:
+            logs.save_checkpoint(backend, "s", value.encode())
+
+    outcomes = []
+    for number in count():
+        server = MemoryS3()
+        prepare(backend := server.open(), "append")
+        before = contents(backend)
+
+        def die(send, backend=backend):
+            intercept(backend, lambda send, method, request: die(lambda: None))
+            if stored:
+                send()
+            raise TimeoutError
+
+        reached = at_request(backend, number, die)
+        with suppress(BackendError):
+            write(backend, "new")
+        successor = server.open()
+        outcomes.append(successor.stat("s").labels or successor.read_checkpoint("s"))
+        assert outcomes[-1] in (None, {"a": "new", "b": "new"}, b"new")
+        assert contents(successor) == before
+        write(successor, "next")
+        if not reached:
+            break
+    assert outcomes[0] is None and outcomes[-1]
+
+
 def test_a_create_that_meets_one_under_way_is_sent_again():
     backend = MemoryS3().open()
     at = logs.create(backend, "s")

@@ -19,14 +19,28 @@ import pytest
 from tests.support.s3 import MemoryS3, intercept, raw_s3
 from turnlog.backends import ForkPoint, open_backend, tail_name
 from turnlog.backends.objects import layout
-from turnlog.backends.testing import BackendConformance, ChecksumConformance, logs
+from turnlog.backends.testing import (
+    BackendConformance,
+    CheckpointConformance,
+    ChecksumConformance,
+    LabelConformance,
+    SeekingConformance,
+    logs,
+)
 from turnlog.backends.testing.logs import rows
-from turnlog.format.errors import BackendError, ConfigError, CorruptLogError, TurnlogError, UnsupportedFormatError
+from turnlog.format.errors import (
+    BackendError,
+    ConfigError,
+    CorruptLogError,
+    TurnlogError,
+    UnsupportedFormatError,
+    WriteConflictError,
+)
 
 SECRET = "hunter2"
 
 
-class TestS3(BackendConformance, ChecksumConformance):
+class TestS3(BackendConformance, ChecksumConformance, SeekingConformance, CheckpointConformance, LabelConformance):
     locks = False
 
     @pytest.fixture
@@ -108,10 +122,44 @@ def test_a_store_as_layout_1_wrote_it_still_reads():
     ]
 
 
+def test_a_store_with_labels_and_a_checkpoint_as_layout_2_wrote_it_still_reads():
+    server = MemoryS3()
+    stored = json.loads(Path(__file__).with_name("layout_2.json").read_text())
+    server.objects = {key: bytes.fromhex(content) for key, content in stored.items()}
+    backend = server.open()
+    assert (everything(backend), backend.read_checkpoint("s")) == (FILLED, b"checkpoint")
+    assert backend.stat("s").labels == {"user": "7", "title": "é"}
+
+
+def test_only_a_label_raises_the_layout_since_an_earlier_turnlog_would_drop_it():
+    server = MemoryS3()
+    stored = json.loads((Path(__file__).parents[1] / "test_objects_layout_1.json").read_text())
+    server.objects = {key: bytes.fromhex(content) for key, content in stored.items()}
+    backend = server.open()
+    logs.save_checkpoint(backend, "s", b"checkpoint")
+    backend.label("s", {"absent": None})
+    assert server.objects["store/turnlog-store.json"] == b'{"layout":1}\n'
+    backend.label("s", {"user": "7"})
+    assert server.objects["store/turnlog-store.json"] == b'{"layout":2}\n'
+    assert (everything(server.open()), server.open().stat("s").labels) == (FILLED, {"user": "7"})
+
+
+@pytest.mark.parametrize("rival", [logs.delete, logs.replace])
+def test_a_checkpoint_that_arrives_after_its_log_has_gone_does_not_stay(rival):
+    server = MemoryS3()
+    at = logs.create(backend := server.open(), "s", rows(0, 1))
+    with logs.claimed(backend, "s") as claim:
+        rival(server.open(), "s")
+        claim.save_checkpoint(at, 1, b"late")
+        with pytest.raises(WriteConflictError):
+            claim.delete()
+    assert b"late" not in server.objects.values()
+
+
 def test_a_newer_layout_is_refused_and_left_alone(backend, s3_url):
-    raw_s3().pipe_file(f"{s3_url}/turnlog-store.json", b'{"layout":2,"more":true}')
+    raw_s3().pipe_file(f"{s3_url}/turnlog-store.json", b'{"layout":3,"more":true}')
     for use in (backend.list, lambda: logs.create(backend, "s")):
-        with pytest.raises(UnsupportedFormatError, match=r"layout 2.*up to 1.*Upgrade"):
+        with pytest.raises(UnsupportedFormatError, match=r"layout 3.*up to 2.*Upgrade"):
             use()
     assert len(raw_s3().find(s3_url)) == 1
 
