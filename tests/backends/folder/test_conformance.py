@@ -4,7 +4,14 @@ import pytest
 
 from turnlog.backends.folder.layout import Generation
 from turnlog.backends.registry import open_backend
-from turnlog.backends.testing import BackendConformance, ChecksumConformance, TornTailConformance
+from turnlog.backends.testing import (
+    BackendConformance,
+    CheckpointConformance,
+    ChecksumConformance,
+    LabelConformance,
+    SeekingConformance,
+    TornTailConformance,
+)
 from turnlog.backends.testing.logs import rows
 from turnlog.backends.zstd import frames
 
@@ -13,7 +20,9 @@ def live_file(location, session_id):
     return Path(open_backend(location).stat(session_id).live.location)
 
 
-class FolderConformance(BackendConformance, TornTailConformance):
+class FolderConformance(
+    BackendConformance, TornTailConformance, SeekingConformance, CheckpointConformance, LabelConformance
+):
     scheme: str
 
     @pytest.fixture
