@@ -7,7 +7,7 @@ from turnlog.format import jsontext, scanning
 from turnlog.format.errors import REPAIR_HINT, CorruptLogError
 from turnlog.format.header import Header
 from turnlog.format.limits import MAX_SAFE_INTEGER
-from turnlog.format.rows import END_SEED, StoredSeqs, is_inherited_marker
+from turnlog.format.rows import END_SEED, Run, is_inherited_marker
 from turnlog.format.shapes import ANY, COUNT, STRING, TRUE, Scope, Violation, exactly, integer, is_count, require
 
 _ENVELOPE = exactly(
@@ -54,6 +54,7 @@ class Codec:
 
     def rows(self, blocks: Iterable[bytes]) -> Iterator[tuple[Any, bytes]]:
         """Each row with its line."""
+        take, loads = self._take, jsontext.loads
         try:
             for block in blocks:
                 for line, text, joined in self._scan(block):
@@ -62,7 +63,7 @@ class Codec:
                             yield found
                     elif joined is None:
                         self._line_number += 1
-                        yield self._take(jsontext.loads(text)), line
+                        yield take(loads(text)), line
                     else:
                         yield self._joined_rows(text, joined), line
         except Violation as violation:
@@ -78,8 +79,7 @@ class Codec:
         # Nearly every row passes this, and the table is there to say why another does not.
         if not (
             type(value) is dict
-            and len(value)
-            == 4 + ("surfaceOp" in value) + ("sourceEventSeqs" in value) + (value.get("ignorable") is True)
+            and (len(value) == 4 or len(value) == 4 + _optional_members(value))
             and type(value.get("type")) is str
             and type(seq := value.get("seq")) is int
             and type(time := value.get("time")) is int
@@ -89,7 +89,7 @@ class Codec:
         ):
             _ENVELOPE(value, self.scope)
         if "sourceEventSeqs" in value:
-            value["sourceEventSeqs"] = _checked_citations(value["sourceEventSeqs"], value["seq"], not self.declares_cut)
+            _check_citations(value["sourceEventSeqs"], value["seq"], not self.declares_cut)
         return value
 
     def _scan(self, block: bytes) -> Iterable[scanning.Item]:
@@ -121,21 +121,19 @@ class Codec:
         if self._first_debris:
             self._refuse_debris()
         row = self.check(value)
-        self._place(row)
+        seq, count = (row.seq, row.count) if type(row) is Run else (row["seq"], 1)
+        if seq != self.next_seq:
+            raise self._out_of_sequence(seq)
+        if not self.declares_cut and row["type"] == END_SEED and is_inherited_marker(row):
+            require(self.header.is_seeded, "it marks an inherited part, but the header says that there is none")
+            self.cut = seq
+        self.next_seq = seq + count
         return row
 
     def _refuse_debris(self) -> None:
         if self._first_debris:
             self._line_number = self._first_debris
             raise Violation("it is not JSON, and more rows follow it")
-
-    def _place(self, row: Any) -> None:
-        if row["seq"] != self.next_seq:
-            raise self._out_of_sequence(row["seq"])
-        if row["type"] == END_SEED and not self.declares_cut and is_inherited_marker(row):
-            require(self.header.is_seeded, "it marks an inherited part, but the header says that there is none")
-            self.cut = self.next_seq
-        self.next_seq += 1
 
     def _out_of_sequence(self, seq: int) -> Violation:
         cause = "rows are missing" if seq > self.next_seq else "seqs repeat"
@@ -150,8 +148,15 @@ class Codec:
             )
 
 
-def _checked_citations(stored: Any, seq: int, distinct_and_earlier: bool) -> StoredSeqs:
-    require(type(stored) is list, "sourceEventSeqs is not an array")
+def _optional_members(row: dict[str, Any]) -> int:
+    return ("surfaceOp" in row) + ("sourceEventSeqs" in row) + (row.get("ignorable") is True)
+
+
+def _check_citations(stored: Any, seq: int, distinct_and_earlier: bool) -> None:
+    if type(stored) is not list:
+        raise Violation("sourceEventSeqs is not an array")
+    if len(stored) == 1 and type(stored[0]) is int and 0 <= stored[0] < seq:
+        return  # As a tool result cites its call.
     count, highest, rising, paired = 0, -1, True, False
     for entry in stored:
         is_pair = type(entry) is list and len(entry) == 2
@@ -164,7 +169,6 @@ def _checked_citations(stored: Any, seq: int, distinct_and_earlier: bool) -> Sto
     if distinct_and_earlier:
         require(highest < seq, "sourceEventSeqs cites an event that is not earlier")
         require(rising or len(set(stored)) == count, "sourceEventSeqs cites an event twice")
-    return list(stored)
 
 
 def is_debris(line: bytes) -> bool:

@@ -195,24 +195,42 @@ def exactly(members: Mapping[str, Shape], *relations: Relation) -> Shape:
 def _object(
     members: Mapping[str, Shape], relations: tuple[Relation, ...], on_other: Callable[[str, Scope], None] | None
 ) -> Shape:
-    required = tuple(key for key in members if not key.endswith("?"))
-    shapes = {key.removesuffix("?"): shape for key, shape in members.items()}
+    required = {key: shape for key, shape in members.items() if not key.endswith("?")}
+    optional = [(key.removesuffix("?"), shape) for key, shape in members.items() if key.endswith("?")]
+    known = {key.removesuffix("?") for key in members}
+    # Most members are a word or a small number. Those are recognised in place, which takes half the time of a call.
+    words = [key for key, shape in required.items() if shape in (TEXT, STRING, ANY)]
+    numbers = [key for key, shape in required.items() if shape in (COUNT, POSITIVE)]
+    others = [(key, shape) for key, shape in required.items() if key not in words + numbers]
+    required_count = len(required)
 
     def check(value: Any, scope: Scope) -> None:
         if type(value) is not dict:
             raise mismatch(value, "an object")
-        for key in required:
-            if key not in value:
-                raise Violation(f"lacks {', '.join(sorted(set(required) - value.keys()))}")
-        for key, each in value.items():
-            if key in shapes:
-                try:
-                    shapes[key](each, scope)
-                except Violation as violation:
-                    violation.path.append(f".{key}")
-                    raise
-            elif on_other:
-                on_other(key, scope)
+        known_count = required_count
+        try:
+            for key in words:
+                each = value[key]
+                if type(each) is not str or not each:
+                    required[key](each, scope)
+            for key in numbers:
+                each = value[key]
+                if type(each) is not int or not 0 < each < 1_000_000_000:
+                    required[key](each, scope)
+            for key, shape in others:
+                shape(value[key], scope)
+            for key, shape in optional:
+                if key in value:
+                    known_count += 1
+                    shape(value[key], scope)
+        except (KeyError, Violation) as error:
+            if missing := required.keys() - value.keys():
+                raise Violation(f"lacks {', '.join(sorted(missing))}") from None
+            if isinstance(error, Violation):
+                error.path.append(f".{key}")
+            raise
+        if on_other and len(value) > known_count:
+            on_other(next(key for key in value if key not in known), scope)
         for holds, demand in relations:
             if not holds(value):
                 raise Violation(demand)

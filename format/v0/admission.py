@@ -29,13 +29,14 @@ class AdmittingStep(Step):
     def _admit(self, row: Row) -> Row:
         """The row if its payload fits, or a `ForeignRow` if its type is unknown and may be carried along."""
         kind, data = row["type"], row["data"]
-        if kind not in self.payloads:
+        shape = self.payloads.get(kind)
+        if shape is None:
             return self._foreign(row)
         if kind == "subagent/descriptor" and type(version := member(data, "version")) is int and version == 2:
             # Released harnesses wrote version 2 with the members of version 3, and then stopped reading it.
             data["version"] = 3
             self.scope.departures.add("a version 2 subagent descriptor")
-        check_data(self.payloads[kind], data, self.scope)
+        check_data(shape, data, self.scope)
         if kind == DELIVERY:
             version = self._deliveries.check(row, self.scope)
             require(self.source < 2 or version != self.target, "the delivery marker is of a version not yet reached")

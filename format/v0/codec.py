@@ -67,7 +67,9 @@ class V0Codec(Codec):
                 return _checked_run(value)
             if "sourceEventSeqs" in value:
                 value["sourceEventSeqs"] = _as_range(value["sourceEventSeqs"])
-        return super().check(value)
+        elif type(value) is Run:  # Joined rows, which the compiled module has checked.
+            return value
+        return Codec.check(self, value)
 
     def _scan(self, block: bytes) -> Iterable[scanning.Item]:
         return scanning.scan(block, join=True, cut=self.cut)
@@ -76,18 +78,9 @@ class V0Codec(Codec):
         gaps, tokens, line_count, count, last_time = joined
         run = _run(jsontext.loads(first_row), msgspec.Raw(gaps), msgspec.Raw(tokens), count, last_time)
         self._line_number += 1
-        self._refuse_debris()
-        self._place(run)
+        self._take(run)
         self._line_number += line_count - 1
         return run
-
-    def _place(self, row: Any) -> None:
-        if type(row) is not Run:
-            super()._place(row)
-        elif row.seq != self.next_seq:
-            raise self._out_of_sequence(row.seq)
-        else:
-            self.next_seq += row.count
 
 
 def _checked_run(row: dict[str, Any]) -> Run:

@@ -70,9 +70,12 @@ class V0ToV1(AdmittingStep):
             self._event_count += row.count
             return (row,)
         self._event_count += 1
-        if row["type"] in RENAMED_TYPES:
-            row["type"] = RENAMED_TYPES[row["type"]]
-        if rewrite := self._rewrites.get(row["type"]):
+        kind = row["type"]
+        if kind == "assistant/chunk" and type(row["data"]) is dict:
+            return (row,)  # Most rows are these. The next step checks them as it folds them.
+        if kind in RENAMED_TYPES:
+            kind = row["type"] = RENAMED_TYPES[kind]
+        if rewrite := self._rewrites.get(kind):
             check_data(OBJECT, row["data"], self.scope)
             rewrite(row, row["data"])
         return (self._admit(row),)

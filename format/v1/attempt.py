@@ -7,12 +7,13 @@ from turnlog.format.limits import MAX_SAFE_INTEGER
 from turnlog.format.rows import Row, Run
 from turnlog.format.shapes import ANY, COUNT, STRING, Scope, check_data, having, tagged
 
+_NOT_DELTAS = ("block-start", "block-end", "usage", "finish")  # These may hold anything.
 _TEXT_DELTA = having({"index": COUNT, "text": STRING})
 _CHUNK_EVENT = having(
     {
         "chunk": tagged(
             "type",
-            dict.fromkeys(("block-start", "block-end", "usage", "finish"), ANY)
+            dict.fromkeys(_NOT_DELTAS, ANY)
             | {"text-delta": _TEXT_DELTA, "reasoning-delta": _TEXT_DELTA}
             | {"tool-call-delta": having({"index": COUNT, "id": STRING, "argumentsDelta": STRING, "name?": STRING})},
         )
@@ -25,8 +26,9 @@ _RUN_IDENTITY = ("type", "index", "id", "name")
 def chunk_as_run(row: Row, scope: Scope) -> Run:
     """An `assistant/chunk` event in the form that packed rows have."""
     data, time = row["data"], row["time"]
-    check_data(_CHUNK_EVENT, data, scope)
-    chunk = data["chunk"]
+    chunk = data.get("chunk")
+    if type(chunk) is not dict or chunk.get("type") not in _NOT_DELTAS:
+        check_data(_CHUNK_EVENT, data, scope)
     kind = chunk["type"]
     if kind in _TEXT_RUNS:
         record = {"type": _TEXT_RUNS[kind], "time0": time, "index": chunk["index"], "dt": [], "texts": [chunk["text"]]}
@@ -48,7 +50,8 @@ class Attempt:
         self.held: list[Row] = []  # The other events met since its latest chunk.
 
     def is_in(self, turn: Any, step: Any) -> bool:
-        return bool((self.turn, type(self.turn), self.step, type(self.step)) == (turn, type(turn), step, type(step)))
+        same_types = type(turn) is type(self.turn) and type(step) is type(self.step)  # In Python, True == 1.
+        return same_types and bool(turn == self.turn and step == self.step)
 
     def add(self, run: Run) -> None:
         record = run.record

@@ -55,7 +55,8 @@ class V1ToV2(AdmittingStep):
         kind = None if type(row) is ForeignRow else row["type"]
         if kind == "assistant/chunk":
             attempt = self._add_chunks(chunk_as_run(row, self.scope))
-            self._keep_together(attempt.spans[0][0], row["seq"])
+            if self._old_cut is not None:
+                self._keep_together(attempt.spans[0][0], row["seq"])
             return self._ready
 
         self._follow_turns(kind, row)
@@ -144,7 +145,8 @@ class V1ToV2(AdmittingStep):
         """Output an event of the source, which others may then refer to."""
         old_seq = row["seq"]
         if type(row) is not ForeignRow:
-            translate_references(row, self._new_seq, PAYLOAD_REFERENCES, self._moved_with)
+            if "sourceEventSeqs" in row or row["type"] in PAYLOAD_REFERENCES:
+                translate_references(row, self._new_seq, PAYLOAD_REFERENCES, self._moved_with)
             if (operation := row.get("surfaceOp", "append")) != "append":
                 ends = {end: self._new_seq(member(operation, end)) for end in ("start", "end")}
                 row["surfaceOp"] = {"op": "replace", **ends}

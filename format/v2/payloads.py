@@ -21,7 +21,6 @@ from turnlog.format.shapes import (
     having,
     is_count,
     listed,
-    member,
     one_of,
     tagged,
     when,
@@ -40,18 +39,22 @@ _SOURCE = tagged(
 _message = message_shapes(_BLOCK, _SOURCE, legacy_goals=False)
 
 _CHUNK_RECORD = having({"chunk": OBJECT})
-_BLOCK_BOUNDS = {
-    "block-start": having({"chunk": having({"blockType": one_of(*BLOCK_TYPES)})}),
-    "block-end": having({"chunk": having({"block": _BLOCK})}),
-}
+_BLOCK_START = having({"chunk": having({"blockType": one_of(*BLOCK_TYPES)})})
+_BLOCK_END = having({"chunk": having({"block": _BLOCK})})
 
 
 def _stream_record(record: Any, scope: Scope) -> None:
     if type(record) is not dict:
         raise Violation("is not an object")
-    if record.get("type") == "chunk":
-        kind = member(record, "chunk", "type")
-        _BLOCK_BOUNDS.get(kind if type(kind) is str else "", _CHUNK_RECORD)(record, scope)
+    if record.get("type") != "chunk":
+        return
+    chunk = record.get("chunk")
+    if type(chunk) is not dict:
+        _CHUNK_RECORD(record, scope)
+    elif chunk.get("type") == "block-end":
+        _BLOCK_END(record, scope)
+    elif chunk.get("type") == "block-start" and chunk.get("blockType") not in BLOCK_TYPES:
+        _BLOCK_START(record, scope)
 
 
 def _is_named_as_not_started(data: dict[str, Any]) -> bool:

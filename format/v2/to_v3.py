@@ -58,8 +58,9 @@ class V2ToV3(AdmittingStep):
             row["seq"] += len(self._insertions)
             return (row,)
         kind, data, old_seq = row["type"], row["data"], row["seq"]
-        _SURFACE_FIELDS.check(row, self.scope)
-        self._translate(row)
+        if "surfaceOp" in row or "sourceEventSeqs" in row or kind in SURFACE_TYPES or kind in PAYLOAD_REFERENCES:
+            _SURFACE_FIELDS.check(row, self.scope)
+            self._translate(row)
         self._edit_messages(row)
         rows = [row]
         if kind == "request/header":
