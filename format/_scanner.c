@@ -28,7 +28,7 @@ typedef const unsigned char *Position;
 typedef struct {
     char *bytes;
     size_t size, capacity;
-    bool out_of_memory;
+    bool failed; /* Memory ran out. */
 } Buffer;
 
 static inline void append(Buffer *buffer, const void *bytes, size_t size) {
@@ -36,7 +36,7 @@ static inline void append(Buffer *buffer, const void *bytes, size_t size) {
         size_t capacity = 2 * (buffer->size + size) + 4096;
         char *larger = capacity > buffer->size + size ? realloc(buffer->bytes, capacity) : NULL;
         if (!larger) {
-            buffer->out_of_memory = true;
+            buffer->failed = true;
             return;
         }
         buffer->bytes = larger;
@@ -70,10 +70,13 @@ typedef struct {
 typedef enum { ELSEWHERE, OLD_ROW, CITATIONS, ANSWER_DATA, STREAM, IN_STREAM, STREAM_TEXT } Place;
 
 typedef struct {
-    Position end;   /* Of the block. */
+    PyObject_HEAD
+    PyObject *block;
+    Position end; /* Of the block's last whole line. */
     int max_nesting;
     Position copied; /* How far the current line has been copied to `texts`. */
     Buffer items, texts, gaps, tokens;
+    size_t items_given; /* To Python. */
 } Scan;
 
 /* ---- JSON ---- */
@@ -404,13 +407,56 @@ static Position add_run(Scan *scan, Packed row, int64_t cut) {
     return row.line.end;
 }
 
-/* ---- The module ---- */
+/* ---- The type `Scan`. Its items become Python objects only as they are asked for, on the thread that uses them. ---- */
+
+static void add_items(Scan *scan, Position at, Position block_end, bool abridge, bool join, int64_t cut) {
+    scan->end = block_end;
+    while (scan->end > at && scan->end[-1] != '\n') scan->end--;
+    while (at < scan->end) {
+        Packed row;
+        if (join && read_packed(scan, at, &row)) {
+            at = add_run(scan, row, cut);
+        } else {
+            at = add_line(scan, at, abridge, join ? OLD_ROW : ELSEWHERE);
+        }
+    }
+    if (at < block_end) add_item(scan, (Item){.line = at, .line_end = block_end});
+}
+
+static PyObject *scan_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
+    static char *names[] = {"block", "max_nesting", "abridge", "join", "cut", NULL};
+    PyObject *block;
+    int max_nesting, abridge = 0, join = 0;
+    long long cut = -1;
+    /* Only `bytes` will do: nothing can change it while the GIL is released. */
+    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "Si|$ppL", names, &block, &max_nesting, &abridge, &join, &cut))
+        return NULL;
+    Scan *scan = (Scan *)PyType_GenericAlloc(type, 0); /* Filled with zeros. */
+    if (!scan) return NULL;
+    scan->block = Py_NewRef(block);
+    scan->max_nesting = max_nesting;
+    Position start = (Position)PyBytes_AsString(block), end = start + PyBytes_Size(block);
+
+    Py_BEGIN_ALLOW_THREADS
+    add_items(scan, start, end, abridge, join, cut);
+    Py_END_ALLOW_THREADS
+
+    if (scan->items.failed || scan->texts.failed || scan->gaps.failed || scan->tokens.failed) {
+        Py_DECREF((PyObject *)scan);
+        return PyErr_NoMemory();
+    }
+    return (PyObject *)scan;
+}
 
 static PyObject *bytes_in(const Buffer *buffer, size_t start, size_t end) {
     return PyBytes_FromStringAndSize(buffer->bytes + start, (Py_ssize_t)(end - start));
 }
 
-static PyObject *item_as_tuple(const Scan *scan, const Item *item, const Item *before) {
+static PyObject *scan_next(Scan *scan) {
+    if (scan->items_given == scan->items.size / sizeof(Item)) return NULL;
+    static const Item none;
+    const Item *item = (const Item *)scan->items.bytes + scan->items_given;
+    const Item *before = scan->items_given++ ? item - 1 : &none;
     if (item->line_count) {
         return Py_BuildValue("(yN(NNLLL))", "", bytes_in(&scan->texts, before->text_end, item->text_end),
                              bytes_in(&scan->gaps, before->gaps_end, item->gaps_end),
@@ -427,64 +473,33 @@ static PyObject *item_as_tuple(const Scan *scan, const Item *item, const Item *b
     return tuple;
 }
 
-static PyObject *items_as_list(const Scan *scan) {
-    if (scan->items.out_of_memory || scan->texts.out_of_memory || scan->gaps.out_of_memory || scan->tokens.out_of_memory)
-        return PyErr_NoMemory();
-    const Item *items = (const Item *)scan->items.bytes, none = {0};
-    Py_ssize_t count = (Py_ssize_t)(scan->items.size / sizeof(Item));
-    PyObject *list = PyList_New(count);
-    for (Py_ssize_t index = 0; list && index < count; index++) {
-        PyObject *tuple = item_as_tuple(scan, &items[index], index ? &items[index - 1] : &none);
-        if (!tuple || PyList_SetItem(list, index, tuple) < 0) Py_CLEAR(list);
-    }
-    return list;
+static void scan_dealloc(Scan *scan) {
+    PyObject *type = (PyObject *)Py_TYPE((PyObject *)scan);
+    Py_DECREF(scan->block);
+    free(scan->items.bytes);
+    free(scan->texts.bytes);
+    free(scan->gaps.bytes);
+    free(scan->tokens.bytes);
+    PyObject_Free(scan);
+    Py_DECREF(type);
 }
 
-static PyObject *scan_block(PyObject *module, PyObject *arguments, PyObject *keywords) {
-    static char *names[] = {"block", "max_nesting", "abridge", "join", "cut", NULL};
-    PyObject *block;
-    int max_nesting, abridge = 0, join = 0;
-    long long cut = -1;
-    (void)module;
-    /* Only `bytes` will do: nothing can change it while the GIL is released. */
-    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "Si|$ppL:scan", names, &block, &max_nesting, &abridge, &join,
-                                     &cut))
-        return NULL;
-    Position at = (Position)PyBytes_AsString(block), block_end = at + PyBytes_Size(block);
-    Scan scan = {.end = block_end, .max_nesting = max_nesting};
+static PyType_Slot scan_slots[] = {
+    {Py_tp_new, scan_new},
+    {Py_tp_iter, PyObject_SelfIter},
+    {Py_tp_iternext, scan_next},
+    {Py_tp_dealloc, scan_dealloc},
+    {0, NULL},
+};
 
-    Py_BEGIN_ALLOW_THREADS
-    while (scan.end > at && scan.end[-1] != '\n') scan.end--;
-    while (at < scan.end) {
-        Packed row;
-        if (join && read_packed(&scan, at, &row)) {
-            at = add_run(&scan, row, cut);
-        } else {
-            at = add_line(&scan, at, abridge, join ? OLD_ROW : ELSEWHERE);
-        }
-    }
-    if (at < block_end) add_item(&scan, (Item){.line = at, .line_end = block_end});
-    Py_END_ALLOW_THREADS
+static PyType_Spec scan_spec = {"turnlog.format._scanner.Scan", sizeof(Scan), 0, Py_TPFLAGS_DEFAULT, scan_slots};
 
-    PyObject *list = items_as_list(&scan);
-    free(scan.items.bytes);
-    free(scan.texts.bytes);
-    free(scan.gaps.bytes);
-    free(scan.tokens.bytes);
-    return list;
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "turnlog.format._scanner", .m_size = -1};
+
+PyMODINIT_FUNC PyInit__scanner(void) {
+    PyObject *module = PyModule_Create(&definition);
+    PyObject *type = module ? PyType_FromSpec(&scan_spec) : NULL;
+    if (!type || PyModule_AddObjectRef(module, "Scan", type) < 0) Py_CLEAR(module);
+    Py_XDECREF(type);
+    return module;
 }
-
-static PyMethodDef functions[] = {
-    {"scan", (PyCFunction)(void (*)(void))scan_block, METH_VARARGS | METH_KEYWORDS,
-     "Split a block into its lines, and say of each what there is to parse."},
-    {NULL, NULL, 0, NULL},
-};
-
-static PyModuleDef definition = {
-    PyModuleDef_HEAD_INIT,
-    .m_name = "turnlog.format._scanner",
-    .m_doc = "The byte-level work of reading a log.",
-    .m_methods = functions,
-};
-
-PyMODINIT_FUNC PyInit__scanner(void) { return PyModuleDef_Init(&definition); }

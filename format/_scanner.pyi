@@ -1,7 +1,10 @@
+from typing import Self, final
+
 from turnlog.format.scanning import Item
 
-def scan(block: bytes, max_nesting: int, *, abridge: bool = False, join: bool = False, cut: int = -1) -> list[Item]:
-    """Split a block into its lines, and say of each what there is to parse. Releases the GIL.
+@final
+class Scan:
+    """Scans a block, with the GIL released. Iterating over it then says of each line what there is to parse.
 
     An item is one of these:
 
@@ -15,3 +18,9 @@ def scan(block: bytes, max_nesting: int, *, abridge: bool = False, join: bool = 
     `join` is for v0 and v1: packed rows are joined, and a list of consecutive seqs becomes a range. The row that holds
     the seq `cut` is not joined to the one before it.
     """
+
+    def __new__(
+        cls, block: bytes, max_nesting: int, *, abridge: bool = False, join: bool = False, cut: int = -1
+    ) -> Self: ...
+    def __iter__(self) -> Self: ...
+    def __next__(self) -> Item: ...

@@ -52,12 +52,13 @@ class Codec:
         """Begin in mid-log, after rows that are already known."""
         self.next_seq, self.cut, self._line_number = seq, cut, seq + 1
 
-    def rows(self, blocks: Iterable[bytes]) -> Iterator[tuple[Any, bytes]]:
-        """Each row with its line."""
+    def rows(self, blocks: Iterable[bytes], *, ahead: bool = False) -> Iterator[tuple[Any, bytes]]:
+        """Each row with its line. `ahead` is faster, but takes blocks before the rows of earlier ones are out."""
+        scans = scanning.scan_ahead(self._scan, blocks) if ahead else map(self._scan, blocks)
         take, loads = self._take, jsontext.loads
         try:
-            for block in blocks:
-                for line, text, joined in self._scan(block):
+            for scan in scans:
+                for line, text, joined in scan:
                     if text is None:
                         if found := self._unusual_line(line):
                             yield found
@@ -92,7 +93,7 @@ class Codec:
             _check_citations(value["sourceEventSeqs"], value["seq"], not self.declares_cut)
         return value
 
-    def _scan(self, block: bytes) -> Iterable[scanning.Item]:
+    def _scan(self, block: bytes) -> Iterator[scanning.Item]:
         return scanning.scan(block)
 
     def _joined_rows(self, first_row: bytes, joined: scanning.Joined) -> Any:

@@ -7,7 +7,6 @@ from operator import itemgetter
 from sys import intern
 from typing import Any, Self
 
-from turnlog.format import jsontext
 from turnlog.format.chain import CHAIN
 from turnlog.format.current import Validator, encode, is_known
 from turnlog.format.errors import REPAIR_HINT, CorruptLogError, TurnlogError, UnsupportedFormatError
@@ -15,7 +14,7 @@ from turnlog.format.event import Event
 from turnlog.format.header import CURRENT_VERSION, Header
 from turnlog.format.jsontext import quote
 from turnlog.format.rows import END_SEED, Row, is_inherited_marker
-from turnlog.format.shapes import NotUnderstood, Violation, member
+from turnlog.format.shapes import NotUnderstood, Violation, member, objects_in
 from turnlog.format.step import Child, StepContext
 
 
@@ -53,24 +52,24 @@ class Restoration:
         """Yield the log's events. A refusal may come after any of them, even the last.
 
         With `keep_messages`, the decoded messages stay on the validator's surface, which saves decoding them again.
+        That is for a caller that reads the whole log into memory, so the codec also works a few blocks ahead.
         """
         messages = self.validator.surface.messages = {} if keep_messages else None
-        for row, line in self.rows(blocks):
+        for row, line in self.rows(blocks, ahead=keep_messages):
             seq = row["seq"]
             if not line:
                 line = encode(row)
                 if messages and seq in messages:
-                    # A string that has been encoded holds on to its UTF-8, so a fresh copy takes half the memory.
-                    messages[seq] = jsontext.loads(jsontext.dumps(messages[seq]))
+                    _copy_texts(messages[seq])
             yield Event(intern(row["type"]), seq, row["time"], line)
 
     def check(self, blocks: Iterable[bytes]) -> None:
         """Read the log without making events. It raises if the log is refused, and brings `validator` up to date."""
         deque(self.rows(blocks), maxlen=0)
 
-    def rows(self, blocks: Iterable[bytes]) -> Iterator[tuple[Row, bytes]]:
+    def rows(self, blocks: Iterable[bytes], *, ahead: bool = False) -> Iterator[tuple[Row, bytes]]:
         """Yield each checked row, which may lack its stream's tokens, with its line. A converted row has no line."""
-        rows = self.codec.rows(blocks)
+        rows = self.codec.rows(blocks, ahead=ahead)
         if self.codec.version < CURRENT_VERSION:
             migrated = CHAIN.migrate(self.codec.header, map(itemgetter(0), rows), self._context)
             rows = ((row, b"") for row in migrated)
@@ -98,6 +97,14 @@ class Restoration:
         if isinstance(violation, NotUnderstood):
             return UnsupportedFormatError(f"{subject} cannot be read: {violation}", hint=violation.hint)
         return CorruptLogError(f"{subject} breaks a rule of format v{CURRENT_VERSION}: {violation}", hint=REPAIR_HINT)
+
+
+def _copy_texts(message: dict[str, Any]) -> None:
+    """Save a third of a message's memory: a string that has been encoded holds on to its UTF-8, and a copy does not."""
+    for block in objects_in(message["content"]):
+        for key, text in block.items():
+            if type(text) is str and not text.isascii():
+                block[key] = "".join((text, ""))
 
 
 def child_evidence(header: Header, blocks: Iterable[bytes], event_types: Collection[str] = ()) -> Child:

@@ -3,10 +3,11 @@
 The module (`_scanner.c`) is optional. Without it every line counts as unusual, and the codecs check it in Python.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from io import BytesIO
 from os import environ
 
+from turnlog.format.ahead import map_ahead
 from turnlog.format.limits import MAX_NESTING
 
 try:
@@ -22,8 +23,13 @@ Joined = tuple[bytes, bytes, int, int, int]
 Item = tuple[bytes, bytes | None, Joined | None]
 
 
-def scan(block: bytes, *, abridge: bool = False, join: bool = False, cut: int | None = None) -> Iterable[Item]:
+def scan(block: bytes, *, abridge: bool = False, join: bool = False, cut: int | None = None) -> Iterator[Item]:
     """Each line of the block with what there is to parse of it, as `_scanner.pyi` describes."""
     if not is_compiled:
         return ((line, None, None) for line in BytesIO(block))
-    return _scanner.scan(bytes(block), MAX_NESTING, abridge=abridge, join=join, cut=-1 if cut is None else cut)
+    return _scanner.Scan(bytes(block), MAX_NESTING, abridge=abridge, join=join, cut=-1 if cut is None else cut)
+
+
+def scan_ahead(scan_block: Callable[[bytes], Iterator[Item]], blocks: Iterable[bytes]) -> Iterator[Iterator[Item]]:
+    """Scan the next blocks on another thread, while the caller goes through the lines of one."""
+    return map_ahead(scan_block, blocks, threads=1) if is_compiled else map(scan_block, blocks)

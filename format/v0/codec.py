@@ -1,6 +1,6 @@
 """The v0 codec. Most rows of an old log are packed: each holds several streamed tokens, and becomes a `Run`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator
 from itertools import accumulate
 from typing import Annotated, Any
 
@@ -71,7 +71,7 @@ class V0Codec(Codec):
             return value
         return Codec.check(self, value)
 
-    def _scan(self, block: bytes) -> Iterable[scanning.Item]:
+    def _scan(self, block: bytes) -> Iterator[scanning.Item]:
         return scanning.scan(block, join=True, cut=self.cut)
 
     def _joined_rows(self, first_row: bytes, joined: scanning.Joined) -> Run:

@@ -4,7 +4,7 @@ Most of a log's bytes are the tokens of the assistant's streams, which no rule l
 them out of what is parsed, and the row is *abridged*. The line is what is kept, and it has everything.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterator
 from typing import Any
 
 from turnlog.format import jsontext, scanning
@@ -17,7 +17,7 @@ class V4Codec(Codec):
 
     version = 4
 
-    def _scan(self, block: bytes) -> Iterable[scanning.Item]:
+    def _scan(self, block: bytes) -> Iterator[scanning.Item]:
         return scanning.scan(block, abridge=True)
 
 

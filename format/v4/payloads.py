@@ -56,12 +56,18 @@ _BLOCKS = _without(_MISPLACED)
 def _stream(records: Any, scope: Scope) -> None:
     ARRAY(records, scope)
     for record in records:
-        if type(record) is dict and record.get("type") == "chunk" and type(chunk := record.get("chunk")) is dict:
-            kind = chunk.get("type")
-            if (kind == "block-start" and chunk.get("blockType") in _MISPLACED) or (
-                kind == "block-end" and member(chunk, "block", "type") in _MISPLACED
-            ):
-                raise Violation("has a block that does not belong in an answer")
+        chunk = record.get("chunk") if type(record) is dict else None
+        if type(chunk) is not dict:
+            continue
+        kind = chunk.get("type")
+        if kind == "block-start":
+            block_type = chunk.get("blockType")
+        elif kind == "block-end" and type(block := chunk.get("block")) is dict:
+            block_type = block.get("type")
+        else:
+            continue
+        if block_type in _MISPLACED and record.get("type") == "chunk":
+            raise Violation("has a block that does not belong in an answer")
 
 
 _SOURCE = having({"kind": satisfying(lambda kind: is_text(kind) and kind != "plugin", "the name of its producer")})

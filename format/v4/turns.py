@@ -5,7 +5,6 @@ from typing import Any
 
 import msgspec
 
-from turnlog.format import jsontext
 from turnlog.format.jsontext import quote
 from turnlog.format.rows import Row
 from turnlog.format.shapes import Violation, is_count, is_text, member, require
@@ -22,7 +21,9 @@ NOT_STARTED_TEXT = (
 
 def same(left: Any, right: Any) -> bool:
     """JavaScript's `===`, under which no two objects or arrays are the same."""
-    return type(left) not in (dict, list) and jsontext.equal(left, right)
+    if type(left) is dict or type(left) is list:
+        return False
+    return left == right and (type(left) is bool) == (type(right) is bool)
 
 
 class PendingCall(msgspec.Struct, gc=False):
@@ -48,7 +49,8 @@ class Turns:
 
     def start_step(self, row: Row) -> None:
         self._require_between_steps(row)
-        require(same(row["data"].get("step"), self.last_step + 1), f"the next step is {self.last_step + 1}")
+        if not same(row["data"].get("step"), self.last_step + 1):
+            raise Violation(f"the next step is {self.last_step + 1}")
         self.step = self.last_step = self.last_step + 1
 
     def end_step(self, row: Row) -> None:

@@ -132,8 +132,9 @@ def test_a_first_frame_that_is_not_the_header_alone_is_read_with_a_quirk(stored)
 @pytest.mark.parametrize("tail", [b"", b"\x28"])
 @pytest.mark.parametrize("offset", STARTS)
 def test_a_skippable_frame_is_passed_over_with_a_quirk(monkeypatch, offset, tail):
-    for stretch_bytes in range(8, len(SOUND), 7):
-        monkeypatch.setattr(readahead, "_STRETCH_BYTES", stretch_bytes)
+    for cut_bytes in range(8, len(SOUND), 7):
+        monkeypatch.setattr(readahead, "_READ_BYTES", cut_bytes)
+        monkeypatch.setattr(readahead, "_FIRST_RUN_BYTES", cut_bytes)
         text, torn_tail, quirks = read(SOUND[:offset] + SKIPPABLE + SOUND[offset:] + tail)
         assert (text, torn_tail, quirks[-1:]) == (TEXT, tail, ["a skippable zstd frame"])
 

@@ -109,7 +109,7 @@ def fuzz(library, seconds, seed):
     lines = usual = 0
     for number, (block, options) in enumerate(inputs(seed), 1):
         try:
-            usual += check_claims(scanner.scan, block, **options)
+            usual += check_claims(scanner.Scan, block, **options)
         except Exception as error:
             error.add_note(f"input {number}: {options} {block!r}")
             raise

@@ -117,7 +117,7 @@ def test_the_corpus(on_both_paths, corpus):
 
 
 def test_what_the_module_says_of_spoilt_rows_is_true():
-    assert sum(check_claims(scanner.scan, block, **options) for block, options in islice(inputs(0), 3000)) > 3000
+    assert sum(check_claims(scanner.Scan, block, **options) for block, options in islice(inputs(0), 3000)) > 3000
 
 
 def test_a_row_cut_at_any_byte_is_unusual():
@@ -126,7 +126,7 @@ def test_a_row_cut_at_any_byte_is_unusual():
         for line in map(spoiling.line, log.rows):
             for size in range(1, len(line) - 1):
                 for cut in (line[:size], line[:size] + b"\n"):
-                    assert scanner.scan(cut, MAX_NESTING, **options) == [(cut, None, None)]
+                    assert list(scanner.Scan(cut, MAX_NESTING, **options)) == [(cut, None, None)]
 
 
 def test_what_the_harness_writes_is_joined_and_abridged():
@@ -136,10 +136,10 @@ def test_what_the_harness_writes_is_joined_and_abridged():
     log.rows[-1]["data"] |= {key: log.rows[-1]["data"].pop(key) for key in ("dt", "args")}
     log.assistant(sourceEventSeqs=cited)
 
-    *_, text, arguments, message = scanner.scan(split(log)[1], MAX_NESTING, join=True)
+    *_, text, arguments, message = scanner.Scan(split(log)[1], MAX_NESTING, join=True)
     assert text[2] == (b"[1,1]", '["a","é","\\n"]'.encode(), 2, 3, 1004)
     assert arguments[2] == (b"[1,1]", b'["{","}",""]', 2, 3, 1007)
     assert b'"sourceEventSeqs":[[2,7]]' in message[1]
 
-    *_, (line, abridged, _) = scanner.scan(split(spoiling.upgraded(log))[1], MAX_NESTING, abridge=True)
+    *_, (line, abridged, _) = scanner.Scan(split(spoiling.upgraded(log))[1], MAX_NESTING, abridge=True)
     assert abridged == line.replace(b"[1,1]", b"0").replace(text[2][1], b"0").replace(arguments[2][1], b"0") != line
