@@ -70,6 +70,11 @@ class Backend(ABC):
     # True if opening the store's URL again, as a job's workers do, may not reach it. Jobs then use no workers.
     is_process_local = False
 
+    @property
+    def has_activity_index(self) -> bool:
+        """Whether it keeps `Entry.last_active`, which it does if it has a `candidates` of its own."""
+        return type(self).candidates is not Backend.candidates
+
     @abstractmethod
     def exists(self) -> bool:
         """Whether the store has come into being."""

@@ -7,6 +7,7 @@ from turnlog.backends.reader import BLOCK_BYTES, LogReader, take_header_line, wh
 from turnlog.backends.records import StoredLog
 from turnlog.backends.zstd import frames
 from turnlog.backends.zstd.readahead import SeekableFile
+from turnlog.format import jsontext
 from turnlog.format.errors import CorruptLogError, UnsupportedFormatError, error_context
 from turnlog.format.header import Inspection, inspect_header, malformed
 
@@ -53,7 +54,7 @@ class FileReader(LogReader):
             yield block
 
     def _position(self, offset: int | None) -> str | None:
-        if self._position_at is None or offset is None or offset > self.log.size:
+        if self._position_at is None or self.lacks_final_lf or offset is None or offset > self.log.size:
             return None
         if offset == self.log.size:
             return self.log.revision
@@ -64,12 +65,19 @@ class FileReader(LogReader):
         with error_context(self._session_id, self.log.location), os_errors("read the log"):
             if self._compressed:
                 text = self._text = frames.Plaintext(self._file, self._end, self._start)
-                yield from whole_rows(_without_first(0 if self._start else len(self.header_line), text))
+                rest = yield from whole_rows(_without_first(0 if self._start else len(self.header_line), text))
+                self.lacks_final_lf = text.ends_in_whole_frame and _is_whole_row(rest)
                 self.torn_tail = text.torn_tail
-                self.quirks += text.quirks
+                self.quirks += [
+                    quirk for quirk in text.quirks if not (self.lacks_final_lf and quirk == frames.SPLIT_ROW)
+                ]
             else:
                 start = self._start or len(self.header_line)
-                self.torn_tail = yield from whole_rows(read_range(self._file, start, self._end))
+                rest = self.torn_tail = yield from whole_rows(read_range(self._file, start, self._end))
+                self.lacks_final_lf = _is_whole_row(rest)
+            if self.lacks_final_lf:  # Editors drop it, and the row is no less a row for that.
+                self.torn_tail = b""
+                yield rest + b"\n"
 
     def close(self) -> None:
         self._file.close()
@@ -106,6 +114,18 @@ def _read_header_line(file: SeekableFile, size: int, compressed: bool) -> tuple[
     if compressed:
         return frames.read_header_line(file, size)
     return take_header_line(read_range(file, 0, size, _HEADER_PIECE_BYTES))[0], True
+
+
+def _is_whole_row(text: bytes) -> bool:
+    """Whether what follows a file's last LF is a row, and not the beginning of one."""
+    if not text.rstrip().endswith(b"}"):
+        return False
+    try:
+        jsontext.check_nesting(text)
+        row = jsontext.loads(text)
+    except (ValueError, jsontext.NestingError):
+        return False
+    return type(row) is dict and "type" in row and "data" in row
 
 
 def _without_first(count: int, pieces: Iterable[bytes]) -> Iterator[bytes]:

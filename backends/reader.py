@@ -26,8 +26,9 @@ class LogReader(ABC):
         # A value for `after` that skips exactly the rows given so far. A backend that can seek sets it before it
         # gives a block, and sets None for a block after which reading cannot begin.
         self.position: str | None = None
-        # These two are complete once `blocks` has run out.
+        # These three are complete once `blocks` has run out.
         self.torn_tail = b""  # The unfinished end, as stored.
+        self.lacks_final_lf = False  # The last row is whole, but its LF was added here. Nothing can follow it yet.
         self.quirks: list[str] = []  # What is read past here that the harness would refuse, each as a short phrase.
 
     @abstractmethod

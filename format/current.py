@@ -5,23 +5,25 @@ Code outside `format/` imports them from here and never from a version's folder,
 
 from turnlog.format.v4.closers import closers, fork_rows, resume_rows
 from turnlog.format.v4.codec import V4Codec as CurrentCodec
-from turnlog.format.v4.codec import encode
+from turnlog.format.v4.codec import encode, parse_abridged
 from turnlog.format.v4.drafts import Draft, draft_line, is_plain_json
 from turnlog.format.v4.event_types import GROUPS, KNOWN_TYPES, PAUSE, SURFACE_TYPES, UNPAUSE
 from turnlog.format.v4.inbox import Inbox
-from turnlog.format.v4.messages import surface_of, visible_messages
-from turnlog.format.v4.surface import Surface
-from turnlog.format.v4.validator import Validator, is_known
+from turnlog.format.v4.messages import message_for_model, surface_of, visible_messages
+from turnlog.format.v4.surface import Range, Surface
+from turnlog.format.v4.validator import RULES_VERSION, Validator, is_known
 
 __all__ = [
     "GROUPS",
     "KNOWN_TYPES",
     "PAUSE",
+    "RULES_VERSION",
     "SURFACE_TYPES",
     "UNPAUSE",
     "CurrentCodec",
     "Draft",
     "Inbox",
+    "Range",
     "Surface",
     "Validator",
     "closers",
@@ -30,6 +32,8 @@ __all__ = [
     "fork_rows",
     "is_known",
     "is_plain_json",
+    "message_for_model",
+    "parse_abridged",
     "resume_rows",
     "surface_of",
     "visible_messages",

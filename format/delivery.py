@@ -15,7 +15,7 @@ class Deliveries:
 
     def __init__(self, header: Header) -> None:
         self._header = header
-        self._last_foreign: int | None = None
+        self.last_foreign: int | None = None  # The seq of the latest marker that names another session.
 
     def check(self, row: Row, scope: Scope) -> int:
         """Returns the format version that the marker speaks of."""
@@ -25,9 +25,9 @@ class Deliveries:
         if version == self._header.version:
             check_data(_THIS_VERSION, data, scope)
             if data["sessionId"] != self._header.id:
-                self._last_foreign = row["seq"]
+                self.last_foreign = row["seq"]
         return version
 
     def finish(self, cut: int) -> None:
-        if self._last_foreign is not None and (self._header.parent_session is None or self._last_foreign >= cut):
-            raise Violation(f"the delivery marker at seq {self._last_foreign} names another session")
+        if self.last_foreign is not None and (self._header.parent_session is None or self.last_foreign >= cut):
+            raise Violation(f"the delivery marker at seq {self.last_foreign} names another session")

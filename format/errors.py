@@ -70,6 +70,10 @@ class BackendError(TurnlogError):
     """The disk, database or server failed."""
 
 
+# The errors that are about a log's contents, and that trying again cannot help.
+REFUSALS = (UnsupportedFormatError, CorruptLogError)
+
+
 class error_context:
     """Add the session and its location to errors from code that knows neither.
 

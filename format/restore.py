@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import takewhile
 from operator import itemgetter
 from sys import intern
-from typing import Any, Self
+from typing import Any
 
 from turnlog.format.chain import CHAIN
 from turnlog.format.current import Validator, encode, is_known
@@ -38,15 +38,18 @@ class Restoration:
         self.validator = Validator(self.header, event_types)  # Sees no event unless `validate` is set.
         self.seed_length = 0
         self._validate = validate
+        self._known_rows = 0
         self._context = StepContext(stored_header.version, children, event_types, self.departures)
 
-    @classmethod
-    def continuing(cls, validator: Validator) -> Self:
-        """Read on in a log of the current version, after the rows that the validator has seen."""
-        restoration = cls(validator.header)
-        restoration.validator, restoration.seed_length = validator, validator.cut or 0
-        restoration.codec.skip_to(validator.next_seq, validator.cut)
-        return restoration
+    def continue_with(self, validator: Validator, first_seq: int) -> None:
+        """Read from `first_seq` on, with a validator that has seen the log up to there or further.
+
+        The rows that it has seen are decoded, but not checked again. Only a current log can be read from mid-log.
+        """
+        self.validator, self.seed_length = validator, validator.cut or 0
+        self._known_rows = validator.next_seq if first_seq < validator.next_seq else 0
+        if first_seq:
+            self.codec.skip_to(first_seq, validator.cut)
 
     def events(self, blocks: Iterable[bytes], *, keep_messages: bool = False) -> Iterator[Event]:
         """Yield the log's events. A refusal may come after any of them, even the last.
@@ -74,6 +77,8 @@ class Restoration:
             migrated = CHAIN.migrate(self.codec.header, map(itemgetter(0), rows), self._context)
             rows = ((row, b"") for row in migrated)
         check = self.validator.check if self._validate else self._check_type_only
+        if self._known_rows:
+            check = self._check_if_new
         row = None
         try:
             for row, line in rows:
@@ -86,6 +91,10 @@ class Restoration:
                 self.validator.finish()
         except Violation as violation:
             raise self._refusal(row, violation) from None
+
+    def _check_if_new(self, row: Row) -> None:
+        if row["seq"] >= self._known_rows:
+            self.validator.check(row)
 
     def _check_type_only(self, row: Row) -> None:
         is_known(row, self.validator.event_types)

@@ -4,8 +4,9 @@ from turnlog import providers
 from turnlog.conversation import Message
 from turnlog.conversation.stream import Stream
 from turnlog.conversation.turn import Turn
-from turnlog.core.history.backups import Backup
+from turnlog.core.cursor import Cursor
 from turnlog.core.repair import Repair
+from turnlog.filter import Filter
 from turnlog.format.errors import (
     BackendError,
     ConfigError,
@@ -21,13 +22,13 @@ from turnlog.format.errors import (
 from turnlog.format.event import Event
 from turnlog.format.header import Header
 from turnlog.format.repairs.fault import Fault
-from turnlog.jobs.copy import copy, follow
-from turnlog.jobs.maintenance import delete, free_backups, move, upgrade
+from turnlog.jobs.copy.job import copy, follow
+from turnlog.jobs.delete import delete, free_backups
 from turnlog.jobs.repair import repair
-from turnlog.jobs.runner import Filter
+from turnlog.jobs.rewrite import move, upgrade
 from turnlog.jobs.verify import verify
-from turnlog.report import Outcome, Report
-from turnlog.session import Session, SessionInfo, TornTail
+from turnlog.report import Deletion, Outcome, Progress, Report
+from turnlog.session import Backup, Session, SessionInfo, Summary, TornTail
 from turnlog.store import Store, open
 from turnlog.writer import Writer
 
@@ -36,6 +37,8 @@ __all__ = [
     "Backup",
     "ConfigError",
     "CorruptLogError",
+    "Cursor",
+    "Deletion",
     "Event",
     "Fault",
     "Filter",
@@ -43,6 +46,7 @@ __all__ = [
     "InvalidEventError",
     "Message",
     "Outcome",
+    "Progress",
     "Repair",
     "Report",
     "Session",
@@ -52,6 +56,7 @@ __all__ = [
     "SessionNotFoundError",
     "Store",
     "Stream",
+    "Summary",
     "TornTail",
     "Turn",
     "TurnlogError",

@@ -1,7 +1,7 @@
 """What a job says of each session."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import msgspec
@@ -11,6 +11,8 @@ FAILURES = frozenset({"failed", "refused", "diverged", "not-upgraded", "declined
 
 
 class Outcome(msgspec.Struct, frozen=True):
+    """What a job did with one session."""
+
     id: str
     status: str  # In a dry run, what it would be.
     reason: str | None = None
@@ -18,10 +20,24 @@ class Outcome(msgspec.Struct, frozen=True):
 
     @property
     def ok(self) -> bool:
+        """Whether all is well with the session."""
         return self.status not in FAILURES
 
     def to_dict(self) -> dict[str, Any]:
+        """The outcome as `--json` prints it."""
         return {"id": self.id, "ok": self.ok, **msgspec.to_builtins(self)}
+
+
+class Deletion(Outcome, frozen=True):
+    """What `delete` or `free_backups` destroyed of one session, or would in a dry run."""
+
+    size: int = 0  # Bytes in storage.
+    backups: tuple[str, ...] = ()  # The names of the backups among them.
+    forks: tuple[str, ...] = ()  # The sessions that stay, and keep a copy of the events that they inherited.
+
+
+# Called with each outcome as it comes, and the number of sessions in the job.
+Progress = Callable[[Outcome, int], object]
 
 
 class Report:
@@ -32,10 +48,12 @@ class Report:
 
     @property
     def ok(self) -> bool:
+        """Whether all is well with every session."""
         return not self.failures
 
     @property
     def failures(self) -> list[Outcome]:
+        """The outcomes that are not `ok`."""
         return [outcome for outcome in self if not outcome.ok]
 
     @property
@@ -48,6 +66,10 @@ class Report:
 
     def __len__(self) -> int:
         return len(self._by_id)
+
+    def __contains__(self, wanted: object) -> bool:
+        """Takes a session's id, or an outcome."""
+        return self._by_id.get(wanted.id) == wanted if isinstance(wanted, Outcome) else wanted in self._by_id
 
     def __getitem__(self, session_id: str) -> Outcome:
         return self._by_id[session_id]

@@ -40,6 +40,39 @@ class SessionInfo(msgspec.Struct, frozen=True, gc=False):
         return cls(entry.id, status, reason, found.version, header, live.location, live.size, live.modified)
 
 
+class Summary(msgspec.Struct, frozen=True):
+    """A session as `Store.find` shows it."""
+
+    id: str
+    title: str | None  # The label `title`, or else the log's latest title, or else the start of its first user message.
+    labels: dict[str, str]
+    last_active: int  # The time of its last event, in milliseconds since the epoch.
+    cursor: str  # Pass it as `after` for the sessions that come after this one. It is safe in a URL.
+    info: SessionInfo
+
+    def __repr__(self) -> str:
+        return f"Summary(id={self.id!r}, title={self.title!r}, last_active={self.last_active})"
+
+
+class Backup(msgspec.Struct, frozen=True):
+    """A log that the session's live one has replaced."""
+
+    name: str  # What `rollback` takes.
+    version: int | None
+    location: str
+    size: int  # Bytes in storage.
+    modified: float  # Seconds since the epoch.
+    changed: bool  # Written to since it was replaced: it holds events that the live log lacks.
+    reason: str | None = None  # Why it cannot be read.
+
+    @property
+    def concern(self) -> str | None:
+        """What a person should know about it, if anything."""
+        if self.reason:
+            return f"the backup {self.name} cannot be read ({self.reason})"
+        return f"the backup {self.name} has changed since it was replaced" if self.changed else None
+
+
 class TornTail(msgspec.Struct, frozen=True):
     """The unfinished end of a log, which reading left out. A writer saves it before cutting it off."""
 

@@ -1,9 +1,10 @@
-"""The coordinator: everything that a caller does with one store goes through here."""
+"""The store: everything that a caller does with the sessions at one location."""
 
 import os
 import threading
+import time
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any, Self
 
@@ -11,18 +12,24 @@ import msgspec
 
 from turnlog.backends import Header, open_backend
 from turnlog.config import Location, Settings, resolve
+from turnlog.conversation import Message
 from turnlog.conversation.mappings import registered_types
-from turnlog.core import delete, fork, move, rewrite
-from turnlog.core.append import AppendState, now
+from turnlog.core import delete, find, fork, messages, move, rewrite
+from turnlog.core.append import AppendState, make_appendable, now
 from turnlog.core.appender import Appender
-from turnlog.core.history import backups
-from turnlog.core.history.backups import Backup, Backups
+from turnlog.core.cursor import Cursor, poll_intervals
+from turnlog.core.history.backups import Backups
+from turnlog.core.history.rollback import roll_back
+from turnlog.core.labels import check_labels
 from turnlog.core.read import SessionReader
 from turnlog.core.repair import Repair, Request
 from turnlog.core.staging import create_session
-from turnlog.core.subagents import Family
+from turnlog.core.states import LogStates
+from turnlog.core.subagents import descendants
+from turnlog.filter import Filter
 from turnlog.format.current import Draft, encode, resume_rows
 from turnlog.format.errors import (
+    BackendError,
     ConfigError,
     InvalidEventError,
     SessionExistsError,
@@ -31,7 +38,7 @@ from turnlog.format.errors import (
 )
 from turnlog.format.event import Event
 from turnlog.format.header import inspect_header
-from turnlog.session import Recovery, Session, SessionInfo, Validation
+from turnlog.session import Backup, Recovery, Session, SessionInfo, Summary, Validation
 from turnlog.writer import Writer
 
 # Inside `Store`, the name `list` is its method.
@@ -55,17 +62,20 @@ class Store:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.backend = open_backend(settings.url, settings.options)
-        self.logs = SessionReader(self.backend, settings.event_types | registered_types())
-        self.appender = Appender(self.logs)
+        self.sessions = SessionReader(self.backend, settings.event_types | registered_types())
+        self.states = LogStates(self.sessions)
+        self._appender = Appender(self.states)
         self._writers: weakref.WeakSet[Writer] = weakref.WeakSet()
         self._mutex = threading.Lock()
+        self._is_closed = False
 
     @property
     def location(self) -> str:
+        """Where the store is, without any password."""
         return self.backend.location
 
     def exists(self) -> bool:
-        """A store comes into being at its first write. Until then, reading from it is a `ConfigError`."""
+        """Whether anything has been written here yet. Until then, reading from it is a `ConfigError`."""
         return self.backend.exists()
 
     def list(self) -> _List[SessionInfo]:
@@ -73,6 +83,7 @@ class Store:
         return sorted(map(SessionInfo.of, self.backend.list()), key=lambda info: info.id)
 
     def stat(self, session_id: str) -> SessionInfo:
+        """What `list` gives for one session."""
         return SessionInfo.of(self.backend.stat(self._id(session_id)))
 
     def read(
@@ -82,12 +93,45 @@ class Store:
 
         `strict` also refuses a torn tail. `transformed` leaves out the v4 rules, to look into a log that breaks one.
         """
-        return self.logs.read(self._id(session_id), recovery, validation)
+        return self.sessions.read(self._id(session_id), recovery, validation)
+
+    def messages(self, session_id: str, *, last: int | None = None, before: str | None = None) -> _List[Message]:
+        """What the model sees: all of it, or the `last` messages, counted back from the one whose id is `before`.
+
+        It gives a few more than `last` where a tool result would otherwise be cut off from its call.
+        """
+        return messages.messages(self.states, self._id(session_id), last, before)
 
     def events(self, session_id: str, start: int = 0) -> Iterator[Event]:
         """The events of `read` from seq `start` on, without holding the log. A refusal may come at any point."""
-        self.logs.entry(self._id(session_id))
-        return self._events(session_id, start)
+        return self.cursor(session_id, start).read()
+
+    def watch(self, session_id: str, start: int = 0) -> Iterator[Event]:
+        """The events from seq `start` on, and then each new one as any process appends it. It never ends by itself.
+
+        Raises `WriteConflictError` if the log is replaced, and `SessionNotFoundError` if the session is deleted.
+        """
+        return _watch(self.cursor(session_id, start))
+
+    def cursor(self, session_id: str, start: int | None = None) -> Cursor:
+        """A place in the session's events, at seq `start` or else at the end, from which to read on or look back."""
+        return Cursor(self.states, self._id(session_id), start)
+
+    def find(
+        self, where: Filter | None = None, *, limit: int | None = None, after: str | None = None
+    ) -> _List[Summary]:
+        """The sessions that match, the most recently active first.
+
+        For the next page, pass the last one's `cursor` as `after`.
+        """
+        return find.find(self.states, where, limit, after)
+
+    def label(self, session_id: str, labels: Mapping[str, str | None]) -> None:
+        """Set labels on a session, and remove those whose value is None. It works while a writer has the session."""
+        self.require_open()
+        check_labels(labels)
+        with error_context(self._id(session_id), self.location):
+            self.backend.label(session_id, labels)
 
     def create(
         self,
@@ -99,12 +143,15 @@ class Store:
         delegation_depth: int = 0,
         agent_preset: str | None = None,
         created_at: int | None = None,
+        labels: Mapping[str, str] | None = None,
         exist_ok: bool = False,
     ) -> Writer:
         """Start an empty session, under a new random id unless one is given.
 
         With `exist_ok`, a session that is already there is resumed as it is, whatever the other arguments say.
         """
+        self.require_open()
+        check_labels({} if labels is None else labels)
         header = self._new_header(
             session_id,
             cwd=os.fspath(cwd) if isinstance(cwd, os.PathLike) else cwd,
@@ -115,33 +162,48 @@ class Store:
             created_at=now() if created_at is None else created_at,
         )
         if not exist_ok:
-            return self._create(header)
+            return self._create(header, labels)
         with suppress(SessionNotFoundError, ConfigError):  # The second means that the store itself is still to be made.
-            return self.resume(header.id)
+            return self._resume_created(header.id, labels)
         with suppress(SessionExistsError):  # Another writer has just made it.
-            return self._create(header)
+            return self._create(header, labels)
         return self.resume(header.id)
 
-    def _create(self, header: Header) -> Writer:
+    def _resume_created(self, session_id: str, labels: Mapping[str, str] | None) -> Writer:
+        """Resume a session. If it is empty and has no labels, a crash may have come just before they were stored."""
+        with ExitStack() as on_error:
+            writer = on_error.enter_context(self.resume(session_id))
+            if labels and writer.next_seq <= 1 and not self.backend.stat(session_id).labels:
+                self.backend.label(session_id, labels)
+            on_error.pop_all()
+        return writer
+
+    def _create(self, header: Header, labels: Mapping[str, str] | None) -> Writer:
         with error_context(header.id, self.location), ExitStack() as on_error:
             claim = on_error.enter_context(self.backend.claim(header.id, creating=header))
-            staged = create_session(claim, header, (), self.logs.event_types)
+            state = create_session(self.sessions, claim, header, ())
+            if labels:
+                self.backend.label(header.id, labels)
             on_error.pop_all()
-        return self._adopt(Writer(claim, AppendState(self.logs, staged.validator, staged.log.revision), self.location))
+        return self._adopt(Writer(self.states, claim, AppendState(state)))
 
     def resume(self, session_id: str) -> Writer:
         """Go on with a session: upgrade it if it is old, cut off a torn tail, and close an interrupted turn."""
-        self.logs.entry(self._id(session_id))  # A foreign log is refused before even a lock is left beside it.
+        self.require_open()
+        if not self.states.remembers(self._id(session_id)):
+            self.sessions.entry(session_id)  # A foreign log is refused before even a lock is left beside it.
         with error_context(session_id, self.location), ExitStack() as on_error:
             claim = on_error.enter_context(self.backend.claim(session_id))
-            tip = AppendState.prepare(self.logs, claim, session_id)
-            tip.append_lines(claim, [encode(row) for row in resume_rows(tip.validator, now())])
+            state = make_appendable(self.states, claim, self.sessions.entry(session_id))
+            end = AppendState(state)
+            end.append_lines(claim, [encode(row) for row in resume_rows(state.validator, now())])
             on_error.pop_all()
-        return self._adopt(Writer(claim, tip, self.location))
+        return self._adopt(Writer(self.states, claim, end))
 
     def append(self, session_id: str, events: Iterable[Draft], *, at: int) -> _List[Event]:
         """Add one batch if the log has exactly `at` events, or raise `WriteConflictError`. Holds no lock afterwards."""
-        return self.appender.append(self._id(session_id), events, at)
+        self.require_open()
+        return self._appender.append(self._id(session_id), events, at)
 
     def fork(
         self, session_id: str, at: int | None = None, child_id: str | None = None, *, before: str | None = None
@@ -150,15 +212,16 @@ class Store:
 
         With `before`, the id of a message, it inherits all that came before that message. That is how to edit one.
         """
+        self.require_open()
         source = self.read(session_id)
         members = {"cwd": source.header.cwd, "parent_session": session_id, "is_seeded": True, "created_at": now()}
         header = self._new_header(child_id, **members)
-        fork.fork(self.logs, source, at, header, before)
-        return self.read(header.id)
+        return fork.fork(self.sessions, source, at, before, header)
 
     def upgrade(self, session_id: str) -> bool:
         """Store an old log as v4, keeping the original as a backup. False if there was nothing to do."""
-        return rewrite.upgrade(self.logs, self._id(session_id))
+        self.require_open()
+        return rewrite.upgrade(self.sessions, self._id(session_id))
 
     def repair(
         self, session_id: str, *, apply: bool = False, ignore_types: Iterable[str] = (), salvage: bool = False
@@ -170,33 +233,49 @@ class Store:
         """
         from turnlog.core.repair.apply import repair
 
-        return repair(self.logs, self._id(session_id), None, Request.of(apply, ignore_types, salvage))
+        self.require_open()
+        return repair(self.sessions, self._id(session_id), None, Request.of(apply, ignore_types, salvage))
 
     def backups(self, session_id: str) -> _List[Backup]:
         """The logs that the live one has replaced, oldest first."""
-        return Backups(self.backend, self.backend.stat(self._id(session_id))).described()
+        return Backups(self.sessions, self.backend.stat(self._id(session_id))).described()
 
     def rollback(self, session_id: str, to: str | None = None, *, force: bool = False) -> Backup:
         """Make a backup live again, the latest unless one is named. The log that it displaces becomes a backup."""
-        return backups.roll_back(self.logs, self._id(session_id), to, force)
+        self.require_open()
+        return roll_back(self.sessions, self._id(session_id), to, force)
 
     def move(self, session_id: str, cwd: str) -> bool:
-        """Give the session another project, keeping the original as a backup. False if it is already there."""
-        move.require_cwd(cwd)
-        return move.move(self.logs, self._id(session_id), None, cwd)
+        """Give the session and its subagents another project, keeping the originals as backups.
+
+        Returns False if they were all there already.
+        """
+        self.require_open()
+        cwd = move.project_path(cwd)
+        self.sessions.entry(self._id(session_id))
+        children_first = reversed([session_id, *descendants(self.backend, session_id)])
+        moved = [move.move(self.sessions, each, None, cwd) for each in children_first]
+        return any(moved)
 
     def delete(self, session_id: str) -> _List[str]:
         """Destroy a session with its backups and its subagents, but not its forks. Returns the ids."""
-        doomed = Family(self.backend.list()).with_descendants([self._id(session_id)])
-        return [*delete.delete(self.backend, session_id, doomed[1:])][::-1]
+        self.require_open()
+        gone = delete.delete(self.backend, self._id(session_id), descendants(self.backend, session_id))
+        return _List(gone)[::-1]
 
     def close(self) -> None:
-        """Also closes the writers that are still open."""
+        """Let go of the backend's connections, and close the writers that are still open."""
         with self._mutex:
+            self._is_closed = True
             writers = _List(self._writers)
         for writer in writers:
             writer.close()
         self.backend.close()
+
+    def require_open(self) -> None:
+        """Raise if the store has been closed. Whatever writes asks first."""
+        if self._is_closed:
+            raise BackendError("this store is closed", hint="Open it again to go on", location=self.location)
 
     def __enter__(self) -> Self:
         return self
@@ -206,10 +285,6 @@ class Store:
 
     def __repr__(self) -> str:
         return f"Store({self.location!r})"
-
-    def _events(self, session_id: str, start: int) -> Iterator[Event]:
-        with self.logs.open(session_id) as log:
-            yield from (event for event in log.restoration.events(log.reader.blocks()) if event.seq >= start)
 
     def _adopt(self, writer: Writer) -> Writer:
         with self._mutex:
@@ -233,3 +308,12 @@ class Store:
         if found.header is None:
             raise InvalidEventError(f"no session was created: {found.finding}", location=self.location)
         return found.header
+
+
+def _watch(cursor: Cursor) -> Iterator[Event]:
+    intervals = poll_intervals()
+    while True:
+        for event in cursor.read():
+            intervals = poll_intervals()
+            yield event
+        time.sleep(next(intervals))

@@ -2,39 +2,43 @@
 
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from itertools import islice
 from typing import Any, Self
 
 from turnlog.backends import Claim, Header
 from turnlog.conversation import Content
 from turnlog.conversation.compact import compaction_rows
 from turnlog.conversation.turn import Turn, paused_turn
-from turnlog.core.append import CHANGED, AppendState
+from turnlog.core.append import AppendState
+from turnlog.core.states import LogStates
 from turnlog.format.current import Draft, Validator
-from turnlog.format.errors import BackendError, InvalidEventError, TurnlogError, WriteConflictError, error_context
+from turnlog.format.errors import BackendError, InvalidEventError, TurnlogError, error_context
 from turnlog.format.event import Event
 
 
 class Writer:
-    """From `Store.create` or `Store.resume`. Holds the session's write lock until it is closed."""
+    """Appends to one session, and holds its write lock until it is closed. From `Store.create` or `Store.resume`."""
 
-    def __init__(self, claim: Claim, tip: AppendState, location: str) -> None:
-        self._claim, self._tip, self._location = claim, tip, location
+    def __init__(self, states: LogStates, claim: Claim, end: AppendState) -> None:
+        self._states, self._claim, self._end = states, claim, end
+        self._location = states.sessions.backend.location
         self._mutex = threading.Lock()
         self._refusal: TurnlogError | None = None
         self._prompt: tuple[int, Any] | None = None  # The seq and the content of the latest system message met.
 
     @property
     def id(self) -> str:
+        """The session's id."""
         return self.header.id
 
     @property
     def header(self) -> Header:
-        return self._tip.header
+        """The session's header."""
+        return self._end.header
 
     @property
     def next_seq(self) -> int:
-        return self._tip.next_seq
+        """The seq that the next event will get, which is the number of events so far."""
+        return self._end.next_seq
 
     def turn(self, *, system: Content | None = None, provider: str = "unknown", model: str = "unknown") -> Turn:
         """The next turn, for a `with` block. However the block is left, the turn is closed."""
@@ -83,16 +87,18 @@ class Writer:
         """For `Turn`: add the batch that `compose` makes from the state of the log, with no other write in between."""
         with self._mutex, error_context(self.id, self._location):
             if self._refusal:
-                raise type(self._refusal)(self._refusal.reason)
+                raise _again(self._refusal)
             try:
-                if self._tip.rows_in_doubt:
-                    self._tip = self._tip.after_interruption(self._claim)
-                events = self._tip.append(self._claim, compose(self._tip.validator))
+                if self._end.rows_in_doubt:
+                    self._end = self._end.after_interruption(self._states, self._claim)
+                events = self._end.append(self._claim, compose(self._end.state.validator))
             except InvalidEventError:
                 raise
             except TurnlogError as error:
                 # After a failed write or sync, nobody knows what the storage holds until it is read again.
-                self._refusal = type(error)(f"this writer failed earlier. Resume the session again ({error.reason})")
+                self._refusal = _again(error)
+                self._refusal.finding = f"this writer failed earlier ({error.reason})"
+                self._refusal.hint = "Resume the session again"
                 raise
             for event in events:
                 if event.type == "system/message":
@@ -102,20 +108,33 @@ class Writer:
     def system_prompt(self, seq: int) -> Any:
         """For `Turn`: the content of the system message at that seq. One from before this writer is read back."""
         if self._prompt is None or self._prompt[0] != seq:
-            with self._tip.logs.open(self.id, validate=False) as log:
-                head = next(islice(log.restoration.events(log.reader.blocks()), seq, None), None)
-                if head is None or head.type != "system/message":
-                    raise WriteConflictError(CHANGED)
-            self._prompt = seq, head.data["message"]["content"]
+            [head] = self._end.state.rows(seq, seq)
+            self._prompt = seq, head["data"]["message"]["content"]
         return self._prompt[1]
 
     def close(self) -> None:
+        """Give up the lock. Every event is stored already, so nothing is lost if this is never called."""
         with self._mutex:
-            self._refusal = BackendError("this writer is closed. Resume the session to go on")
-            self._claim.release()
+            is_sound = self._refusal is None
+            self._refusal = BackendError("this writer is closed", hint="Resume the session to go on")
+            try:
+                if is_sound:
+                    self._end.finish(self._states, self._claim)
+            finally:
+                self._claim.release()
+
+    def __repr__(self) -> str:
+        return f"Writer(id={self.id!r}, next_seq={self.next_seq})"
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+
+def _again(error: TurnlogError) -> TurnlogError:
+    """A copy without the traceback. A backend's own subclass may take other arguments, so no constructor is called."""
+    copy = type(error).__new__(type(error), *error.args)
+    vars(copy).update(vars(error))
+    return copy

@@ -80,6 +80,9 @@ def read_header_line(file: SeekableFile, size: int) -> tuple[bytes, bool]:
     return line, length == len(line)
 
 
+SPLIT_ROW = "a whole zstd frame that ends inside the last row"
+
+
 class Plaintext:
     """The text of a file up to byte `size`, from the frame at `start`, in pieces of at most `BLOCK_BYTES`.
 
@@ -89,6 +92,7 @@ class Plaintext:
     def __init__(self, file: SeekableFile, size: int, start: int = 0) -> None:
         self._file, self._size, self._start = file, size, start
         self.torn_tail = b""
+        self.ends_in_whole_frame = True
         self.quirks: list[str] = []
         # The offset in the file after the latest piece, if that piece ends both a frame and a row.
         self.boundary: int | None = None
@@ -127,8 +131,9 @@ class Plaintext:
             limit = f"{MAX_ROW_BYTES // MIB} MiB"
             raise UnsupportedFormatError(f"the unfinished end from byte {rows_end} is longer than the limit of {limit}")
         self.torn_tail = frames.at(rows_end, frames.size - rows_end)
+        self.ends_in_whole_frame = offset == frames.size
         if rows_end < offset:
-            self.quirks.append("a whole zstd frame that ends inside the last row")
+            self.quirks.append(SPLIT_ROW)
         if offset == frames.size:
             return
         frames.refuse_whole_frame_after(offset)

@@ -37,6 +37,13 @@ class Catalog:
         else:
             self.entries[data["childId"]] = data
 
+    def fold(self) -> Any:
+        """The ids, once `finish` has passed. The rules ask for nothing else of an earlier entry."""
+        return list(self.entries)
+
+    def restore(self, saved: Any) -> None:
+        self.entries = {child_id: {} for child_id in saved}
+
     def finish(self) -> None:
         if self._fault:
             raise Violation(self._fault)

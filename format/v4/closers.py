@@ -1,7 +1,10 @@
 """The events that resuming and forking add to a log, so that the next turn can begin."""
 
+from collections.abc import Sequence
 from typing import Literal
 
+from turnlog.format import jsontext
+from turnlog.format.event import Event
 from turnlog.format.rows import END_SEED, Row
 from turnlog.format.v4.turns import NOT_STARTED, NOT_STARTED_TEXT, Turns
 from turnlog.format.v4.validator import Validator
@@ -70,10 +73,31 @@ def resume_rows(log: Validator, now: int) -> list[Row]:
     return rows
 
 
-def fork_rows(inherited: Validator) -> list[Row]:
-    """A fork's first own events."""
-    seq, time = inherited.next_seq, inherited.last_time
-    return [_marker(seq, time) | {"data": {"inherited": True}}, *closers(inherited.turns, "forked", seq + 1, time)]
+def fork_rows(inherited: Sequence[Event], created_at: int) -> list[Row]:
+    """A fork's first own events, after the sound events that it inherits."""
+    seq, time = len(inherited), inherited[-1].time if inherited else created_at
+    marker = _marker(seq, time) | {"data": {"inherited": True}}
+    return [marker, *closers(_open_turn(inherited), "forked", seq + 1, time)]
+
+
+def _open_turn(events: Sequence[Event]) -> Turns:
+    """The state of the turn that is open after these events. Only that turn's events are parsed."""
+    turns = Turns()
+    start = next((event for event in reversed(events) if event.type in ("turn/start", "turn/end")), None)
+    if start is not None and start.type == "turn/start":
+        turns.last_turn = int(start.data["turn"]) - 1
+        rules = {
+            "turn/start": turns.start_turn,
+            "step/start": turns.start_step,
+            "step/end": turns.end_step,
+            "assistant/message": turns.announce_calls,
+            "tool/call": turns.start_call,
+            "tool/result": turns.settle_call,
+        }
+        for event in events[start.seq :]:
+            if event.type in rules:
+                rules[event.type](jsontext.loads(event.line))
+    return turns
 
 
 def _marker(seq: int, time: int) -> Row:

@@ -4,21 +4,25 @@ from typing import Any
 
 from turnlog.format.rows import Row
 from turnlog.format.shapes import Violation, require
+from turnlog.format.v4.earlier import EarlierRows
 from turnlog.format.v4.surface import Surface
 from turnlog.format.v4.turns import ABSENT, Turns, same
 
 
 class Compaction:
+    """A compaction starts, summarises visible messages, and ends, all within one turn or between two."""
+
     def __init__(self, turns: Turns, surface: Surface) -> None:
         self._turns, self._surface = turns, surface
         self.open: dict[str, Any] | None = None  # The payload of its start.
+        self._started_at = 0
         self._summarised = False
         self._crossed_at: int | None = None
 
     def start(self, row: Row) -> None:
         require(self.open is None, "another compaction is open")
         require(same(row["data"]["turn"], self._turns.turn), "its turn is not the open turn, or null between turns")
-        self.open, self._summarised = row["data"], False
+        self.open, self._started_at, self._summarised = row["data"], row["seq"], False
 
     def summarise(self, row: Row) -> None:
         self._require_in_its_turn(row["data"])
@@ -55,6 +59,15 @@ class Compaction:
     def finish(self) -> None:
         if self._crossed_at is not None:
             raise Violation(f"a turn starts or ends at seq {self._crossed_at}, while a compaction is open")
+
+    def fold(self) -> Any:
+        """The state as JSON, once `finish` has passed."""
+        return None if self.open is None else [self._started_at, self._summarised]
+
+    def restore(self, saved: Any, earlier: EarlierRows) -> None:
+        if saved is not None:
+            self._started_at, self._summarised = saved
+            self.open = earlier.at(self._started_at)["data"]
 
     def _matching(self, named: dict[str, Any]) -> dict[str, Any]:
         start = self.open

@@ -1,10 +1,11 @@
 """The messages that the model sees."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from turnlog.format import jsontext
 from turnlog.format.event import Event
+from turnlog.format.rows import Row
 from turnlog.format.shapes import Scope, objects_in
 from turnlog.format.v4.codec import parse_abridged
 from turnlog.format.v4.event_types import SURFACE_TYPES
@@ -18,12 +19,23 @@ def visible_messages(events: Sequence[Event], surface: Surface) -> Iterator[dict
     for seq in surface:
         event = events[seq]
         message = decoded.pop(seq, None) or _message_of(event)
-        if seq in surface.offloaded:
-            images = [block for block in objects_in(message["content"]) if block.get("type") == "image"]
-            for index in surface.offloaded[seq]:
-                images[index]["offloaded"] = True
-        if message["content"] or event.type in ("user/message", "tool/result"):
+        if _prepare(event.type, message, surface.offloaded.get(seq, ())):
             yield message
+
+
+def message_for_model(row: Row, offloaded: Collection[int]) -> dict[str, Any] | None:
+    """A visible row's message, with those images marked as offloaded. None if it is one that the model is not sent."""
+    message: dict[str, Any] = row["data"] if row["type"] == "user/message" else row["data"]["message"]
+    return message if _prepare(row["type"], message, offloaded) else None
+
+
+def _prepare(kind: str, message: dict[str, Any], offloaded: Collection[int]) -> bool:
+    """Mark the offloaded images, and return whether the model is sent the message."""
+    if offloaded:
+        images = [block for block in objects_in(message["content"]) if block.get("type") == "image"]
+        for index in offloaded:
+            images[index]["offloaded"] = True
+    return bool(message["content"]) or kind in ("user/message", "tool/result")
 
 
 def surface_of(events: Iterable[Event]) -> Surface:

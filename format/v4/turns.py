@@ -8,6 +8,7 @@ import msgspec
 from turnlog.format.jsontext import quote
 from turnlog.format.rows import Row
 from turnlog.format.shapes import Violation, is_count, is_text, member, require
+from turnlog.format.v4.earlier import EarlierRows
 from turnlog.format.v4.event_types import PAUSE
 
 ABSENT: Any = object()
@@ -27,12 +28,17 @@ def same(left: Any, right: Any) -> bool:
 
 
 class PendingCall(msgspec.Struct, gc=False):
+    """A tool call that has no result yet."""
+
     name: Any
     arguments: Any
+    asked_at: int  # The seq of the message with the call.
     started_at: int | None = None  # The seq of its `tool/call`.
 
 
 class Turns:
+    """Which turn and step are open, and which of their calls await a result."""
+
     def __init__(self) -> None:
         self.turn: int | None = None  # The open one.
         self.step: int | None = None
@@ -40,6 +46,7 @@ class Turns:
         self.last_step = 0  # In the latest turn.
         self.pending: dict[str, PendingCall] = {}  # In the order in which the model asked.
         self.paused: dict[str, Any] | None = None  # The payload of the event that left the open turn open on purpose.
+        self._paused_at = 0
 
     def start_turn(self, row: Row) -> None:
         require(self.turn is None, f"turn {self.turn} is still open")
@@ -67,6 +74,7 @@ class Turns:
         """Follow turnlog's own two events. They are ignorable, so one that does not fit is passed over."""
         if self.turn is not None and same(member(row["data"], "turn"), self.turn):
             self.paused = row["data"] if row["type"] == PAUSE else None
+            self._paused_at = row["seq"]
 
     def require_in_turn(self, row: Row) -> None:
         require(self.turn is not None, "no turn is open")
@@ -84,7 +92,8 @@ class Turns:
                 require(is_text(call_id := block.get("id")), "a tool call has no id")
                 if call_id in self.pending:
                     raise Violation(f"the tool call id {quote(call_id)} is already in use")
-                self.pending[call_id] = PendingCall(block.get("name", ABSENT), block.get("arguments", ABSENT))
+                name, arguments = block.get("name", ABSENT), block.get("arguments", ABSENT)
+                self.pending[call_id] = PendingCall(name, arguments, row["seq"])
 
     def start_call(self, row: Row) -> None:
         data = row["data"]
@@ -104,6 +113,23 @@ class Turns:
         if self._pending(call_id).started_at is None and not is_fork_result and not _is_interrupted_result(row):
             raise Violation(f"the tool call {quote(call_id)} never started")
         del self.pending[call_id]
+
+    def fold(self) -> Any:
+        """The state as JSON. What holds text is named by the seq of its row."""
+        calls = [[call_id, call.asked_at, call.started_at] for call_id, call in self.pending.items()]
+        paused_at = None if self.paused is None else self._paused_at
+        return [self.turn, self.step, self.last_turn, self.last_step, calls, paused_at]
+
+    def restore(self, saved: Any, earlier: EarlierRows) -> None:
+        self.turn, self.step, self.last_turn, self.last_step, calls, paused_at = saved
+        asked = {seq: earlier.at(seq) for seq in {asked_at for _, asked_at, _ in calls}}
+        for call_id, asked_at, started_at in calls:
+            blocks = asked[asked_at]["data"]["message"]["content"]
+            [block] = [each for each in blocks if each.get("type") == "tool-call" and each["id"] == call_id]
+            name, arguments = block.get("name", ABSENT), block.get("arguments", ABSENT)
+            self.pending[call_id] = PendingCall(name, arguments, asked_at, started_at)
+        if paused_at is not None:
+            self.note_pause(earlier.at(paused_at))
 
     def _pending(self, call_id: str) -> PendingCall:
         if call_id not in self.pending:

@@ -1,6 +1,7 @@
 """Every v4 rule, applied to a log in one pass. Reading and writing use the same one."""
 
 from collections.abc import Callable, Collection
+from typing import Any
 
 from turnlog.format.delivery import DELIVERY, Deliveries
 from turnlog.format.header import Header
@@ -10,11 +11,15 @@ from turnlog.format.step import unknown_type
 from turnlog.format.surface_fields import SurfaceFields
 from turnlog.format.v4.catalog import CATALOG, Catalog
 from turnlog.format.v4.compaction import Compaction
+from turnlog.format.v4.earlier import EarlierRows, RowSource
 from turnlog.format.v4.event_types import KNOWN_TYPES, PAUSE, SURFACE_TYPES, UNPAUSE
-from turnlog.format.v4.ledgers import Commands, Dispatches, Requests, Retries, Titles
+from turnlog.format.v4.ledgers import Commands, Dispatches, Ledger, Requests, Retries, Titles
 from turnlog.format.v4.payloads import PAYLOADS
 from turnlog.format.v4.surface import Surface
 from turnlog.format.v4.turns import Turns
+
+# Raise it whenever a rule or the shape of `Validator.fold` changes, so that older checkpoints are ignored.
+RULES_VERSION = "v4.1"
 
 _SURFACE_FIELDS = SurfaceFields(SURFACE_TYPES, "startSeq", "endSeq")
 
@@ -52,14 +57,17 @@ class Validator:
         self.last_type: str | None = None
         self.last_time = header.created_at
         self.own_types: list[str] = []  # Those of `event_types` that the log has, in the order first met.
+        self._earlier = earlier = EarlierRows()
         self.turns = turns = Turns()
-        self.surface = surface = Surface()
+        self.surface = surface = Surface(earlier)
         self.compaction = compaction = Compaction(turns, surface)
         self._scope = Scope()
         self._catalog = Catalog()
         self._deliveries = Deliveries(header)
-        requests, dispatches, commands, titles = Requests(), Dispatches(), Commands(), Titles()
+        self.titles = titles = Titles(earlier)
+        requests, dispatches, commands = Requests(earlier), Dispatches(earlier), Commands()
         retries = Retries(turns, requests)
+        self._ledgers: tuple[Ledger, ...] = requests, retries, dispatches, commands, titles
         self._rules: dict[str, tuple[Callable[[Row], object], ...]] = {
             "turn/start": (turns.start_turn, compaction.cross),
             "turn/end": (turns.end_turn, compaction.cross),
@@ -110,6 +118,40 @@ class Validator:
         self.compaction.finish()
         self._catalog.finish()
         self._deliveries.finish(self.cut or 0)
+
+    def fold(self, rows: RowSource) -> Any:
+        """Let go of what is known of single rows, and return the rest as JSON. `finish` must have passed.
+
+        The result has no conversation text, and does not grow with the messages. From now on, a rule that needs an
+        earlier row gets it from `rows`.
+        """
+        self._earlier.end, self._earlier.between = self.next_seq, rows
+        return {
+            "length": self.next_seq,
+            "end": [self.cut, self.last_type, self.last_time, self.own_types, self._deliveries.last_foreign],
+            "turns": self.turns.fold(),
+            "surface": self.surface.fold(),
+            "compaction": self.compaction.fold(),
+            "catalog": self._catalog.fold(),
+            "ledgers": [ledger.fold() for ledger in self._ledgers],
+        }
+
+    @staticmethod
+    def length_of(saved: Any) -> int:
+        """How many rows the validator had seen when `fold` returned this."""
+        return int(saved["length"])
+
+    def restore(self, saved: Any, rows: RowSource) -> None:
+        """Go on from what `fold` returned, in a new validator for the same header and event types."""
+        self.next_seq = self._earlier.end = saved["length"]
+        self._earlier.between = rows
+        self.cut, self.last_type, self.last_time, self.own_types, self._deliveries.last_foreign = saved["end"]
+        self.turns.restore(saved["turns"], self._earlier)
+        self.surface.restore(saved["surface"])
+        self.compaction.restore(saved["compaction"], self._earlier)
+        self._catalog.restore(saved["catalog"])
+        for ledger, state in zip(self._ledgers, saved["ledgers"], strict=True):
+            ledger.restore(state)
 
     def _check_against_cut(self, row: Row) -> None:
         if row["type"] == CATALOG:

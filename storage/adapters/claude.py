@@ -11,14 +11,13 @@ from typing import Any, TypeVar
 
 from turnlog.adapters import claude_ids
 from turnlog.adapters.history import History, Mark, blocking, mark_of, patient, require_objects
+from turnlog.adapters.lru import LruCache
 from turnlog.aio import AsyncStore
 from turnlog.aio.queue import SerialQueue
 from turnlog.backends import Entry
 from turnlog.conversation import pack, unpack
 from turnlog.conversation.mappings.claude import ENTRIES, ClaudeEntries
-from turnlog.core.appender import LruCache
-from turnlog.core.read import REFUSALS
-from turnlog.format.errors import SessionExistsError, SessionNotFoundError, WriteConflictError
+from turnlog.format.errors import REFUSALS, SessionExistsError, SessionNotFoundError, WriteConflictError
 from turnlog.format.event import Event
 from turnlog.format.shapes import member
 from turnlog.store import Store
@@ -94,6 +93,7 @@ class _Summary(_Log):
     def forget(self) -> None:
         super().forget()
         self.folded: SessionSummaryEntry | None = None
+        self.revision: str | None = None  # Of the log, when a listing last caught up with it.
 
     def take(self, event: Event) -> None:
         self.folded = fold_session_summary(
@@ -206,6 +206,7 @@ class TurnlogSessionStore:
             with summary.mutex, suppress(*REFUSALS, SessionExistsError):
                 if summary.revision != entry.live.revision:
                     summary.catch_up(self._store)
+                    summary.revision = entry.live.revision
                 if summary.folded:
                     found.append(
                         {"session_id": name, "mtime": _mtime(entry), "data": copy.deepcopy(summary.folded["data"])}

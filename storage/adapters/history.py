@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, ClassVar, Self, TypeVar
 
+from turnlog.adapters.lru import LruCache
 from turnlog.aio import AsyncStore
 from turnlog.aio.queue import RetryLater
 from turnlog.conversation import ItemMapping
 from turnlog.conversation.mappings import mapping_for
 from turnlog.conversation.rules import TURN_TYPES
-from turnlog.core.appender import LruCache
-from turnlog.core.read import OpenLog
+from turnlog.core.cursor import Cursor
 from turnlog.format.current import draft_line
 from turnlog.format.errors import (
     ConfigError,
@@ -25,9 +25,7 @@ from turnlog.format.errors import (
     error_context,
 )
 from turnlog.format.event import Event
-from turnlog.format.header import CURRENT_VERSION
 from turnlog.format.jsontext import quote
-from turnlog.format.restore import Restoration
 from turnlog.format.shapes import Violation
 from turnlog.store import Store
 
@@ -100,9 +98,8 @@ class History:
         return history
 
     def forget(self) -> None:
-        self.revision: str | None = None  # Where reading can go on from.
+        self._cursor: Cursor | None = None
         self._length: int | None = None  # In events. None if there is no such session.
-        self._cut: int | None = None
         self.mark = UNWRITTEN  # Of the last event of the adapter.
 
     def take(self, event: Event) -> None:
@@ -115,24 +112,15 @@ class History:
             events: list[Event] = []
             if store.exists():
                 with suppress(SessionNotFoundError):
-                    entry = store.logs.entry(self.id)
-                    with store.logs.open(self.id) as log:
-                        events = self._follow(log)
-                    store.appender.take_over(entry, log)
+                    events = self._follow(store.cursor(self.id, 0))
             return events
 
     def catch_up(self, store: Store) -> None:
         """Take in what has been appended since, by us too. Reads the whole log only if it is new here or replaced."""
         with self.mutex:
-            if self.revision is not None:
-                with (
-                    suppress(WriteConflictError, SessionNotFoundError, ConfigError),
-                    error_context(self.id, store.location),
-                    store.backend.read(self.id, after=self.revision) as reader,
-                ):
-                    restoration = Restoration(reader.header, event_types=store.logs.event_types, validate=False)
-                    restoration.codec.skip_to(self._length or 0, self._cut)
-                    self._follow(OpenLog(reader, restoration, ()))
+            if self._cursor is not None:
+                with suppress(WriteConflictError, SessionNotFoundError, ConfigError):
+                    self._follow(self._cursor)
                     return
             self.read(store)
 
@@ -154,13 +142,11 @@ class History:
             except (SessionExistsError, SessionNotFoundError, WriteConflictError) as error:
                 raise _Raced(error) from None
 
-    def _follow(self, log: OpenLog) -> list[Event]:
-        self.revision = None  # So that whatever goes wrong from here, the next call starts afresh.
+    def _follow(self, cursor: Cursor) -> list[Event]:
+        self._cursor = None  # So that whatever goes wrong from here, the next call starts afresh.
         self._length = self._length or 0
-        events = list(self._own(log.restoration.events(log.reader.blocks())))
-        codec = log.restoration.codec
-        if codec.version == CURRENT_VERSION and not log.torn_tail:
-            self.revision, self._cut = log.reader.log.revision, codec.cut
+        events = list(self._own(cursor.read()))
+        self._cursor = cursor
         return events
 
     def _own(self, events: Iterable[Event]) -> Iterable[Event]:

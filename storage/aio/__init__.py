@@ -5,7 +5,7 @@ A cancelled write is finished before the cancellation is raised, so nothing goes
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterable, Iterator
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, aclosing
 from functools import partial, wraps
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
@@ -14,6 +14,7 @@ from turnlog.backends.reader import BLOCK_BYTES
 from turnlog.config import Location
 from turnlog.conversation.stream import Stream
 from turnlog.conversation.turn import Turn
+from turnlog.core.cursor import poll_intervals
 from turnlog.format.errors import TurnlogError
 from turnlog.format.event import Event
 from turnlog.format.header import Header
@@ -206,10 +207,13 @@ class AsyncStore(AbstractAsyncContextManager["AsyncStore"]):
     list = _reading(Store.list)
     stat = _reading(Store.stat)
     read = _reading(Store.read)
+    messages = _reading(Store.messages)
+    find = _reading(Store.find)
     backups = _reading(Store.backups)
     create = _opening_writer(Store.create)
     resume = _opening_writer(Store.resume)
     append = _writing(Store.append)
+    label = _writing(Store.label)
     fork = _writing(Store.fork)
     upgrade = _writing(Store.upgrade)
     repair = _writing(Store.repair)
@@ -218,27 +222,20 @@ class AsyncStore(AbstractAsyncContextManager["AsyncStore"]):
     delete = _writing(Store.delete)
     close = _writing(Store.close)
 
-    async def events(self, session_id: str, start: int = 0) -> AsyncGenerator[Event, None]:
+    def events(self, session_id: str, start: int = 0) -> AsyncGenerator[Event, None]:
         """As `Store.events`, for `async for`."""
+        return _in_thread(lambda: self.sync.events(session_id, start))
 
-        def all_events() -> Generator[Event, None, None]:
-            yield from self.sync.events(session_id, start)
-
-        lane, source, block = SerialQueue(), all_events(), list[Event]()
-        try:
-            while True:
-                try:
-                    await lane.run(partial(_fill, block, source))
-                except TurnlogError:
-                    for event in block:  # Those before a refusal are given, as by the blocking iterator.
-                        yield event
-                    raise
-                if not block:
-                    return
-                for event in block:
+    async def watch(self, session_id: str, start: int = 0) -> AsyncGenerator[Event, None]:
+        """As `Store.watch`, for `async for`. It holds no thread while it waits."""
+        cursor = await asyncio.to_thread(self.sync.cursor, session_id, start)
+        intervals = poll_intervals()
+        while True:
+            async with aclosing(_in_thread(cursor.read)) as new_events:
+                async for event in new_events:
+                    intervals = poll_intervals()
                     yield event
-        finally:
-            await lane.run(source.close)
+            await asyncio.sleep(next(intervals))
 
     async def __aexit__(self, *error: object) -> None:
         await self.close()
@@ -247,10 +244,36 @@ class AsyncStore(AbstractAsyncContextManager["AsyncStore"]):
         return f"AsyncStore({self.location!r})"
 
 
-def _fill(block: list[Event], source: Iterator[Event]) -> None:
-    """Many events a trip to the thread, since the trip costs more than an event."""
+async def _in_thread(read: Callable[[], Iterator[Event]]) -> AsyncGenerator[Event, None]:
+    """Go through a blocking iterator of events, many at a time, since a trip to the thread costs more than one."""
+
+    def all_events() -> Generator[Event, None, None]:
+        yield from read()
+
+    queue, source, block = SerialQueue(), all_events(), list[Event]()
+    has_more = True
+    try:
+        while has_more:
+            try:
+                has_more = await queue.run(partial(_fill, block, source))
+            except TurnlogError:
+                for event in block:  # Those before a refusal are given, as by the blocking iterator.
+                    yield event
+                raise
+            for event in block:
+                yield event
+    finally:
+        if has_more:
+            await queue.run(source.close)
+
+
+def _fill(block: list[Event], source: Iterator[Event]) -> bool:
+    """Replace the block's events by the next ones. Returns whether more may follow."""
     block.clear()
     size = 0
-    while size < BLOCK_BYTES and (event := next(source, None)):
+    for event in source:
         block.append(event)
         size += len(event.line)
+        if size >= BLOCK_BYTES:
+            return True
+    return False

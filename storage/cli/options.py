@@ -5,7 +5,7 @@ import ntpath
 import os
 import posixpath
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -35,6 +35,13 @@ def _project(path: str) -> str:
     return path if posixpath.isabs(path) or ntpath.isabs(path) else os.path.abspath(os.path.expanduser(path))
 
 
+def _label(text: str) -> tuple[str, str]:
+    key, is_pair, value = text.partition("=")
+    if not key or not is_pair:
+        raise ValueError(f"{text!r} is not KEY=VALUE.")
+    return key, value
+
+
 ids = click.argument("ids", nargs=-1, metavar="[ID]...", callback=lambda _context, _parameter, named: named or None)
 required_ids = click.argument("ids", nargs=-1, required=True, metavar="ID...")
 one_id = click.argument("session_id", metavar="ID")
@@ -62,16 +69,26 @@ def store(*, required: bool = False) -> Callable[[Verb], Verb]:
 
 
 def filters(verb: Verb) -> Verb:
-    """Three options, which the verb receives as `where`: a filter, or None if none is given."""
+    """Four options, which the verb receives as `where`: a filter, or None if none is given."""
 
     @click.option("--project", type=_project, metavar="PATH", help="Only sessions whose cwd is PATH.")
-    @click.option("--newer-than", type=duration, metavar="AGE", help="Only those written within AGE: 90m, 12h, 30d.")
-    @click.option("--older-than", type=duration, metavar="AGE", help="Only those not written for AGE.")
+    @click.option("--newer-than", type=duration, metavar="AGE", help="Only those active within AGE: 90m, 12h, 30d.")
+    @click.option("--older-than", type=duration, metavar="AGE", help="Only those with no event for AGE.")
+    @click.option(
+        "--label", "labels", type=_label, multiple=True, metavar="KEY=VALUE", help="Only those with this label."
+    )
     @functools.wraps(verb)
     def with_filter(
-        *arguments: Any, project: str | None, newer_than: timedelta | None, older_than: timedelta | None, **others: Any
+        *arguments: Any,
+        project: str | None,
+        newer_than: timedelta | None,
+        older_than: timedelta | None,
+        labels: Sequence[tuple[str, str]],
+        **others: Any,
     ) -> bool:
-        where = turnlog.Filter(project=project, newer_than=newer_than, older_than=older_than)
+        if len(set(labels)) > len(dict(labels)):
+            raise click.UsageError("a session has one value for each label, so give each KEY once.")
+        where = turnlog.Filter(project=project, newer_than=newer_than, older_than=older_than, labels=dict(labels))
         return verb(*arguments, where=None if where == turnlog.Filter() else where, **others)
 
     return with_filter

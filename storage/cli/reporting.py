@@ -5,10 +5,9 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
-from turnlog import Outcome, Report
+from turnlog import Outcome, Progress, Report
 from turnlog.cli import output
 from turnlog.cli.tables import Row, counted, table
-from turnlog.jobs.runner import Progress
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor

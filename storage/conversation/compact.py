@@ -5,7 +5,7 @@ from turnlog.conversation.content import to_blocks
 from turnlog.conversation.mappings import mapping_among
 from turnlog.conversation.rules import has_turns
 from turnlog.conversation.types import Content
-from turnlog.format.current import Surface, Validator
+from turnlog.format.current import Validator
 from turnlog.format.errors import InvalidEventError
 from turnlog.format.jsontext import quote
 from turnlog.format.rows import Row
@@ -24,7 +24,7 @@ def compaction_rows(log: Validator, summary: Content, keep_last: int) -> list[Ro
             f"the session holds a conversation of the {mapping.name}, which only that SDK can compact"
         )
 
-    replaced = _replaceable(log.surface, keep_last)
+    replaced = _replaceable(log, keep_last)
     if log.surface.empty.issuperset(replaced):
         return []
     named = {"compactionId": build.new_id()}
@@ -52,17 +52,18 @@ def compaction_rows(log: Validator, summary: Content, keep_last: int) -> list[Ro
     ]
 
 
-def _replaceable(surface: Surface, keep_last: int) -> list[int]:
+def _replaceable(log: Validator, keep_last: int) -> list[int]:
     """The seqs of the messages after the system prompt and before those that are kept."""
+    surface = log.surface
     seqs = [seq for seq in surface if seq != surface.head]
     visible = set(seqs)
     # A call stays if its result stays, or is still to come.
-    calls_to_keep = visible.intersection(surface.open_calls.values())
+    calls_to_keep = visible.intersection(call.asked_at for call in log.turns.pending.values())
     kept = 0
     while seqs and (kept < keep_last or calls_to_keep):
         seq = seqs.pop()
         kept += seq not in surface.empty
         calls_to_keep.discard(seq)
-        if surface.call_of.get(seq) in visible:
-            calls_to_keep.add(surface.call_of[seq])
+        if (call := surface.call_of(seq)) is not None:
+            calls_to_keep.add(call)
     return seqs

@@ -43,14 +43,17 @@ def _require_whole_calls(log: Validator, row: Row) -> None:
     start, end = member(row, "surfaceOp", "startSeq"), member(row, "surfaceOp", "endSeq")
     if row["type"] == "tool/result" or type(start) is not int or type(end) is not int:
         return  # A result only takes the place of itself, and the format's own rules refuse a malformed range.
-    replaced = set(log.surface.span(start, end))
-    if replaced == {log.surface.head}:
-        return
-    for result, call in log.surface.call_of.items():
-        if (result in replaced) != (call in replaced):
-            raise Violation(
-                f"it would part the tool call at seq {call} from its result at seq {result}. Replace both or neither"
-            )
-    for call_id, call in log.surface.open_calls.items():
-        if call in replaced:
+    surface = log.surface
+    replaced = set(surface.span(start, end))
+    for seq in sorted(replaced):
+        pairs: list[tuple[int | None, int | None]] = [(surface.call_of(seq), seq)]
+        pairs += [(seq, surface.result_of(seq, call_id)) for call_id in surface.calls.get(seq, ())]
+        for call, result in pairs:
+            if call is not None and result is not None and not {call, result} <= replaced:
+                raise Violation(
+                    f"it would part the tool call at seq {call} from its result at seq {result}. "
+                    "Replace both or neither"
+                )
+    for call_id, pending in log.turns.pending.items():
+        if pending.asked_at in replaced:
             raise Violation(f"it would remove the tool call {quote(call_id)}, which still awaits its result")

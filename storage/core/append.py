@@ -1,93 +1,112 @@
-"""The end of a live log, where appending goes on: its position, and the state of the rules there."""
+"""Appending to a log under its claim. Each row passes the rules that reading applies before it is stored."""
 
 import time
 from collections.abc import Iterable
-from typing import Self
 
-from turnlog.backends import Change, Claim
+from turnlog.backends import Change, Claim, Entry
 from turnlog.conversation.rules import check_writable
 from turnlog.core.history.backups import Backups
 from turnlog.core.history.manifest import Manifest
-from turnlog.core.read import SessionReader
-from turnlog.core.rewrite import needs_rewriting, require_same_log, rewrite
+from turnlog.core.rewrite import rewrite
+from turnlog.core.state import LogState, replaced
+from turnlog.core.states import LogStates
 from turnlog.format import jsontext
 from turnlog.format.current import KNOWN_TYPES, CurrentCodec, Draft, Validator, draft_line
-from turnlog.format.errors import InvalidEventError, WriteConflictError
+from turnlog.format.errors import InvalidEventError
 from turnlog.format.event import Event
 from turnlog.format.header import CURRENT_VERSION
-from turnlog.format.restore import Restoration
 from turnlog.format.shapes import Violation
-
-CHANGED = "another writer has changed the log. Open it again"
 
 
 def now() -> int:
+    """The time for a new event, in milliseconds."""
     return time.time_ns() // 1_000_000
 
 
+def make_appendable(states: LogStates, claim: Claim, entry: Entry, state: LogState | None = None) -> LogState:
+    """Leave the log in the current format with nothing after its last row.
+
+    `entry` is from after the claim was taken, and so is `state`, if the caller has one.
+    """
+    sessions = states.sessions
+    if entry.inspection.version != CURRENT_VERSION:
+        return rewrite(sessions, claim, entry.id)
+    state = state or states.take(entry)
+    if len(entry.backups) != len(Manifest.of(entry).backups):
+        _record_backups(states, claim, entry, state)
+    if state.has_torn_tail and not state.has_debris:
+        claim.cut_tail(str(state.revision))
+        state = states.take(sessions.entry(entry.id))
+    return state if state.is_appendable else rewrite(sessions, claim, entry.id)
+
+
+def _record_backups(states: LogStates, claim: Claim, entry: Entry, state: LogState) -> None:
+    """A backup without a record is judged by the live log, so it gets one before that log grows."""
+    if entry.live.revision != state.revision:
+        raise replaced()
+    manifest = Backups(states.sessions, entry).manifest.encode()
+    if manifest != entry.notes:
+        claim.commit(Change(expected=entry.live.revision, fork=entry.fork, notes=manifest))
+
+
 class AppendState:
-    """Not for two threads at once. After an error of the storage, it is of no further use."""
+    """The end of a log, for one writer. After an error of the storage it is of no further use."""
 
-    def __init__(self, logs: SessionReader, validator: Validator, revision: str) -> None:
-        self.header = validator.header
-        self.next_seq = validator.next_seq
-        self._last_time = validator.last_time
-        self.logs = logs
-        self._codec = CurrentCodec(self.header)
-        self._revision = revision
+    def __init__(self, state: LogState) -> None:
+        self.header = state.validator.header
+        self.next_seq = state.next_seq
         self.rows_in_doubt = b""  # A batch whose write was interrupted, and which may be stored or not.
-        # None while it has seen events that the log does not hold. Copying it before each batch, to undo those,
-        # would make appending slower as the log grows, so it is rebuilt from the log when that is needed.
-        self._validator: Validator | None = validator
-
-    @classmethod
-    def prepare(cls, logs: SessionReader, claim: Claim, session_id: str) -> Self:
-        """Read the log through, and leave it as v4 with nothing after its last row."""
-        entry = logs.entry(session_id)
-        if entry.inspection.version == CURRENT_VERSION:
-            log = logs.check(session_id)
-            revision = log.reader.log.revision
-            if len(entry.backups) > len(Manifest.of(entry).backups):
-                require_same_log(entry, log.reader.log)
-                notes = Backups(logs.backend, entry).notes.encode()
-                claim.commit(Change(expected=revision, fork=entry.fork, notes=notes))
-            if log.reader.torn_tail and not log.restoration.codec.debris_bytes:
-                revision = claim.cut_tail(revision)
-                if log.departures:  # The tail may have been the only one.
-                    return cls.prepare(logs, claim, session_id)
-            if not needs_rewriting(log):
-                return cls(logs, log.restoration.validator, revision)
-        staged = rewrite(logs, claim, session_id)
-        return cls(logs, staged.validator, staged.log.revision)
+        self._state, state.is_writers = state, True
+        self._codec = CurrentCodec(self.header)
+        self._is_spoilt = False  # The validator has seen rows that the log does not hold.
 
     @property
-    def mark(self) -> tuple[int, int]:
-        """Tells this log from one of the same length that has taken its place."""
-        return self.header.created_at, self._last_time
-
-    @property
-    def validator(self) -> Validator:
-        if self._validator is None:
-            log = self.logs.check(self.header.id)
-            if log.restoration.validator.next_seq != self.next_seq:
-                raise WriteConflictError(CHANGED)
-            self._validator = log.restoration.validator
-        return self._validator
-
-    def catch_up(self) -> bool:
-        """Take in what others have appended. False if the log has changed in some other way."""
-        if self._validator is None:
-            return False
-        restoration = Restoration.continuing(self._validator)
-        try:
-            with self.logs.backend.read(self.header.id, after=self._revision) as reader:
-                restoration.check(reader.blocks())
-        except WriteConflictError:
-            return False
-        self._advance(self._validator, reader.log.revision)
-        return not (reader.torn_tail or restoration.codec.debris_bytes or restoration.departures)
+    def state(self) -> LogState:
+        """The log's state. After a refused batch it is rebuilt from the last checkpoint and the few rows since."""
+        if self._is_spoilt:
+            state = self._state.at_last_checkpoint()
+            state.catch_up()
+            if state.next_seq != self.next_seq:
+                raise replaced()
+            self._state, self._is_spoilt = state, False
+        return self._state
 
     def append(self, claim: Claim, drafts: Iterable[Draft]) -> list[Event]:
+        """Check a batch and store it, or raise `InvalidEventError` and store nothing."""
+        return self.append_lines(claim, self._lines_of(drafts))
+
+    def append_lines(self, claim: Claim, lines: list[bytes]) -> list[Event]:
+        """The same for rows that are encoded already."""
+        if not lines:
+            return []
+        state, events = self.state, self._check(lines)
+        self.rows_in_doubt = b"".join(lines)
+        state.note_append(claim.append(self.rows_in_doubt, str(state.revision)), len(self.rows_in_doubt))
+        self.next_seq, self._is_spoilt, self.rows_in_doubt = state.next_seq, False, b""
+        if not state.is_saved:
+            state.save(claim)
+        return events
+
+    def rehearse(self, drafts: Iterable[Draft]) -> None:
+        """Raise what `append` would raise about the batch, and store nothing."""
+        self._check(self._lines_of(drafts))
+
+    def finish(self, states: LogStates, claim: Claim) -> None:
+        """Save what the backend keeps about the log's end, and hand the state on to the session's next user."""
+        if not self._is_spoilt:
+            self._state.save(claim)
+            states.give_back(self._state)
+
+    def after_interruption(self, states: LogStates, claim: Claim) -> "AppendState":
+        """Find out whether `rows_in_doubt` were stored. Ctrl-C most often comes during a sync, after the write."""
+        state = make_appendable(states, claim, states.sessions.entry(self.header.id))
+        stored = b"".join(state.lines(self.next_seq, state.next_seq - 1)) if state.next_seq > self.next_seq else b""
+        # Where there is no lock, a rival's batch may stand in its place.
+        if state.next_seq < self.next_seq or stored not in (b"", self.rows_in_doubt):
+            raise replaced()
+        return AppendState(state)
+
+    def _lines_of(self, drafts: Iterable[Draft]) -> list[bytes]:
         lines: list[bytes] = []
         time = now()
         for draft in drafts:
@@ -95,30 +114,11 @@ class AppendState:
                 lines.append(draft_line(draft, self.next_seq + len(lines), time))
             except Violation as violation:
                 raise _invalid(self.next_seq + len(lines), violation) from None
-        return self.append_lines(claim, lines)
+        return lines
 
-    def append_lines(self, claim: Claim, lines: list[bytes]) -> list[Event]:
-        if not lines:
-            return []
-        validator, self._validator = self.validator, None
-        events = [self._checked(validator, line) for line in lines]
-        self.rows_in_doubt = b"".join(lines)
-        self._advance(validator, claim.append(self.rows_in_doubt, self._revision))
-        self.rows_in_doubt = b""
-        return events
-
-    def after_interruption(self, claim: Claim) -> Self:
-        """Ctrl-C most often arrives during a sync, and is then raised after the batch has been stored."""
-        tip = self.prepare(self.logs, claim, self.header.id)
-        with self.logs.backend.read(self.header.id, after=self._revision) as reader:
-            # Where there is no lock, a rival's batch may stand in its place.
-            if b"".join(reader.blocks()) not in (b"", self.rows_in_doubt):
-                raise WriteConflictError(CHANGED)
-        return tip
-
-    def _advance(self, validator: Validator, revision: str) -> None:
-        self._validator, self._revision = validator, revision
-        self.next_seq, self._last_time = validator.next_seq, validator.last_time
+    def _check(self, lines: list[bytes]) -> list[Event]:
+        validator, self._is_spoilt = self.state.validator, True
+        return [self._checked(validator, line) for line in lines]
 
     def _checked(self, validator: Validator, line: bytes) -> Event:
         # The rules see the line parsed again, which is what a reader will see.

@@ -1,20 +1,22 @@
-"""A new session that inherits the beginning of another."""
+"""Making a new session that inherits the beginning of another."""
 
 from collections.abc import Sequence
 
 from turnlog.backends import Header
 from turnlog.conversation.locate import seq_of_message
+from turnlog.core.labels import TITLE
 from turnlog.core.read import SessionReader
 from turnlog.core.staging import create_session
-from turnlog.format import jsontext
-from turnlog.format.current import Validator, encode, fork_rows
+from turnlog.format.current import encode, fork_rows
 from turnlog.format.errors import InvalidEventError, error_context
 from turnlog.format.event import Event
+from turnlog.format.header import CURRENT_VERSION
 from turnlog.session import Session
 
 
-def fork(logs: SessionReader, source: Session, at: int | None, header: Header, before: str | None = None) -> None:
-    events = source.events
+def fork(sessions: SessionReader, source: Session, at: int | None, before: str | None, header: Header) -> Session:
+    """Store the events of `source` up to seq `at` under a new header, with what closes a turn that is open there."""
+    events, backend = source.events, sessions.backend
     if before is not None:
         with error_context(source.id, source.location):
             if at is not None:
@@ -27,13 +29,15 @@ def fork(logs: SessionReader, source: Session, at: int | None, header: Header, b
         raise InvalidEventError(
             f"it cannot be forked at {at!r}: {seqs}", session_id=source.id, location=source.location
         )
-    lines = [event.line for event in events[: at + 1]]
-    inherited = Validator(header, logs.event_types)
-    for line in lines:
-        inherited.check(jsontext.loads(line))
-    lines += map(encode, fork_rows(inherited))
-    with error_context(header.id, logs.backend.location), logs.backend.claim(header.id, creating=header) as claim:
-        create_session(claim, header, lines, logs.event_types)
+    inherited = events[: at + 1]
+    own = [Event(row["type"], row["seq"], row["time"], encode(row)) for row in fork_rows(inherited, header.created_at)]
+    labels = {key: value for key, value in backend.stat(source.id).labels.items() if key != TITLE}
+    with error_context(header.id, backend.location), backend.claim(header.id, creating=header) as claim:
+        create_session(sessions, claim, header, (event.line for event in (*inherited, *own)))
+        if labels:
+            backend.label(header.id, labels)
+        location = backend.stat(header.id).live.location
+    return Session(header, len(inherited), (*inherited, *own), CURRENT_VERSION, location)
 
 
 def _default_boundary(events: Sequence[Event]) -> int:

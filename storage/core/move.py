@@ -1,23 +1,32 @@
 """Moving a session to another project."""
 
+import ntpath
+
 from turnlog.core.read import ChildIds, SessionReader
 from turnlog.core.rewrite import rewrite
 from turnlog.format.errors import ConfigError
 from turnlog.format.header import Header, inspect_header
 
 
-def require_cwd(cwd: str) -> None:
+def project_path(cwd: str) -> str:
+    """The path as a header should hold it: absolute, and with no separator at its end unless it is a root."""
     if not isinstance(cwd, str) or inspect_header(Header(id="s", created_at=0, cwd=cwd).to_line()).header is None:
         raise ConfigError(f"the project {cwd!r} is not an absolute path")
+    if cwd.startswith("/"):
+        return cwd.rstrip("/") or "/"
+    drive, path = ntpath.splitdrive(cwd)
+    return drive + (path.rstrip("/\\") or path[:1])
 
 
-def move(logs: SessionReader, session_id: str, child_ids: ChildIds, cwd: str, *, dry_run: bool = False) -> bool:
-    """Whether the session belonged to another project."""
-    if logs.entry(session_id).inspection.require().cwd == cwd:
-        return False
+def move(sessions: SessionReader, session_id: str, child_ids: ChildIds, cwd: str, *, dry_run: bool = False) -> bool:
+    """Give one session another project. Returns False if it was there already, with nothing left to do."""
+    was_unfinished = not dry_run and sessions.finish_interrupted_change(session_id)
+    entry = sessions.entry(session_id)
+    if entry.inspection.require().cwd == cwd:
+        return was_unfinished or entry.unfinished is not None
     if dry_run:
-        logs.check(session_id, child_ids)
+        sessions.check(session_id, child_ids)
     else:
-        with logs.backend.claim(session_id) as claim:
-            rewrite(logs, claim, session_id, child_ids, cwd)
+        with sessions.backend.claim(session_id) as claim:
+            rewrite(sessions, claim, session_id, child_ids, cwd)
     return True

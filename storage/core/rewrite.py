@@ -1,78 +1,106 @@
-"""Replacing a session's live log with a v4 one, in one step and keeping the original."""
+"""Replacing a session's live log with one in the current format, in one step and keeping the original."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 import msgspec
 
 from turnlog.backends import Change, Claim, Entry, StoredLog
 from turnlog.core.history.backups import Backups
-from turnlog.core.history.fingerprints import Fingerprint, WholeRows
-from turnlog.core.read import ChildIds, OpenLog, SessionReader
-from turnlog.core.staging import Staged, stage_v4
+from turnlog.core.history.fingerprints import WholeRows
+from turnlog.core.read import ChildIds, SessionReader
+from turnlog.core.staging import Staged, stage_current
+from turnlog.core.state import LogState
+from turnlog.core.states import load_checkpoint, read_through
 from turnlog.format.chain import CHAIN
-from turnlog.format.errors import WriteConflictError
+from turnlog.format.errors import SessionLockedError, WriteConflictError
 from turnlog.format.header import CURRENT_VERSION
 
 
-def upgrade(logs: SessionReader, session_id: str, child_ids: ChildIds = None, *, dry_run: bool = False) -> bool:
-    """Whether the log needed it: it is old, or is v4 in a form that the harness would refuse."""
-    is_old = logs.entry(session_id).inspection.version != CURRENT_VERSION
-    if dry_run or not is_old:
-        log = logs.check(session_id, child_ids)
-        if dry_run or not needs_rewriting(log):
-            return needs_rewriting(log)
-    with logs.backend.claim(session_id) as claim:
-        if is_old and logs.entry(session_id).inspection.version == CURRENT_VERSION:
+def upgrade(sessions: SessionReader, session_id: str, child_ids: ChildIds = None, *, dry_run: bool = False) -> bool:
+    """Rewrite a log that is old, or is in a form that the harness would refuse. Returns whether it needed that.
+
+    Any other log gets a checkpoint if it lacks one.
+    """
+    if dry_run:
+        return sessions.check(session_id, child_ids).needs_rewriting
+    sessions.finish_interrupted_change(session_id)
+    entry = sessions.entry(session_id)
+    is_old = entry.inspection.version != CURRENT_VERSION
+    if not is_old and not (state := read_through(sessions, entry)).needs_rewriting:
+        _add_checkpoint(sessions, entry, state)
+        return False
+    with sessions.backend.claim(session_id) as claim:
+        if is_old and sessions.entry(session_id).inspection.version == CURRENT_VERSION:
             return False  # Someone else has just done it.
-        rewrite(logs, claim, session_id, child_ids)
+        rewrite(sessions, claim, session_id, child_ids)
     return True
 
 
-def needs_rewriting(log: OpenLog) -> bool:
-    codec = log.restoration.codec
-    return bool(codec.version < CURRENT_VERSION or codec.debris_bytes or log.departures)
+def _add_checkpoint(sessions: SessionReader, entry: Entry, state: LogState) -> None:
+    stored = load_checkpoint(sessions, entry)
+    lacks_checkpoint = not state.is_saved and (stored is None or not stored.is_saved)
+    if state.is_appendable and (
+        lacks_checkpoint or (sessions.backend.has_activity_index and entry.last_active is None)
+    ):
+        # A session that is in use gets one from its writer.
+        with suppress(SessionLockedError), sessions.backend.claim(entry.id) as claim:
+            state.save(claim)
 
 
 def rewrite(
-    logs: SessionReader, claim: Claim, session_id: str, child_ids: ChildIds = None, cwd: str | None = None
-) -> Staged:
-    """Store the session as the v4 events that it reads as, in another project if `cwd` is given."""
-    entry = logs.entry(session_id)
-    with logs.open(session_id, child_ids) as log:
+    sessions: SessionReader, claim: Claim, session_id: str, child_ids: ChildIds = None, cwd: str | None = None
+) -> LogState:
+    """Store the session as the events that it reads as, in another project if `cwd` is given."""
+    entry = sessions.entry(session_id)
+    with sessions.open_log(entry, None, child_ids) as log:
         header = msgspec.structs.replace(log.restoration.header, cwd=cwd or log.restoration.header.cwd)
         original = WholeRows(log.reader)
-        staged = stage_v4(claim, header, (event.line for event in log.restoration.events(original)), logs.event_types)
-        if CHAIN.needs_children(log.reader.header.version):
-            require_same_children(logs, session_id, child_ids, log.children)
-        replace_live(logs, claim, entry, log.reader.log, original.digest.fingerprint, staged, is_upgrade=cwd is None)
-    return staged
-
-
-def require_same_children(logs: SessionReader, session_id: str, child_ids: ChildIds, before: Sequence[Entry]) -> None:
-    now = logs.children(session_id, child_ids)
-    if {(child.id, child.live.revision) for child in before} != {(child.id, child.live.revision) for child in now}:
-        raise WriteConflictError("its subagents changed while it was being converted. Try again once they are done")
-
-
-def require_same_log(entry: Entry, opened: StoredLog) -> None:
-    """Where there is no lock, a rival may get in between lookup and opening, which makes the entry's records stale."""
-    if entry.live.revision != opened.revision:
-        raise WriteConflictError("another writer has changed it meanwhile. Try again")
+        lines = (event.line for event in log.restoration.events(original))
+        staged = stage_current(sessions, claim, header, lines)
+    # The original is closed by now, since Windows does not rename a file that is open.
+    if CHAIN.needs_children(log.reader.header.version):
+        require_same_children(sessions, session_id, child_ids, log.children)
+    replace_live(sessions, claim, entry, original, staged, is_upgrade=cwd is None)
+    return staged.state
 
 
 def replace_live(
-    logs: SessionReader,
+    sessions: SessionReader,
     claim: Claim,
     entry: Entry,
-    original: StoredLog,
-    fingerprint: Fingerprint,
+    original: WholeRows,
     staged: Staged,
     *,
     is_upgrade: bool = False,
 ) -> None:
-    """`original` is the live log as it was read, and the commit fails if it has changed since."""
-    require_same_log(entry, original)
-    notes = Backups(logs.backend, entry).notes
-    displaced = notes.displacing(entry.inspection.version, fingerprint)
-    notes = notes.replaced(displaced, staged.fingerprint, is_upgrade=is_upgrade)
-    claim.commit(Change(expected=original.revision, live=staged.log, fork=staged.fork, notes=notes.encode()))
+    """Commit a staged log in place of `original`, the live log as it was read. Fails if that has changed since."""
+    require_same_log(entry, original.reader.log)
+    manifest = Backups(sessions, entry).manifest
+    displaced = manifest.record_of_displaced(entry.inspection.version, original.digest.fingerprint)
+    change = Change(
+        expected=entry.live.revision,
+        live=staged.log,
+        fork=staged.fork,
+        notes=manifest.after_replacing(displaced, staged.fingerprint, is_upgrade=is_upgrade).encode(),
+        tails=(original.tail,) if original.tail else (),
+    )
+    claim.commit(change)
+    staged.state.save(claim)
+
+
+def require_same_children(
+    sessions: SessionReader, session_id: str, child_ids: ChildIds, before: Sequence[Entry]
+) -> None:
+    """Refuse a conversion whose evidence about subagents is out of date."""
+    now = sessions.children(session_id, child_ids)
+    if {(child.id, child.live.revision) for child in before} != {(child.id, child.live.revision) for child in now}:
+        raise WriteConflictError(
+            "its subagents changed while it was being converted", hint="Try again once they are done"
+        )
+
+
+def require_same_log(entry: Entry, opened: StoredLog) -> None:
+    """Refuse an entry that is older than the log that was opened. Where there is no lock, a rival can cause that."""
+    if entry.live.revision != opened.revision:
+        raise WriteConflictError("another writer has changed it meanwhile", hint="Try again")

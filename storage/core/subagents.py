@@ -1,31 +1,52 @@
-"""Who is whose subagent, worked out once from a listing."""
+"""Who is whose subagent, and who is whose fork."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
-from turnlog.backends import Entry
+from turnlog.backends import Backend, Entry
 
 
-class Family:
+def descendants(backend: Backend, session_id: str) -> list[str]:
+    """One session's subagents at any depth, parents first, without listing the store."""
+    return _reachable([session_id], lambda parent: [child.id for child in backend.children(parent)])[1:]
+
+
+class Relations:
+    """The subagents and forks of every session, worked out once from a listing."""
+
     def __init__(self, entries: Iterable[Entry]) -> None:
         self._children: defaultdict[str, dict[str, None]] = defaultdict(dict)
+        self._parents: dict[str, str] = {}
+        self._forks: defaultdict[str, list[str]] = defaultdict(list)
+        self._ids: set[str] = set()
         for entry in entries:
+            self._ids.add(entry.id)
             header = entry.inspection.header
             if header and header.subagent_of is not None:
                 self._children[header.subagent_of][entry.id] = None
+                self._parents[entry.id] = header.subagent_of
+            if header and header.is_seeded and header.parent_session is not None:
+                self._forks[header.parent_session].append(entry.id)
 
     def children(self, session_id: str) -> tuple[str, ...]:
         return tuple(self._children.get(session_id, ()))
 
     def with_descendants(self, session_ids: Iterable[str]) -> list[str]:
         """These sessions, then their subagents, then those of the subagents, and so on. Never a fork."""
-        found = list(dict.fromkeys(session_ids))
-        seen = set(found)
-        for session_id in found:
-            fresh = [child for child in self.children(session_id) if child not in seen]
-            seen.update(fresh)
-            found += fresh
-        return found
+        return _reachable(session_ids, self.children)
+
+    def family(self, session_id: str) -> list[str]:
+        """The session, its ancestors, and all their subagents."""
+
+        def next_of_kin(member: str) -> tuple[str, ...]:
+            parent = self._parents.get(member)
+            return (*self.children(member), parent) if parent and parent in self._ids else self.children(member)
+
+        return _reachable([session_id], next_of_kin)
+
+    def forks(self, session_id: str) -> list[str]:
+        """The sessions that have inherited events from this one, directly or through another fork."""
+        return _reachable([session_id], lambda parent: self._forks.get(parent, ()))[1:]
 
     def children_first(self, session_ids: Iterable[str]) -> list[list[str]]:
         """The sessions in waves, each after the waves of all its subagents among them."""
@@ -42,3 +63,15 @@ class Family:
                     wave.append(parent)
         in_a_cycle = [session_id for session_id, count in awaited.items() if count]
         return waves + [[session_id] for session_id in in_a_cycle]
+
+
+def _reachable(starts: Iterable[str], neighbours: Callable[[str], Iterable[str]]) -> list[str]:
+    """Breadth first, and each once, since headers can name each other in a circle."""
+    found = list(dict.fromkeys(starts))
+    seen = set(found)
+    for session_id in found:
+        for neighbour in neighbours(session_id):
+            if neighbour not in seen:
+                seen.add(neighbour)
+                found.append(neighbour)
+    return found

@@ -5,8 +5,9 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from turnlog.core.repair import Request
-from turnlog.jobs.runner import Filter, Job, Progress
-from turnlog.report import Report
+from turnlog.filter import Filter
+from turnlog.jobs.runner import Job
+from turnlog.report import Progress, Report
 from turnlog.store import Store
 
 if TYPE_CHECKING:
@@ -29,4 +30,4 @@ def repair(
 
     task = partial(repairing.repair, request=Request.of(apply, ignore_types, salvage))
     job = Job(store, ids, where, progress, with_subagents=False)
-    return job.run(task, executor, job.family.children_first(job.ids))
+    return job.run(task, executor, job.relations.children_first(job.ids))

@@ -1,64 +1,47 @@
 """Choosing a job's sessions, and running its task on each: here, or on any `concurrent.futures.Executor`."""
 
 import os
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from datetime import timedelta
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
-
-import msgspec
 
 from turnlog.backends import Entry
 from turnlog.config import Settings
-from turnlog.core.read import REFUSALS, ChildIds, SessionReader
-from turnlog.core.subagents import Family
-from turnlog.format.errors import ConfigError, SessionNotFoundError, TurnlogError, WriteConflictError
-from turnlog.format.header import CURRENT_VERSION
-from turnlog.report import Outcome, Report
+from turnlog.core.read import ChildIds, SessionReader
+from turnlog.core.select import Selection
+from turnlog.core.subagents import Relations
+from turnlog.filter import Filter
+from turnlog.format.chain import CHAIN
+from turnlog.format.errors import REFUSALS, ConfigError, SessionNotFoundError, TurnlogError, WriteConflictError
+from turnlog.report import Outcome, Progress, Report
 from turnlog.store import Store
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
-# Called with each outcome as it comes, and the number of sessions in the job.
-Progress = Callable[[Outcome, int], object]
-# Takes the `SessionReader` of each of the job's stores, a session's id, and its `ChildIds`. Must pickle.
+# Takes a `SessionReader` for each of the job's stores, a session's id, and its `ChildIds`. It must pickle.
 Task = Callable[..., Outcome]
 _Outcome = TypeVar("_Outcome", bound=Outcome)
 
 # Each batch opens the stores anew. This many keep that cheap, and the workers evenly loaded.
 _BATCHES = 64
-_LOOKS = 3
+# A chain of subagents makes many small waves, and opening the stores for each would cost more than the work.
+_SMALLEST_LATER_WAVE = 8
+_ATTEMPTS = 3
 
 
-class Filter(msgspec.Struct, frozen=True, kw_only=True):
-    """Narrows a job to some sessions. Ages count from the last write, and one that is unknown matches none."""
+class _WorkItem(NamedTuple):
+    """One session, as the job's listing showed it."""
 
-    project: str | None = None  # The `cwd` of the header.
-    newer_than: timedelta | None = None
-    older_than: timedelta | None = None
-
-    def admits(self, entry: Entry) -> bool:
-        modified, header = entry.live.modified, entry.inspection.header
-        age = timedelta(seconds=time.time() - modified) if modified else None
-        cwd = header.cwd if header else None
-        return (
-            (self.project is None or (cwd is not None and cwd.rstrip("/\\") == self.project.rstrip("/\\")))
-            and (self.newer_than is None or (age is not None and age <= self.newer_than))
-            and (self.older_than is None or (age is not None and age >= self.older_than))
-        )
-
-
-class _Listed(NamedTuple):
     id: str
     child_ids: Sequence[str]
     old_revision: str | None  # Only for an old log, whose events depend on its subagents.
 
-    def children_now(self, logs: SessionReader) -> ChildIds:
-        """A log that has grown since the listing may have started subagents too."""
-        has_grown = self.old_revision is not None and logs.backend.stat(self.id).live.revision != self.old_revision
-        return None if has_grown else self.child_ids
+    def children_now(self, sessions: SessionReader) -> ChildIds:
+        """Its subagents, unless the log has grown since the listing and so may have started more."""
+        if self.old_revision is not None and sessions.backend.stat(self.id).live.revision != self.old_revision:
+            return None
+        return self.child_ids
 
 
 def require_stores(*stores: object) -> None:
@@ -68,7 +51,10 @@ def require_stores(*stores: object) -> None:
 
 
 class Job:
-    """The store is listed once, which also settles where each session is, and who is whose subagent."""
+    """One run over some sessions of a store, which collects their outcomes.
+
+    The store is listed once. That also settles where each session is, and who is whose subagent.
+    """
 
     def __init__(
         self,
@@ -80,52 +66,83 @@ class Job:
         with_subagents: bool,
     ) -> None:
         require_stores(store)
+        self.selection = None if where is None else Selection(where)
         self._progress = progress
+        self._outcomes: dict[str, Outcome] = {}
+        self._left_out = 0  # How many sessions have an outcome without being among `ids`.
         self._settings: list[Settings] = []
         self._locations: list[dict[str, str]] = []
-        self.logs: list[SessionReader] = []
+        self._readers: list[SessionReader] = []
         listing = store.backend.list()
-        self.add_store(store, listing)
+        self.sessions = self.add_store(store, listing)
         self.entries = {entry.id: entry for entry in listing}
-        self.family = Family(listing)
-        named = sorted(self.entries) if ids is None else list(dict.fromkeys([ids] if isinstance(ids, str) else ids))
-        found = [each for each in named if each in self.entries and (not where or where.admits(self.entries[each]))]
-        self.ids = self.family.with_descendants(found) if with_subagents else found
-        missing = [each for each in named if each not in self.entries]
-        self._total = len(self.ids) + len(missing)
-        self._outcomes: list[Outcome] = []
-        for session_id in missing:
-            self.record(Outcome(session_id, "failed", f"{store.location} has no such session"))
+        self.relations = Relations(listing)
 
-    def add_store(self, store: Store, listing: Iterable[Entry]) -> None:
+        named = sorted(self.entries) if ids is None else list(dict.fromkeys([ids] if isinstance(ids, str) else ids))
+        verdicts = {session_id: self._verdict(session_id) for session_id in named}
+        chosen = [session_id for session_id, verdict in verdicts.items() if verdict is True]
+        self.ids = self.relations.with_descendants(chosen) if with_subagents else chosen
+        taken = set(self.ids)
+        problems = {each: verdict for each, verdict in verdicts.items() if type(verdict) is str and each not in taken}
+        self._left_out = len(problems)
+        for session_id, problem in problems.items():
+            self.record(Outcome(session_id, "failed", problem))
+
+    def add_store(self, store: Store, listing: Iterable[Entry]) -> SessionReader:
+        """Have the task work on a further store."""
+        store.require_open()
         locations = {entry.id: entry.live.location for entry in listing if not entry.is_doubled}
         self._settings.append(store.settings)
         self._locations.append(locations)
-        self.logs.append(_logs_of(store, locations))
+        self._readers.append(_reader_of(store, locations))
+        return self._readers[-1]
 
     def record(self, outcome: Outcome) -> None:
-        self._outcomes.append(outcome)
+        self._outcomes[outcome.id] = outcome
         if self._progress:
-            self._progress(outcome, self._total)
+            self._progress(outcome, len(self.ids) + self._left_out)
 
     def run(self, task: Task, executor: "Executor | None", waves: Iterable[Sequence[str]] | None = None) -> Report:
-        """A wave starts when the one before it is done. By default all the job's sessions are one wave."""
-        if any(logs.backend.is_process_local for logs in self.logs):
+        """Run the task on each session. A wave starts when the one before it is done; by default there is only one."""
+        if any(reader.backend.is_process_local for reader in self._readers):
             executor = None  # A worker would open a store of its own.
-        for wave in [self.ids] if waves is None else waves:
-            work = [self._listed(self.entries[session_id]) for session_id in wave]
-            for outcome in self._elsewhere(task, work, executor) if executor else _perform(task, self.logs, work):
+        for number, wave in enumerate([self.ids] if waves is None else waves):
+            work = [self._work_item(self.entries[session_id]) for session_id in wave]
+            if executor and (number == 0 or len(work) >= _SMALLEST_LATER_WAVE):
+                outcomes = self._on_executor(task, work, executor)
+            else:
+                outcomes = _perform(task, self._readers, work)
+            for outcome in outcomes:
                 self.record(outcome)
         return self.report()
 
     def report(self) -> Report:
-        return Report(self._outcomes)
+        return Report(self._outcomes.values())
 
-    def _listed(self, entry: Entry) -> _Listed:
-        is_old = entry.inspection.version != CURRENT_VERSION
-        return _Listed(entry.id, self.family.children(entry.id), entry.live.revision if is_old else None)
+    def _verdict(self, session_id: str) -> bool | str:
+        """Whether the job takes the session, or why that cannot be told."""
+        entry = self.entries.get(session_id)
+        if entry is None:
+            return f"{self.sessions.backend.location} has no such session"
+        if self.selection is None:
+            return True
+        try:
+            verdict = self.selection.admits(self.sessions.backend, entry)
+        except SessionNotFoundError:
+            return False
+        except TurnlogError as error:
+            return error.reason
+        if verdict is None:
+            cause = entry.inspection.reason or "its log is damaged"
+            return f"the filter cannot be applied to it, so it was left out: {cause}"
+        return verdict
 
-    def _elsewhere(self, task: Task, work: Sequence[_Listed], executor: "Executor") -> Iterator[Outcome]:
+    def _work_item(self, entry: Entry) -> _WorkItem:
+        header = entry.inspection.header
+        is_old = header is not None and CHAIN.needs_children(header.version)
+        return _WorkItem(entry.id, self.relations.children(entry.id), entry.live.revision if is_old else None)
+
+    def _on_executor(self, task: Task, work: Sequence[_WorkItem], executor: "Executor") -> Iterator[Outcome]:
         from concurrent.futures import as_completed
 
         # Dask would take a call that it has seen before for the same work, and give the old result.
@@ -142,41 +159,49 @@ class Job:
             for future in futures:
                 future.cancel()
 
-    def _locations_in(self, work: Sequence[_Listed]) -> list[dict[str, str]]:
-        ids = [each for session in work for each in (session.id, *session.child_ids)]
+    def _locations_in(self, work: Sequence[_WorkItem]) -> list[dict[str, str]]:
+        ids = [each for item in work for each in (item.id, *item.child_ids)]
         return [{each: listed[each] for each in ids if each in listed} for listed in self._locations]
 
 
-def _logs_of(store: Store, locations: Mapping[str, str]) -> SessionReader:
-    return SessionReader(store.backend.with_known_locations(locations), store.logs.event_types)
+def _reader_of(store: Store, locations: Mapping[str, str]) -> SessionReader:
+    return SessionReader(store.backend.with_known_locations(locations), store.sessions.event_types)
 
 
 def _perform_batch(
     task: Task,
     settings: Sequence[Settings],
     locations: Sequence[Mapping[str, str]],
-    work: Sequence[_Listed],
+    work: Sequence[_WorkItem],
     nonce: bytes,
 ) -> list[Outcome]:
     with ExitStack() as stack:
         stores = [stack.enter_context(Store(each)) for each in settings]
-        return list(_perform(task, list(map(_logs_of, stores, locations)), work))
+        return list(_perform(task, list(map(_reader_of, stores, locations)), work))
 
 
-def _perform(task: Task, logs: Sequence[SessionReader], work: Sequence[_Listed]) -> Iterator[Outcome]:
-    for session in work:
+def _perform(task: Task, readers: Sequence[SessionReader], work: Sequence[_WorkItem]) -> Iterator[Outcome]:
+    for item in work:
         try:
-            yield task(*logs, session.id, session.children_now(logs[0]))
+            outcome = task(*readers, item.id, item.children_now(readers[0]))
         except ConfigError:
             raise  # It is about a store, and would be the same for every session.
-        except TurnlogError as error:
-            yield Outcome(session.id, "refused" if isinstance(error, REFUSALS) else "failed", error.reason)
+        except (TurnlogError, MemoryError) as error:
+            outcome = failure(item.id, error)
+        yield outcome
 
 
-def unless_replaced(logs: SessionReader, session_id: str, attempt: Callable[[Entry], _Outcome]) -> _Outcome:
-    """For a task that takes no lock. What it finds amiss while the session's logs change places is no finding."""
-    entry = logs.backend.stat(session_id)
-    for _ in range(_LOOKS):
+def failure(session_id: str, error: TurnlogError | MemoryError) -> Outcome:
+    """The outcome of a session whose task raised."""
+    if isinstance(error, MemoryError):
+        return Outcome(session_id, "failed", "there was not enough memory for it")
+    return Outcome(session_id, "refused" if isinstance(error, REFUSALS) else "failed", error.reason)
+
+
+def retry_if_replaced(sessions: SessionReader, session_id: str, attempt: Callable[[Entry], _Outcome]) -> _Outcome:
+    """Run a task that takes no lock. If it finds a fault while the session's logs change places, run it again."""
+    entry = sessions.backend.stat(session_id)
+    for _ in range(_ATTEMPTS):
         result: _Outcome | TurnlogError
         try:
             result = attempt(entry)
@@ -184,9 +209,14 @@ def unless_replaced(logs: SessionReader, session_id: str, attempt: Callable[[Ent
                 return result
         except (SessionNotFoundError, WriteConflictError) as error:
             result = error
-        before, entry = entry, logs.backend.stat(session_id)
-        if (before.inspection, before.backups, before.notes) == (entry.inspection, entry.backups, entry.notes):
+        before, entry = entry, sessions.backend.stat(session_id)
+        if _arrangement(before) == _arrangement(entry):
             if isinstance(result, TurnlogError):
                 raise result
             return result
-    raise WriteConflictError("it keeps being replaced. Try again")
+    raise WriteConflictError("it keeps being replaced", hint="Try again")
+
+
+def _arrangement(entry: Entry) -> object:
+    """All of an entry that an append leaves as it is."""
+    return entry.inspection, entry.backups, entry.notes, entry.unfinished

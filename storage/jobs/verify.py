@@ -6,13 +6,15 @@ from typing import TYPE_CHECKING
 
 from turnlog.backends import Entry
 from turnlog.core.history.backups import Backups
-from turnlog.core.read import REFUSALS, ChildIds, SessionReader, require_readable
+from turnlog.core.read import ChildIds, SessionReader
 from turnlog.core.repair.survey import Survey
 from turnlog.core.staging import fork_point
+from turnlog.filter import Filter
 from turnlog.format.current import KNOWN_TYPES
+from turnlog.format.errors import REFUSALS
 from turnlog.format.restore import Restoration
-from turnlog.jobs.runner import Filter, Job, Progress, unless_replaced
-from turnlog.report import Outcome, Report
+from turnlog.jobs.runner import Job, retry_if_replaced
+from turnlog.report import Outcome, Progress, Report
 from turnlog.store import Store
 
 if TYPE_CHECKING:
@@ -35,24 +37,25 @@ def verify(
     return Job(store, ids, where, progress, with_subagents=False).run(_verify, executor)
 
 
-def _verify(logs: SessionReader, session_id: str, child_ids: ChildIds) -> Verdict:
-    return unless_replaced(logs, session_id, lambda entry: _verdict(logs, entry, child_ids))
+def _verify(sessions: SessionReader, session_id: str, child_ids: ChildIds) -> Verdict:
+    return retry_if_replaced(sessions, session_id, lambda entry: _verdict(sessions, entry, child_ids))
 
 
-def _verdict(logs: SessionReader, entry: Entry, child_ids: ChildIds) -> Verdict:
+def _verdict(sessions: SessionReader, entry: Entry, child_ids: ChildIds) -> Verdict:
     session_id = entry.id
     try:
-        require_readable(entry)
-        with logs.open(session_id, child_ids) as log:
+        with sessions.open_log(sessions.require_readable(entry), None, child_ids) as log:
             survey = Survey(log)
     except REFUSALS as error:
         from turnlog.core.repair.advice import advice
 
-        is_repairable, note = advice(logs, session_id, child_ids)
+        is_repairable, note = advice(sessions, session_id, child_ids)
         return Verdict(session_id, "refused", error.reason, (note,), is_repairable)
 
+    if entry.unfinished and not sessions.backend.is_claimed(session_id):
+        return Verdict(session_id, "refused", entry.unfinished, ("`turnlog repair` finishes it",), True)
     notes = []
-    if torn_tail := logs.torn_tail(session_id, log):
+    if torn_tail := sessions.torn_tail(session_id, log):
         notes.append(f"it has a torn tail of {torn_tail.size} bytes, which resuming saves and cuts off")
     if log.departures:
         notes.append(
@@ -60,7 +63,7 @@ def _verdict(logs: SessionReader, entry: Entry, child_ids: ChildIds) -> Verdict:
         )
     notes += _beyond_the_harness(survey, survey.required_types - KNOWN_TYPES)
     notes += _metadata_mismatch(entry, log.restoration)
-    backups = Backups(logs.backend, entry).described()
+    backups = Backups(sessions, entry).described()
     for backup in backups:
         if backup.concern:
             notes.append(

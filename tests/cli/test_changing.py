@@ -1,4 +1,5 @@
 import os
+import re
 
 import pytest
 
@@ -110,7 +111,8 @@ def test_rm_spares_what_came_after_its_list(folder):
 
 def test_rm_frees_the_backups_of_a_whole_store(filled, location):
     assert turnlog.upgrade(filled).ok
-    assert "the backups of 5 sessions" in run("rm", location, "--backups", status=1).stderr
+    question = run("rm", location, "--backups", status=1).stderr
+    assert re.search(rf"Delete 5 backups of 5 sessions \(.*B\) from {re.escape(filled.location)} for good", question)
     assert filled.backups("hello-v0")
     assert run("rm", location, "--backups", "--yes").stdout.endswith("5 freed, 2 unchanged\n")
     assert ids_in(location) == ALL and not any(map(filled.backups, ALL))

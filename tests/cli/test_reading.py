@@ -44,8 +44,8 @@ def test_ls_keeps_long_ids_and_lines_up_wide_characters(tmp_path):
 
 def test_filters_narrow_by_project_and_age(folder, tmp_path):
     long_ago = time.time() - 3 * 86400
-    os.utime(write_log(folder, "old", cwd=str(tmp_path)), (long_ago, long_ago))
-    write_log(folder, "new", cwd=str(tmp_path))
+    os.utime(write_log(folder, "old", cwd=str(tmp_path), createdAt=int(long_ago * 1000)), (long_ago, long_ago))
+    write_log(folder, "new", cwd=str(tmp_path), createdAt=int(time.time() * 1000))
     assert list(objects("ls", folder, "--project", ".", cwd=tmp_path)) == ["new", "old"]
     assert list(objects("ls", folder, "--project", tmp_path, "--older-than", "71h")) == ["old"]
     assert list(objects("verify", folder, "--project", tmp_path, "--newer-than", "90m")) == ["new"]

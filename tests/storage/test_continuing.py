@@ -23,6 +23,7 @@ from tests.support.logs import (
     turns,
     types,
 )
+from turnlog.backends.zstd import frames
 
 
 def test_resuming_an_old_log_replaces_it_and_keeps_the_original(any_store):
@@ -91,7 +92,12 @@ def test_a_log_cut_at_any_byte_keeps_each_whole_batch_and_goes_on(tmp_path, sche
             assert resumed.events[: len(session.events)] == session.events
             if session.torn_tail:
                 assert whole[size - session.torn_tail.size : size] in saved_tails(store, "s")
-        assert store.backups("s") == []
+            # Only a log whose last row lacks nothing but its LF is rewritten.
+            backups = [backup.name for backup in store.backups("s")]
+            assert len(backups) == (scheme == "jsonl" and whole[size : size + 1] == b"\n")
+            if backups:
+                for side_file in ("turnlog.json", *backups):
+                    path.with_name(side_file).unlink()
 
 
 def test_zero_padding_is_saved_and_cut_off(tmp_path):
@@ -130,7 +136,7 @@ def test_an_upgrade_gives_up_if_an_old_harness_writes_meanwhile(tmp_path, monkey
     with turnlog.open(f"jsonl://{tmp_path}") as store:
         plant_old(store)
         plant_subagent(store, "kid", "s")
-        stage = turnlog.core.rewrite.stage_v4
+        stage = turnlog.core.rewrite.stage_current
 
         def stage_and_be_overtaken(*arguments):
             staged = stage(*arguments)
@@ -138,7 +144,7 @@ def test_an_upgrade_gives_up_if_an_old_harness_writes_meanwhile(tmp_path, monkey
                 file.write(rows([note(1)], 9 if changed == "s" else 10))
             return staged
 
-        monkeypatch.setattr(turnlog.core.rewrite, "stage_v4", stage_and_be_overtaken)
+        monkeypatch.setattr(turnlog.core.rewrite, "stage_current", stage_and_be_overtaken)
         with pytest.raises(turnlog.WriteConflictError):
             store.upgrade("s")
         assert (store.stat("s").stored_version, store.backups("s")) == (0, [])
@@ -221,18 +227,21 @@ def test_a_backup_that_an_old_harness_wrote_to_is_flagged_and_never_freed_or_lef
         assert len(flagged(target)) == 1
 
 
-@pytest.mark.parametrize("is_newer", [False, True])
-def test_without_a_record_a_backup_is_judged_by_its_age_and_the_verdict_lasts(tmp_path, location, is_newer):
+@pytest.mark.parametrize("was_written_to", [False, True])
+def test_without_a_record_a_backup_is_judged_by_its_events_and_the_verdict_lasts(tmp_path, location, was_written_to):
     with turnlog.open(tmp_path / "home") as store, turnlog.open(location) as target:
         plant_old(store)
         store.upgrade("s")
         live = Path(store.stat("s").location)
         live.with_name("turnlog.json").unlink()
         os.utime(live, (2000, 2000))
-        os.utime(store.backups("s")[0].location, (0, 3000 if is_newer else 1000))
+        if was_written_to:
+            with open(store.backups("s")[0].location, "ab") as file:
+                file.write(frames.compress(rows(turn(2, version=0), 9)))
+        os.utime(store.backups("s")[0].location, (0, 1000 if was_written_to else 3000))  # File times mislead.
         turnlog.copy(store, target)
         store.resume("s").close()
-        assert len(flagged(store)) == len(flagged(target)) == is_newer
+        assert len(flagged(store)) == len(flagged(target)) == was_written_to
 
 
 def test_verify_flags_what_we_read_but_the_harness_would_not(store):

@@ -71,8 +71,8 @@ def test_moving_takes_the_subagents_and_keeps_the_originals(family):
 
 def test_filters_choose_by_age(family):
     hour = timedelta(hours=1)
-    assert len(turnlog.verify(family, where=turnlog.Filter(newer_than=hour))) == 4
-    assert len(turnlog.verify(family, where=turnlog.Filter(older_than=hour))) == 0
+    assert statuses(turnlog.verify(family, where=turnlog.Filter(newer_than=hour))) == {"fork": "ok"}
+    assert len(turnlog.verify(family, where=turnlog.Filter(older_than=hour))) == 3
 
 
 def test_the_backups_of_a_live_log_that_has_lost_its_end_are_kept(tmp_path):
@@ -97,5 +97,5 @@ def test_a_new_session_that_may_not_be_read_does_not_pass_for_an_old_one(tmp_pat
         plant_old(store)
         monkeypatch.setattr(owner, call, Mock(side_effect=PermissionError(errno.EACCES, "Permission denied")))
         old = turnlog.Filter(older_than=timedelta(days=365))
-        assert statuses(turnlog.delete(store, None, where=old, dry_run=True)) == {}
+        assert statuses(turnlog.delete(store, None, where=old, dry_run=True)) == {"s": "failed"}
         assert [fault.kind for fault in store.repair("s").faults] == ["no-access"]

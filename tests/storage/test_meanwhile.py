@@ -28,7 +28,7 @@ from turnlog.backends import osfiles
 from turnlog.backends.folder.claim import FolderClaim
 from turnlog.core import delete as deleting
 from turnlog.jobs import verify as verifying
-from turnlog.jobs.copy import decide
+from turnlog.jobs.copy import session as copying
 from turnlog.jobs.copy.apply import Transfer
 
 
@@ -53,7 +53,6 @@ def write_to_backup(store, *, age=0):
 def test_deleting_by_age_spares_a_session_that_was_continued_since_the_listing(folder):
     plant(folder, "s", 4, turn(1))
     plant_subagent(folder, "kid", "s")
-    os.utime(folder.stat("s").location, (1e9, 1e9))
     with just_before(deleting, "delete", lambda: folder.resume("s").close()):
         report = turnlog.delete(folder, None, where=turnlog.Filter(older_than=timedelta(days=90)))
     assert (statuses(report), ids(folder)) == ({"s": "failed", "kid": "failed"}, ["kid", "s"])
@@ -98,7 +97,7 @@ def test_a_parent_is_copied_after_the_subagents_that_its_events_depend_on(folder
     assert order == ["kid", "a"]
 
 
-@pytest.mark.parametrize("moment", [(decide, "Inventory"), (Transfer, "_rows_between")])
+@pytest.mark.parametrize("moment", [(copying, "compare"), (Transfer, "_rows_between")])
 @pytest.mark.parametrize("change", ["repaired", "upgraded", "shortened"])
 def test_a_source_that_is_replaced_in_mid_copy_is_followed(folder, store, moment, change):
     if change == "repaired":
@@ -149,7 +148,7 @@ def test_a_killed_copy_does_not_hide_that_a_backup_without_a_record_was_written_
     os.utime(folder.stat("s").location, (1e9, 1e9))
     write_to_backup(folder, age=-1)
     store.resume("s").close()
-    with just_before(Transfer, "_annotate", KeyboardInterrupt()), pytest.raises(KeyboardInterrupt):
+    with just_before(Transfer, "_commit", KeyboardInterrupt()), pytest.raises(KeyboardInterrupt):
         turnlog.copy(store, folder)
     assert [backup.changed for backup in folder.backups("s")] == [True]
 
@@ -228,7 +227,10 @@ def test_after_ctrl_c_a_writer_does_not_take_a_rivals_batch_for_its_own(s3_url):
 def test_an_upgrade_that_a_rival_overtakes_leaves_the_original_as_the_one_backup(s3_url):
     with turnlog.open(s3_url) as store, turnlog.open(s3_url) as rival:
         plant_old(store)
-        with just_before(store.logs, "open", lambda: rival.upgrade("s")), pytest.raises(turnlog.WriteConflictError):
+        with (
+            just_before(store.sessions, "open_log", lambda: rival.upgrade("s")),
+            pytest.raises(turnlog.WriteConflictError),
+        ):
             store.upgrade("s")
         assert [backup.version for backup in store.backups("s")] == [0]
         assert store.rollback("s").version == 0

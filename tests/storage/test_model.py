@@ -1,7 +1,7 @@
 """Random operations on a real store, beside a model in memory."""
 
 import pytest
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
@@ -130,8 +130,13 @@ class Sessions(RuleBasedStateMachine):
     def remove(self, data, backups_only):
         session_id = self.some(data)
         if backups_only:
-            assert turnlog.free_backups(self.store, [session_id]).ok
-            del self.logs[session_id][:-1]
+            *backups, live = self.logs[session_id]
+            names = [backup.name for backup in self.store.backups(session_id)]
+            outcome = turnlog.free_backups(self.store, [session_id])[session_id]
+            kept = [log for name, log in zip(names, backups, strict=True) if name not in outcome.backups]
+            assert outcome.ok
+            assert all(log in kept for log in backups if log.events != live.events[: len(log.events)])
+            self.logs[session_id] = [*kept, live]
         else:
             self.store.delete(session_id)
             del self.logs[session_id]
@@ -157,5 +162,6 @@ class Sessions(RuleBasedStateMachine):
 def test_a_store_behaves_as_the_model_does(any_location):
     examples = 3 if any_location.startswith("s3") else 25  # Every request to the mock server takes its time.
     run_state_machine_as_test(
-        lambda: Sessions(any_location), settings=settings(max_examples=examples, stateful_step_count=20)
+        lambda: Sessions(any_location),
+        settings=settings(max_examples=examples, stateful_step_count=20, phases=[Phase.generate]),
     )

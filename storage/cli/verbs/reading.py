@@ -14,6 +14,7 @@ from turnlog import Backup, ConfigError, Filter, Session, SessionInfo, Store, Tu
 from turnlog.cli import options, output, reporting, tables
 from turnlog.cli.tables import Row, table
 from turnlog.cli.transcript import transcript
+from turnlog.core.select import Selection
 
 
 @click.command()
@@ -32,7 +33,11 @@ def ls(store: Store, ids: Sequence[str] | None, where: Filter | None, as_json: b
     """
     entries = [] if ids else list(store.backend.list())
     all_found = _each(ids or (), lambda session_id: entries.append(store.backend.stat(session_id)))
-    infos = [SessionInfo.of(entry) for entry in entries if not where or where.admits(entry)]
+    infos = [
+        SessionInfo.of(entry)
+        for entry in entries
+        if not where or Selection(where).admits(store.backend, entry) is not False
+    ]
     infos.sort(key=lambda info: info.id)
     if as_json:
         output.objects(
@@ -100,11 +105,11 @@ def cat(store: Store, session_id: str) -> bool:
     Example:
       turnlog cat ~/.dsh/sessions session-1234 | jq -r .type
     """
-    store.logs.entry(session_id)
-    with store.logs.open(session_id) as log:
+    store.sessions.entry(session_id)
+    with store.sessions.open(session_id) as log:
         events = log.restoration.events(log.reader.blocks())
         _print_log(chain([log.restoration.header.to_line()], (event.line for event in events)))
-    if torn_tail := store.logs.torn_tail(session_id, log):
+    if torn_tail := store.sessions.torn_tail(session_id, log):
         output.say(f"turnlog: a torn tail of {torn_tail.size} bytes was left out")
     return True
 

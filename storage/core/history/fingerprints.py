@@ -13,7 +13,7 @@ from turnlog.format.limits import MAX_ROW_BYTES
 
 
 class Fingerprint(msgspec.Struct, frozen=True):
-    """Of a header line and the whole rows after it, uncompressed."""
+    """The size and hash of a log's header line and whole rows, uncompressed."""
 
     size: int
     sha256: str
@@ -25,11 +25,13 @@ class Fingerprint(msgspec.Struct, frozen=True):
 
 
 class Digest:
-    def __init__(self, header_line: bytes, checkpoints: Collection[int] = ()) -> None:
+    """Computes the fingerprint of a log as it streams by, and those of its prefixes of the given sizes."""
+
+    def __init__(self, header_line: bytes, prefix_sizes: Collection[int] = ()) -> None:
+        self.prefixes: set[Fingerprint] = set()
         self._hash = hashlib.sha256()
         self._size = 0
-        self._checkpoints = sorted(checkpoints, reverse=True)
-        self.beginnings: set[Fingerprint] = set()  # What the log was at each checkpoint, a size, that it has reached.
+        self._prefix_sizes = sorted(prefix_sizes, reverse=True)
         self._add(header_line)
 
     @property
@@ -37,37 +39,38 @@ class Digest:
         return Fingerprint(self._size, self._hash.hexdigest())
 
     def over(self, blocks: Iterable[bytes]) -> Iterator[bytes]:
+        """Pass the blocks on, and digest them on the way."""
         for block in blocks:
             self._add(block)
             yield block
 
     def finish(self, blocks: Iterable[bytes]) -> Fingerprint:
-        """For a caller that has no use for the blocks."""
+        """Digest the blocks, for a caller that has no other use for them."""
         deque(self.over(blocks), maxlen=0)
         return self.fingerprint
 
     def _add(self, data: bytes) -> None:
-        while self._checkpoints and self._checkpoints[-1] <= self._size + len(data):
-            size, partial = self._checkpoints.pop(), self._hash.copy()
+        while self._prefix_sizes and self._prefix_sizes[-1] <= self._size + len(data):
+            size, partial = self._prefix_sizes.pop(), self._hash.copy()
             partial.update(data[: size - self._size])
-            self.beginnings.add(Fingerprint(size, partial.hexdigest()))
+            self.prefixes.add(Fingerprint(size, partial.hexdigest()))
         self._hash.update(data)
         self._size += len(data)
 
 
 class WholeRows:
-    """A log's rows, undecoded and digested on the way. Lines at the end that are no rows go to `tail` instead."""
+    """A log's rows as undecoded blocks, digested on the way. What follows the last row ends up in `tail`."""
 
-    def __init__(self, reader: LogReader, checkpoints: Collection[int] = ()) -> None:
+    def __init__(self, reader: LogReader, prefix_sizes: Collection[int] = ()) -> None:
         self.reader = reader
-        self.digest = Digest(reader.header_line, checkpoints)
+        self.digest = Digest(reader.header_line, prefix_sizes)
         self.tail = b""
 
     def __iter__(self) -> Iterator[bytes]:
         return self.digest.over(self._without_debris())
 
     def fingerprint(self) -> Fingerprint:
-        """Reads to the end, for a caller that has no use for the rows."""
+        """Read to the end, for a caller that has no use for the rows."""
         return self.digest.finish(self._without_debris())
 
     def _without_debris(self) -> Iterator[bytes]:
@@ -97,6 +100,9 @@ def _find_end(block: bytes) -> tuple[int, int]:
     return end, debris_start
 
 
-def fingerprint_of(backend: Backend, session_id: str, backup: str | None = None) -> Fingerprint:
+def digested(backend: Backend, session_id: str, backup: str | None = None, sizes: Collection[int] = ()) -> WholeRows:
+    """Read the live log or a backup through, for its digest and its tail."""
     with backend.read(session_id, backup=backup) as reader, error_context(session_id, reader.log.location):
-        return WholeRows(reader).fingerprint()
+        rows = WholeRows(reader, sizes)
+        rows.fingerprint()
+    return rows

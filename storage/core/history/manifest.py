@@ -1,11 +1,15 @@
-"""What the coordinator remembers beside a session's logs. Without it the session still opens, whole."""
+"""The manifest: what turnlog records about a session's logs. Without it the session still opens, whole.
 
-from collections.abc import Mapping
+It is stored as JSON in `Entry.notes`, so the names of its fields are part of a stored format.
+"""
+
+from collections.abc import Callable, Mapping
 
 import msgspec
 
-from turnlog.backends import Entry, StoredLog
-from turnlog.core.history.fingerprints import Fingerprint
+from turnlog.backends import Backend, Entry, StoredLog
+from turnlog.core.history.fingerprints import Fingerprint, digested
+from turnlog.format.errors import CorruptLogError
 from turnlog.format.header import BYTE_ORDER_MARK
 
 
@@ -14,9 +18,10 @@ class BackupRecord(msgspec.Struct, frozen=True, omit_defaults=True):
 
     version: int | None
     fingerprint: Fingerprint
-    # SessionReader of one lineage came from each other by replacing alone, with nothing appended in between.
+    # Logs of one lineage came from each other by replacing alone, with nothing appended in between.
     lineage: str | None = None
-    changed: bool = False  # An old harness went on writing to it, so it holds events that the live log lacks.
+    changed: bool = False  # Someone went on writing to it, so it holds events that the live log lacks.
+    rescued: bool = False  # It was changed, and `repair` has made a session of it.
 
 
 class LiveRecord(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -28,66 +33,99 @@ class LiveRecord(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class LastCopy(msgspec.Struct, frozen=True, omit_defaults=True):
-    """While both sides are still as they were, copying again would come to the same."""
+    """The last copy into this session. While both sides are still as they were, another would come to the same."""
 
     source_state: str
     target_revision: str
     status: str
     reason: str | None = None
+    labels: dict[str, str] = {}  # The source's, so that the next copy can tell which of them have changed since.
 
 
 class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The records of one session."""
+
     backups: tuple[BackupRecord, ...] = ()  # Oldest first.
     live: LiveRecord | None = None
     copy: LastCopy | None = None
 
     @staticmethod
     def of(entry: Entry) -> "Manifest":
-        return _unless_damaged(entry.notes) or Manifest()
+        """The session's manifest, or an empty one if it is missing or damaged."""
+        return _decode(entry.notes) or Manifest()
 
     def encode(self) -> bytes:
         return b"" if self == Manifest() else msgspec.json.encode(self)
 
-    def match(self, entry: Entry, fingerprints: Mapping[StoredLog, Fingerprint]) -> dict[StoredLog, BackupRecord]:
-        """An up-to-date record for each of these backups, oldest first."""
+    def match(
+        self,
+        entry: Entry,
+        fingerprints: Mapping[StoredLog, Fingerprint],
+        is_within_live: Callable[[StoredLog], bool | None],
+    ) -> dict[StoredLog, BackupRecord]:
+        """Give each of these backups an up-to-date record, oldest first.
+
+        `is_within_live` is asked about a backup that has no record: are all its events in the live log? None means
+        that it cannot tell.
+        """
         unclaimed = dict(enumerate(self.backups))
         places: dict[StoredLog, int] = {}
         for log, fingerprint in fingerprints.items():
-            if same := [place for place, kept in unclaimed.items() if kept.fingerprint == fingerprint]:
+            if same := [place for place, record in unclaimed.items() if record.fingerprint == fingerprint]:
                 places[log] = same[0]
                 del unclaimed[same[0]]
         records = {log: self.backups[place] for log, place in places.items()}
+
         for log, fingerprint in fingerprints.items():
             if log in records:
                 continue
-            # Only a log older than the live one is within an old harness's reach.
+            # An old harness writes only to the file of its own version, so only an older log is within its reach.
             is_reachable = (log.version or 0) < (entry.live.version or 0)
-            if log.is_conflicted_copy:
-                records[log] = BackupRecord(log.version, fingerprint, changed=True)
-            elif is_reachable and (
-                stale := [place for place, kept in unclaimed.items() if kept.version == log.version]
-            ):
-                places[log] = stale[-1]
-                records[log] = BackupRecord(log.version, fingerprint, unclaimed.pop(stale[-1]).lineage, changed=True)
+            outdated = [place for place, record in unclaimed.items() if record.version == log.version]
+            if is_reachable and outdated and not log.is_conflicted_copy:
+                places[log] = outdated[-1]
+                records[log] = BackupRecord(log.version, fingerprint, unclaimed.pop(outdated[-1]).lineage, changed=True)
+            elif (is_within := is_within_live(log)) is not None:
+                records[log] = BackupRecord(log.version, fingerprint, changed=not is_within)
             else:
-                # Records that cannot be read may have been all that told of a write, so that is assumed.
-                is_in_doubt = is_reachable and _unless_damaged(entry.notes) is None
+                # A damaged manifest may have been all that told of a write, so a write is assumed.
+                is_in_doubt = is_reachable and _decode(entry.notes) is None
+                is_newer = log.modified > entry.live.modified
                 records[log] = BackupRecord(
-                    log.version, fingerprint, changed=is_in_doubt or log.modified > entry.live.modified
+                    log.version, fingerprint, changed=is_in_doubt or is_newer or log.is_conflicted_copy
                 )
         return {log: records[log] for log in sorted(fingerprints, key=lambda log: places.get(log, -1))}
 
-    def displacing(self, version: int | None, fingerprint: Fingerprint) -> BackupRecord:
+    def record_of_displaced(self, version: int | None, fingerprint: Fingerprint) -> BackupRecord:
         """The record for the live log, now that it becomes a backup."""
         untouched = self.live if self.live and self.live.fingerprint == fingerprint else None
         return BackupRecord(version, fingerprint, untouched.lineage if untouched else fingerprint.lineage)
 
-    def replaced(self, displaced: BackupRecord, successor: Fingerprint, *, is_upgrade: bool) -> "Manifest":
-        placed = LiveRecord(successor, str(displaced.lineage), displaced.fingerprint if is_upgrade else None)
-        return Manifest((*self.backups, displaced), placed)
+    def after_replacing(self, displaced: BackupRecord, successor: Fingerprint, *, is_upgrade: bool) -> "Manifest":
+        """The manifest once `successor` has taken the live log's place."""
+        live = LiveRecord(successor, str(displaced.lineage), displaced.fingerprint if is_upgrade else None)
+        return Manifest((*self.backups, displaced), live)
 
 
-def _unless_damaged(stored: bytes) -> Manifest | None:
+def vanished_live_log(backend: Backend, entry: Entry) -> CorruptLogError | None:
+    """The refusal for a session whose live log is gone, so that the backend takes one of its backups for it."""
+    manifest = Manifest.of(entry)
+    if manifest.live is None or len(entry.backups) >= len(manifest.backups):
+        return None
+    suspects = {record.fingerprint for record in manifest.backups if record.version == entry.live.version}
+    if not suspects:
+        return None
+    sizes = [fingerprint.size for fingerprint in (*suspects, manifest.live.fingerprint)]
+    prefixes = digested(backend, entry.id, sizes=sizes).digest.prefixes
+    if manifest.live.fingerprint in prefixes or not suspects & prefixes:
+        return None
+    return CorruptLogError(
+        f"its live log is missing, and {entry.live.name} is only a backup that was replaced by it",
+        hint="Put the missing file back, or go on from the backup with `turnlog rollback --force`",
+    )
+
+
+def _decode(stored: bytes) -> Manifest | None:
     try:
         return msgspec.json.decode(stored.removeprefix(BYTE_ORDER_MARK) or b"{}", type=Manifest)
     except (ValueError, RecursionError):

@@ -4,9 +4,9 @@ from turnlog.core.read import ChildIds, SessionReader
 from turnlog.core.repair.diagnose import Plan
 
 
-def advice(logs: SessionReader, session_id: str, child_ids: ChildIds) -> tuple[bool, str]:
+def advice(sessions: SessionReader, session_id: str, child_ids: ChildIds) -> tuple[bool, str]:
     """Whether `repair` brings the session back without any option, and a note that says what it can do."""
-    plan = Plan(logs, session_id, child_ids)
+    plan = Plan(sessions, session_id, child_ids)
     if not plan.obstacles:
         return True, "`turnlog repair` can bring it back"
     if plan.only_needs_types_named:

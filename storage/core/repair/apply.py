@@ -5,47 +5,52 @@ from collections.abc import Iterable
 from turnlog.backends import Change, Claim
 from turnlog.core.read import ChildIds, SessionReader
 from turnlog.core.repair import Repair, Request
-from turnlog.core.repair.diagnose import Offshoot, Plan
+from turnlog.core.repair.diagnose import Offshoot, Plan, unfinished_change
 from turnlog.core.rewrite import replace_live, require_same_children, rewrite
-from turnlog.core.staging import create_session, stage_v4
+from turnlog.core.staging import create_session, stage_current
 from turnlog.format.chain import CHAIN
 from turnlog.format.errors import SessionExistsError, WriteConflictError, error_context
+from turnlog.format.repairs.fault import Fault
 
 
-def repair(logs: SessionReader, session_id: str, child_ids: ChildIds, request: Request) -> Repair:
-    plan = Plan(logs, session_id, child_ids, request.ignore_types)
-    faults = tuple(plan.faults)
+def repair(sessions: SessionReader, session_id: str, child_ids: ChildIds, request: Request) -> Repair:
+    finished: list[Fault] = []
+    if request.apply and (unfinished := sessions.backend.stat(session_id).unfinished):
+        sessions.finish_interrupted_change(session_id)
+        finished.append(unfinished_change(unfinished))
+    plan = Plan(sessions, session_id, child_ids, request.ignore_types)
+    faults = (*finished, *plan.faults)
     if not faults:
         return Repair(session_id, "sound")
     if plan.obstacles:
-        return _salvage_or_decline(logs, plan, request)
+        return _salvage_or_decline(sessions, plan, request)
     if not request.apply:
         return Repair(session_id, "repairable", faults=faults)
-    with error_context(session_id, plan.entry.live.location), logs.backend.claim(session_id) as claim:
-        created = _carry_out(logs, claim, plan)
+    with error_context(session_id, plan.entry.live.location), sessions.backend.claim(session_id) as claim:
+        created = _carry_out(sessions, claim, plan)
     return Repair(session_id, "repaired", faults=faults, created=created)
 
 
-def _carry_out(logs: SessionReader, claim: Claim, plan: Plan) -> tuple[str, ...]:
+def _carry_out(sessions: SessionReader, claim: Claim, plan: Plan) -> tuple[str, ...]:
     session_id = plan.entry.id
-    entry = logs.backend.stat(session_id)
+    entry = sessions.backend.stat(session_id)
     if (entry.live.revision, entry.notes) != (plan.entry.live.revision, plan.entry.notes):
         raise WriteConflictError("it changed while it was being examined. Try again")
-    created = _create(logs, plan.offshoots)
+    created = _create(sessions, plan.offshoots)
     if plan.notes is not None:
         claim.commit(Change(expected=entry.live.revision, fork=entry.fork, notes=plan.notes))
     if plan.needs_rewriting:
-        rewrite(logs, claim, session_id, plan.child_ids)
+        rewrite(sessions, claim, session_id, plan.child_ids)
     elif plan.mended:
-        mended, original, fingerprint = plan.mended
-        staged = stage_v4(claim, mended.header, mended.lines, logs.event_types)
+        mended, original = plan.mended
+        staged = stage_current(sessions, claim, mended.header, mended.lines)
         if CHAIN.needs_children(entry.inspection.version):
-            require_same_children(logs, mended.header.id, plan.child_ids, plan.children)
-        replace_live(logs, claim, logs.backend.stat(session_id), original, fingerprint, staged)
+            require_same_children(sessions, mended.header.id, plan.child_ids, plan.children)
+        replace_live(sessions, claim, sessions.backend.stat(session_id), original, staged)
     return created
 
 
-def _salvage_or_decline(logs: SessionReader, plan: Plan, request: Request) -> Repair:
+def _salvage_or_decline(sessions: SessionReader, plan: Plan, request: Request) -> Repair:
     session_id, faults = plan.entry.id, tuple(plan.faults)
     salvages = list(plan.salvages()) if request.salvage else []
     if not salvages:
@@ -58,21 +63,21 @@ def _salvage_or_decline(logs: SessionReader, plan: Plan, request: Request) -> Re
     )
     if not request.apply:
         return Repair(session_id, "repairable", reason, faults=faults)
-    created = _create(logs, (offshoot for offshoot, _ in salvages))
+    created = _create(sessions, (offshoot for offshoot, _ in salvages))
     return Repair(session_id, "salvaged", reason, faults=faults, created=created)
 
 
-def _create(logs: SessionReader, offshoots: Iterable[Offshoot]) -> tuple[str, ...]:
+def _create(sessions: SessionReader, offshoots: Iterable[Offshoot]) -> tuple[str, ...]:
     """Returns the ids of those that an earlier run had not made."""
     created = []
     for offshoot in offshoots:
         header = offshoot.header
         try:
             with (
-                error_context(header.id, logs.backend.location),
-                logs.backend.claim(header.id, creating=header) as claim,
+                error_context(header.id, sessions.backend.location),
+                sessions.backend.claim(header.id, creating=header) as claim,
             ):
-                create_session(claim, header, offshoot.lines, logs.event_types)
+                create_session(sessions, claim, header, offshoot.lines)
         except SessionExistsError:
             continue
         created.append(header.id)

@@ -6,14 +6,15 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from turnlog.backends import Entry, Header, StoredLog
+from turnlog.backends import Entry, Header
 from turnlog.backends.records import UNOPENED
 from turnlog.core.history.backups import Backups
-from turnlog.core.history.fingerprints import Fingerprint, WholeRows
-from turnlog.core.read import REFUSALS, ChildIds, SessionReader, stored_departures
+from turnlog.core.history.fingerprints import WholeRows
+from turnlog.core.history.manifest import vanished_live_log
+from turnlog.core.read import ChildIds, SessionReader, stored_departures
 from turnlog.core.repair.survey import Survey
 from turnlog.format.chain import CHAIN
-from turnlog.format.errors import SessionNotFoundError
+from turnlog.format.errors import REFUSALS, SessionNotFoundError
 from turnlog.format.jsontext import quote
 from turnlog.format.repairs import mending
 from turnlog.format.repairs.fault import UNKNOWN_TYPE, Fault, unaccepted_form
@@ -43,18 +44,18 @@ class Offshoot:
 
 class Plan:
     def __init__(
-        self, logs: SessionReader, session_id: str, child_ids: ChildIds, ignore_types: Sequence[str] = ()
+        self, sessions: SessionReader, session_id: str, child_ids: ChildIds, ignore_types: Sequence[str] = ()
     ) -> None:
-        self._logs = logs
-        self._options = Options(event_types=logs.event_types, ignore_types=ignore_types)
-        self.entry = logs.backend.stat(session_id)
+        self._sessions = sessions
+        self._options = Options(event_types=sessions.event_types, ignore_types=ignore_types)
+        self.entry = sessions.backend.stat(session_id)
         self.child_ids = child_ids
         self.children: Sequence[Entry] = ()
         self.faults: list[Fault] = []
         self.offshoots: list[Offshoot] = []
         # The live log is left alone, or only needs rewriting, or is replaced by what the rules made of it.
         self.needs_rewriting = False
-        self.mended: tuple[Mended, StoredLog, Fingerprint] | None = None
+        self.mended: tuple[Mended, WholeRows] | None = None
         self.notes: bytes | None = None  # The session's notes once its changed backups are sessions of their own.
         self._beyond_repair: list[str | None] = []  # The backups, or None for the live log.
 
@@ -64,6 +65,12 @@ class Plan:
             kind = "no-access" if self.entry.live.revision == UNOPENED else kind
             self.faults.append(Fault(kind, None, str(inspection.reason)))
             return
+        with suppress(*REFUSALS):  # Damaged bytes are found below.
+            if vanished := vanished_live_log(sessions.backend, self.entry):
+                self.faults.append(Fault("missing-live-log", None, vanished.reason))
+                return
+        if self.entry.unfinished:
+            self.faults.append(unfinished_change(self.entry.unfinished))
         if self.entry.misplaced:
             self.faults.append(self._misplacement(self.entry.misplaced, inspection.header))
         if self.entry.misplaced or not self._is_readable():
@@ -81,7 +88,7 @@ class Plan:
     def salvages(self) -> Iterator[tuple[Offshoot, str]]:
         """The sound beginning of each log that cannot be mended, and what it leaves behind."""
         for backup in () if self.only_needs_types_named else self._beyond_repair:
-            with self._logs.backend.read(self.entry.id, backup=backup) as reader:
+            with self._sessions.backend.read(self.entry.id, backup=backup) as reader:
                 if found := mending.salvage(reader.header, WholeRows(reader), self._options):
                     source = f" of {f'the backup {backup}' if backup else 'a log'} of {reader.log.size} bytes"
                     yield Offshoot("salvaged", found.beginning), f"{found.left_behind}{source}"
@@ -92,7 +99,7 @@ class Plan:
         problem = reason.rpartition(". ")[0] or reason  # Without the advice to repair it.
         if header.id != self.entry.id:
             with suppress(SessionNotFoundError):
-                other = self._logs.backend.stat(header.id).live.location
+                other = self._sessions.backend.stat(header.id).live.location
                 advice = "Compare the two, and move one out of the sessions folder"
                 return Fault("misplaced", None, f"{problem}, and {other!r} has that id too. {advice}")
         return Fault("misplaced", None, problem, f"put it where its header belongs, as {quote(header.id)}")
@@ -100,7 +107,7 @@ class Plan:
     def _is_readable(self) -> bool:
         """Whether the log can do without the rules, which hold all of it in memory."""
         try:
-            with self._logs.open(self.entry.id, self.child_ids) as log:
+            with self._sessions.open_log(self.entry, None, self.child_ids) as log:
                 survey = Survey(log)
         except REFUSALS:
             return False
@@ -117,23 +124,23 @@ class Plan:
         if header.id != self.entry.id:
             self.child_ids = None  # They name it by its header's id.
         if CHAIN.needs_children(header.version):
-            self.children = self._logs.children(header.id, self.child_ids)
-        options = replace(self._options, children=self._logs.evidence(self.children))
-        with self._logs.backend.read(self.entry.id) as reader:
+            self.children = self._sessions.children(header.id, self.child_ids)
+        options = replace(self._options, children=self._sessions.evidence(self.children))
+        with self._sessions.backend.read(self.entry.id) as reader:
             rows = WholeRows(reader)
             mended = mending.mend(reader.header, rows, options)
         self.faults += [*map(unaccepted_form, sorted(set(stored_departures(reader)))), *mended.faults]
         self.faults += _torn_tail(len(rows.tail))
-        self.mended = mended, reader.log, rows.digest.fingerprint
+        self.mended = mended, rows
         self.offshoots += [Offshoot("branch", fork) for fork in mended.forks]
         if mended.obstacles:
             self._beyond_repair.append(None)
 
     def _rescue_backups(self) -> None:
-        backups = Backups(self._logs.backend, self.entry)
+        backups = Backups(self._sessions, self.entry)
         changed = [log for log, kept in backups.records.items() if kept.changed]
         for log in changed:
-            with self._logs.backend.read(self.entry.id, backup=log.name) as reader:
+            with self._sessions.backend.read(self.entry.id, backup=log.name) as reader:
                 mended = mending.mend(reader.header, WholeRows(reader), replace(self._options, is_offshoot=True))
             rescued = Offshoot("backup", mended)
             problem = f"the backup {log.name} was written to after it was replaced"
@@ -145,9 +152,14 @@ class Plan:
         if changed:
             # Such a backup no longer leads to the live log, so going back to it still needs force.
             settled = (
-                replace(kept, changed=False, lineage=None) if kept.changed else kept for kept in backups.notes.backups
+                replace(kept, changed=False, rescued=True, lineage=None) if kept.changed else kept
+                for kept in backups.manifest.backups
             )
-            self.notes = replace(backups.notes, backups=tuple(settled)).encode()
+            self.notes = replace(backups.manifest, backups=tuple(settled)).encode()
+
+
+def unfinished_change(problem: str) -> Fault:
+    return Fault("unfinished-change", None, problem, "finish it")
 
 
 def _fork_of(parent: Offshoot, fork: Mended) -> Mended:
@@ -156,7 +168,7 @@ def _fork_of(parent: Offshoot, fork: Mended) -> Mended:
 
 def _torn_tail(size: int) -> list[Fault]:
     return (
-        [Fault("torn-tail", None, f"its last {size} bytes are no whole row", "leave them in the backup")]
+        [Fault("torn-tail", None, f"its last {size} bytes are no whole row", "save them beside the log")]
         if size
         else []
     )

@@ -14,7 +14,7 @@ class Survey:
         self.inbox = Inbox()
         self.required_types: set[str] = set()
         self.has_flat_replay_state = False
-        for row, _ in log.restoration.rows(log.reader.blocks()):
+        for row in log.rows():
             self.inbox.follow(row)
             if not row.get("ignorable"):
                 self.required_types.add(row["type"])

@@ -1,61 +1,93 @@
-"""Deciding what one session needs so that the target is up to date. No row that only the target has is ever lost."""
+"""Deciding what a copy does to one session of the target. It reads and writes nothing.
 
-from contextlib import suppress
+No row that only the target has is ever lost.
+"""
 
-from turnlog.backends import Entry
-from turnlog.core.read import REFUSALS, ChildIds, SessionReader
-from turnlog.format.errors import SessionNotFoundError
-from turnlog.jobs.copy.apply import Options, Transfer
-from turnlog.jobs.copy.inventory import Inventory
-from turnlog.jobs.runner import unless_replaced
-from turnlog.report import Outcome
+from collections.abc import Mapping
+from typing import Literal
 
+import msgspec
 
-def mirror(
-    source: SessionReader, target: SessionReader, session_id: str, child_ids: ChildIds, *, options: Options
-) -> Outcome:
-    return unless_replaced(source, session_id, lambda entry: _mirror(source, target, entry, child_ids, options))
+from turnlog.backends import StoredLog
+from turnlog.format.header import CURRENT_VERSION
+from turnlog.jobs.copy.inventory import Comparison, Inventory
 
 
-def _mirror(
-    source: SessionReader, target: SessionReader, entry: Entry, child_ids: ChildIds, options: Options
-) -> Outcome:
-    transfer = Transfer(source, target, entry, child_ids, options)
-    session_id, there = entry.id, None
-    with suppress(SessionNotFoundError):
-        there = target.backend.stat(session_id) if target.backend.exists() else None
-    if there is None:
-        return transfer.create()
-    if there.misplaced:
-        return Outcome(session_id, "diverged", f"the target's copy was left alone, since {there.misplaced}")
-    try:
-        theirs = Inventory(target.backend, there)
-    except REFUSALS as error:
-        return Outcome(session_id, "diverged", f"the target's copy cannot be read, and was left alone: {error.reason}")
-    ours = Inventory(source.backend, entry, theirs.sizes)
+class Options(msgspec.Struct, frozen=True):
+    """What the caller of `copy` asked for."""
 
-    held = {kept.fingerprint for kept in theirs.backups.values()}
-    has_backups = held.issuperset(kept.fingerprint for kept in ours.backups.values() if options.carries(kept))
-    can_be_extended = ours.begins_with(ours.entry.live, theirs.live) and not theirs.tails[there.live]
-    if can_be_extended and has_backups and not transfer.upgrades:
-        return transfer.extend(ours, theirs)
+    upgrade: bool
+    backups: bool
+    dry_run: bool = False
 
-    # An old log's v4 events are not stable as it grows, so an upgraded copy is compared by its original.
-    original = theirs.original if theirs.is_plain_upgrade else None
-    is_superseded = ours.contains(theirs.live) or ours.contains(original)
-    if is_superseded or ours.has_replaced(theirs.live):
-        if original and ours.begins_with(ours.entry.live, original):
-            transfer.keep_upgraded()
-        return transfer.replace(ours, theirs, keep_displaced=not is_superseded)
 
-    theirs = Inventory(target.backend, there, ours.sizes)
-    unique = [kept.fingerprint for kept in ours.backups.values() if kept.changed]
-    if (theirs.contains(ours.live) or theirs.has_replaced(ours.live)) and all(map(theirs.contains, unique)):
-        return transfer.leave_ahead(ours, theirs)
-    if ours.descends_from_copy(theirs):
-        return transfer.replace(ours, theirs, keep_displaced=True)
-    reason = (
-        f"it and {there.live.location} each have rows that the other lacks, so both were left alone. "
-        "Copy it to another store, or delete the one that you do not want"
-    )
-    return Outcome(session_id, "diverged", reason)
+class Plan(msgspec.Struct, frozen=True):
+    """The changes that bring one session of the target up to date."""
+
+    status: Literal["copied", "updated", "unchanged", "ahead", "diverged"]
+    live: Literal["keep", "extend", "replace"] = "keep"  # What happens to the target's live log.
+    upgrade: bool = False  # The replacement is the source's log in the current format.
+    keep_displaced: bool = False  # The log that is replaced stays as a backup.
+    add: tuple[StoredLog, ...] = ()  # The source's backups to copy.
+    drop: tuple[StoredLog, ...] = ()  # The target's backups that a copied log makes needless.
+    labels: Mapping[str, str | None] = {}  # The changes to the target's labels.
+
+
+def decide(comparison: Comparison, options: Options) -> Plan:
+    """Choose the plan for the logs and the labels."""
+    plan = _plan_for_logs(comparison, options)
+    return msgspec.structs.replace(plan, labels=_label_changes(comparison.source, comparison.target))
+
+
+def _label_changes(ours: Inventory, theirs: Inventory | None) -> dict[str, str | None]:
+    """The target gets the labels that it lacks, and the source's changes since the last copy. It keeps its own."""
+    there = theirs.entry.labels if theirs else {}
+    copied = theirs.manifest.copy.labels if theirs and theirs.manifest.copy else {}
+    changes: dict[str, str | None] = {
+        key: value
+        for key, value in ours.entry.labels.items()
+        if key not in there or value not in (there[key], copied.get(key))
+    }
+    removed = [key for key, value in copied.items() if key not in ours.entry.labels and there.get(key) == value]
+    return changes | dict.fromkeys(removed)
+
+
+def _plan_for_logs(comparison: Comparison, options: Options) -> Plan:
+    """From the usual case to the rarest."""
+    ours, theirs, wanted = comparison.source, comparison.target, comparison.wanted
+    is_old = ours.entry.inspection.version != CURRENT_VERSION
+    upgrade = options.upgrade and is_old
+    if theirs is None:
+        return Plan("copied", "replace", upgrade, add=wanted)
+
+    def replacing(upgrade: bool, keep_displaced: bool) -> Plan:
+        copied = [*wanted, ours.entry.live] if options.backups or not upgrade else wanted
+        drop = tuple(log for log in theirs.backups if any(ours.begins_with(each, theirs[log]) for each in copied))
+        return Plan("updated", "replace", upgrade, keep_displaced, add=wanted, drop=drop)
+
+    has_backups = {theirs[log] for log in theirs.backups}.issuperset(ours[log] for log in wanted)
+    if ours.begins_with(ours.entry.live, theirs.live) and has_backups and not upgrade:
+        if ours.live == theirs.live and not theirs.tails[theirs.entry.live]:
+            return Plan("unchanged")
+        if theirs.can_be_appended_to:
+            return Plan("updated", "extend")
+
+    # An old log's events are not stable as it grows, so an upgraded copy is compared by its original.
+    original = theirs.untouched_original
+    if ours.contains(theirs.live) or ours.contains(original):
+        stays_upgraded = is_old and original is not None and ours.begins_with(ours.entry.live, original)
+        return replacing(upgrade or stays_upgraded, keep_displaced=False)
+    # From here on the source has freed the log that the target has, so the target keeps it.
+    if ours.has_replaced(theirs.live):
+        return replacing(upgrade, keep_displaced=True)
+    if _is_ahead(theirs, ours):
+        # After a rollback by force, a backup is all that holds the rows that were taken back.
+        return Plan("ahead", add=tuple(log for log in wanted if not theirs.contains(ours[log])))
+    if comparison.source_has_targets_events or (theirs.is_as_copied and ours.shares_lineage_with(theirs)):
+        return replacing(upgrade, keep_displaced=True)
+    return Plan("diverged")
+
+
+def _is_ahead(theirs: Inventory, ours: Inventory) -> bool:
+    has_live = theirs.contains(ours.live) or theirs.has_replaced(ours.live)
+    return has_live and all(theirs.contains(record.fingerprint) for record in ours.backups.values() if record.changed)

@@ -1,47 +1,66 @@
-"""How the logs of a session in one store stand to those of the same session in another."""
+"""Taking stock of a session in both stores. This is all the reading that deciding on a copy needs."""
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
+import msgspec
+
 from turnlog.backends import Backend, Entry, LogReader, StoredLog
+from turnlog.core.history.backups import irreplaceable
+from turnlog.core.history.containment import is_prefix, is_within
 from turnlog.core.history.fingerprints import Digest, Fingerprint, WholeRows
 from turnlog.core.history.manifest import BackupRecord, Manifest
-from turnlog.core.read import REFUSALS
-from turnlog.format.errors import error_context
+from turnlog.core.read import SessionReader
+from turnlog.format.errors import REFUSALS, WriteConflictError, error_context
 
 
 @contextmanager
 def reading(backend: Backend, entry: Entry, log: StoredLog) -> Iterator[LogReader]:
-    """A refusal says so if it is of a backup, since the session itself may be sound."""
+    """Open one of a session's logs. A refusal says so if it is of a backup, since the session itself may be sound."""
     backup = None if log is entry.live else log.name
     try:
         with backend.read(entry.id, backup=backup) as reader, error_context(entry.id, reader.log.location):
             yield reader
     except REFUSALS as error:
-        if backup is None:
-            raise
-        reason = f"its backup {backup} cannot be read ({error.reason}). Move {log.location} out of the store"
-        raise type(error)(reason, session_id=entry.id, location=log.location) from None
+        if backup is not None:
+            error.finding = f"its backup {backup} cannot be read ({error.finding})"
+            error.hint = f"Move {log.location} out of the store"
+        raise
 
 
 class Inventory:
-    """Each log of a session, read through once and digested, also at the sizes that the other side's logs have."""
+    """The logs of one session in one store, each read through once and digested.
 
-    def __init__(self, backend: Backend, entry: Entry, checkpoints: Collection[int] = ()) -> None:
+    `prefix_sizes` are the sizes of the other side's logs, so that `begins_with` can be asked about those. A session
+    that is new to the target is compared with nothing, and then `with_live=False` saves reading its live log.
+    """
+
+    def __init__(
+        self, sessions: SessionReader, entry: Entry, prefix_sizes: Collection[int] = (), *, with_live: bool = True
+    ) -> None:
         self.entry = entry
-        self.notes = Manifest.of(entry)
+        self.manifest = Manifest.of(entry)
         self.tails: dict[StoredLog, bytes] = {}
+        self.live_revision = entry.live.revision
+        self.can_be_appended_to = False
+        self._sessions = sessions
         self._digests: dict[StoredLog, Digest] = {}
-        placed = self.notes.live
-        for log in (*entry.backups, entry.live):
-            with reading(backend, entry, log) as reader:
-                rows = WholeRows(reader, {*checkpoints, placed.fingerprint.size} if placed else checkpoints)
+        recorded = self.manifest.live
+        sizes = {*prefix_sizes, recorded.fingerprint.size} if recorded else prefix_sizes
+        for log in (*entry.backups, entry.live) if with_live else entry.backups:
+            with reading(sessions.backend, entry, log) as reader:
+                rows = WholeRows(reader, sizes)
                 rows.fingerprint()
             self._digests[log], self.tails[log] = rows.digest, rows.tail
-        self.live_revision = reader.log.revision
+            if log is entry.live:
+                self.live_revision = reader.log.revision
+                self.can_be_appended_to = not rows.tail and not reader.lacks_final_lf
         # The record says nothing of a live log that has since been cut short, or exchanged behind our back.
-        self._placed = placed if placed and self.begins_with(entry.live, placed.fingerprint) else None
-        self.backups: dict[StoredLog, BackupRecord] = self.notes.match(entry, {log: self[log] for log in entry.backups})
+        is_true = recorded is not None and with_live and self.begins_with(entry.live, recorded.fingerprint)
+        self._live_record = recorded if is_true else None
+        self.backups: dict[StoredLog, BackupRecord] = self.manifest.match(
+            entry, {log: self[log] for log in entry.backups}, lambda log: is_within(sessions, entry, log.name)
+        )
 
     def __getitem__(self, log: StoredLog) -> Fingerprint:
         return self._digests[log].fingerprint
@@ -57,32 +76,82 @@ class Inventory:
     @property
     def original(self) -> Fingerprint | None:
         """The log that the live one began as the upgrade of."""
-        return self._placed.upgraded_from if self._placed else None
+        return self._live_record.upgraded_from if self._live_record else None
 
     @property
-    def is_plain_upgrade(self) -> bool:
-        """Whether the live log is still nothing but that."""
-        return self.original is not None and self._placed is not None and self._placed.fingerprint == self.live
+    def untouched_original(self) -> Fingerprint | None:
+        """The same, if the live log is still nothing but that upgrade."""
+        return self.original if self._live_record and self._live_record.fingerprint == self.live else None
+
+    @property
+    def is_as_copied(self) -> bool:
+        """Whether the live log is as the last copy into this store left it, with no rows of its own."""
+        last = self.manifest.copy
+        return last is not None and last.status != "ahead" and last.target_revision == self.live_revision
+
+    @property
+    def current_manifest(self) -> Manifest:
+        """The manifest with a record for each backup as it is now, and none of the last copy."""
+        return Manifest(tuple(self.backups.values()), self.manifest.live)
+
+    def irreplaceable_backups(self) -> set[StoredLog]:
+        """The backups with events that the live log lacks. It may read them again."""
+        lineage = self._live_record.lineage if self._live_record else None
+        return irreplaceable(self._sessions, self.entry, self.backups, lineage)
 
     def has_replaced(self, earlier: Fingerprint) -> bool:
         """Whether the live log began as the upgrade, move or repair of that one, which may have been freed since."""
-        return self._placed is not None and (earlier == self.original or earlier.lineage == self._placed.lineage)
+        record = self._live_record
+        return record is not None and (earlier == self.original or earlier.lineage == record.lineage)
 
-    @property
-    def fresh_notes(self) -> Manifest:
-        """With a record for each backup as it is now, and none of the last copy."""
-        return Manifest(tuple(self.backups.values()), self.notes.live)
+    def shares_lineage_with(self, other: "Inventory") -> bool:
+        """Whether that live log came by replacing alone from where this one began."""
+        theirs = other.manifest.live
+        if theirs is None or theirs.fingerprint != other.live:
+            return False
+        return self._live_record is not None and self._live_record.lineage == theirs.lineage
 
-    def descends_from_copy(self, copy: "Inventory") -> bool:
-        """Whether that live log is as a copy left it, and came by replacing alone from where this one began."""
-        last, placed = copy.notes.copy, copy.notes.live
-        is_as_copied = last is not None and last.status != "ahead" and last.target_revision == copy.live_revision
-        lineage = placed.lineage if is_as_copied and placed and placed.fingerprint == copy.live else None
-        return self._placed is not None and self._placed.lineage == lineage
+    def begins_with(self, log: StoredLog, prefix: Fingerprint) -> bool:
+        return prefix == self[log] or prefix in self._digests[log].prefixes
 
-    def begins_with(self, log: StoredLog, beginning: Fingerprint) -> bool:
-        """For a beginning whose size is a checkpoint."""
-        return beginning == self[log] or beginning in self._digests[log].beginnings
+    def contains(self, prefix: Fingerprint | None) -> bool:
+        """Whether the live log or a backup begins with those rows."""
+        return prefix is not None and any(self.begins_with(log, prefix) for log in self._digests)
 
-    def contains(self, beginning: Fingerprint | None) -> bool:
-        return beginning is not None and any(self.begins_with(log, beginning) for log in self._digests)
+
+class Comparison(msgspec.Struct, frozen=True):
+    """A session in the source, and in the target if that has it."""
+
+    source: Inventory
+    wanted: tuple[StoredLog, ...]  # The source's backups that the target should have.
+    target: Inventory | None = None
+    # The target is an untouched copy and the source has all its events, though no longer in a log with the same bytes.
+    source_has_targets_events: bool = False
+
+
+def compare(
+    source: SessionReader, target: SessionReader, entry: Entry, there: Inventory | None, *, all_backups: bool
+) -> Comparison:
+    """Read what `decide` needs to know. The costlier comparisons are made only where the cheaper ones tell nothing."""
+    needs_live = there is not None or (bool(entry.backups) and not all_backups)
+    ours = Inventory(source, entry, there.sizes if there else (), with_live=needs_live)
+    needed = ours.backups.keys() if all_backups else ours.irreplaceable_backups()
+    wanted = tuple(log for log in ours.backups if log in needed)
+    if there is None or ours.contains(there.live) or ours.contains(there.untouched_original):
+        return Comparison(ours, wanted, there)
+    if source.backend.stat(entry.id).notes != entry.notes:
+        raise WriteConflictError("it was rewritten while it was being compared", hint="Copy it again")
+    theirs = Inventory(target, there.entry, ours.sizes)
+    return Comparison(ours, wanted, theirs, theirs.is_as_copied and _has_events_of(source, entry, target, theirs.entry))
+
+
+def _has_events_of(source: SessionReader, entry: Entry, target: SessionReader, there: Entry) -> bool:
+    try:
+        with (
+            target.open_log(there, None, (), validate=False) as shorter,
+            source.open_log(entry, None, (), validate=False) as longer,
+        ):
+            is_same_session = shorter.reader.header.created_at == longer.reader.header.created_at
+            return is_same_session and is_prefix(shorter, longer)
+    except REFUSALS:
+        return False

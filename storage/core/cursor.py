@@ -1,0 +1,85 @@
+"""Following a session's events as they come, and looking back from there."""
+
+from collections.abc import Iterator
+from itertools import repeat
+
+from turnlog.backends import Header
+from turnlog.core.state import LogState, parse_known_row
+from turnlog.core.states import LogStates
+from turnlog.format.errors import error_context
+from turnlog.format.event import Event
+
+_FIRST_WINDOW_ROWS = 32
+_WIDEST_WINDOW_ROWS = 4096
+
+
+class Cursor:
+    """A place in one session's events, from `Store.cursor`. It holds no lock and needs no closing.
+
+    One thread uses it at a time. After an error, make a new one.
+    """
+
+    def __init__(self, states: LogStates, session_id: str, start: int | None) -> None:
+        entry = states.sessions.entry(session_id)
+        with error_context(session_id, entry.live.location):
+            if start is None:
+                state = states.take(entry)
+            else:
+                # Every row is wanted from seq 0, so a checkpoint would save nothing.
+                known = states.take_if_cheap(entry) if start > 0 else None
+                state = known or LogState(states.sessions, entry.inspection.require())
+        self._states: LogStates | None = states  # Until the store has been given what this cursor has learnt.
+        self._state = state
+        self._location = entry.live.location
+        self.next_seq = state.next_seq if start is None else max(start, 0)  # Of the next event that `read` gives.
+        self._share()
+
+    @property
+    def header(self) -> Header:
+        """The session's header."""
+        return self._state.validator.header
+
+    def read(self) -> Iterator[Event]:
+        """The events from `next_seq` to the log's present end, by any writer. There may be none.
+
+        Raises `WriteConflictError` if the log has been replaced, as by an upgrade, a repair or a rollback.
+        """
+        with error_context(self._state.id, self._location):
+            for event in self._state.events(self.next_seq):
+                self.next_seq = event.seq + 1
+                yield event
+            self._share()
+
+    def earlier(self) -> Iterator[Event]:
+        """The events before `next_seq`, the latest first. The log is read only as far back as they are asked for."""
+        with error_context(self._state.id, self._location):
+            if self._state.next_seq < self.next_seq:
+                self._state.catch_up()
+            yield from events_backwards(self._state, min(self.next_seq, self._state.next_seq))
+
+    def _share(self) -> None:
+        """Let the store keep a copy of the state, so that an append which follows need not read the log again."""
+        if self._states and self._state.is_appendable:
+            self._states.give_back(self._state.copy())
+            self._states = None
+
+    def __repr__(self) -> str:
+        return f"Cursor(id={self._state.id!r}, next_seq={self.next_seq})"
+
+
+def poll_intervals() -> Iterator[float]:
+    """How long `watch` waits before each look, in seconds: briefly after an event, and longer while nothing comes."""
+    yield from (0.01, 0.02, 0.05, 0.05, 0.1, 0.1)
+    yield from repeat(0.25)
+
+
+def events_backwards(state: LogState, end: int) -> Iterator[Event]:
+    """The checked events before seq `end`, the latest first, read in windows that grow."""
+    width = _FIRST_WINDOW_ROWS
+    while end > 0:
+        first = state.index.before(max(end - width, 0)).seq  # The rows from there on are read in any case.
+        lines = list(state.lines(first, end - 1))
+        for seq in range(end - 1, first - 1, -1):
+            row = parse_known_row(line := lines.pop(), seq)
+            yield Event(row["type"], seq, row["time"], line)
+        end, width = first, min(4 * width, _WIDEST_WINDOW_ROWS)

@@ -1,0 +1,63 @@
+"""Finding sessions, the most recently active first, a page at a time."""
+
+import base64
+
+import msgspec
+
+from turnlog.backends import Entry
+from turnlog.core.age import last_active
+from turnlog.core.select import Selection
+from turnlog.core.states import LogStates
+from turnlog.core.title import title_of
+from turnlog.filter import Filter
+from turnlog.format.errors import SessionNotFoundError
+from turnlog.session import SessionInfo, Summary
+
+_Place = tuple[int, str]  # A session's place in the order: when it was last active, and its id.
+
+
+def find(states: LogStates, where: Filter | None, limit: int | None, after: str | None) -> list[Summary]:
+    """See `Store.find`."""
+    if limit is not None and (type(limit) is not int or limit < 0):
+        raise ValueError(f"limit is a number of sessions, not {limit!r}")
+    backend, selection = states.sessions.backend, Selection(Filter() if where is None else where)
+    start = None if after is None else _decode_cursor(after)
+    places: dict[_Place, Entry] = {}
+    for entry in backend.candidates(msgspec.structs.replace(selection.query, after=start, limit=limit)):
+        active = _active(states, entry) if selection.admits_entry(entry) else None
+        if active is not None and selection.admits_time(active) and (start is None or (active, entry.id) < start):
+            places.setdefault((active, entry.id), entry)
+    page = sorted(places, reverse=True)[:limit]
+    return [_summary(states, place, places[place]) for place in page]
+
+
+def _active(states: LogStates, entry: Entry) -> int | None:
+    """None if the session has just been deleted. One that cannot be read takes its place by the time of its file."""
+    try:
+        active = last_active(states.sessions.backend, entry)
+    except SessionNotFoundError:
+        return None
+    return int(entry.live.modified * 1000) if active is None else active
+
+
+def _summary(states: LogStates, place: _Place, entry: Entry) -> Summary:
+    try:
+        title = title_of(states, entry)
+    except SessionNotFoundError:
+        title = None
+    return Summary(entry.id, title, dict(entry.labels), place[0], _encode_cursor(place), SessionInfo.of(entry))
+
+
+def _encode_cursor(place: _Place) -> str:
+    text = f"{place[0]}:{place[1]}".encode(errors="surrogatepass")
+    return base64.urlsafe_b64encode(text).decode().rstrip("=")
+
+
+def _decode_cursor(cursor: str) -> _Place:
+    try:
+        active, session_id = base64.urlsafe_b64decode(cursor + "==").decode(errors="surrogatepass").split(":", 1)
+        if abs(int(active)) < 2**63:
+            return int(active), session_id
+    except (ValueError, TypeError):
+        pass
+    raise ValueError(f"after takes the cursor of a Summary, not {cursor!r}")

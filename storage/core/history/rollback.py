@@ -1,0 +1,79 @@
+"""Making a backup the live log again."""
+
+from contextlib import suppress
+
+from turnlog.backends import Change, Claim, Entry, ForkPoint, StoredLog
+from turnlog.core.history.backups import Backups
+from turnlog.core.history.fingerprints import digested
+from turnlog.core.history.manifest import LiveRecord, Manifest, vanished_live_log
+from turnlog.core.read import SessionReader
+from turnlog.core.refresh import refresh_checkpoint
+from turnlog.core.staging import fork_point
+from turnlog.format.errors import REFUSALS, SessionNotFoundError, WriteConflictError, error_context
+from turnlog.session import Backup
+
+
+def roll_back(sessions: SessionReader, session_id: str, to: str | None, force: bool) -> Backup:
+    """See `Store.rollback`."""
+    backend = sessions.backend
+    with backend.claim(session_id) as claim:
+        entry = backend.stat(session_id)
+        backups = Backups(sessions, entry)
+        with error_context(session_id, entry.live.location):
+            if to in (None, entry.live.name) and (vanished := _vanished(sessions, entry)):
+                if not force:
+                    raise vanished
+                return _accept_as_live(claim, entry, backups)
+            chosen = _choose(backups, to)
+            restored, manifest = backups.records[chosen], backups.manifest_without(chosen)
+            displaced = None
+            with suppress(*REFUSALS):
+                fingerprint = digested(backend, session_id).digest.fingerprint
+                displaced = manifest.record_of_displaced(entry.inspection.version, fingerprint)
+            if not force and (displaced is None or displaced.lineage != restored.lineage):
+                doubt = "has changed since" if displaced and restored.lineage else "may have grown since"
+                raise WriteConflictError(
+                    f"the live log {doubt} it replaced the backup {chosen.name}",
+                    hint="Roll back with force to go on: the live log is then kept as a backup",
+                )
+        lineage = restored.fingerprint.lineage if restored.changed or not restored.lineage else restored.lineage
+        records = (*manifest.backups, displaced) if displaced else manifest.backups
+        manifest = Manifest(records, LiveRecord(restored.fingerprint, lineage))
+        fork = _fork_point_of(sessions, entry, chosen)
+        claim.commit(Change(expected=entry.live.revision, live=chosen, fork=fork, notes=manifest.encode()))
+        refresh_checkpoint(sessions, claim, session_id)
+    return next(backup for backup in backups.described() if backup.name == chosen.name)
+
+
+def _vanished(sessions: SessionReader, entry: Entry) -> Exception | None:
+    with suppress(*REFUSALS):  # A damaged live log is a good reason to roll back.
+        return vanished_live_log(sessions.backend, entry)
+    return None
+
+
+def _accept_as_live(claim: Claim, entry: Entry, backups: Backups) -> Backup:
+    """Give up a live log that has vanished. The backup that the backend shows in its place stays where it is."""
+    live, manifest = entry.live, Manifest(backups.manifest.backups)
+    claim.commit(Change(expected=live.revision, fork=entry.fork, notes=manifest.encode()))
+    return Backup(live.name, live.version, live.location, live.size, live.modified, changed=False)
+
+
+def _choose(backups: Backups, name: str | None) -> StoredLog:
+    candidates = [log for log in backups.records if name in (None, log.name)]
+    if candidates:
+        return candidates[-1]
+    for log, reason in backups.unreadable.items():
+        if log.name == name:
+            raise SessionNotFoundError(f"the backup {name} cannot be read: {reason}")
+    if names := ", ".join(log.name for log in backups.records):
+        raise SessionNotFoundError(f"it has no backup {name!r}, only {names}")
+    raise SessionNotFoundError("it has no backup to go back to")
+
+
+def _fork_point_of(sessions: SessionReader, entry: Entry, backup: StoredLog) -> ForkPoint | None:
+    # Subagents are listed after the inherited part, so they cannot change its length.
+    with suppress(*REFUSALS), sessions.open_log(entry, backup.name, (), validate=False) as log:
+        if log.reader.header.is_seeded:
+            log.check()
+            return fork_point(log.restoration)
+    return None

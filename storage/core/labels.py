@@ -1,0 +1,35 @@
+"""What a label may be. Labels are text that a service keeps beside a log, to find the session by."""
+
+from collections.abc import Mapping
+
+from turnlog.format.errors import InvalidEventError
+from turnlog.format.jsontext import quote
+
+TITLE = "title"  # The label that gives a session its title.
+MAX_KEY_CHARACTERS = 128
+MAX_VALUE_CHARACTERS = 1024
+MAX_LABELS = 64
+
+
+def check_labels(changes: Mapping[str, str | None]) -> None:
+    """Refuse labels that not every backend could store. A value of None removes its label."""
+    if not isinstance(changes, Mapping):
+        raise InvalidEventError(f"labels are a mapping of text to text, not {quote(changes)}")
+    if len(changes) > MAX_LABELS:
+        raise InvalidEventError(f"{len(changes)} labels are more than the limit of {MAX_LABELS} in one call")
+    for key, value in changes.items():
+        if not _is_storable(key, MAX_KEY_CHARACTERS) or not key:
+            raise InvalidEventError(
+                f"a label's key is text of 1 to {MAX_KEY_CHARACTERS} characters without NUL, not {quote(key)}"
+            )
+        if value is not None and not _is_storable(value, MAX_VALUE_CHARACTERS):
+            raise InvalidEventError(
+                f"the label {quote(key)} takes text of up to {MAX_VALUE_CHARACTERS} characters without NUL, "
+                f"not {quote(value)}"
+            )
+
+
+def _is_storable(text: object, limit: int) -> bool:
+    if not isinstance(text, str) or len(text) > limit:
+        return False
+    return not any(character == "\0" or "\ud800" <= character <= "\udfff" for character in text)

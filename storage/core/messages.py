@@ -1,0 +1,108 @@
+"""Reading a conversation, or only its end, without checking the whole log again."""
+
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+from typing import Any
+
+from turnlog.conversation import Message
+from turnlog.conversation.mappings import mapping_among
+from turnlog.core.state import LogState, parse_known_row
+from turnlog.core.states import LogStates
+from turnlog.format.current import Range, message_for_model
+from turnlog.format.errors import REFUSALS, SessionNotFoundError, WriteConflictError, error_context
+from turnlog.format.jsontext import quote
+from turnlog.format.shapes import objects_in
+
+logger = logging.getLogger(__name__)
+
+_ROWS_PER_MESSAGE = 4  # A guess, for how far back the first read goes.
+_WIDEST_WINDOW_ROWS = 16384
+
+
+def messages(states: LogStates, session_id: str, last: int | None, before: str | None) -> list[Message]:
+    """See `Store.messages`."""
+    if last is not None and (type(last) is not int or last < 0):
+        raise ValueError(f"last is a number of messages, not {last!r}")
+    entry = states.sessions.entry(session_id)
+    with error_context(session_id, entry.live.location):
+        if state := states.take_if_cheap(entry):
+            try:
+                found = _select(_newest_first(state, last), last, before)
+            except (WriteConflictError, *REFUSALS) as error:
+                logger.debug("session %r is read in full after %s", session_id, type(error).__name__)
+            else:
+                states.give_back(state)
+                return found
+        return _select(reversed(states.sessions.read(session_id).messages()), last, before)
+
+
+def _select(newest_first: Iterator[Any], last: int | None, before: str | None) -> list[Message]:
+    if before is not None and not any(message.get("id") == before for message in newest_first):
+        raise SessionNotFoundError(f"it has no visible message with the id {quote(before)}")
+    if last is None:
+        return list(newest_first)[::-1]
+    taken: list[Any] = []
+    enough = last
+    awaited: set[str] = set()  # The calls whose results are among the last messages, and which lie further back.
+    while (len(taken) < enough or awaited) and (message := next(newest_first, None)) is not None:
+        taken.append(message)
+        calls = {block.get("id") for block in objects_in(message["content"]) if block.get("type") == "tool-call"}
+        if not awaited.isdisjoint(calls):
+            awaited -= calls
+            enough = max(enough, len(taken))
+        if message.get("role") == "tool":
+            awaited.add(message.get("toolCallId"))
+    # If some call is nowhere to be found, the messages that were read in search of it are left out.
+    return taken[:enough][::-1]
+
+
+def _newest_first(state: LogState, last: int | None) -> Iterator[Any]:
+    surface = state.validator.surface
+    if not surface and (mapping := mapping_among(state.validator.own_types)):
+        return iter(mapping.messages(state.events(0))[::-1])
+    width = state.next_seq if last is None else _ROWS_PER_MESSAGE * (last + 2)
+    return chain.from_iterable(reversed(_read(state, window)) for window in _windows(surface.ranges(), width))
+
+
+def _windows(ranges: list[Range], width: int) -> Iterator[list[Range]]:
+    """Cut the surface into parts from its end: the first spans `width` rows, and each further one more."""
+    while ranges:
+        window, room = [], width
+        while ranges and room > 0:
+            whole = ranges.pop()
+            first = max(whole.first, whole.last - room + 1)
+            if first > whole.first:
+                ranges.append(whole._replace(last=first - 1))
+            window.append(whole._replace(first=first))
+            room -= whole.last - first + 1
+        yield window[::-1]
+        width = max(width, min(4 * width, _WIDEST_WINDOW_ROWS))
+
+
+def _read(state: LogState, window: Sequence[Range]) -> list[Any]:
+    """The messages of these ranges, in the order of the surface. Each stretch of the log is read once."""
+    found: dict[Range, list[Any]] = {each: [] for each in window}
+    replacements = {each.first: each for each in window if each.is_replacement}
+    appended = iter([each for each in window if not each.is_replacement])  # These are in the order of their seqs.
+    current, offloaded = next(appended, None), state.validator.surface.offloaded
+    for first, last in _stretches(state, window):
+        for seq, line in enumerate(state.lines(first, last), first):
+            while current and seq > current.last:
+                current = next(appended, None)
+            owner = replacements.get(seq) or (current if current and seq >= current.first else None)
+            if owner and owner.has(row := parse_known_row(line, seq)):
+                message = message_for_model(row, offloaded.get(seq, ()))
+                if message is not None:
+                    found[owner].append(message)
+    return list(chain.from_iterable(found.values()))
+
+
+def _stretches(state: LogState, ranges: Iterable[Range]) -> list[tuple[int, int]]:
+    """The ranges in the order of the log, joined wherever seeking from one to the next would skip nothing."""
+    stretches: list[tuple[int, int]] = []
+    for first, last, _ in sorted(ranges):
+        if stretches and state.index.before(first).seq <= stretches[-1][1] + 1:
+            first, last = stretches[-1][0], max(last, stretches.pop()[1])
+        stretches.append((first, last))
+    return stretches

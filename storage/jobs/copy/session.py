@@ -1,0 +1,76 @@
+"""Copying one session: take stock of both sides, decide, and apply."""
+
+import hashlib
+from collections.abc import Collection, Sequence
+
+from turnlog.backends import Entry
+from turnlog.core.history.manifest import Manifest, vanished_live_log
+from turnlog.core.read import ChildIds, SessionReader
+from turnlog.format import jsontext
+from turnlog.format.errors import REFUSALS, CorruptLogError, SessionNotFoundError
+from turnlog.format.header import CURRENT_VERSION
+from turnlog.jobs.copy.apply import Transfer
+from turnlog.jobs.copy.decide import Options, decide
+from turnlog.jobs.copy.inventory import Inventory, compare
+from turnlog.jobs.runner import retry_if_replaced
+from turnlog.report import Outcome
+
+
+def source_state(entry: Entry, children: Sequence[Entry], options: Options, event_types: Collection[str]) -> str:
+    """A hash that changes whenever a copy of the session could come out differently."""
+    others = list(entry.backups)
+    if options.upgrade and entry.inspection.version != CURRENT_VERSION:
+        others += (child.live for child in children)
+    state = {
+        "revisions": [entry.live.revision, *sorted(log.revision for log in others)],
+        "tails": sorted(entry.tails),
+        "changed": [record.changed for record in Manifest.of(entry).backups] if entry.backups else [],
+        "fork": entry.fork and [entry.fork.parent_session, entry.fork.seed_length],
+        "labels": sorted(entry.labels.items()),
+        "doubled": entry.is_doubled,
+        "options": [options.upgrade, options.backups, sorted(event_types)],
+    }
+    return hashlib.sha256(jsontext.dumps(state)).hexdigest()[:24]
+
+
+def copy_session(
+    source: SessionReader, target: SessionReader, session_id: str, child_ids: ChildIds, *, options: Options
+) -> Outcome:
+    """The task of the copy job."""
+    return retry_if_replaced(source, session_id, lambda entry: _copy(source, target, entry, child_ids, options))
+
+
+def _copy(source: SessionReader, target: SessionReader, entry: Entry, child_ids: ChildIds, options: Options) -> Outcome:
+    header = entry.inspection.require()
+    if header.id != entry.id or entry.is_doubled:
+        raise CorruptLogError(str(entry.misplaced))
+    if error := vanished_live_log(source.backend, entry):
+        raise error
+    children = source.children(entry.id, child_ids) if header.version != CURRENT_VERSION else ()
+    state = source_state(entry, children, options, source.event_types)
+
+    there = _entry_in(target, entry.id)
+    if there and there.misplaced:
+        return Outcome(entry.id, "diverged", f"the target's copy was left alone, since {there.misplaced}")
+    try:
+        theirs = Inventory(target, there) if there else None
+    except REFUSALS as error:
+        return Outcome(entry.id, "diverged", f"the target's copy cannot be read, and was left alone: {error.reason}")
+
+    comparison = compare(source, target, entry, theirs, all_backups=options.backups)
+    plan = decide(comparison, options)
+    if there and plan.status == "diverged":
+        reason = (
+            f"it and {there.live.location} each have rows that the other lacks, so both were left alone. "
+            "Copy it to another store, or delete the one that you do not want"
+        )
+        return Outcome(entry.id, "diverged", reason)
+    transfer = Transfer(source, target, comparison, children, options, state)
+    return transfer.rehearse(plan) if options.dry_run else transfer.apply(plan)
+
+
+def _entry_in(target: SessionReader, session_id: str) -> Entry | None:
+    try:
+        return target.backend.stat(session_id) if target.backend.exists() else None
+    except SessionNotFoundError:
+        return None

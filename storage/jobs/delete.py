@@ -1,0 +1,175 @@
+"""The two jobs that destroy: deleting sessions, and freeing their backups."""
+
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from functools import partial
+
+from turnlog.backends import Entry
+from turnlog.backends.records import UNOPENED
+from turnlog.core import delete as deleting
+from turnlog.core.age import latest_in_any_log
+from turnlog.core.history import freeing
+from turnlog.core.read import ChildIds, SessionReader
+from turnlog.filter import Filter
+from turnlog.format.errors import ConfigError, SessionNotFoundError, TurnlogError, WriteConflictError
+from turnlog.jobs.runner import Job, failure
+from turnlog.report import Deletion, Outcome, Progress, Report
+from turnlog.store import Store
+
+
+def delete(
+    store: Store,
+    ids: Iterable[str] | None,
+    *,
+    where: Filter | None = None,
+    dry_run: bool = False,
+    progress: Progress | None = None,
+) -> Report:
+    """Destroy the sessions with their backups and subagents, but not their forks. Status: `deleted`.
+
+    With `older_than`, a session goes only if no log of its family, backups included, has a younger event.
+    """
+    if ids is None and where is None:
+        raise ConfigError("name the sessions to delete, or give a filter", hint="An empty Filter() takes them all")
+    job = Job(store, ids, where, progress, with_subagents=False)
+    for outcome in () if dry_run else job.report():
+        if outcome.id not in job.entries:
+            # A deletion that was killed may have left files of an id that is no longer listed. A claim removes them.
+            with suppress(TurnlogError):
+                job.sessions.backend.claim(outcome.id).release()
+    ages = _FamilyAges(job)
+    job.ids = job.relations.with_descendants(filter(ages.is_old_enough, job.ids))
+    doomed, done = set(job.ids), set[str]()
+    # Parents go first, so that a subagent is spared if its parent is in use.
+    for wave in reversed(job.relations.children_first(job.ids)):
+        for session_id in wave:
+            if session_id not in done:
+                members = [each for each in job.relations.with_descendants([session_id]) if each not in done]
+                done.update(members)
+                _delete_together(job, ages, {each: _deletion(job, each, doomed) for each in members}, dry_run)
+    return job.report()
+
+
+class _FamilyAges:
+    """Judges the age of whole families, each once, and notices if one has been used since."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._backend = job.sessions.backend
+        self._limit = job.selection.query.latest if job.selection else None
+        self._latest: dict[str, int | str] = {}  # By session: its family's latest time, or the id that hides that.
+
+    def is_old_enough(self, session_id: str) -> bool:
+        if self._limit is None:
+            return True
+        if session_id not in self._latest:
+            family = self._job.relations.family(session_id)
+            self._latest.update(dict.fromkeys(family, self._judge(family, self._limit)))
+        latest = self._latest[session_id]
+        if isinstance(latest, str):
+            reason = f"its age is not known, since a log of {latest!r} cannot be read. Name it to delete it anyway"
+            self._job.record(Outcome(session_id, "failed", reason))
+            return False
+        return latest <= self._limit
+
+    def confirm(self, top: str, session_id: str) -> None:
+        """Raise if a session that the filter chose is not as it was listed. For `top`, look at its whole family."""
+        if self._job.selection is None:
+            return
+        looks_at_family = session_id == top and self._limit is not None
+        for member in self._job.relations.family(top) if looks_at_family else [session_id]:
+            try:
+                now = self._backend.stat(member)
+            except SessionNotFoundError:
+                continue
+            if _logs_of(now) != _logs_of(self._job.entries[member]):
+                raise WriteConflictError(f"{member!r} has changed since the filter chose it", hint="Try again")
+
+    def _judge(self, family: list[str], limit: int) -> int | str:
+        times, unknown = [], None
+        for member in family:
+            try:
+                time = latest_in_any_log(self._backend, self._job.entries[member])
+            except SessionNotFoundError:
+                continue
+            except TurnlogError:
+                time = None
+            if time is None:
+                unknown = member
+            elif time > limit:
+                return time
+            else:
+                times.append(time)
+        return unknown or max(times, default=limit)
+
+
+def _logs_of(entry: Entry) -> object:
+    return entry.live.revision, [log.revision for log in entry.backups], entry.labels
+
+
+def _deletion(job: Job, session_id: str, doomed: Collection[str]) -> Deletion:
+    entry = job.entries[session_id]
+    forks = tuple(fork for fork in job.relations.forks(session_id) if fork not in doomed)
+    return Deletion(
+        session_id,
+        "deleted",
+        notes=tuple(f"the fork {fork!r} keeps its copy of the events that it inherited" for fork in forks),
+        size=sum(log.size for log in (entry.live, *entry.backups)),
+        backups=tuple(log.name for log in entry.backups),
+        forks=forks,
+    )
+
+
+def _delete_together(job: Job, ages: _FamilyAges, pending: dict[str, Deletion], dry_run: bool) -> None:
+    """Delete the first of these sessions and the others, its descendants. If one fails, those that are left do too."""
+    top, *descendants = pending
+    gone = deleting.delete(job.sessions.backend, top, descendants, partial(ages.confirm, top))
+    try:
+        for session_id in list(pending) if dry_run else gone:
+            job.record(pending.pop(session_id))
+    except ConfigError:
+        raise
+    except (TurnlogError, MemoryError) as error:
+        reason = str(error) if isinstance(error, TurnlogError) else failure(top, error).reason
+        for session_id in pending:
+            job.record(Outcome(session_id, "failed", reason))
+
+
+def free_backups(
+    store: Store,
+    ids: Iterable[str] | None = None,
+    *,
+    names: Iterable[str] = (),
+    where: Filter | None = None,
+    dry_run: bool = False,
+    progress: Progress | None = None,
+) -> Report:
+    """Destroy the backups of the sessions that verify. Statuses: `freed`, `unchanged`.
+
+    A backup with events that the live log lacks is kept. To destroy one, give its name in `names`; then only the named
+    ones go.
+    """
+    named = frozenset([names] if isinstance(names, str) else names)
+    if named and ids is None:
+        raise ConfigError("a backup's name needs the id of its session")
+    job = Job(store, ids, where, progress, with_subagents=False)
+    return job.run(partial(_free, names=named, dry_run=dry_run), None)
+
+
+def _free(
+    sessions: SessionReader, session_id: str, child_ids: ChildIds, *, names: Collection[str], dry_run: bool
+) -> Outcome:
+    entry = sessions.backend.stat(session_id)
+    if not entry.backups and not names:
+        # Only a session that cannot be seen into may have backups all the same.
+        if entry.live.revision == UNOPENED:
+            return Outcome(session_id, "failed", entry.inspection.reason)
+        return Deletion(session_id, "unchanged")
+    result = freeing.free_backups(sessions, session_id, child_ids, names, dry_run=dry_run)
+    return Deletion(
+        session_id,
+        "freed" if result.freed else "unchanged",
+        notes=tuple(f"{why}, so it is kept unless you name it" for why in result.kept),
+        size=sum(log.size for log in result.freed),
+        backups=tuple(log.name for log in result.freed),
+    )
