@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from sqlalchemy import LargeBinary, bindparam, delete, exists, func, insert, select, tuple_, union_all
+from sqlalchemy import LargeBinary, bindparam, delete, func, insert, select, tuple_, union_all
 
 from turnlog.backends.records import ActivityQuery
 from turnlog.backends.sql import statements
@@ -76,18 +76,21 @@ def candidate_rows(connection: Connection, query: ActivityQuery) -> Iterator[Row
 
 
 def _candidate_keys(connection: Connection, query: ActivityQuery) -> set[str]:
-    digests = [_digest(name, value) for name, value in query.labels.items()]
-    if len(digests) > 1:
-        digests.sort(key=lambda digest: connection.rows(_COUNT, label=digest)[0][0])
+    wanted = list(query.labels.items())
+    if len(wanted) > 1:
+        wanted.sort(key=lambda label: connection.rows(_COUNT, label=_digest(*label))[0][0])
     upper = (_LARGEST if query.latest is None else query.latest, _AFTER_ANY_ID)
     if query.after is not None:
         upper = min(upper, (query.after[0], to_sort_id(query.after[1])))
     parameters: dict[str, Any] = {
-        **{f"digest{number}": digest for number, digest in enumerate(digests)},
         "earliest": _clamp(-_LARGEST if query.earliest is None else query.earliest),
         "upper_time": _clamp(upper[0]),
         "upper_id": upper[1],
     }
+    if wanted:
+        parameters["rarest"] = _digest(*wanted[0])
+    for number, (name, value) in enumerate(wanted[1:], 1):
+        parameters |= {f"name{number}": name, f"value{number}": value}
     # The upper bound is inclusive, so the last session of the page before may take up one place.
     limit = _LARGEST if query.limit is None else _clamp(query.limit + 1)
     if query.project is not None:
@@ -96,7 +99,7 @@ def _candidate_keys(connection: Connection, query: ActivityQuery) -> set[str]:
         else:
             limit = _LARGEST  # It is stored in quotes, so the coordinator has to compare it.
 
-    search = _search(len(digests), "project" in parameters)
+    search = _search(len(wanted), "project" in parameters)
     found = connection.rows(search, most=limit, **parameters)
     if limit != _LARGEST and _has_shortened_ids(found):
         found = connection.rows(search, most=_LARGEST, **parameters)
@@ -113,22 +116,21 @@ def _search(label_count: int, by_project: bool) -> Statement:
     """The key and `sort_id` of a page's sessions, and of all that match but have no known activity."""
     source = labels if label_count else logs
     matching = select(source.c.session_key, source.c.sort_id).where(
-        labels.c.digest == bindparam("digest0") if label_count else logs.c.state == LIVE
+        labels.c.digest == bindparam("rarest") if label_count else logs.c.state == LIVE
     )
+    # The other conditions are subqueries for one value, which a planner runs row by row and cannot turn into a join.
     for number in range(1, label_count):
         other = labels.alias()
-        has_label = other.c.digest == bindparam(f"digest{number}")
-        matching = matching.where(exists().where(other.c.session_key == source.c.session_key, has_label))
+        value = select(other.c.value).where(
+            other.c.session_key == source.c.session_key, other.c.name == bindparam(f"name{number}")
+        )
+        matching = matching.where(value.scalar_subquery() == bindparam(f"value{number}"))
     if by_project:
         live = logs.alias()
-        matching = matching.where(
-            exists().where(
-                live.c.session_key == source.c.session_key,
-                live.c.state == LIVE,
-                headers.c.log_id == live.c.log_id,
-                func.rtrim(headers.c.cwd, _SLASHES) == bindparam("project"),
-            )
+        cwd = select(headers.c.cwd).where(
+            live.c.session_key == source.c.session_key, live.c.state == LIVE, headers.c.log_id == live.c.log_id
         )
+        matching = matching.where(func.rtrim(cwd.scalar_subquery(), _SLASHES) == bindparam("project"))
     upper = tuple_(bindparam("upper_time", None, Int64), bindparam("upper_id", None, LargeBinary))
     page = (
         matching.where(source.c.last_active >= bindparam("earliest"))
