@@ -1,16 +1,35 @@
 import pytest
 
 from tests.support.sql import SqlHooks
-from turnlog.backends.testing import BackendConformance, ChecksumConformance
+from turnlog.backends.testing import (
+    ActivityIndexConformance,
+    BackendConformance,
+    CheckpointConformance,
+    ChecksumConformance,
+    LabelConformance,
+    SeekingConformance,
+)
 
 
-class TestSqlite(SqlHooks, BackendConformance, ChecksumConformance):
+class SqlConformance(
+    SqlHooks,
+    BackendConformance,
+    ChecksumConformance,
+    SeekingConformance,
+    CheckpointConformance,
+    LabelConformance,
+    ActivityIndexConformance,
+):
+    """Every test that applies to an SQL store."""
+
+
+class TestSqlite(SqlConformance):
     @pytest.fixture
     def location(self, tmp_path):
         return f"sqlite:///{tmp_path}/new/store.db"
 
 
-class TestPostgres(SqlHooks, BackendConformance, ChecksumConformance):
+class TestPostgres(SqlConformance):
     @pytest.fixture
     def location(self, postgres_url):
         return postgres_url
