@@ -15,6 +15,17 @@ settings.load_profile("seeded")
 
 LOCAL = {"jsonl": "jsonl://{}/sessions", "zstd": "zstd://{}/sessions", "sqlite": "sqlite:///{}/sessions.db"}
 SERVERS = {"postgres": "postgres_url", "s3": "s3_url"}
+SERVER_FIXTURES = {"postgres_server", "s3_server"}
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
+def pytest_collection_modifyitems(items):
+    """Mark as `server` every test that uses a server's fixture, directly or by a parameter that names the backend."""
+    for item in items:
+        parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        named = {value for value in parameters if isinstance(value, str)}
+        if SERVER_FIXTURES.intersection(item.fixturenames) or named & {*SERVERS, *SERVERS.values()}:
+            item.add_marker(pytest.mark.server)
 
 
 @pytest.fixture(scope="session")

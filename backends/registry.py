@@ -1,4 +1,4 @@
-"""From a location to a backend. Each backend is imported when its scheme is first used."""
+"""Chooses the backend for a path or a URL. Each backend is imported only when it is first needed."""
 
 import os
 import pkgutil
@@ -28,6 +28,7 @@ _BUILT_IN = {
 }
 # The scheme may name a driver (postgresql+psycopg://) or begin an fsspec chain (simplecache::s3://).
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9._-]+)(?:\+\w+|(?:::\w+)+)?://")
+_SQLITE_FILE = re.compile(r"sqlite(?:\+pysqlite)?:///(?!:memory:$)", re.IGNORECASE)
 # With a stray quote or space, a slash or the scheme missing, or as libpq's list of keys.
 _MISTYPED_URL = re.compile(r"""[\s"']*[A-Za-z][\w+.-]+:/|(?:\w+//)?[^/\\]*(?::[^/\\]*@|\bpassword=)""")
 # A user may be an e-mail address, and a password may hold anything. Two colons are a link of an fsspec chain.
@@ -36,26 +37,32 @@ _SECRET_PARAMETER = re.compile(r"[?&][^=&]*(?:pass|pwd|secret|token|key|sig)[^=&
 
 
 def open_backend(location: str, options: Mapping[str, Any] | None = None) -> Backend:
+    """The backend for a path or a URL. Nothing is created until something is written."""
     url = to_url(location)
     return _factory(_scheme(url) or "file")(url, options or {})
 
 
 def to_url(location: str, base: str = os.curdir) -> str:
-    """Give a bare path its scheme, and make a local path absolute so that it means the same in any process."""
+    """A location as a URL that means the same in any process: with a scheme, and with any local path absolute.
+
+    A relative path starts at the folder `base`.
+    """
     scheme = _scheme(location)
     if scheme is None and _MISTYPED_URL.match(location):  # It is not shown, since any part of it may be a password.
         raise ConfigError(
-            "the store's location looks like a mistyped URL. Write SCHEME://... with no quote or space before it, "
-            "or begin a path with ./"
+            "the store's location looks like a mistyped URL",
+            hint="Write SCHEME://... with no quote or space before it, or begin a path with ./",
         )
-    if location.startswith("sqlite:///") and location != "sqlite:///:memory:":
-        path = location.removeprefix("sqlite:///")
+    if sqlite := _SQLITE_FILE.match(location):
+        path = location[sqlite.end() :]
     elif scheme in (None, "file", "jsonl", "zstd"):
         path = location.partition("://")[2] if scheme else location
     else:
         return location
+    if scheme and os.path.splitdrive(path[1:])[0].endswith(":"):  # Only on Windows, as in file:///C:/logs.
+        path = path.removeprefix("/")
     if not path or "\0" in path:
-        raise ConfigError(f"{location!r} is not a store's location. Give a path or a URL")
+        raise ConfigError(f"{location!r} is not a store's location", hint="Give a path or a URL")
     path = os.path.abspath(os.path.join(base, os.path.expanduser(path)))
     if scheme == "sqlite" or (scheme in (None, "file") and path.lower().endswith(SQLITE_SUFFIXES)):
         return f"sqlite:///{path}"
@@ -63,6 +70,7 @@ def to_url(location: str, base: str = os.curdir) -> str:
 
 
 def without_password(url: str) -> str:
+    """The URL with `***` in place of each password, token or key, for messages."""
     # Either kind of secret may hold what looks like the other, so both are looked for in the original.
     spans = [match.span(1) for pattern in (_USER_PASSWORD, _SECRET_PARAMETER) for match in pattern.finditer(url)]
     shown, hidden_to = "", 0
@@ -88,7 +96,7 @@ def _factory(scheme: str) -> BackendFactory:
 
 
 def _find_elsewhere(scheme: str) -> str:
-    """Other packages may add schemes, but never replace a built-in one."""
+    """The factory's import path for a scheme that is not built in: another package's, or else fsspec's."""
     from importlib.metadata import entry_points
 
     plugins = {

@@ -1,4 +1,8 @@
-"""From what a user names as a store (a URL, a path, a table, `@name` or nothing) to its settings."""
+"""Turns the way a user names a store into the settings that open it.
+
+A store is named by a URL, a path, a table of settings, the `@name` of a store in a configuration file, or by nothing,
+which means the default store. `docs/backends.md` describes each.
+"""
 
 import os
 import re
@@ -8,12 +12,14 @@ from urllib.parse import quote
 
 import msgspec
 
+from turnlog.backends import osfiles
 from turnlog.backends.registry import to_url, without_password
 from turnlog.format.errors import ConfigError
 
 Location = str | os.PathLike[str] | Mapping[str, Any] | None
 
 STORE_VARIABLE = "TURNLOG_STORE"
+CONFIG_VARIABLE = "TURNLOG_CONFIG"
 
 _T = TypeVar("_T")
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
@@ -37,6 +43,7 @@ class _ConfigFile(msgspec.Struct, forbid_unknown_fields=True):
 
 
 def resolve(location: Location) -> Settings:
+    """The settings of the store that `location` names. Raises `ConfigError` if it names none."""
     if location is None:
         location = os.environ.get(STORE_VARIABLE) or None
     if location is None or (isinstance(location, str) and location.startswith("@")):
@@ -49,6 +56,7 @@ def resolve(location: Location) -> Settings:
 
 
 def _named(name: str | None) -> Settings:
+    """A store from the configuration file. `None` means its default store."""
     path, table = _find_config()
     config = _converted(table, _ConfigFile, path)
     # Every store is checked, so that a typo shows at once and not when its store is first needed.
@@ -58,7 +66,7 @@ def _named(name: str | None) -> Settings:
     if name is None:
         name = config.default or (next(iter(tables)) if len(tables) == 1 else None)
     if name is None:
-        raise ConfigError(f'{path} names no default store. Add default = "NAME", or set {STORE_VARIABLE}')
+        raise ConfigError(f"{path} names no default store", hint=f'Add default = "NAME", or set {STORE_VARIABLE}')
     if name not in tables:
         known = ", ".join(map(repr, tables)) or "none"
         raise ConfigError(f"{path} has no store {without_password(name)!r}. It has: {known}")
@@ -66,29 +74,51 @@ def _named(name: str | None) -> Settings:
 
 
 def _find_config() -> tuple[str, Any]:
-    """The nearest `turnlog.toml`, or `pyproject.toml` with `[tool.turnlog]`, from the working directory up."""
-    import tomllib
+    """The path of the configuration file, and the settings in it.
+
+    It is the file that `TURNLOG_CONFIG` names, or else the nearest one from the working directory up.
+    """
     from pathlib import Path
 
+    if named := os.environ.get(CONFIG_VARIABLE):
+        path = os.path.abspath(os.path.expanduser(named))
+        return path, _read_config(path) or {}
     for folder in (Path.cwd(), *Path.cwd().parents):
-        for path in (folder / "turnlog.toml", folder / "pyproject.toml"):
-            if not path.is_file():
+        for name in ("turnlog.toml", "pyproject.toml"):
+            path = str(folder / name)
+            if not os.path.isfile(path) or (table := _read_config(path)) is None:
                 continue
-            try:
-                table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-            except (OSError, ValueError, RecursionError) as error:
-                raise ConfigError(f"{path} cannot be read as TOML in UTF-8: {error}") from None
-            if path.name == "turnlog.toml":
-                return str(path), table
-            if isinstance(tools := table.get("tool"), dict) and "turnlog" in tools:
-                return str(path), tools["turnlog"]
+            # Anyone can put a file in a shared folder such as /tmp, and would then decide what we write and delete.
+            if not osfiles.is_trusted(path):
+                raise ConfigError(
+                    f"{path} belongs to another user, so it may not choose your store",
+                    hint=f"Give a path or a URL, or set {CONFIG_VARIABLE} to that file if you trust it",
+                )
+            return path, table
     raise ConfigError(
         f"no store is configured: there is no turnlog.toml, or pyproject.toml with [tool.turnlog], in {Path.cwd()} "
-        f"or above. Give a path or a URL, or set {STORE_VARIABLE}"
+        "or above",
+        hint=f"Give a path or a URL, or set {STORE_VARIABLE}",
     )
 
 
+def _read_config(path: str) -> Any:
+    """turnlog's settings in a TOML file, or `None` for a `pyproject.toml` without `[tool.turnlog]`."""
+    import tomllib
+
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            table = tomllib.loads(file.read())
+    except (OSError, ValueError, RecursionError) as error:
+        raise ConfigError(f"{path} cannot be read as TOML in UTF-8: {error}") from None
+    if os.path.basename(path) != "pyproject.toml":
+        return table
+    tools = table.get("tool")
+    return tools.get("turnlog") if isinstance(tools, dict) else None
+
+
 def _from_table(table: Mapping[str, Any], origin: str, base: str) -> Settings:
+    """Check a table of settings and fill in its variables. `origin` is for messages. Paths start at `base`."""
     settings = _converted(dict(table), Settings, origin)
     # A password may hold @, /, & or %, which in those parts of a URL must be escaped.
     url = _URL_CREDENTIALS.sub(lambda part: _expanded(part[0], origin, escape=True), settings.url)
@@ -103,7 +133,7 @@ def _converted(table: Any, kind: type[_T], origin: str) -> _T:
 
 
 def _expanded(value: Any, origin: str, *, escape: bool = False) -> Any:
-    """Puts environment variables in the place of each `${NAME}`."""
+    """Replace each `${NAME}` in a text, or in a table's values, by that environment variable."""
 
     def variable(match: re.Match[str]) -> str:
         if match[1] not in os.environ:

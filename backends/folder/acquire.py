@@ -84,6 +84,12 @@ def _require_free(root: SessionsRoot, session_id: str) -> list[Place]:
     search = root.search(session_id)
     if root.holders(search):
         raise id_taken()
+    if search.case_twin:
+        raise InvalidEventError(
+            f"its id differs only in case from that of the session {search.case_twin!r}, and this file system ignores "
+            "case",
+            hint="Choose another id, or keep the session in a database",
+        )
     search.require_complete()
     return search.places
 

@@ -53,7 +53,7 @@ class FolderBackend(Backend):
             if self._root.exists():
                 self._root.encoding_of_new_sessions()  # Refuses a folder that takes no new session, before any work.
             else:
-                osfiles.make_root(self.location)
+                osfiles.make_root(self._root.path)
 
     def list(self) -> Sequence[Entry]:
         with self._errors(None, "list the sessions"):

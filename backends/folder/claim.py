@@ -344,7 +344,7 @@ class FolderClaim(Claim):
     def _watching_syncs(self) -> Iterator[None]:
         """Name the session in the block's errors, and refuse all further writes if a sync has failed."""
         try:
-            with error_context(self._session_id, self._folder.path):
+            with error_context(self._session_id, osfiles.usual_path(self._folder.path)):
                 yield
         except BackendError as error:
             if isinstance(error.__cause__, osfiles.SyncError):

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
+from turnlog.backends import osfiles
 from turnlog.format.header import Header
 from turnlog.format.limits import MAX_SAFE_INTEGER
 
@@ -79,8 +80,11 @@ def unescape_id(folder_name: str) -> str:
 def folder_names(session_id: str) -> list[str]:
     """The folder names that stand for an id, the proper one first."""
     escaped = escape_id(session_id)
-    by_hand = escaped != session_id and is_plain_name(session_id) and unescape_id(session_id) == session_id
-    return [escaped, session_id] if by_hand else [escaped] if escaped else []
+    names = [escaped] if escaped else []
+    if escaped != session_id and is_plain_name(session_id) and unescape_id(session_id) == session_id:
+        names.append(session_id)  # Somebody may have named the folder by hand.
+    # Windows answers a name that it does not allow with an error, not with "no such file".
+    return [name for name in names if len(name) <= MAX_NAME_BYTES and osfiles.is_valid_name(name)]
 
 
 def is_plain_name(name: str) -> bool:

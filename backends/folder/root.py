@@ -28,6 +28,7 @@ class Search(NamedTuple):
 
     places: list[Place]  # The folders named for the id, with or without a session in them, and broken links.
     obstacle: BackendError | None = None  # Why some project could not be searched.
+    case_twin: str | None = None  # A session whose id differs only in case, on a file system that ignores case.
 
     def require_complete(self) -> None:
         """Raise unless every project was searched. Only then can the id be called free or missing."""
@@ -40,7 +41,8 @@ class SessionsRoot:
     """A sessions folder. `compressed` is the encoding that was asked for, or None for whichever the folder holds."""
 
     def __init__(self, path: str, compressed: bool | None) -> None:
-        self.path = path
+        self.location = path  # For messages.
+        self.path = osfiles.unrestricted_path(path)
         self.compressed = compressed
         self._job: _JobCache | None = None
         self._encoding: bool | None = None  # That of the folder's logs, once it has any.
@@ -74,7 +76,9 @@ class SessionsRoot:
                 return [item.name for item in found if _may_be_folder(item, layout.is_project(item.name))]
         except (FileNotFoundError, NotADirectoryError):
             self.exists()
-            raise ConfigError("there is no such sessions folder", hint="Check the path", location=self.path) from None
+            raise ConfigError(
+                "there is no such sessions folder", hint="Check the path", location=self.location
+            ) from None
 
     def folders_in(self, project: str) -> list[str]:
         """The names of a project's session folders, broken links included. `BackendError` if it cannot be listed."""
@@ -104,7 +108,10 @@ class SessionsRoot:
                 # One folder may be met twice, through a symbolic link or because it is being moved.
                 if identity and (identity not in found or self._has_no_link((project, name))):
                     found[identity] = (project, name)
-        return Search([*found.values()], obstacle)
+        twins = {place: twin for place in found.values() if (twin := self._case_twin(place))}
+        return Search(
+            [place for place in found.values() if place not in twins], obstacle, min(twins.values(), default=None)
+        )
 
     def holders(self, search: Search) -> list[Place]:
         """The folders in which a search found a live log. If there are none, those with other files of the session."""
@@ -156,6 +163,24 @@ class SessionsRoot:
             return status.st_dev, status.st_ino
         return None
 
+    def _case_twin(self, place: Place) -> str | None:
+        """The id of the session that is really at this place, if its folder is spelled in another case.
+
+        On Windows and macOS, the path for the id `Chat` leads to the folder of the session `chat`.
+        """
+        project, name = place
+        if not osfiles.ignores_case(self.path_of(place)):
+            return None
+        with suppress(OSError):  # The caller meets the same error, and reports it.
+            snapshot = self.snapshot(place)
+            header = snapshot.header_of(snapshot.live.name) if snapshot.live else None
+            if not snapshot.holds_session or (header and layout.escape_id(header.id) == name):
+                return None  # So the usual case needs no listing of the project.
+            names = self.folders_in(project)
+            if name not in names:
+                return next((layout.unescape_id(other) for other in names if other.lower() == name.lower()), None)
+        return None
+
     def _obstacle(self, project: str, error: OSError) -> BackendError | None:
         """The error to report if this failure inside a project may hide sessions."""
         if error.errno in osfiles.OUT_OF_RESOURCES:
@@ -202,7 +227,7 @@ class SessionsRoot:
                 f"it holds both plain logs ({examples[False]!r}) and zstd logs ({examples[True]!r}), which the "
                 "harness refuses",
                 hint="Copy one kind to a folder of its own and remove it here",
-                location=self.path,
+                location=self.location,
             )
         (compressed,) = examples
         self.require_encoding(compressed)
@@ -216,7 +241,7 @@ class SessionsRoot:
             raise ConfigError(
                 f"it holds {kind} logs, and the harness refuses a folder with both encodings",
                 hint=f"Open it as {scheme}://, or write to another folder",
-                location=self.path,
+                location=self.location,
             )
 
     def _all_generations(self) -> Iterator[tuple[str, Generation]]:
@@ -241,7 +266,7 @@ class SessionsRoot:
         except NotADirectoryError:
             is_folder = False
         if not is_folder:
-            raise ConfigError("this is a file or lies in one, and a sessions folder is needed", location=self.path)
+            raise ConfigError("this is a file or lies in one, and a sessions folder is needed", location=self.location)
         return True
 
     def is_store(self) -> bool:
@@ -259,7 +284,7 @@ class SessionsRoot:
         """Refuse a mistyped path, so that it does not pass for an empty store. Call it when no session was found."""
         self._refuse_lookalike()
         if self.exists() and not self.is_store():
-            raise ConfigError("it holds other files, but no sessions", hint="Check the path", location=self.path)
+            raise ConfigError("it holds other files, but no sessions", hint="Check the path", location=self.location)
 
     def _refuse_lookalike(self) -> None:
         """Refuse a path that is a level or two off. The hint names another path only if that is a sessions folder."""
@@ -272,17 +297,23 @@ class SessionsRoot:
             kind, project = "one project", self.path
         elif os.path.isdir(inner := os.path.join(self.path, "sessions")):
             names = _significant_names(inner)
-            hint = f"Try {inner}" if not names or any(map(layout.is_project, names)) else "Check the path"
-            raise ConfigError("this looks like a harness's home, not a sessions folder", hint=hint, location=self.path)
+            hint = (
+                f"Try {osfiles.usual_path(inner)}"
+                if not names or any(map(layout.is_project, names))
+                else "Check the path"
+            )
+            raise ConfigError(
+                "this looks like a harness's home, not a sessions folder", hint=hint, location=self.location
+            )
         else:
             return
         if layout.is_project(os.path.basename(project)):
             finding = f"this looks like the folder of {kind}, not a sessions folder"
-            hint = f"Try {os.path.dirname(project)}"
+            hint = f"Try {osfiles.usual_path(os.path.dirname(project))}"
         else:
             finding = "this is not a sessions folder, though there is a log in it"
             hint = "Copy the log into a new folder, as NEW/_no-cwd/x/, and run `turnlog repair NEW --apply`"
-        raise ConfigError(finding, hint=hint, location=self.path)
+        raise ConfigError(finding, hint=hint, location=self.location)
 
 
 class _JobCache:
@@ -297,7 +328,7 @@ class _JobCache:
         self._root = root
         self._listed_logs = listed_logs
         self._written: dict[str, Place] = {}
-        self._names: set[str] | None = None
+        self._names: set[str] | None = None  # In lower case, since the file system may ignore case.
         self._lookups_left = 0
 
     def search(self, session_id: str, names: list[str]) -> Search | None:
@@ -310,7 +341,8 @@ class _JobCache:
         if self._lookups_left <= 0:
             self._read_names()
         self._lookups_left -= 1
-        return Search([]) if self._names is not None and self._names.isdisjoint(names) else None
+        is_unknown = self._names is not None and self._names.isdisjoint(map(str.lower, names))
+        return Search([]) if is_unknown else None
 
     def record(self, session_id: str, place: Place) -> None:
         self._written[session_id] = place
@@ -326,7 +358,7 @@ class _JobCache:
         self._names = None
         if len(projects) > _JOB_SEARCH_BUDGET:
             with suppress(BackendError):  # Likewise.
-                self._names = {name for project in projects for name in self._root.folders_in(project)}
+                self._names = {name.lower() for project in projects for name in self._root.folders_in(project)}
         self._lookups_left = max(SEARCHES, (len(projects) + len(self._names or ())) // _JOB_SEARCH_BUDGET)
 
 

@@ -33,9 +33,6 @@ class SessionDir:
         self.place = place
         self.path = root.path_of(place)
         self._lock = osfiles.Lock(self.path_of(layout.LOCK_FILE))
-        if not os.path.isdir(self.path):  # The lock on Windows is no file, so taking it says nothing of the folder.
-            self._lock.release()
-            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), self.path)
         self._id_locks: dict[str, osfiles.Lock] = {}
         self._temporaries: set[str] = set()  # The names that we have reserved, and that may still be in use.
         self._is_unsettled = False  # A commit of ours has begun and not ended.
@@ -190,10 +187,13 @@ class SessionDir:
             if not os.access(project, os.W_OK):
                 raise OSError(errno.EACCES, os.strerror(errno.EACCES), project)
         self._require_links_survive(self.root.path_of(home))
+        osfiles.require_movable(self.path)
         self._vacate(home)
 
     def _require_links_survive(self, new_path: str) -> None:
         """Refuse a move after which a relative link would lead elsewhere: the folder itself, or a file in it."""
+        if not any(map(os.path.islink, (self.path, *map(self.path_of, os.listdir(self.path))))):
+            return
         new_project = os.path.realpath(os.path.dirname(new_path))
         if os.path.islink(self.path):
             new_starts = {self.path: new_project}

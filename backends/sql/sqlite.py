@@ -240,7 +240,7 @@ class _FileLocks(Locks):
     def try_acquire(self, name: str) -> bool:
         self._require_own_process()
         with osfiles.os_errors("lock the session"):
-            osfiles.make_folder(self._folder)
+            osfiles.make_folder(self._folder, owner_of=self._folder.removesuffix("-locks"))
             try:
                 self._held[name] = osfiles.Lock(os.path.join(self._folder, osfiles.digest(name)[:32]))
             except SessionLockedError:

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 import turnlog
@@ -121,3 +123,40 @@ def test_a_password_among_the_parameters_is_escaped_too(monkeypatch):
     monkeypatch.setenv("SECRET", "a&b=c")
     url = turnlog.config.resolve({"url": "postgresql://h/d?password=${SECRET}&sslmode=require"}).url
     assert url == "postgresql://h/d?password=a%26b%3Dc&sslmode=require"
+
+
+@pytest.mark.parametrize("scheme", ["sqlite", "SQLite", "sqlite+pysqlite"])
+def test_every_spelling_of_an_sqlite_url_starts_at_the_config_file(project, scheme):
+    (project / "turnlog.toml").write_text(f'stores.a = "{scheme}:///x.db"')
+    assert url() == f"sqlite:///{project}/x.db"
+
+
+as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+
+
+@as_root
+@pytest.mark.parametrize("name", ["turnlog.toml", "pyproject.toml"])
+def test_another_users_config_is_refused_unless_it_is_named(project, monkeypatch, name):
+    monkeypatch.delenv("SUDO_UID", raising=False)
+    (project / name).write_text(("[tool.turnlog]\n" if name == "pyproject.toml" else "") + 'stores.a = "theirs"')
+    os.chown(project / name, 65534, 65534)
+    for location in (None, "@a"):
+        with pytest.raises(turnlog.ConfigError, match=f"{name} belongs to another user.*TURNLOG_CONFIG"):
+            turnlog.open(location)
+    for variable, value in (("TURNLOG_CONFIG", f"../{name}"), ("SUDO_UID", "65534")):
+        with monkeypatch.context() as patch:
+            patch.setenv(variable, value)
+            assert url() == f"file://{project}/theirs"
+
+
+@as_root
+def test_another_users_link_is_refused_but_their_unrelated_pyproject_is_passed_over(project, monkeypatch):
+    monkeypatch.delenv("SUDO_UID", raising=False)
+    (project / "turnlog.toml").write_text('stores.a = "mine"')
+    (project / "deep/pyproject.toml").write_text("[tool.other]")
+    os.chown(project / "deep/pyproject.toml", 65534, 65534)
+    assert url() == f"file://{project}/mine"
+    (project / "deep/turnlog.toml").symlink_to(project / "turnlog.toml")
+    os.lchown(project / "deep/turnlog.toml", 65534, 65534)
+    with pytest.raises(turnlog.ConfigError, match="another user"):
+        turnlog.open()

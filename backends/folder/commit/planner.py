@@ -7,6 +7,7 @@ generation name where it can. Otherwise it gets a numbered name (`session.v4.jso
 
 from collections.abc import Mapping
 
+from turnlog.backends import osfiles
 from turnlog.backends.folder import layout
 from turnlog.backends.folder.commit.journal import Rename, RenameJournal
 from turnlog.backends.folder.entries import foreign_folder_hint
@@ -101,7 +102,11 @@ class RenamePlanner:
         if moving and not self._belongs_at_home(self._header_of(self._old.name)):
             # One log in the wrong folder would make the harness refuse the whole root, which is far worse.
             return None, True
-        if self._old.version != self._new.version or self._change.discard_displaced:
+        if self._old.version != self._new.version:
+            return None, False
+        if not osfiles.can_replace(self._folder.path_of(self._old.name)):  # On Windows, a reader has it open.
+            return None, True
+        if self._change.discard_displaced:
             return None, False
         second_name = self._folder.link_temporary(self._old.name)
         return second_name, second_name is None

@@ -392,7 +392,7 @@ class TestOperatingSystem:
         create(backend, "s")
         with next(root.rglob("session.lock")).open("rb") as trying:
             fcntl.flock(trying, fcntl.LOCK_SH)
-            monkeypatch.setattr(osfiles.time, "sleep", lambda seconds: trying.close())
+            monkeypatch.setattr(osfiles.posix.time, "sleep", lambda seconds: trying.close())
             append(backend, "s", rows(0, 1))
             assert trying.closed
 
