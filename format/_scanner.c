@@ -19,6 +19,12 @@
 
 typedef const unsigned char *Position;
 
+typedef struct {
+    Position start, end;
+} Span;
+
+static inline size_t size_of(Span span) { return (size_t)(span.end - span.start); }
+
 /* Integers stay below this, so that neither they nor their differences pass 2^53, where JavaScript starts to round. */
 #define INTEGER_LIMIT INT64_C(1000000000000000)
 #define LONGEST_NUMBER 40 /* In bytes. Python's parsers differ on very long ones. */
@@ -67,13 +73,14 @@ typedef struct {
 } Item;
 
 /* Where a value lies in its row, as far as that decides whether it is shortened. */
-typedef enum { ELSEWHERE, OLD_ROW, CITATIONS, ANSWER_DATA, STREAM, IN_STREAM, STREAM_TEXT } Place;
+typedef enum { ELSEWHERE, OLD_ROW, CITATIONS, ANSWER_DATA, STREAM, IN_STREAM } Place;
 
 typedef struct {
     PyObject_HEAD
     PyObject *block;
     Position end; /* Of the block's last whole line. */
     int max_nesting;
+    Span notable;    /* The strings, in their quotes, that keep a stream from being left out. */
     Position copied; /* How far the current line has been copied to `texts`. */
     Buffer items, texts, gaps, tokens;
     size_t items_given; /* To Python. */
@@ -210,14 +217,19 @@ static Place place_of_member(const Scan *scan, Place place, Position name) {
     case ANSWER_DATA:
         return read_exactly(scan, name, "\"stream\"") ? STREAM : ELSEWHERE;
     case IN_STREAM:
-        if (read_exactly(scan, name, "\"dt\"") || read_exactly(scan, name, "\"texts\"") ||
-            read_exactly(scan, name, "\"args\"") || read_exactly(scan, name, "\"text\"") ||
-            read_exactly(scan, name, "\"arguments\""))
-            return STREAM_TEXT;
         return IN_STREAM;
     default:
         return ELSEWHERE;
     }
+}
+
+/* The value of a member in a stream. It is unusual if it is notable, or could be one of those in another spelling. */
+static Position read_string_in_stream(const Scan *scan, Position start) {
+    Span string = {start, read_string(scan, start, true)};
+    for (Span rest = scan->notable; string.end && size_of(rest) >= size_of(string); rest.start++) {
+        if (*rest.start == '"' && memcmp(rest.start, start, size_of(string)) == 0) return NULL;
+    }
+    return string.end;
 }
 
 static Position read_object(Scan *scan, Position at, Place place, int depth);
@@ -226,7 +238,7 @@ static Position read_array(Scan *scan, Position at, Place place, int depth);
 /* `depth` is the number of arrays and objects around the value. */
 static inline Position read_value(Scan *scan, Position at, Place place, int depth) {
     if (!at) return NULL;
-    if (*at == '"') return read_string(scan, at, false);
+    if (*at == '"') return place == IN_STREAM ? read_string_in_stream(scan, at) : read_string(scan, at, false);
     if (is_digit(*at) || *at == '-') return read_number(at);
     if (*at == '{') return depth < scan->max_nesting ? read_object(scan, at, place, depth + 1) : NULL;
     if (*at == '[') return depth < scan->max_nesting ? read_array(scan, at, place, depth + 1) : NULL;
@@ -239,10 +251,7 @@ static Position read_object(Scan *scan, Position at, Place place, int depth) {
         Place inner = place_of_member(scan, place, at + 1);
         Position value = read_exactly(scan, read_string(scan, at + 1, false), ":");
         at = read_value(scan, value, inner, depth);
-        if (at && inner == STREAM_TEXT) {
-            leave_out(scan, value, at);
-            append(&scan->texts, "0", 1);
-        }
+        if (at && inner == STREAM && *value == '[') leave_out(scan, value + 1, at - 1);
     } while (at && *at == ',');
     return read_exactly(scan, at, "}");
 }
@@ -265,7 +274,8 @@ static void add_item(Scan *scan, Item item) {
     append(&scan->items, &item, sizeof item);
 }
 
-/* A v4 assistant's message. The envelope must be exactly this: a second "type" member would make it another event. */
+/* A v4 assistant's message, whose stream is left out. The envelope must be exactly this: a second member named "type"
+ * would make it another event. */
 static Position read_answer(Scan *scan, Position line) {
     int64_t number;
     Position at = read_count(read_exactly(scan, line, "{\"type\":\"assistant/message\",\"seq\":"), &number);
@@ -275,10 +285,10 @@ static Position read_answer(Scan *scan, Position line) {
 }
 
 /* Add the item for one line, whatever it holds, and return the start of the next. */
-static Position add_line(Scan *scan, Position line, bool abridge, Place place) {
+static Position add_line(Scan *scan, Position line, Place place) {
     size_t text_start = scan->texts.size;
     scan->copied = line;
-    Position end = abridge ? read_answer(scan, line) : NULL;
+    Position end = scan->notable.start ? read_answer(scan, line) : NULL;
     if (!end && *line == '{') {
         scan->texts.size = text_start;
         scan->copied = line;
@@ -298,10 +308,6 @@ static Position add_line(Scan *scan, Position line, bool abridge, Place place) {
 /* ---- The packed rows of v0 and v1 ---- */
 
 typedef struct {
-    Position start, end;
-} Span;
-
-typedef struct {
     Span line;
     Span type;         /* The line as far as the end of its type. */
     Span block;        /* The members that say which block the tokens belong to: turn, step and index. */
@@ -309,8 +315,6 @@ typedef struct {
     Span gaps, tokens; /* What is between the brackets of each array. */
     int64_t seq, count, first_time, last_time;
 } Packed;
-
-static inline size_t size_of(Span span) { return (size_t)(span.end - span.start); }
 
 static inline bool same_text(Span left, Span right) {
     return size_of(left) == size_of(right) && memcmp(left.start, right.start, size_of(left)) == 0;
@@ -409,7 +413,7 @@ static Position add_run(Scan *scan, Packed row, int64_t cut) {
 
 /* ---- The type `Scan`. Its items become Python objects only as they are asked for, on the thread that uses them. ---- */
 
-static void add_items(Scan *scan, Position at, Position block_end, bool abridge, bool join, int64_t cut) {
+static void add_items(Scan *scan, Position at, Position block_end, bool join, int64_t cut) {
     scan->end = block_end;
     while (scan->end > at && scan->end[-1] != '\n') scan->end--;
     while (at < scan->end) {
@@ -417,28 +421,35 @@ static void add_items(Scan *scan, Position at, Position block_end, bool abridge,
         if (join && read_packed(scan, at, &row)) {
             at = add_run(scan, row, cut);
         } else {
-            at = add_line(scan, at, abridge, join ? OLD_ROW : ELSEWHERE);
+            at = add_line(scan, at, join ? OLD_ROW : ELSEWHERE);
         }
     }
     if (at < block_end) add_item(scan, (Item){.line = at, .line_end = block_end});
 }
 
+static Span span_of(PyObject *bytes) {
+    Position start = (Position)PyBytes_AsString(bytes);
+    return (Span){start, start + PyBytes_Size(bytes)};
+}
+
 static PyObject *scan_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
-    static char *names[] = {"block", "max_nesting", "abridge", "join", "cut", NULL};
-    PyObject *block;
-    int max_nesting, abridge = 0, join = 0;
+    static char *names[] = {"block", "max_nesting", "abridge_unless", "join", "cut", NULL};
+    PyObject *block, *notable = Py_None;
+    int max_nesting, join = 0;
     long long cut = -1;
     /* Only `bytes` will do: nothing can change it while the GIL is released. */
-    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "Si|$ppL", names, &block, &max_nesting, &abridge, &join, &cut))
+    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "Si|$OpL", names, &block, &max_nesting, &notable, &join, &cut))
         return NULL;
+    if (notable != Py_None && !PyBytes_AsString(notable)) return NULL;
     Scan *scan = (Scan *)PyType_GenericAlloc(type, 0); /* Filled with zeros. */
     if (!scan) return NULL;
     scan->block = Py_NewRef(block);
     scan->max_nesting = max_nesting;
-    Position start = (Position)PyBytes_AsString(block), end = start + PyBytes_Size(block);
+    if (notable != Py_None) scan->notable = span_of(notable);
+    Span lines = span_of(block);
 
     Py_BEGIN_ALLOW_THREADS
-    add_items(scan, start, end, abridge, join, cut);
+    add_items(scan, lines.start, lines.end, join, cut);
     Py_END_ALLOW_THREADS
 
     if (scan->items.failed || scan->texts.failed || scan->gaps.failed || scan->tokens.failed) {

@@ -14,13 +14,15 @@ class Scan:
     - `(b"", text, joined)`: one or more valid packed rows that continue each other. `text` is the first of them, with
       its two arrays emptied.
 
-    `abridge` is for v4: in the stream of an assistant's message, 0 takes the place of the tokens and of the text.
+    `abridge_unless` is for v4, and holds JSON strings. The stream of an assistant's message is emptied, unless one of
+    them is the value of a member of its records, or of the objects in those.
+
     `join` is for v0 and v1: packed rows are joined, and a list of consecutive seqs becomes a range. The row that holds
     the seq `cut` is not joined to the one before it.
     """
 
     def __new__(
-        cls, block: bytes, max_nesting: int, *, abridge: bool = False, join: bool = False, cut: int = -1
+        cls, block: bytes, max_nesting: int, *, abridge_unless: bytes | None = None, join: bool = False, cut: int = -1
     ) -> Self: ...
     def __iter__(self) -> Self: ...
     def __next__(self) -> Item: ...

@@ -1,6 +1,7 @@
 """The table of codecs and steps, and the code that takes a log through them to the current version."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 from turnlog.format.codec import Codec
@@ -67,14 +68,23 @@ class Chain:
         return header
 
     def migrate(
-        self, header: Header, rows: Iterable[Any], context: StepContext, steps: Iterable[type[Step]] | None = None
+        self,
+        header: Header,
+        rows: Iterable[Any],
+        context: StepContext,
+        steps: Iterable[type[Step]] | None = None,
+        *,
+        batched: bool = False,
     ) -> Iterator[Row]:
-        """Convert a codec's rows to the current version, or only through `steps`. Lazy, and changes rows in place."""
+        """Convert a codec's rows to the current version, or only through `steps`. Lazy, and changes rows in place.
+
+        `batched` is faster, and holds a few hundred rows at a time.
+        """
         for step in self.steps_from(header.version) if steps is None else steps:
             target = self._converted_header(step, header)
-            rows = _run(step, header, target, rows, context)
+            rows = _run(step, header, target, _in_batches(rows) if batched else rows, context)
             header = target
-        return iter(rows)
+        return _in_batches(rows) if batched else iter(rows)
 
     def _add(self, step: type[Step]) -> None:
         if step.target != step.source + 1:
@@ -116,6 +126,21 @@ def _run(kind: type[Step], header: Header, target: Header, rows: Iterable[Any], 
         if isinstance(row, dict | Run):
             row = f"seq {scope.seq} ({'packed chunks' if isinstance(row, Run) else quote(row['type'])})"
         raise _refusal(kind, context.stored_version, row or "its start", violation) from None
+
+
+def _in_batches(rows: Iterable[Any]) -> Iterator[Any]:
+    """The same rows, made many at a time. A step that runs for a while keeps its code in the processor's caches."""
+    rows = iter(rows)
+    while True:
+        batch: list[Any] = []
+        try:
+            batch.extend(islice(rows, 64))
+        except Exception:
+            yield from batch  # A later step may refuse one of these, and the earliest fault is the one to name.
+            raise
+        if not batch:
+            return
+        yield from batch
 
 
 def _refusal(step: type[Step], stored_version: int, where: str, violation: Violation) -> UnsupportedFormatError:

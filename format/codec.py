@@ -78,16 +78,20 @@ class Codec:
     def check(self, value: Any) -> Any:
         """The row that a parsed line stands for, wherever in the log it is. Raises `Violation`."""
         # Nearly every row passes this, and the table is there to say why another does not.
-        if not (
-            type(value) is dict
-            and (len(value) == 4 or len(value) == 4 + _optional_members(value))
-            and type(value.get("type")) is str
-            and type(seq := value.get("seq")) is int
-            and type(time := value.get("time")) is int
-            and 0 <= seq <= MAX_SAFE_INTEGER
-            and abs(time) <= MAX_SAFE_INTEGER
-            and "data" in value
-        ):
+        try:
+            seq, time = value["seq"], value["time"]
+            is_usual = (
+                type(value["type"]) is str
+                and type(seq) is int
+                and type(time) is int
+                and 0 <= seq <= MAX_SAFE_INTEGER
+                and 0 <= time <= MAX_SAFE_INTEGER
+                and "data" in value
+                and (len(value) == 4 or len(value) == 4 + ("surfaceOp" in value) + ("sourceEventSeqs" in value))
+            )
+        except (KeyError, TypeError):
+            is_usual = False
+        if not is_usual:
             _ENVELOPE(value, self.scope)
         if "sourceEventSeqs" in value:
             _check_citations(value["sourceEventSeqs"], value["seq"], not self.declares_cut)
@@ -147,10 +151,6 @@ class Codec:
                 "events",
                 hint=REPAIR_HINT,
             )
-
-
-def _optional_members(row: dict[str, Any]) -> int:
-    return ("surfaceOp" in row) + ("sourceEventSeqs" in row) + (row.get("ignorable") is True)
 
 
 def _check_citations(stored: Any, seq: int, distinct_and_earlier: bool) -> None:

@@ -71,10 +71,10 @@ class Restoration:
         deque(self.rows(blocks), maxlen=0)
 
     def rows(self, blocks: Iterable[bytes], *, ahead: bool = False) -> Iterator[tuple[Row, bytes]]:
-        """Yield each checked row, which may lack its stream's tokens, with its line. A converted row has no line."""
+        """Yield each checked row, whose stream may be left empty, with its line. A converted row has no line."""
         rows = self.codec.rows(blocks, ahead=ahead)
         if self.codec.version < CURRENT_VERSION:
-            migrated = CHAIN.migrate(self.codec.header, map(itemgetter(0), rows), self._context)
+            migrated = CHAIN.migrate(self.codec.header, map(itemgetter(0), rows), self._context, batched=ahead)
             rows = ((row, b"") for row in migrated)
         check = self.validator.check if self._validate else self._check_type_only
         if self._known_rows:

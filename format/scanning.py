@@ -23,11 +23,14 @@ Joined = tuple[bytes, bytes, int, int, int]
 Item = tuple[bytes, bytes | None, Joined | None]
 
 
-def scan(block: bytes, *, abridge: bool = False, join: bool = False, cut: int | None = None) -> Iterator[Item]:
+def scan(
+    block: bytes, *, abridge_unless: bytes | None = None, join: bool = False, cut: int | None = None
+) -> Iterator[Item]:
     """Each line of the block with what there is to parse of it, as `_scanner.pyi` describes."""
     if not is_compiled:
         return ((line, None, None) for line in BytesIO(block))
-    return _scanner.Scan(bytes(block), MAX_NESTING, abridge=abridge, join=join, cut=-1 if cut is None else cut)
+    cut = -1 if cut is None else cut
+    return _scanner.Scan(bytes(block), MAX_NESTING, abridge_unless=abridge_unless, join=join, cut=cut)
 
 
 def scan_ahead(scan_block: Callable[[bytes], Iterator[Item]], blocks: Iterable[bytes]) -> Iterator[Iterator[Item]]:

@@ -1,7 +1,7 @@
 """The v4 codec, which is the only one that also encodes.
 
-Most of a log's bytes are the tokens of the assistant's streams, which no rule looks at. So the compiled module leaves
-them out of what is parsed, and the row is *abridged*. The line is what is kept, and it has everything.
+Most of a log's bytes are the assistant's streams, of which the rules ask only that they hold no misplaced block. So the
+compiled module leaves out a stream that names no such block, and the row is *abridged*. The line has everything.
 """
 
 from collections.abc import Iterator
@@ -10,6 +10,9 @@ from typing import Any
 from turnlog.format import jsontext, scanning
 from turnlog.format.codec import Codec
 from turnlog.format.rows import Row
+from turnlog.format.v4.payloads import MISPLACED_BLOCKS
+
+NOTABLE = jsontext.dumps(MISPLACED_BLOCKS)
 
 
 class V4Codec(Codec):
@@ -18,12 +21,12 @@ class V4Codec(Codec):
     version = 4
 
     def _scan(self, block: bytes) -> Iterator[scanning.Item]:
-        return scanning.scan(block, abridge=True)
+        return scanning.scan(block, abridge_unless=NOTABLE)
 
 
 def parse_abridged(line: bytes) -> Any:
-    """The row of a line that has been checked before. It may lack the tokens of its stream."""
-    [(_, text, _)] = scanning.scan(line, abridge=True)
+    """The row of a line that has been checked before. Its stream may be left empty."""
+    [(_, text, _)] = scanning.scan(line, abridge_unless=NOTABLE)
     return jsontext.loads(text or line)
 
 

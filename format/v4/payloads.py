@@ -36,7 +36,7 @@ from turnlog.format.v4.event_types import LIFECYCLE
 
 _TOOL_CHANGES = ("tool-addition", "tool-removal")
 _RESULT_ONLY = ("tool-result",)
-_MISPLACED = (*_RESULT_ONLY, *_TOOL_CHANGES)
+MISPLACED_BLOCKS = (*_RESULT_ONLY, *_TOOL_CHANGES)
 
 
 def _without(forbidden: tuple[str, ...]) -> Shape:
@@ -50,10 +50,11 @@ def _without(forbidden: tuple[str, ...]) -> Shape:
     return check
 
 
-_BLOCKS = _without(_MISPLACED)
+_BLOCKS = _without(MISPLACED_BLOCKS)
 
 
 def _stream(records: Any, scope: Scope) -> None:
+    """The codec relies on this being all that is asked of a stream: it leaves out one that names no such block."""
     ARRAY(records, scope)
     for record in records:
         chunk = record.get("chunk") if type(record) is dict else None
@@ -66,7 +67,7 @@ def _stream(records: Any, scope: Scope) -> None:
             block_type = block.get("type")
         else:
             continue
-        if block_type in _MISPLACED and record.get("type") == "chunk":
+        if block_type in MISPLACED_BLOCKS and record.get("type") == "chunk":
             raise Violation("has a block that does not belong in an answer")
 
 

@@ -26,9 +26,11 @@ from turnlog.format.header import inspect_header
 from turnlog.format.limits import MAX_NESTING
 from turnlog.format.rows import Run, expand
 from turnlog.format.v0.codec import V0Codec
+from turnlog.format.v4.codec import NOTABLE
+from turnlog.format.v4.payloads import MISPLACED_BLOCKS
 
 CHECKOUT = Path(__file__).resolve().parents[2]
-LEFT_OUT = ("dt", "texts", "args", "text", "arguments")
+AS_V4 = {"abridge_unless": NOTABLE}
 CODEC = V0Codec(inspect_header(bytes(spoiling.Log(0))).require())
 
 
@@ -53,21 +55,19 @@ def check_claims(scan, block, **options):
 
 
 def check_shortened(row, shorter, options):
-    if options.get("abridge"):
+    if options.get("abridge_unless"):
         assert row["type"] == "assistant/message"
-        if type(row["data"]["stream"]) is list:
-            for each in (row, shorter):
-                each["data"]["stream"] = [without_text(record) for record in each["data"]["stream"]]
+        if type(stream := row["data"]["stream"]) is list:
+            assert not any(map(names_a_misplaced_block, stream))
+            row["data"]["stream"] = []
     elif not jsontext.equal(row["sourceEventSeqs"], shorter["sourceEventSeqs"]):
         assert options["join"]
         shorter["sourceEventSeqs"] = expand(shorter["sourceEventSeqs"])
     assert jsontext.equal(row, shorter)
 
 
-def without_text(value):
-    if type(value) is not dict:
-        return value
-    return {key: 0 if key in LEFT_OUT else without_text(each) for key, each in value.items()}
+def names_a_misplaced_block(value):
+    return any(map(names_a_misplaced_block, value.values())) if type(value) is dict else value in MISPLACED_BLOCKS
 
 
 def check_joined(lines, text, joined):
@@ -99,7 +99,7 @@ def inputs(seed):
                 for _ in range(random.randrange(4)):
                     block = spoiling.spoil(block, random)
                 as_old = {"join": True, "cut": random.randrange(-1, 40)}
-                yield block, random.choice([as_old if log.version < 4 else {"abridge": True}] * 8 + [as_old, {}])
+                yield block, random.choice([as_old if log.version < 4 else AS_V4] * 8 + [as_old, {}])
 
 
 def fuzz(library, seconds, seed):

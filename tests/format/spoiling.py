@@ -33,6 +33,7 @@ NUMBERS += [b"%d" % (limit + by) for limit in (10**15, -(10**15), 2**53, -(2**53
 NUMBERS += [b"9" * 41, b"9" * 4100]
 VALUES = [*NUMBERS, b"true", b"false", b"null", b"nul", b"NaN", b'""', b"[]", b"{}", b"[1,]", b'{"a":1,}', b"[1,2,3]"]
 VALUES += [b"[" * depth + b"]" * depth for depth in range(194, 202)]
+VALUES += [b'"tool-result"', rb'"tool-\u0072emoval"']
 ESCAPES = [rb"\/", rb"\u0041", rb"\u000a", rb"\u000b", rb"\u000B", rb"\u001F", rb"\u007f", rb"\ud83d", rb"\ud83d\ude42"]
 ESCAPES += [rb"\x", rb"\u12", rb"\u000", b"\\"]
 NOT_UTF8 = [
@@ -64,7 +65,7 @@ def streamed(random):
     """A sound v0 or v1 log whose answers come in packed rows, with single chunks and lone surrogates among them."""
     log = Log.begun(random.randrange(2))
     for _ in range(random.randint(1, 3)):
-        cited = []
+        cited = [log.chunk("block-start", index=0, blockType="text")]
         for index in range(random.randint(1, 3)):
             call = {"kind": "tool-call-chunks", "id": "c é"}
             block = random.choice([{}, {"kind": "reasoning-chunks"}, call, call | {"name": "ls"}])

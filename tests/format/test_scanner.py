@@ -8,7 +8,7 @@ import pytest
 
 import turnlog
 from tests.format import spoiling
-from tests.format.fuzz_scanner import check_claims, inputs
+from tests.format.fuzz_scanner import AS_V4, check_claims, inputs
 from tests.format.logs import REFUSALS, VERSIONS, Log
 from tests.format.mutations import mutate
 from turnlog.format import scanning
@@ -122,7 +122,7 @@ def test_what_the_module_says_of_spoilt_rows_is_true():
 
 def test_a_row_cut_at_any_byte_is_unusual():
     old = spoiling.streamed(Random(2))
-    for log, options in ((old, {"join": True}), (spoiling.upgraded(old), {"abridge": True})):
+    for log, options in ((old, {"join": True}), (spoiling.upgraded(old), AS_V4)):
         for line in map(spoiling.line, log.rows):
             for size in range(1, len(line) - 1):
                 for cut in (line[:size], line[:size] + b"\n"):
@@ -141,5 +141,19 @@ def test_what_the_harness_writes_is_joined_and_abridged():
     assert arguments[2] == (b"[1,1]", b'["{","}",""]', 2, 3, 1007)
     assert b'"sourceEventSeqs":[[2,7]]' in message[1]
 
-    *_, (line, abridged, _) = scanner.Scan(split(spoiling.upgraded(log))[1], MAX_NESTING, abridge=True)
-    assert abridged == line.replace(b"[1,1]", b"0").replace(text[2][1], b"0").replace(arguments[2][1], b"0") != line
+    current = spoiling.upgraded(log)
+    *_, (_, abridged, _) = scanner.Scan(split(current)[1], MAX_NESTING, **AS_V4)
+    current.edit("data.stream", [])
+    assert abridged == spoiling.line(current.rows[-1])
+
+
+@pytest.mark.parametrize("spelling", [b"tool-result", rb"tool-\u0072esult", b"tool-addition", b"tool-removal"])
+@pytest.mark.parametrize(
+    "chunk", [{"type": "block-start", "blockType": "BLOCK"}, {"type": "block-end", "block": {"type": "BLOCK"}}]
+)
+def test_a_stream_with_a_misplaced_block_is_not_left_out(on_both_paths, chunk, spelling):
+    log = Log.begun(4)
+    log.assistant(stream=[{"type": "chunk", "time": 1, "chunk": chunk}])
+    header, rows = split(log)
+    assert on_both_paths(outcome, header, [rows])[0] == "read"
+    assert "does not belong" in on_both_paths(outcome, header, [rows.replace(b"BLOCK", spelling)])[2]
