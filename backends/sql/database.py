@@ -61,15 +61,26 @@ class Connection(ABC):
         try:
             self.begin(durable)
             yield
-            try:
-                self.commit()
-            except TurnlogError as error:
-                if durable and self.may_have_committed(error):
-                    raise unknown_outcome(error) from error
-                raise
+            self.commit_or_explain(durable)
         except BaseException:
             self.roll_back()
             raise
+
+    def commit_or_explain(self, durable: bool) -> None:
+        """Commit, and raise `UnknownOutcomeError` if a durable write fails in a way that may have stored it."""
+        try:
+            self.commit()
+        except TurnlogError as error:
+            if durable and self.may_have_committed(error):
+                raise unknown_outcome(error) from error
+            raise
+
+    def advance_and_add_block(self, parameters: dict[str, Any]) -> bool:
+        """Run `ADVANCE_LOG` and `ADD_BLOCK`, within a transaction. False if the log is not as expected."""
+        if not self.run(statements.ADVANCE_LOG, parameters)[1]:
+            return False
+        self.run(statements.ADD_BLOCK, parameters)
+        return True
 
     def destroy_blocks(self, log_id: int) -> None:
         """Remove the blocks of a log, within a transaction. Call `Database.erase_deleted` after the commit."""
@@ -133,13 +144,9 @@ class Locks(ABC):
     def writing(self, *, durable: bool = True) -> AbstractContextManager[Connection]:
         """A transaction. Raises `BackendError` if the locks have been lost."""
 
+    @abstractmethod
     def append_block(self, parameters: dict[str, Any]) -> bool:
-        """Run `ADVANCE_LOG` and `ADD_BLOCK` as one durable transaction. False if the log is not as expected."""
-        with self.writing() as connection:
-            if not connection.run(statements.ADVANCE_LOG, parameters)[1]:
-                return False
-            connection.run(statements.ADD_BLOCK, parameters)
-        return True
+        """Do `advance_and_add_block` as one durable transaction, in the quickest way."""
 
     def update_without_sync(self, statement: Update, parameters: dict[str, Any]) -> None:
         """Run one statement as a transaction that is not durable."""

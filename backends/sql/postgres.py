@@ -170,7 +170,8 @@ class _AdvisoryLocks(Locks):
         except BackendError as error:
             # Behind a pooler, a lone statement has the server's default isolation level, which may be a strict one.
             if isinstance(error.__cause__, psycopg.errors.SerializationFailure):
-                return super().append_block(parameters)
+                with self.writing() as connection:
+                    return connection.advance_and_add_block(parameters)
             raise
 
     def update_without_sync(self, statement: Update, parameters: dict[str, Any]) -> None:

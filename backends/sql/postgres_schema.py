@@ -93,7 +93,9 @@ def migrate(connection: PostgresConnection, location: str) -> StoreTables:
                 _apply_steps(connection, version)
             except BackendError as error:
                 if version and isinstance(error.__cause__, psycopg.errors.InsufficientPrivilege):
-                    error.hint = "The store needs a newer schema. Run `turnlog upgrade` once as the tables' owner"
+                    error.hint = (
+                        "To migrate it, write to the store once as the tables' owner, as with `turnlog upgrade`"
+                    )
                 raise
         return find_store(connection, location)
 

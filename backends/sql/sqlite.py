@@ -270,6 +270,14 @@ class _FileLocks(Locks):
         finally:
             self._database.put_back(connection)
 
+    def append_block(self, parameters: dict[str, Any]) -> bool:
+        self._require_own_process()
+        connection = self._database.take(write=True)
+        try:
+            return connection.append_block(parameters)
+        finally:
+            self._database.put_back(connection)
+
     def _require_own_process(self) -> None:
         if os.getpid() != self._process:
             raise BackendError(INHERITED_WRITER, hint="Open it again in this one")

@@ -110,6 +110,18 @@ class SqliteConnection(Connection):
         with self._in_use, super().writing(durable=durable):
             yield
 
+    def append_block(self, parameters: dict[str, Any]) -> bool:
+        """`advance_and_add_block` in a durable transaction. It is `writing` spelled out, since every append runs it."""
+        with self._in_use:
+            try:
+                self.begin(durable=True)
+                appended = self.advance_and_add_block(parameters)
+                self.commit_or_explain(durable=True)
+            except BaseException:
+                self.roll_back()
+                raise
+        return appended
+
     def begin(self, durable: bool) -> None:
         if durable != self._durable:
             # In WAL mode NORMAL still keeps the database sound, and the next FULL commit syncs all that came before.
