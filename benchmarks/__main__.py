@@ -17,7 +17,7 @@ import msgspec
 
 import turnlog
 from benchmarks import chart, harness, report
-from benchmarks.cases import CASES, Case, reading
+from benchmarks.cases import CASES, Case, against, reading
 from benchmarks.results import MeasurementError, Outcome, Run
 from benchmarks.runner import Bench
 from benchmarks.stores import Stores
@@ -29,6 +29,7 @@ FOLDER = click.Path(file_okay=False, resolve_path=True, path_type=Path)
 @click.argument("patterns", metavar="[CASE]...", nargs=-1)
 @click.option("--folder", type=FOLDER, help="Measure this sessions folder in place of the generated stores.")
 @click.option("--session", metavar="ID", help="The session of --folder to restore.  [default: the largest]")
+@click.option("--baseline", metavar="COMMIT", help="Also run the cases that compare with this commit: baseline-*.")
 @click.option(
     "--cache",
     type=FOLDER,
@@ -42,6 +43,7 @@ def main(
     patterns: tuple[str, ...],
     folder: Path | None,
     session: str | None,
+    baseline: str | None,
     cache: Path,
     output: Path,
     scale: float,
@@ -62,7 +64,8 @@ def main(
         raise click.UsageError(f"there is no folder {folder}")
     if folder and (cache.is_relative_to(folder) or output.is_relative_to(folder)):
         raise click.UsageError("--folder is never written to, so --cache and --output must lie outside it")
-    cases = _select(_own_cases(folder, session) if folder else CASES, patterns)
+    generated = CASES | (against(baseline) if baseline else {})
+    cases = _select(_own_cases(folder, session) if folder else generated, patterns)
 
     cache.mkdir(parents=True, exist_ok=True)
     output.mkdir(parents=True, exist_ok=True)

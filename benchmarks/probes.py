@@ -32,7 +32,7 @@ class Clock:
 
 
 def restore(clock: Clock, url: str, session_id: str, decode_payloads: bool = False) -> Facts:
-    _finish_start_up(url)
+    finish_start_up(url)
     with clock, turnlog.open(url) as store:
         session = store.read(session_id)
         messages = session.messages()
@@ -42,7 +42,7 @@ def restore(clock: Clock, url: str, session_id: str, decode_payloads: bool = Fal
 
 
 def read_unvalidated(clock: Clock, url: str, session_id: str) -> Facts:
-    _finish_start_up(url)
+    finish_start_up(url)
     with clock, turnlog.open(url) as store:
         session = store.read(session_id, validation="transformed")
     return {"events": len(session.events)}
@@ -52,7 +52,7 @@ def read_rows(clock: Clock, url: str, session_id: str) -> Facts:
     from turnlog.backends import open_backend
     from turnlog.format.chain import CHAIN
 
-    _finish_start_up(url)
+    finish_start_up(url)
     with clock, open_backend(url).read(session_id) as reader:
         deque(CHAIN.codec(reader.header).rows(reader.blocks()), maxlen=0)
     return {}
@@ -61,7 +61,7 @@ def read_rows(clock: Clock, url: str, session_id: str) -> Facts:
 def read_blocks(clock: Clock, url: str, session_id: str) -> Facts:
     from turnlog.backends import open_backend
 
-    _finish_start_up(url)
+    finish_start_up(url)
     with clock, open_backend(url).read(session_id) as reader:
         deque(reader.blocks(), maxlen=0)
     return {}
@@ -78,7 +78,7 @@ def decompress(clock: Clock, path: str) -> Facts:
 
 
 def list_sessions(clock: Clock, url: str) -> Facts:
-    _finish_start_up(url)
+    finish_start_up(url)
     with clock, turnlog.open(url) as store:
         infos = store.list()
     # The harness lists only these.
@@ -175,7 +175,16 @@ def command(clock: Clock, *arguments: str) -> Facts:
     return {}
 
 
-def _finish_start_up(url: str) -> None:
+def whole_command(clock: Clock, *arguments: str) -> Facts:
+    """The command in a process of its own, start-up included."""
+    import subprocess
+
+    with clock:
+        subprocess.run([sys.executable, "-m", "turnlog", *arguments], check=True)
+    return {}
+
+
+def finish_start_up(url: str) -> None:
     """Import what a read would import on first use. No store is touched, and nothing is decoded."""
     import turnlog.format
 
@@ -193,8 +202,13 @@ def _peak_mib() -> float:
     return int(kib) / 1024
 
 
-if __name__ == "__main__":
+def main(probes: dict[str, Any]) -> None:
+    """Run the probe that the command line names, and write its sample."""
     result_file, name, json_arguments = sys.argv[1:]
     timer = Clock()
-    found = globals()[name](timer, *json.loads(json_arguments))
+    found = probes[name](timer, *json.loads(json_arguments))
     Path(result_file).write_text(json.dumps({"seconds": timer.seconds, "peak_mib": _peak_mib(), "facts": found}))
+
+
+if __name__ == "__main__":
+    main(globals())

@@ -61,11 +61,13 @@ class Bench:
         return {label: Series(samples[label], errors.get(label), m.stored_bytes) for label, m in measurements.items()}
 
 
-def probe(function: Callable[..., object], *arguments: Any) -> Sample:
-    """Run a function of `probes`."""
+def probe(function: Callable[..., object], *arguments: Any, import_from: Path | None = None) -> Sample:
+    """Run a probe in a fresh process. `import_from` is a folder with another build of turnlog."""
     with tempfile.NamedTemporaryFile() as result:
         encoded = json.dumps(arguments, default=os.fspath)
-        _run(sys.executable, "-m", function.__module__, result.name, function.__name__, encoded)
+        _run(
+            sys.executable, "-m", function.__module__, result.name, function.__name__, encoded, import_from=import_from
+        )
         return msgspec.json.decode(result.read(), type=Sample)
 
 
@@ -93,8 +95,10 @@ def require_agreement(series: dict[str, Series]) -> None:
                 raise MeasurementError(f"{other} found {expected} {name}, but {label} found {count}")
 
 
-def _run(*command: str | Path) -> None:
-    env = os.environ | {"OPENAI_AGENTS_DISABLE_TRACING": "1"}
+def _run(*command: str | Path, import_from: Path | None = None) -> None:
+    env = (
+        os.environ | {"OPENAI_AGENTS_DISABLE_TRACING": "1"} | ({"PYTHONPATH": str(import_from)} if import_from else {})
+    )
     done = subprocess.run(command, cwd=CHECKOUT, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
     if done.returncode:
         last_line = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]

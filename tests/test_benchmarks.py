@@ -13,7 +13,7 @@ from xml.etree import ElementTree
 import pytest
 import zstandard
 
-from benchmarks import probes, synthetic
+from benchmarks import probes, servers, synthetic
 from benchmarks.cases import CASES
 from benchmarks.results import MeasurementError, Sample, Series, target
 from benchmarks.runner import CHECKOUT, Bench, Measurement, probe, require_agreement
@@ -24,7 +24,8 @@ EXAMPLES = CHECKOUT / "examples" / "sessions"
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks need Linux")
 needs_extra = pytest.mark.skipif(
-    not (find_spec("matplotlib") and find_spec("agents")), reason="needs the extra: pip install '.[bench]'"
+    not (find_spec("matplotlib") and find_spec("agents") and servers.postgres_binaries()),
+    reason="needs PostgreSQL and the extra: pip install '.[bench]'",
 )
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from benchmarks.cases import commands, reading, writing
+from benchmarks.cases import baseline, commands, reading, serving, writing
 from benchmarks.results import Outcome
 from benchmarks.runner import Bench
 
@@ -14,9 +14,13 @@ CASES: dict[str, Case] = {
     "restore-long": partial(reading.restore_generated, profile="long", v4=False, faster=2, leaner=2),
     "restore-seed-v4": partial(reading.restore_generated, profile="seed", v4=True, faster=3, leaner=2),
     "restore-long-v4": partial(reading.restore_generated, profile="long", v4=True, faster=3, leaner=2),
+    "resume-seed-v4": serving.resume_seed,
     "restore-among-many": reading.restore_among_many,
     "list-many": reading.list_many,
     "list-sqlite": reading.list_sqlite,
+    "request": serving.request,
+    "request-s3": serving.request_on_s3,
+    "find": serving.find,
     "append": writing.append,
     "append-adapter": writing.append_through_adapter,
     **{f"{verb}-seed": partial(commands.on_large_log, verb=verb) for verb in ("verify", "copy", "upgrade", "cat")},
@@ -24,3 +28,9 @@ CASES: dict[str, Case] = {
     "copy-many": commands.copy_many,
     "start": commands.start,
 }
+
+
+def against(commit: str) -> dict[str, Case]:
+    """The further cases that compare this checkout with an earlier commit."""
+    cases = {"append": baseline.append, "jobs": baseline.jobs, "ls": baseline.ls}
+    return {f"baseline-{name}": partial(case, commit=commit) for name, case in cases.items()}

@@ -3,7 +3,6 @@
 import importlib.util
 import os
 import shutil
-import socket
 import subprocess
 import tempfile
 import time
@@ -12,55 +11,12 @@ from pathlib import Path
 
 import pytest
 
-PASSWORD = "test-password"
-
-
-def _free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+from benchmarks import servers
+from benchmarks.servers import PASSWORD, free_port
 
 
 def _give_up(reason):
     (pytest.fail if os.environ.get("TURNLOG_REQUIRE_SERVERS") == "1" else pytest.skip)(reason)
-
-
-class PostgresServer:
-    def __init__(self, binaries, folder):
-        self._binaries = binaries
-        self._folder = folder
-        self._data = folder / "data"
-        # PostgreSQL refuses to run as root.
-        self._as_owner = ["runuser", "-u", "postgres", "--"] if os.geteuid() == 0 else []
-        self.port = _free_port()
-        self.socket_folder = folder
-        (folder / "password").write_text(PASSWORD)
-        if self._as_owner:
-            for path in (folder, folder / "password"):
-                shutil.chown(path, "postgres")
-        access = ("-U", "postgres", "-A", "scram-sha-256", "--pwfile", folder / "password")
-        self._run("initdb", *access, "-E", "UTF8", "--no-locale", "--no-sync")
-
-    def url(self, database="postgres"):
-        return f"postgresql://postgres:{PASSWORD}@127.0.0.1:{self.port}/{database}"
-
-    def start(self):
-        # Tests end the server's processes, never the machine, so nothing is lost by not syncing.
-        settings = f"-h 127.0.0.1 -p {self.port} -k {self.socket_folder} -c fsync=off"
-        self._run("pg_ctl", "-l", self._folder / "log", "-w", "-o", settings, "start")
-
-    def stop(self):
-        """As in a crash: clients are cut off, and the next start recovers from the write-ahead log."""
-        self._run("pg_ctl", "-m", "immediate", "-w", "stop")
-
-    def restart(self):
-        self.stop()
-        self.start()
-
-    def _run(self, program, *arguments):
-        command = [*self._as_owner, self._binaries / program, "-D", self._data, *arguments]
-        result = subprocess.run(command, cwd=self._folder, capture_output=True, text=True)
-        assert result.returncode == 0, result.stdout + result.stderr
 
 
 def run_sql(url, statement, parameters=None):
@@ -76,17 +32,10 @@ def run_sql(url, statement, parameters=None):
 def postgres_server():
     if importlib.util.find_spec("psycopg") is None:
         _give_up("the PostgreSQL tests need the driver: pip install -e '.[postgres]'")
-    initdb = shutil.which("initdb") or max(Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=None)
-    if initdb is None:
+    if servers.postgres_binaries() is None:
         _give_up("the PostgreSQL tests need the server's initdb and pg_ctl on PATH")
-    # Not under pytest's own folder, which only its owner may enter.
-    with tempfile.TemporaryDirectory(prefix="turnlog-postgres-") as folder:
-        server = PostgresServer(Path(initdb).resolve().parent, Path(folder))
-        server.start()
-        try:
-            yield server
-        finally:
-            server.stop()
+    with servers.postgres(fsync=False) as server:  # Tests end the server's processes, never the machine.
+        yield server
 
 
 @pytest.fixture
@@ -103,7 +52,7 @@ def pgbouncer_port(postgres_server):
     program = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")
     if program is None:
         _give_up("the pooler tests need pgbouncer on PATH")
-    port = _free_port()
+    port = free_port()
     with tempfile.TemporaryDirectory(prefix="turnlog-pgbouncer-") as name:
         folder = Path(name)
         folder.chmod(0o755)

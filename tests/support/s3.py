@@ -2,34 +2,14 @@
 
 import importlib.util
 import os
-import socket
-import subprocess
-import sys
 import threading
-import time
-import urllib.request
-import uuid
 import zlib
 from datetime import datetime
 from types import SimpleNamespace
 
 import pytest
 
-_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-# moto tests a PUT's condition and then stores the object, with nothing to keep a second PUT out. S3 does both at once.
-_SERVER = """
-import threading
-from moto import server
-from moto.s3.responses import S3Response
-
-def put_object(response, put=S3Response.put_object, one_at_a_time=threading.Lock()):
-    with one_at_a_time:
-        return put(response)
-
-S3Response.put_object = put_object
-server.main()
-"""
+from benchmarks import servers
 
 
 def require(*modules):
@@ -38,25 +18,12 @@ def require(*modules):
         give_up(f"the S3 tests need {', '.join(missing)}: pip install -e '.[dev]'")
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
 @pytest.fixture(scope="session")
 def s3_server():
     """The endpoint's URL."""
     require("moto", "flask", "flask_cors", "s3fs")
-    port = free_port()
-    command = [sys.executable, "-c", _SERVER, "-H", "127.0.0.1", "-p", str(port)]
-    environment = os.environ | {"AWS_EC2_METADATA_DISABLED": "true"}
-    with subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
-        try:
-            _wait_until_listening(server, port)
-            yield f"http://127.0.0.1:{port}"
-        finally:
-            server.kill()
+    with servers.s3() as endpoint:
+        yield endpoint
 
 
 @pytest.fixture
@@ -64,32 +31,9 @@ def s3_url(s3_server, monkeypatch):
     """`s3://BUCKET/store`: the bucket is new and empty. The environment leads this process and its children there."""
     for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
         monkeypatch.delenv(name)
-    for name, value in {
-        "AWS_ACCESS_KEY_ID": "dummy-key",
-        "AWS_SECRET_ACCESS_KEY": "dummy-secret",
-        "AWS_DEFAULT_REGION": "us-east-1",
-        "AWS_ENDPOINT_URL": s3_server,
-        "AWS_EC2_METADATA_DISABLED": "true",
-        "AWS_CONFIG_FILE": os.devnull,
-        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
-        "BOTO_CONFIG": os.devnull,
-        "no_proxy": ",".join(filter(None, ["127.0.0.1", os.environ.get("no_proxy")])),
-    }.items():
+    for name, value in servers.s3_environment(s3_server).items():
         monkeypatch.setenv(name, value)
-    bucket = f"test-{uuid.uuid4().hex[:12]}"
-    _DIRECT.open(urllib.request.Request(f"{s3_server}/{bucket}", method="PUT")).close()
-    return f"s3://{bucket}/store"
-
-
-def _wait_until_listening(server, port):
-    deadline = time.monotonic() + 60
-    while server.poll() is None and time.monotonic() < deadline:
-        try:
-            socket.create_connection(("127.0.0.1", port)).close()
-            return
-        except OSError:
-            time.sleep(0.05)
-    pytest.fail("the S3 server did not start")
+    return servers.new_bucket(s3_server)
 
 
 def raw_s3():
