@@ -9,7 +9,7 @@ from turnlog.format.v4.codec import encode, parse_abridged
 from turnlog.format.v4.drafts import Draft, draft_line, is_plain_json
 from turnlog.format.v4.event_types import GROUPS, KNOWN_TYPES, PAUSE, SURFACE_TYPES, UNPAUSE
 from turnlog.format.v4.inbox import Inbox
-from turnlog.format.v4.messages import message_for_model, surface_of, visible_messages
+from turnlog.format.v4.messages import may_be_message, message_for_model, surface_of, visible_messages
 from turnlog.format.v4.surface import Range, Surface
 from turnlog.format.v4.validator import RULES_VERSION, Validator, is_known
 
@@ -32,6 +32,7 @@ __all__ = [
     "fork_rows",
     "is_known",
     "is_plain_json",
+    "may_be_message",
     "message_for_model",
     "parse_abridged",
     "resume_rows",

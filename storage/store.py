@@ -197,6 +197,7 @@ class Store:
             state = make_appendable(self.states, claim, self.sessions.entry(session_id))
             end = AppendState(state)
             end.append_lines(claim, [encode(row) for row in resume_rows(state.validator, now())])
+            self.states.give_back(state.copy())  # For `messages`, which usually comes next.
             on_error.pop_all()
         return self._adopt(Writer(self.states, claim, end))
 

@@ -23,6 +23,11 @@ def visible_messages(events: Sequence[Event], surface: Surface) -> Iterator[dict
             yield message
 
 
+def may_be_message(line: bytes) -> bool:
+    """A quick test that saves parsing most other rows. A message has `surfaceOp`, though JSON could escape the name."""
+    return line.rfind(b"surfaceOp") >= 0 or b"\\u" in line
+
+
 def message_for_model(row: Row, offloaded: Collection[int]) -> dict[str, Any] | None:
     """A visible row's message, with those images marked as offloaded. None if it is one that the model is not sent."""
     message: dict[str, Any] = row["data"] if row["type"] == "user/message" else row["data"]["message"]

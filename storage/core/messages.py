@@ -9,7 +9,7 @@ from turnlog.conversation import Message
 from turnlog.conversation.mappings import mapping_among
 from turnlog.core.state import LogState, parse_known_row
 from turnlog.core.states import LogStates
-from turnlog.format.current import Range, message_for_model
+from turnlog.format.current import Range, may_be_message, message_for_model
 from turnlog.format.errors import REFUSALS, SessionNotFoundError, WriteConflictError, error_context
 from turnlog.format.jsontext import quote
 from turnlog.format.shapes import objects_in
@@ -91,7 +91,7 @@ def _read(state: LogState, window: Sequence[Range]) -> list[Any]:
             while current and seq > current.last:
                 current = next(appended, None)
             owner = replacements.get(seq) or (current if current and seq >= current.first else None)
-            if owner and owner.has(row := parse_known_row(line, seq)):
+            if owner and may_be_message(line) and owner.has(row := parse_known_row(line, seq)):
                 message = message_for_model(row, offloaded.get(seq, ()))
                 if message is not None:
                     found[owner].append(message)
