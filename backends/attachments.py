@@ -7,6 +7,7 @@ rows first, and then releases the holds that it saw beforehand. So no crash or r
 Backends do not check hashes. The coordinator does, before `put` and after `read`.
 """
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Generator, Sequence
 from contextlib import closing, suppress
@@ -25,6 +26,7 @@ class Hold(NamedTuple):
 
     digest: str
     # Opaque, and new at each call of `hold`. Releasing a hold therefore never undoes one that was taken since.
+    # It is empty if the hold could not be recorded, as on a full disk. Releasing it still frees the content.
     token: str
 
 
@@ -47,6 +49,10 @@ class Attachments(ABC):
 
 class WritableAttachments(Attachments):
     """The attachments of a store that exists and can be written to. No call needs a claim, and each is durable."""
+
+    @abstractmethod
+    def is_empty(self) -> bool:
+        """True only if there is no content and no hold. Every delete asks, so it must be quick."""
 
     @abstractmethod
     def hold(self, session_id: str, refs: Collection[AttachmentRef]) -> list[AttachmentRef]:
@@ -74,8 +80,8 @@ class WritableAttachments(Attachments):
         """
 
     @abstractmethod
-    def abandoned(self, before: float) -> Sequence[Hold]:
-        """The holds taken before that time, in seconds since the epoch, by sessions that do not exist."""
+    def abandoned(self, existing: Collection[str], before: float) -> Sequence[Hold]:
+        """The holds taken before that time, in seconds since the epoch, by sessions other than the `existing` ones."""
 
     @abstractmethod
     def unindexed(self) -> Sequence[Entry]:
@@ -85,9 +91,14 @@ class WritableAttachments(Attachments):
         """
 
     def mark_indexed(self, references: Sequence[tuple[Entry, Collection[AttachmentRef]]]) -> None:
-        """Take note of what every session from `unindexed` refers to, so that it need not be read again."""
+        """Hold what these sessions from `unindexed` refer to, so that they need not be read again. It is optional."""
 
 
 def not_stored(ref: AttachmentRef) -> AttachmentNotFoundError:
     """The error for `Attachments.read` to raise."""
     return AttachmentNotFoundError(f"{ref} is missing")
+
+
+def holder_name(session_id: str) -> str:
+    """A name for the folder of a session's holds, which is safe in any path."""
+    return hashlib.sha256(session_id.encode("utf-8", "surrogatepass")).hexdigest()[:32]

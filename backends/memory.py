@@ -8,11 +8,12 @@ import secrets
 import threading
 import time
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import IO, Any
 
 from turnlog.backends import (
+    AttachmentRef,
     Backend,
     Change,
     Claim,
@@ -20,14 +21,17 @@ from turnlog.backends import (
     Entry,
     ForkPoint,
     Header,
+    Hold,
     LogReader,
     SessionExistsError,
     SessionLockedError,
     SessionNotFoundError,
     StoredLog,
+    WritableAttachments,
     WriteConflictError,
     error_context,
     inspect_header,
+    not_stored,
     slices,
     tail_name,
     whole_rows,
@@ -86,6 +90,8 @@ class _Store:
         self.exists = exists
         self.mutex = threading.RLock()
         self.sessions: dict[str, _Session] = {}
+        self.contents: dict[str, bytes] = {}  # The attachments, by digest.
+        self.holds: dict[Hold, tuple[str, float]] = {}  # With the session that took each, and when.
         # The write locks. They are weak references, so that a lock goes with a writer that was never closed.
         self.claims: weakref.WeakValueDictionary[str, Claim] = weakref.WeakValueDictionary()
 
@@ -192,6 +198,9 @@ class MemoryBackend(Backend):
             session = self._store.session(session_id)
             session.labels = {key: value for key, value in {**session.labels, **changes}.items() if value is not None}
 
+    def attachments(self) -> WritableAttachments:
+        return _Attachments(self._store)
+
 
 class _Reader(LogReader):
     def __init__(self, session_id: str, log: _Log, location: str, start: int) -> None:
@@ -275,6 +284,48 @@ class _Claim(Claim):
         if session is None or session.live.revision != revision:
             raise WriteConflictError("its log has changed", hint="Read it again before writing")
         return session
+
+
+class _Attachments(WritableAttachments):
+    def __init__(self, store: _Store) -> None:
+        self._store = store
+
+    def read(self, ref: AttachmentRef) -> Generator[bytes, None, None]:
+        content = self._store.contents.get(ref.digest)
+        if content is None:
+            raise not_stored(ref)
+        yield from slices(content)
+
+    def is_empty(self) -> bool:
+        return not (self._store.contents or self._store.holds)
+
+    def hold(self, session_id: str, refs: Collection[AttachmentRef]) -> list[AttachmentRef]:
+        with self._store.mutex:
+            self._store.holds |= {Hold(ref.digest, secrets.token_hex(8)): (session_id, time.time()) for ref in refs}
+            return [ref for ref in refs if ref.digest not in self._store.contents]
+
+    def put(self, ref: AttachmentRef, content: IO[bytes]) -> None:
+        self._store.contents[ref.digest] = content.read()
+
+    def holds(self, session_id: str) -> Sequence[Hold]:
+        with self._store.mutex:
+            return [hold for hold, (holder, _) in self._store.holds.items() if holder == session_id]
+
+    def release(self, holds: Collection[Hold], keep: Collection[str] = ()) -> None:
+        with self._store.mutex:
+            for hold in holds:
+                self._store.holds.pop(hold, None)
+            for digest in {hold.digest for hold in holds}.difference(keep, (hold.digest for hold in self._store.holds)):
+                self._store.contents.pop(digest, None)
+
+    def abandoned(self, existing: Collection[str], before: float) -> Sequence[Hold]:
+        with self._store.mutex:
+            holds = self._store.holds.items()
+            return [hold for hold, (holder, taken) in holds if taken < before and holder not in existing]
+
+    def unindexed(self) -> Sequence[Entry]:
+        """None, since only this turnlog has written here."""
+        return []
 
 
 def _take(logs: dict[str, _Log], wanted: StoredLog) -> _Log:

@@ -1,7 +1,7 @@
 """Finding the images and files that a log refers to. A log holds their SHA-256, and never their bytes."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -49,6 +49,13 @@ def find_references(rows: bytes) -> list[AttachmentRef]:
         found.update(dict.fromkeys(_references_in_row(rows[start:end])))
         position = rows.find(_MEMBER, end)
     return list(found)
+
+
+def searching(blocks: Iterable[bytes], found: dict[AttachmentRef, None]) -> Iterator[bytes]:
+    """Pass blocks of rows on, and add their references to `found` on the way."""
+    for block in blocks:
+        found.update(dict.fromkeys(find_references(block)))
+        yield block
 
 
 def _references_in_row(row: bytes) -> Iterator[AttachmentRef]:

@@ -8,6 +8,7 @@ from turnlog.core.cursor import Cursor
 from turnlog.core.repair import Repair
 from turnlog.filter import Filter
 from turnlog.format.errors import (
+    AttachmentNotFoundError,
     BackendError,
     ConfigError,
     CorruptLogError,
@@ -33,6 +34,7 @@ from turnlog.store import Store, open
 from turnlog.writer import Writer
 
 __all__ = [
+    "AttachmentNotFoundError",
     "BackendError",
     "Backup",
     "ConfigError",

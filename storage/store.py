@@ -1,10 +1,11 @@
 """The store: everything that a caller does with the sessions at one location."""
 
+import logging
 import os
 import threading
 import time
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any, Self
 
@@ -14,7 +15,7 @@ from turnlog.backends import Header, open_backend
 from turnlog.config import Location, Settings, resolve
 from turnlog.conversation import Message
 from turnlog.conversation.mappings import registered_types
-from turnlog.core import delete, find, fork, messages, move, rewrite
+from turnlog.core import attachments, delete, find, fork, messages, move, rewrite
 from turnlog.core.append import AppendState, make_appendable, now
 from turnlog.core.appender import Appender
 from turnlog.core.cursor import Cursor, poll_intervals
@@ -40,6 +41,8 @@ from turnlog.format.event import Event
 from turnlog.format.header import inspect_header
 from turnlog.session import Backup, Recovery, Session, SessionInfo, Summary, Validation
 from turnlog.writer import Writer
+
+logger = logging.getLogger(__name__)
 
 # Inside `Store`, the name `list` is its method.
 _List = list
@@ -259,10 +262,36 @@ class Store:
         return any(moved)
 
     def delete(self, session_id: str) -> _List[str]:
-        """Destroy a session with its backups and its subagents, but not its forks. Returns the ids."""
+        """Destroy a session, its backups, subagents and unshared attachments, but not its forks. Returns the ids."""
         self.require_open()
-        gone = delete.delete(self.backend, self._id(session_id), descendants(self.backend, session_id))
-        return _List(gone)[::-1]
+        cleanup = attachments.Cleanup(self.backend)
+        gone = delete.delete(self.backend, self._id(session_id), descendants(self.backend, session_id), cleanup)
+        try:
+            return _List(gone)[::-1]
+        finally:
+            if obstacle := cleanup.finish():
+                logger.warning("the attachments of %r are kept: %s", session_id, obstacle)
+
+    def attach(
+        self, session_id: str, content: attachments.Source, *, name: str | None = None, as_file: bool = False
+    ) -> dict[str, Any]:
+        """Store an image or a file for a session, and return the content block to put in one of its messages.
+
+        `content` is bytes, a `Path` or a binary file. PNG, JPEG, WebP and GIF make an image block, unless `as_file`.
+        """
+        self.require_open()
+        self.sessions.entry(self._id(session_id))
+        with error_context(session_id, self.location):
+            return attachments.attach(self.backend, session_id, content, name, as_file)
+
+    def read_attachment(self, block: Mapping[str, Any]) -> bytes:
+        """The content that an image or file block refers to, checked against its hash."""
+        return b"".join(self.stream_attachment(block))
+
+    def stream_attachment(self, block: Mapping[str, Any]) -> Generator[bytes, None, None]:
+        """The same in chunks. If the content is damaged, `CorruptLogError` comes after the last of them."""
+        with error_context(None, self.location):
+            yield from attachments.read_checked(self.backend, attachments.require_reference(block))
 
     def close(self) -> None:
         """Let go of the backend's connections, and close the writers that are still open."""

@@ -8,6 +8,7 @@ from turnlog.backends import Claim, Header
 from turnlog.conversation import Content
 from turnlog.conversation.compact import compaction_rows
 from turnlog.conversation.turn import Turn, paused_turn
+from turnlog.core import attachments
 from turnlog.core.append import AppendState
 from turnlog.core.states import LogStates
 from turnlog.format.current import Draft, Validator
@@ -82,6 +83,11 @@ class Writer:
         """Add one batch, durably. If any of its events is invalid, none is written and the writer can go on."""
         drafts = list(events)
         return self.extend_with(lambda log: drafts)
+
+    def attach(self, content: attachments.Source, *, name: str | None = None, as_file: bool = False) -> dict[str, Any]:
+        """Store an image or a file, and return the content block to put in a message. See `Store.attach`."""
+        with error_context(self.id, self._location):
+            return attachments.attach(self._states.sessions.backend, self.id, content, name, as_file)
 
     def extend_with(self, compose: Callable[[Validator], Sequence[Draft]]) -> list[Event]:
         """For `Turn`: add the batch that `compose` makes from the state of the log, with no other write in between."""

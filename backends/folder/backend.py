@@ -12,6 +12,7 @@ from turnlog.backends import osfiles
 from turnlog.backends.contract import Backend, Claim
 from turnlog.backends.folder import checkpointfile, lastrow, layout
 from turnlog.backends.folder.acquire import claim_existing, claim_new
+from turnlog.backends.folder.attachments import FolderAttachments
 from turnlog.backends.folder.entries import Found, choose, entry_without_log, flag_minority_encoding, has_log, look_at
 from turnlog.backends.folder.labelfile import change_labels, labels_lock
 from turnlog.backends.folder.layout import Place
@@ -115,6 +116,9 @@ class FolderBackend(Backend):
                         change_labels(snapshot, changes)
                         return
             raise BackendError("cannot change the labels: the session keeps moving")
+
+    def attachments(self) -> FolderAttachments:
+        return FolderAttachments(self._root.path, self.list)
 
     def is_claimed(self, session_id: str) -> bool:
         with self._errors(session_id, "look at the session's lock"):

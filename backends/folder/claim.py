@@ -14,6 +14,7 @@ from turnlog.backends.folder import checkpointfile, layout
 from turnlog.backends.folder.commit.journal import RenameJournal
 from turnlog.backends.folder.commit.planner import RenamePlanner
 from turnlog.backends.folder.entries import BOTH_ENCODINGS, NO_LIVE_LOG, stored_twice
+from turnlog.backends.folder.home import remove_projection_cache
 from turnlog.backends.folder.layout import Generation
 from turnlog.backends.folder.logfile import CHANGED, LogFile, Revision
 from turnlog.backends.folder.root import SessionsRoot
@@ -103,6 +104,7 @@ class FolderClaim(Claim):
             self._require_named_logs(change, snapshot)
             if change.live:
                 self._forget_checkpoint(snapshot)
+                remove_projection_cache(self._root.path, self._session_id)
             if self._is_new:
                 # Another writer may have made these folders a moment ago, and not have synced them yet.
                 osfiles.sync_folder(self._root.path)
@@ -148,6 +150,7 @@ class FolderClaim(Claim):
     def delete(self) -> None:
         with self._writing("delete the session", even_if_doubled=True):
             self._close_live()
+            remove_projection_cache(self._root.path, self._session_id)
             for folder in self._folders:
                 folder.delete_session()
             self._refusal = "it has been deleted"

@@ -12,6 +12,10 @@ from turnlog.format.limits import MAX_SAFE_INTEGER
 NO_PROJECT = "_no-cwd"
 LOCK_FILE = "session.lock"
 MAX_NAME_BYTES = 255
+# A harness's home has these two side by side. A sessions folder of any other name has its attachments inside.
+SESSIONS_IN_HOME = "sessions"
+ATTACHMENTS_BESIDE = "attachments"
+ATTACHMENTS_INSIDE = ".turnlog-attachments"
 # The harness ignores the files below.
 FORK_FILE = "meta.json"
 NOTES_FILE = "turnlog.json"

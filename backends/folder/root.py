@@ -73,7 +73,8 @@ class SessionsRoot:
         """The names of the folders in the root. A broken link counts if it is named like a project."""
         try:
             with os.scandir(self.path) as found:
-                return [item.name for item in found if _may_be_folder(item, layout.is_project(item.name))]
+                names = [item.name for item in found if _may_be_folder(item, layout.is_project(item.name))]
+            return [name for name in names if name != layout.ATTACHMENTS_INSIDE]
         except (FileNotFoundError, NotADirectoryError):
             self.exists()
             raise ConfigError(
@@ -387,7 +388,7 @@ def _significant_names(path: str) -> set[str]:
     """The names in a folder, without those that an empty store may have."""
     with os.scandir(path) as found:
         names = {item.name for item in found if not (item.name.startswith(".") and item.is_file())}
-    return names - {"lost+found"}
+    return names - {"lost+found", layout.ATTACHMENTS_INSIDE}
 
 
 def _generations_in(path: str) -> list[Generation]:

@@ -138,6 +138,13 @@ class Files:
         with ThreadPoolExecutor(CONCURRENT_REQUESTS) as pool:
             return list(pool.map(work, items))
 
+    def parent_if_named(self, name: str) -> "Files | None":
+        """The folder above this one, provided that this one has that name. It is to be closed separately."""
+        url, count = re.subn(rf"(?<=/){re.escape(name)}/*(?=::|$)", "", self._url, count=1)
+        if not count or self.full("").rstrip("/").rpartition("/")[2] != name or url.lower() in ("s3://", "s3a://"):
+            return None
+        return type(self)(url, self._options)
+
     def close(self) -> None:
         """Disconnect. The next request connects again."""
         connection, self._connection = self._connection, None

@@ -20,6 +20,7 @@ LAYOUT_VERSION = 2  # The highest that this build reads.
 MARKER = "turnlog-store.json"
 JOURNALS = "journal"
 DATA = "data"
+ATTACHMENTS = "attachments"
 PROBES = "turnlog-probe"
 SEEN_SUFFIX = ".seen"
 # Among a session's segments, so that any turnlog that deletes the session removes it with them.

@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Mapping, Sequence
 
+from turnlog.backends.attachments import Attachments
 from turnlog.backends.contract import Backend, Claim
 from turnlog.backends.objects import layout
 from turnlog.backends.objects.files import Files, require_writable
@@ -54,11 +55,14 @@ class RemoteBackend(Backend):
     def read_tail(self, session_id: str, name: str) -> bytes:
         return self._store().read_tail(session_id, name)
 
+    def attachments(self) -> Attachments | None:
+        return self._store().attachments()
+
     def claim(self, session_id: str, *, creating: Header | None = None) -> Claim:
         return self._store_to_write(may_create=creating is not None).claim(session_id, creating=creating)
 
     def close(self) -> None:
-        self._files.close()
+        (self._detected or self._files).close()
 
     def _store(self) -> Backend:
         if store := self._detect():
@@ -74,7 +78,7 @@ class RemoteBackend(Backend):
         if layout.MARKER in names:
             version = layout.check_marker(self._files.get(layout.MARKER) or b"", self.location)
             self._detected = ObjectStore(self._files, version)
-        elif layout.JOURNALS in names and names <= {layout.JOURNALS, layout.DATA}:
+        elif layout.JOURNALS in names and names <= {layout.JOURNALS, layout.DATA, layout.ATTACHMENTS}:
             raise CorruptLogError(f"{layout.MARKER} is missing", hint=layout.RESTORE_HINT, location=self.location)
         elif names:
             self._detected = RemoteSessionsFolder(self._files)

@@ -2,13 +2,15 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from contextlib import closing, suppress
 from typing import NamedTuple
 
+from turnlog.backends.attachments import CHUNK_BYTES, Attachments, not_stored
 from turnlog.backends.contract import Backend, Claim
 from turnlog.backends.filereader import FileReader, inspect_file
 from turnlog.backends.folder import layout
+from turnlog.backends.folder.attachments import content_paths
 from turnlog.backends.folder.entries import Found, choose, entry_of, entry_without_log, flag_minority_encoding, has_log
 from turnlog.backends.folder.layout import Place
 from turnlog.backends.folder.snapshot import DAMAGED, Snapshot
@@ -16,7 +18,9 @@ from turnlog.backends.objects.files import FileInfo, Files
 from turnlog.backends.objects.ranges import CHANGED
 from turnlog.backends.reader import LogReader
 from turnlog.backends.records import Entry, StoredLog
+from turnlog.format.attachments import AttachmentRef
 from turnlog.format.errors import (
+    BackendError,
     ConfigError,
     CorruptLogError,
     SessionNotFoundError,
@@ -82,6 +86,25 @@ class _Survey(NamedTuple):
     unreadable: list[Entry]  # What may hold a session, but cannot be read as one.
 
 
+class _FolderAttachments(Attachments):
+    """The attachments of a sessions folder, in the harness's layout below `folder`."""
+
+    def __init__(self, files: Files, folder: str) -> None:
+        self.files, self._folder = files, folder
+
+    def read(self, ref: AttachmentRef) -> Generator[bytes, None, None]:
+        *folders, name = self._folder, *content_paths(ref)[-1]
+        try:
+            listing = self.files.children("/".join(folders))
+        except ConfigError as error:  # Credentials for the sessions alone are no reason to stop a whole job.
+            raise BackendError(f"cannot read {ref}: {error.finding}", hint=error.hint) from None
+        found = next((found for found in listing if found.name == name and not found.is_folder), None)
+        if found is None:
+            raise not_stored(ref)
+        with closing(self.files.open(found)) as file:
+            yield from iter(lambda: file.read(CHUNK_BYTES), b"")
+
+
 class RemoteSessionsFolder(Backend):
     """A read-only view of a sessions folder in an archive, a bucket or any other fsspec filesystem."""
 
@@ -91,6 +114,9 @@ class RemoteSessionsFolder(Backend):
         # Where the last listing met each session. Those folders are always looked at afresh; this only spares a job
         # over the whole store one request a project for every session.
         self._places: dict[str, Sequence[Place]] = {}
+        home = files.parent_if_named(layout.SESSIONS_IN_HOME)
+        folder = layout.ATTACHMENTS_BESIDE if home else layout.ATTACHMENTS_INSIDE
+        self._attachments = _FolderAttachments(home or files, folder)
 
     def exists(self) -> bool:
         return bool(self._places or any(self._survey()))
@@ -133,7 +159,11 @@ class RemoteSessionsFolder(Backend):
     def claim(self, session_id: str, *, creating: Header | None = None) -> Claim:
         raise foreign_files_error(self.location)
 
+    def attachments(self) -> Attachments:
+        return self._attachments
+
     def close(self) -> None:
+        self._attachments.files.close()
         self._files.close()
 
     def _survey(self) -> _Survey:

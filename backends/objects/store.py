@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from turnlog.backends.contract import Backend, Claim
 from turnlog.backends.objects import layout
+from turnlog.backends.objects.attachments import ObjectAttachments, WritableObjectAttachments
 from turnlog.backends.objects.claim import ObjectClaim
 from turnlog.backends.objects.files import FileInfo, Files, WritableFiles, require_writable
 from turnlog.backends.objects.journal import Head, Journal
@@ -92,6 +93,11 @@ class ObjectStore(Backend):
             if segments is None:
                 raise SessionNotFoundError(f"it has no saved tail {name!r}")
             return b"".join(map(Segments(self._files, layout.key_of(session_id)).read, segments))
+
+    def attachments(self) -> ObjectAttachments:
+        if isinstance(self._files, WritableFiles):
+            return WritableObjectAttachments(self._files, self.list)
+        return ObjectAttachments(self._files)
 
     def claim(self, session_id: str, *, creating: Header | None = None) -> Claim:
         with error_context(session_id, self.location):

@@ -10,6 +10,7 @@ from turnlog.backends.contract import Backend, Claim
 from turnlog.backends.reader import LogReader
 from turnlog.backends.records import ActivityQuery, Entry, ForkPoint, StoredLog, tail_name
 from turnlog.backends.sql import labels, statements
+from turnlog.backends.sql.attachments import SqlAttachments
 from turnlog.backends.sql.blocks import Position
 from turnlog.backends.sql.claim import SqlClaim
 from turnlog.backends.sql.database import Database, MissingStoreError, Row, Statement
@@ -114,6 +115,9 @@ class SqlBackend(Backend):
     def label(self, session_id: str, changes: Mapping[str, str | None]) -> None:
         with error_context(session_id, self.location), self._database.borrowed(write=True) as connection:
             labels.change_labels(connection, session_id, changes)
+
+    def attachments(self) -> SqlAttachments:
+        return SqlAttachments(self._database, self)
 
     def claim(self, session_id: str, *, creating: Header | None = None) -> Claim:
         with error_context(session_id, self.location):

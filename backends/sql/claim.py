@@ -14,6 +14,7 @@ from turnlog.backends.contract import Claim
 from turnlog.backends.reader import LogReader
 from turnlog.backends.records import Change, StoredLog, tail_name
 from turnlog.backends.sql import statements
+from turnlog.backends.sql.attachments import MARK_INDEXED
 from turnlog.backends.sql.blocks import Block, Position, pack
 from turnlog.backends.sql.database import Connection, Database, DuplicateKeyError, UnknownOutcomeError
 from turnlog.backends.sql.reader import LogRow, open_log
@@ -153,6 +154,7 @@ class SqlClaim(Claim):
                 _destroy(connection, [log[0] for log in logs])
                 connection.destroy_tails(self._key)
                 connection.execute(statements.DELETE_LABELS, key=self._key)
+                connection.execute(MARK_INDEXED, key=self._key)
                 connection.execute(statements.DELETE_SESSION, key=self._key)
             self._staged.clear()
             self._database.erase_deleted()

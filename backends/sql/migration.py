@@ -5,7 +5,7 @@ Each database runs them in one transaction, and adds its own triggers and its re
 
 from collections.abc import Iterable, Iterator
 
-from sqlalchemy import Dialect, Table
+from sqlalchemy import Dialect, Table, insert, select
 from sqlalchemy.schema import CreateColumn, CreateIndex, CreateTable
 
 from turnlog.backends.sql import schema
@@ -25,6 +25,8 @@ def steps(from_version: int, dialect: Dialect) -> Iterator[Statement]:
             yield f"ALTER TABLE turnlog_logs ADD COLUMN {CreateColumn(column).compile(dialect=dialect)}"
         yield CreateIndex(schema.logs_by_activity)
     yield from _create(new_tables(from_version))
+    if from_version == 1:
+        yield insert(schema.unindexed).from_select(["session_key"], select(schema.sessions.c.session_key))
 
 
 def _create(tables: Iterable[Table]) -> Iterator[Statement]:

@@ -111,6 +111,37 @@ labels = Table(
     Column("sort_id", LargeBinary, nullable=False),
 )
 
+# An attachment counts as stored once it has a row here. Its chunks are written first.
+attachments = Table(
+    "turnlog_attachments",
+    metadata,
+    Column("digest", Text, primary_key=True),
+    Column("size", Int64, nullable=False),
+    Column("chunks", Int64, nullable=False),
+)
+
+chunks = Table(
+    "turnlog_attachment_chunks",
+    metadata,
+    Column("digest", Text, primary_key=True),
+    Column("number", Int64, primary_key=True),
+    Column("padding", LargeBinary, nullable=False),
+    Column("data", LargeBinary, nullable=False),
+)
+
+holds = Table(
+    "turnlog_attachment_holds",
+    metadata,
+    Column("digest", Text, primary_key=True),
+    Column("token", Text, primary_key=True),
+    Column("session_key", Text, nullable=False),
+    Column("taken", Double, nullable=False),
+    Index("turnlog_attachment_holds_by_session", "session_key"),
+)
+
+# Sessions from schema 1, whose logs may refer to attachments that they do not hold.
+unindexed = Table("turnlog_unindexed_sessions", metadata, Column("session_key", Text, primary_key=True))
+
 _staged = logs.c.staged_by.is_not(None)
 _subagent = headers.c.subagent_of_key.is_not(None)
 _live = logs.c.state == LIVE

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from typing import Any
 
-from turnlog.backends import harness_sqlite, osfiles
+from turnlog.backends import harness_sqlite, openai_sqlite, osfiles
 from turnlog.backends.contract import Backend
 from turnlog.backends.sql import migration, schema, sqlite_erase, statements
 from turnlog.backends.sql.backend import SqlBackend
@@ -65,8 +65,11 @@ def open_sqlite(url: str, options: Mapping[str, Any]) -> Backend:
     path = os.path.realpath(path)
     # Whatever is wrong with the file comes up again at its first use.
     with suppress(TurnlogError):
-        if _identify(path).application_id == harness_sqlite.APPLICATION_ID:
+        application_id = _identify(path).application_id
+        if application_id == harness_sqlite.APPLICATION_ID:
             return harness_sqlite.HarnessSqliteBackend(path, location)
+        if application_id != APPLICATION_ID and (tables := openai_sqlite.find_tables(path)):
+            return openai_sqlite.OpenAiSqliteBackend(path, location, tables)
     return SqlBackend(_SqliteDatabase(path, location))
 
 

@@ -14,9 +14,10 @@ other classes is for an optional ability. docs/writing-a-backend.md describes th
 import pytest
 
 # Before the imports, or a failed assertion would not show its values.
-_WITH_TESTS = ("checkpoints", "commits", "concurrency", "damage", "labels", "reading", "seeking")
+_WITH_TESTS = ("attachments", "checkpoints", "commits", "concurrency", "damage", "labels", "reading", "seeking")
 pytest.register_assert_rewrite(*(f"{__name__}.{module}" for module in _WITH_TESTS))
 
+from turnlog.backends.testing.attachments import AttachmentConformance, InProcessAttachmentConformance  # noqa: E402
 from turnlog.backends.testing.checkpoints import CheckpointConformance  # noqa: E402
 from turnlog.backends.testing.commits import CommitChecks  # noqa: E402
 from turnlog.backends.testing.concurrency import ConcurrencyChecks, ProcessChecks  # noqa: E402
@@ -27,9 +28,11 @@ from turnlog.backends.testing.seeking import SeekingConformance  # noqa: E402
 
 __all__ = [
     "ActivityIndexConformance",
+    "AttachmentConformance",
     "BackendConformance",
     "CheckpointConformance",
     "ChecksumConformance",
+    "InProcessAttachmentConformance",
     "InProcessConformance",
     "LabelConformance",
     "SeekingConformance",

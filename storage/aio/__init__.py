@@ -4,7 +4,7 @@ A cancelled write is finished before the cancellation is raised, so nothing goes
 """
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterable, Iterator
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, aclosing
 from functools import partial, wraps
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
@@ -187,6 +187,7 @@ class AsyncWriter(AbstractAsyncContextManager["AsyncWriter"]):
     compact = _writing(Writer.compact)
     append = _writing(Writer.append)
     extend = _writing(Writer.extend)
+    attach = _writing(Writer.attach)
     close = _writing(Writer.close)
 
     async def __aexit__(self, *error: object) -> None:
@@ -214,6 +215,8 @@ class AsyncStore(AbstractAsyncContextManager["AsyncStore"]):
     resume = _opening_writer(Store.resume)
     append = _writing(Store.append)
     label = _writing(Store.label)
+    attach = _writing(Store.attach)
+    read_attachment = _reading(Store.read_attachment)
     fork = _writing(Store.fork)
     upgrade = _writing(Store.upgrade)
     repair = _writing(Store.repair)
@@ -236,6 +239,15 @@ class AsyncStore(AbstractAsyncContextManager["AsyncStore"]):
                     intervals = poll_intervals()
                     yield event
             await asyncio.sleep(next(intervals))
+
+    async def stream_attachment(self, block: Mapping[str, Any]) -> AsyncGenerator[bytes, None]:
+        """As `Store.stream_attachment`, for `async for`."""
+        queue, chunks = SerialQueue(), self.sync.stream_attachment(block)
+        try:
+            while (chunk := await queue.run(lambda: next(chunks, None))) is not None:
+                yield chunk
+        finally:
+            await queue.run(chunks.close)
 
     async def __aexit__(self, *error: object) -> None:
         await self.close()

@@ -47,6 +47,7 @@ required_ids = click.argument("ids", nargs=-1, required=True, metavar="ID...")
 one_id = click.argument("session_id", metavar="ID")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object a session.")
 dry_run = click.option("--dry-run", is_flag=True, help="Say what would happen, and change nothing.")
+exclude = click.option("--exclude", multiple=True, metavar="ID", help="Pass over this session. Repeatable.")
 jobs = click.option("-j", "--jobs", type=click.IntRange(1, 61), default=1, metavar="N", help="Use N processes.")
 event_types = click.option(
     "--event-type", "event_types", multiple=True, metavar="TYPE", help="Accept an event type of your own. Repeatable."

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 # Sessions that needed nothing are counted, and listed only if there is something to remark.
 _UNEVENTFUL = frozenset({"unchanged", "current", "sound"})
-_CHANGES = frozenset({"copied", "updated", "upgraded", "moved", "deleted", "freed"})
+_CHANGES = frozenset({"copied", "updated", "forked", "upgraded", "moved", "deleted", "freed"})
 
 Remarks = Callable[[Outcome], list[str]]
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from turnlog.backends import Change, Claim, Entry
 from turnlog.conversation.rules import check_writable
+from turnlog.core.attachments import hold_references
 from turnlog.core.history.backups import Backups
 from turnlog.core.history.manifest import Manifest
 from turnlog.core.rewrite import rewrite
@@ -79,8 +80,9 @@ class AppendState:
         """The same for rows that are encoded already."""
         if not lines:
             return []
-        state, events = self.state, self._check(lines)
-        self.rows_in_doubt = b"".join(lines)
+        state, events, rows = self.state, self._check(lines), b"".join(lines)
+        hold_references(state.sessions.backend, self.header.id, [rows])
+        self.rows_in_doubt = rows
         state.note_append(claim.append(self.rows_in_doubt, str(state.revision)), len(self.rows_in_doubt))
         self.next_seq, self._is_spoilt, self.rows_in_doubt = state.next_seq, False, b""
         if not state.is_saved:

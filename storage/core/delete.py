@@ -4,16 +4,22 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
 from turnlog.backends import Backend
+from turnlog.core.attachments import Cleanup
 from turnlog.format.errors import SessionNotFoundError, WriteConflictError
 
 
 def delete(
-    backend: Backend, session_id: str, descendants: Sequence[str], confirm: Callable[[str], None] = lambda _: None
+    backend: Backend,
+    session_id: str,
+    descendants: Sequence[str],
+    cleanup: Cleanup,
+    confirm: Callable[[str], None] = lambda _: None,
 ) -> Iterator[str]:
     """Delete a session and its descendants, and yield each id once it is gone.
 
     Nothing is deleted if any of them is in use at the start. The deepest go first, so an interrupted run can be
     repeated. `confirm` is called with each id while that session is locked, and may raise to stop the deletion.
+    Their attachments are left to `cleanup.finish`.
     """
     with backend.claim(session_id) as claim:
         confirm(session_id)
@@ -23,10 +29,12 @@ def delete(
         for descendant in reversed(descendants):
             with suppress(SessionNotFoundError), backend.claim(descendant) as child_claim:
                 confirm(descendant)
-                child_claim.delete()
+                with cleanup.deleting(descendant):
+                    child_claim.delete()
             yield descendant
         try:
-            claim.delete()
+            with cleanup.deleting(session_id):
+                claim.delete()
         except WriteConflictError as error:  # Where there is no lock, this is the first that shows of a writer.
             if descendants:
                 error.hint = f"Its subagents are gone already: {', '.join(map(repr, descendants))}"

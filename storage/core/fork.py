@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from turnlog.backends import Header
 from turnlog.conversation.locate import seq_of_message
+from turnlog.core.attachments import hold_references
 from turnlog.core.labels import TITLE
 from turnlog.core.read import SessionReader
 from turnlog.core.staging import create_session
@@ -30,14 +31,21 @@ def fork(sessions: SessionReader, source: Session, at: int | None, before: str |
             f"it cannot be forked at {at!r}: {seqs}", session_id=source.id, location=source.location
         )
     inherited = events[: at + 1]
-    own = [Event(row["type"], row["seq"], row["time"], encode(row)) for row in fork_rows(inherited, header.created_at)]
+    own = first_own_events(header, inherited)
     labels = {key: value for key, value in backend.stat(source.id).labels.items() if key != TITLE}
     with error_context(header.id, backend.location), backend.claim(header.id, creating=header) as claim:
+        if hold_references(backend, header.id, (event.line for event in inherited)):
+            backend.stat(source.id)  # Refuse if they are missing because the parent has just been deleted.
         create_session(sessions, claim, header, (event.line for event in (*inherited, *own)))
         if labels:
             backend.label(header.id, labels)
         location = backend.stat(header.id).live.location
     return Session(header, len(inherited), (*inherited, *own), CURRENT_VERSION, location)
+
+
+def first_own_events(header: Header, inherited: Sequence[Event]) -> list[Event]:
+    """The events that a new fork has after those that it inherits."""
+    return [Event(row["type"], row["seq"], row["time"], encode(row)) for row in fork_rows(inherited, header.created_at)]
 
 
 def _default_boundary(events: Sequence[Event]) -> int:

@@ -1,6 +1,7 @@
 """Moving a session to another project."""
 
 import ntpath
+from pathlib import PurePath, PurePosixPath, PureWindowsPath
 
 from turnlog.core.read import ChildIds, SessionReader
 from turnlog.core.rewrite import rewrite
@@ -30,3 +31,24 @@ def move(sessions: SessionReader, session_id: str, child_ids: ChildIds, cwd: str
         with sessions.backend.claim(session_id) as claim:
             rewrite(sessions, claim, session_id, child_ids, cwd)
     return True
+
+
+def is_within(cwd: str | None, folder: str) -> bool:
+    """Whether a project is at or below a folder. Windows paths are compared without regard to case."""
+    if cwd is None:
+        return False
+    project, root = _parsed(cwd), _parsed(folder)
+    return type(project) is type(root) and project.is_relative_to(root)
+
+
+def rebased(cwd: str, old: str, new: str) -> str:
+    """The path of a project within `old`, once that folder is at `new`. Each path may be of either system."""
+    root = _parsed(new)
+    separator = "\\" if isinstance(root, PureWindowsPath) else "/"
+    below = _parsed(cwd).relative_to(_parsed(old)).parts
+    # They are joined as text, since a POSIX folder called "D:" would start a Windows path afresh.
+    return separator.join([str(root).rstrip(separator), *below]) if below else str(root)
+
+
+def _parsed(path: str) -> PurePath:
+    return PurePosixPath(path) if path.startswith("/") else PureWindowsPath(path)

@@ -4,10 +4,13 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 from functools import partial
 
+from msgspec.structs import replace
+
 from turnlog.backends import Entry
 from turnlog.backends.records import UNOPENED
 from turnlog.core import delete as deleting
 from turnlog.core.age import latest_in_any_log
+from turnlog.core.attachments import Cleanup
 from turnlog.core.history import freeing
 from turnlog.core.read import ChildIds, SessionReader
 from turnlog.filter import Filter
@@ -25,8 +28,9 @@ def delete(
     dry_run: bool = False,
     progress: Progress | None = None,
 ) -> Report:
-    """Destroy the sessions with their backups and subagents, but not their forks. Status: `deleted`.
+    """Destroy the sessions with their backups, subagents and unshared attachments, but not their forks.
 
+    Statuses: `deleted`, and the failure `incomplete` for one that is deleted but whose attachments had to be kept.
     With `older_than`, a session goes only if no log of its family, backups included, has a younger event.
     """
     if ids is None and where is None:
@@ -39,6 +43,9 @@ def delete(
                 job.sessions.backend.claim(outcome.id).release()
     ages = _FamilyAges(job)
     job.ids = job.relations.with_descendants(filter(ages.is_old_enough, job.ids))
+    cleanup = Cleanup(job.sessions.backend)
+    if not dry_run:
+        cleanup.include_abandoned(job.entries)
     doomed, done = set(job.ids), set[str]()
     # Parents go first, so that a subagent is spared if its parent is in use.
     for wave in reversed(job.relations.children_first(job.ids)):
@@ -46,8 +53,22 @@ def delete(
             if session_id not in done:
                 members = [each for each in job.relations.with_descendants([session_id]) if each not in done]
                 done.update(members)
-                _delete_together(job, ages, {each: _deletion(job, each, doomed) for each in members}, dry_run)
-    return job.report()
+                _delete_together(job, ages, {each: _deletion(job, each, doomed) for each in members}, cleanup, dry_run)
+    return _after_cleanup(job.report(), cleanup)
+
+
+def _after_cleanup(report: Report, cleanup: Cleanup) -> Report:
+    """Delete the attachments that the job has left unused. If they must stay, their sessions' outcomes say so."""
+    try:
+        obstacle = cleanup.finish()
+    except TurnlogError as error:
+        obstacle = error.reason
+    return Report(
+        replace(outcome, status="incomplete", reason=f"{outcome.status}, but the attachments are kept: {obstacle}")
+        if obstacle and outcome.id in cleanup.sessions
+        else outcome
+        for outcome in report
+    )
 
 
 class _FamilyAges:
@@ -120,10 +141,12 @@ def _deletion(job: Job, session_id: str, doomed: Collection[str]) -> Deletion:
     )
 
 
-def _delete_together(job: Job, ages: _FamilyAges, pending: dict[str, Deletion], dry_run: bool) -> None:
+def _delete_together(
+    job: Job, ages: _FamilyAges, pending: dict[str, Deletion], cleanup: Cleanup, dry_run: bool
+) -> None:
     """Delete the first of these sessions and the others, its descendants. If one fails, those that are left do too."""
     top, *descendants = pending
-    gone = deleting.delete(job.sessions.backend, top, descendants, partial(ages.confirm, top))
+    gone = deleting.delete(job.sessions.backend, top, descendants, cleanup, partial(ages.confirm, top))
     try:
         for session_id in list(pending) if dry_run else gone:
             job.record(pending.pop(session_id))
@@ -153,11 +176,18 @@ def free_backups(
     if named and ids is None:
         raise ConfigError("a backup's name needs the id of its session")
     job = Job(store, ids, where, progress, with_subagents=False)
-    return job.run(partial(_free, names=named, dry_run=dry_run), None)
+    cleanup = Cleanup(job.sessions.backend)
+    return _after_cleanup(job.run(partial(_free, names=named, cleanup=cleanup, dry_run=dry_run), None), cleanup)
 
 
 def _free(
-    sessions: SessionReader, session_id: str, child_ids: ChildIds, *, names: Collection[str], dry_run: bool
+    sessions: SessionReader,
+    session_id: str,
+    child_ids: ChildIds,
+    *,
+    names: Collection[str],
+    cleanup: Cleanup,
+    dry_run: bool,
 ) -> Outcome:
     entry = sessions.backend.stat(session_id)
     if not entry.backups and not names:
@@ -165,7 +195,7 @@ def _free(
         if entry.live.revision == UNOPENED:
             return Outcome(session_id, "failed", entry.inspection.reason)
         return Deletion(session_id, "unchanged")
-    result = freeing.free_backups(sessions, session_id, child_ids, names, dry_run=dry_run)
+    result = freeing.free_backups(sessions, session_id, child_ids, names, cleanup, dry_run=dry_run)
     return Deletion(
         session_id,
         "freed" if result.freed else "unchanged",

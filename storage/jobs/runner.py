@@ -50,6 +50,11 @@ def require_stores(*stores: object) -> None:
             raise ConfigError(f"a job takes the store that turnlog.open returns, not a {type(store).__name__}")
 
 
+def as_ids(ids: Iterable[str]) -> list[str]:
+    """Each id once, in order. A lone string is one id."""
+    return list(dict.fromkeys([ids] if isinstance(ids, str) else ids))
+
+
 class Job:
     """One run over some sessions of a store, which collects their outcomes.
 
@@ -64,6 +69,7 @@ class Job:
         progress: Progress | None,
         *,
         with_subagents: bool,
+        exclude: Iterable[str] = (),
     ) -> None:
         require_stores(store)
         self.selection = None if where is None else Selection(where)
@@ -78,15 +84,18 @@ class Job:
         self.entries = {entry.id: entry for entry in listing}
         self.relations = Relations(listing)
 
-        named = sorted(self.entries) if ids is None else list(dict.fromkeys([ids] if isinstance(ids, str) else ids))
+        named = sorted(self.entries) if ids is None else as_ids(ids)
         verdicts = {session_id: self._verdict(session_id) for session_id in named}
         chosen = [session_id for session_id, verdict in verdicts.items() if verdict is True]
         self.ids = self.relations.with_descendants(chosen) if with_subagents else chosen
         taken = set(self.ids)
         problems = {each: verdict for each, verdict in verdicts.items() if type(verdict) is str and each not in taken}
-        self._left_out = len(problems)
-        for session_id, problem in problems.items():
-            self.record(Outcome(session_id, "failed", problem))
+        left_out = {each: Outcome(each, "failed", problem) for each, problem in problems.items()}
+        left_out |= {each: Outcome(each, "excluded") for each in as_ids(exclude) if each in taken or each in problems}
+        self.ids = [each for each in self.ids if each not in left_out]
+        self._left_out = len(left_out)
+        for outcome in left_out.values():
+            self.record(outcome)
 
     def add_store(self, store: Store, listing: Iterable[Entry]) -> SessionReader:
         """Have the task work on a further store."""

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from turnlog.backends import Entry
+from turnlog.core.attachments import find_fault, references_of, summarize
 from turnlog.core.history.backups import Backups
 from turnlog.core.read import ChildIds, SessionReader
 from turnlog.core.repair.survey import Survey
@@ -29,12 +30,16 @@ def verify(
     store: Store,
     ids: Iterable[str] | None = None,
     *,
+    exclude: Iterable[str] = (),
     where: Filter | None = None,
     executor: "Executor | None" = None,
     progress: Progress | None = None,
 ) -> Report:
-    """Read each session with every check on, changing nothing. Statuses: `ok`, `refused`."""
-    return Job(store, ids, where, progress, with_subagents=False).run(_verify, executor)
+    """Read each session and its attachments with every check on, changing nothing.
+
+    Statuses: `ok`, `excluded`, and the failures `refused` and `incomplete` (an attachment is missing or damaged).
+    """
+    return Job(store, ids, where, progress, with_subagents=False, exclude=exclude).run(_verify, executor)
 
 
 def _verify(sessions: SessionReader, session_id: str, child_ids: ChildIds) -> Verdict:
@@ -69,7 +74,14 @@ def _verdict(sessions: SessionReader, entry: Entry, child_ids: ChildIds) -> Verd
             notes.append(
                 backup.concern + ("; `turnlog repair` makes it a session of its own" if backup.changed else "")
             )
-    return Verdict(session_id, "ok", None, tuple(notes), not survey.is_sound or any(each.changed for each in backups))
+    is_repairable = not survey.is_sound or any(each.changed for each in backups)
+    readable = {backup.name for backup in backups if not backup.reason}
+    in_backups = references_of(sessions.backend, entry, [log for log in entry.backups if log.name in readable])
+    refs = survey.references | dict.fromkeys(in_backups)
+    if faults := summarize([fault for ref in refs if (fault := find_fault(sessions.backend, ref))]):
+        reason = f"{faults}. Bring it back with `turnlog copy --recheck` from a store that has it"
+        return Verdict(session_id, "incomplete", reason, tuple(notes), is_repairable)
+    return Verdict(session_id, "ok", None, tuple(notes), is_repairable)
 
 
 def _beyond_the_harness(survey: Survey, own_types: set[str]) -> Iterator[str]:

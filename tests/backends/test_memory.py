@@ -13,6 +13,7 @@ from turnlog import backends
 from turnlog.backends import ConfigError, memory, open_backend
 from turnlog.backends.testing import (
     CheckpointConformance,
+    InProcessAttachmentConformance,
     InProcessConformance,
     LabelConformance,
     SeekingConformance,
@@ -29,7 +30,9 @@ def named():
     memory._named_stores.pop(name, None)
 
 
-class TestMemory(InProcessConformance, SeekingConformance, CheckpointConformance, LabelConformance):
+class TestMemory(
+    InProcessConformance, SeekingConformance, CheckpointConformance, LabelConformance, InProcessAttachmentConformance
+):
     @pytest.fixture
     def location(self, named):
         return named

@@ -7,7 +7,7 @@ import pytest
 
 import turnlog
 from tests.support import harness
-from tests.support.logs import snapshot
+from tests.support.logs import snapshot, stored
 
 pytestmark = harness.needs_harness
 GROUPS = ["recorded", "upstream", "rules"]
@@ -22,7 +22,7 @@ def upgraded_roots(corpus, group, scratch):
     roots = defaultdict(dict)
     for case in cases(corpus, group):
         with turnlog.open(case) as source:
-            sessions = {o.id: source.read(o.id) for o in turnlog.verify(source) if o.ok}
+            sessions = {o.id: source.read(o.id) for o in turnlog.verify(source) if o.status != "refused"}
             root = next(root for n in range(999) if sessions.keys().isdisjoint(roots[root := scratch / str(n)]))
             with turnlog.open(root) as target:
                 turnlog.copy(source, target, sessions)
@@ -76,8 +76,10 @@ def test_the_corpus_goes_through_every_backend_and_back_unchanged(corpus, tmp_pa
         if info.header.is_seeded and turnlog.verify(first, [info.id]).ok:
             first.fork(info.id)
             first.upgrade(info.id)
+    # The corpus has logs with images, but not the images.
+    lacking = sum(b'"attachmentId":"sha256:' in stored(first, info.id) for info in first.list())
     for source, target in pairwise(stores):
-        assert turnlog.copy(source, target).totals == {"copied": len(first.list())}
+        assert turnlog.copy(source, target).totals == {"copied": len(first.list()) - lacking, "incomplete": lacking}
     assert snapshot(last) == snapshot(first)
     forks = [{entry.id: entry.fork for entry in store.backend.list()} for store in (first, last)]
     assert forks[0] == forks[1]

@@ -147,25 +147,41 @@ def _repair_remarks(outcome: Outcome) -> list[str]:
 @click.command()
 @options.store()
 @options.ids
-@click.option("--cwd", required=True, metavar="NEW", help="The project's new absolute path, on any system.")
+@click.option("--cwd", metavar="NEW", help="The project's new absolute path, on any system.")
+@click.option("--from", "from_path", metavar="OLD", help="Move every project at or below this path.")
+@click.option("--to", "to_path", metavar="NEW", help="The path that takes the place of --from, on any system.")
 @options.dry_run
 @options.filters
 @options.event_types
 @options.as_json
-def mv(store: Store, ids: Sequence[str] | None, cwd: str, dry_run: bool, where: Filter | None, as_json: bool) -> bool:
+def mv(
+    store: Store,
+    ids: Sequence[str] | None,
+    cwd: str | None,
+    from_path: str | None,
+    to_path: str | None,
+    dry_run: bool,
+    where: Filter | None,
+    as_json: bool,
+) -> bool:
     """Move sessions and their subagents to another project.
 
-    Name the sessions, or their old project with --project. Each original stays as a backup.
+    With --cwd, name the sessions, or their old project with --project. With --from and --to, every project at or below
+    one path moves below the other. Each original stays as a backup.
 
-    What lies outside a sessions folder is not moved: attachments, and the harness's list of workspaces in
-    storages/workspace.json. Paths within messages stay as they are.
+    Paths within messages stay as they are, and so does the harness's list of workspaces in storages/workspace.json.
 
     \b
-    Example:
+    Examples:
       turnlog mv ~/.dsh/sessions --project /home/me/old --cwd /home/me/new
+      turnlog mv ~/.dsh/sessions --from /home/ann --to /Users/ann
     """
-    if ids is None and (where is None or where.project is None):
+    if (from_path is None) != (to_path is None) or (cwd is None) == (from_path is None):
+        raise click.UsageError("give either --cwd, or both --from and --to.")
+    if cwd is not None and ids is None and (where is None or where.project is None):
         raise click.UsageError("name the sessions to move, or their project with --project.")
     with reporting.progress_bar("Moving") as progress:
-        report = turnlog.move(store, ids, cwd=cwd, where=where, dry_run=dry_run, progress=progress)
+        report = turnlog.move(
+            store, ids, cwd=cwd, from_path=from_path, to_path=to_path, where=where, dry_run=dry_run, progress=progress
+        )
     return reporting.print_report(report, as_json, dry_run)

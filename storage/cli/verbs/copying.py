@@ -28,7 +28,10 @@ def _interval(text: str) -> float:
 @click.argument("target")
 @options.ids
 @click.option("--upgrade", is_flag=True, help="Store old logs as v4, with the originals as backups.")
-@click.option("--no-backups", is_flag=True, help="Leave out backups, except those that were written to.")
+@click.option("--no-backups", is_flag=True, help="Leave out backups, unless they have events of their own.")
+@click.option("--keep-both", is_flag=True, help="Store the source's side of a diverged session as a fork.")
+@click.option("--recheck", is_flag=True, help="Read the whole target again, and replace damaged attachments.")
+@options.exclude
 @options.dry_run
 @click.option("--follow", is_flag=True, help="Keep copying until Ctrl-C or SIGTERM, and print what changes.")
 @click.option(
@@ -44,6 +47,9 @@ def copy(
     ids: Sequence[str] | None,
     upgrade: bool,
     no_backups: bool,
+    keep_both: bool,
+    recheck: bool,
+    exclude: Sequence[str],
     dry_run: bool,
     follow: bool,
     interval: float | None,
@@ -52,7 +58,7 @@ def copy(
     event_types: Sequence[str],
     as_json: bool,
 ) -> bool:
-    """Copy sessions and their subagents to another store.
+    """Copy sessions, subagents and attachments to another store.
 
     Run it again at any time: it sends only what is new, and never overwrites a session that differs.
 
@@ -62,6 +68,8 @@ def copy(
     """
     if follow and dry_run:
         raise click.UsageError("--follow cannot be a --dry-run.")
+    if follow and recheck:
+        raise click.UsageError("--recheck is for one run, and cannot --follow.")
     if interval and not follow:
         raise click.UsageError("--interval needs --follow.")
     with (
@@ -69,11 +77,18 @@ def copy(
         turnlog.open(target, event_types=event_types) as theirs,
         reporting.processes(jobs) as executor,
     ):
-        job: dict[str, Any] = {"upgrade": upgrade, "backups": not no_backups, "where": where, "executor": executor}
+        job: dict[str, Any] = {
+            "upgrade": upgrade,
+            "backups": not no_backups,
+            "keep_both": keep_both,
+            "exclude": exclude,
+            "where": where,
+            "executor": executor,
+        }
         if follow:
             return _follow(partial(turnlog.follow, ours, theirs, ids, **job), interval or _DEFAULT_INTERVAL, as_json)
         with reporting.progress_bar("Copying") as progress:
-            report = turnlog.copy(ours, theirs, ids, dry_run=dry_run, progress=progress, **job)
+            report = turnlog.copy(ours, theirs, ids, recheck=recheck, dry_run=dry_run, progress=progress, **job)
     return reporting.print_report(report, as_json, dry_run)
 
 
@@ -104,7 +119,9 @@ def _follow(rounds: Callable[..., Iterator[Report]], interval: float, as_json: b
 
 def _print_news(report: Report, last: Report | None, as_json: bool) -> bool:
     """A write is always news. A state that lasts, such as `diverged`, is news once. False if nobody reads it."""
-    known: dict[str, Outcome] = {each.id: each for each in last or () if each.status not in ("copied", "updated")}
+    known: dict[str, Outcome] = {
+        each.id: each for each in last or () if each.status not in ("copied", "updated", "forked")
+    }
     news = [each for each in report if reporting.is_eventful(each) and known.get(each.id) != each]
     return output.objects(each.to_dict() for each in news) if as_json else output.lines(reporting.listing(news))
 

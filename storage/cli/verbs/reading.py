@@ -129,9 +129,12 @@ def _print_log(log: Iterable[bytes]) -> None:
 @options.filters
 @options.jobs
 @options.event_types
+@options.exclude
 @options.as_json
-def verify(store: Store, ids: Sequence[str] | None, where: Filter | None, jobs: int, as_json: bool) -> bool:
-    """Read sessions through with every check on.
+def verify(
+    store: Store, ids: Sequence[str] | None, exclude: Sequence[str], where: Filter | None, jobs: int, as_json: bool
+) -> bool:
+    """Read sessions and their attachments through with every check on.
 
     Prints each session's verdict, why it is refused, and whether repair can help.
 
@@ -140,7 +143,7 @@ def verify(store: Store, ids: Sequence[str] | None, where: Filter | None, jobs: 
       turnlog verify ~/.dsh/sessions --jobs 4
     """
     with reporting.processes(jobs) as executor, reporting.progress_bar("Verifying") as progress:
-        report = turnlog.verify(store, ids, where=where, executor=executor, progress=progress)
+        report = turnlog.verify(store, ids, exclude=exclude, where=where, executor=executor, progress=progress)
     return reporting.print_report(report, as_json)
 
 

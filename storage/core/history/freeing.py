@@ -5,6 +5,7 @@ from collections.abc import Collection
 import msgspec
 
 from turnlog.backends import Change, Entry, StoredLog
+from turnlog.core.attachments import Cleanup
 from turnlog.core.history.backups import Backups, irreplaceable
 from turnlog.core.history.fingerprints import WholeRows
 from turnlog.core.history.manifest import Manifest
@@ -20,7 +21,13 @@ class Freeing(msgspec.Struct, frozen=True):
 
 
 def free_backups(
-    sessions: SessionReader, session_id: str, child_ids: ChildIds, names: Collection[str], *, dry_run: bool
+    sessions: SessionReader,
+    session_id: str,
+    child_ids: ChildIds,
+    names: Collection[str],
+    cleanup: Cleanup,
+    *,
+    dry_run: bool,
 ) -> Freeing:
     """Destroy the named backups, or without names those whose events are all in the live log."""
     entry = sessions.entry(session_id)
@@ -47,7 +54,7 @@ def free_backups(
             fork=entry.fork,
             notes=backups.manifest_without(*freeing.freed).encode(),
         )
-        with sessions.backend.claim(session_id) as claim:
+        with sessions.backend.claim(session_id) as claim, cleanup.deleting(session_id, freeing.freed):
             claim.commit(change)
     return freeing
 

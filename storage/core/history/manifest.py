@@ -40,6 +40,8 @@ class LastCopy(msgspec.Struct, frozen=True, omit_defaults=True):
     status: str
     reason: str | None = None
     labels: dict[str, str] = {}  # The source's, so that the next copy can tell which of them have changed since.
+    attachments: int | None = None  # How many its logs refer to. None if that turnlog did not copy attachments.
+    missing_attachments: int = 0  # How many of those neither side had.
 
 
 class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):

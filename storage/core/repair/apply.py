@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from turnlog.backends import Change, Claim
+from turnlog.core.attachments import hold_references
 from turnlog.core.read import ChildIds, SessionReader
 from turnlog.core.repair import Repair, Request
 from turnlog.core.repair.diagnose import Offshoot, Plan, unfinished_change
@@ -77,6 +78,7 @@ def _create(sessions: SessionReader, offshoots: Iterable[Offshoot]) -> tuple[str
                 error_context(header.id, sessions.backend.location),
                 sessions.backend.claim(header.id, creating=header) as claim,
             ):
+                hold_references(sessions.backend, header.id, offshoot.lines)
                 create_session(sessions, claim, header, offshoot.lines)
         except SessionExistsError:
             continue

@@ -1,6 +1,7 @@
 """One strict reading of a log, which tells whether it needs the rules at all. It never holds the log."""
 
 from turnlog.core.read import OpenLog
+from turnlog.format.attachments import AttachmentRef, searching
 from turnlog.format.current import Inbox
 from turnlog.format.header import CURRENT_VERSION
 from turnlog.format.repairs.sendable import has_flat_state
@@ -14,7 +15,8 @@ class Survey:
         self.inbox = Inbox()
         self.required_types: set[str] = set()
         self.has_flat_replay_state = False
-        for row in log.rows():
+        self.references: dict[AttachmentRef, None] = {}
+        for row, _ in log.restoration.rows(searching(log.reader.blocks(), self.references)):
             self.inbox.follow(row)
             if not row.get("ignorable"):
                 self.required_types.add(row["type"])

@@ -1,7 +1,7 @@
 """Carrying out the plan for one session of a copy. Whatever is written is read back and compared before it counts."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import msgspec
 
@@ -12,9 +12,11 @@ from turnlog.core.read import SessionReader
 from turnlog.core.refresh import refresh_checkpoint
 from turnlog.core.staging import require_intact, stage_current, stage_verbatim
 from turnlog.core.state import LogState
+from turnlog.format.attachments import AttachmentRef
 from turnlog.format.errors import REFUSALS, SessionLockedError, WriteConflictError
+from turnlog.jobs.copy.attachments import AttachmentTransfer
 from turnlog.jobs.copy.decide import Options, Plan
-from turnlog.jobs.copy.inventory import Comparison, Inventory, reading
+from turnlog.jobs.copy.inventory import Comparison, Inventory, SearchedRows, reading
 from turnlog.report import Outcome
 
 logger = logging.getLogger(__name__)
@@ -61,6 +63,8 @@ class Transfer:
         self._header = self._entry.inspection.require()
         self._tails = {source.backend.read_tail(self._id, name) for name in self._entry.tails}
         self._tails.update(self._ours.tails[log] for log in self._entry.backups)
+        self._wanted = comparison.wanted
+        self._attachments = AttachmentTransfer(source.backend, target.backend, self._id, options)
 
     def apply(self, plan: Plan) -> Outcome:
         """Do what the plan says."""
@@ -68,9 +72,10 @@ class Transfer:
         if plan.labels and self._theirs:
             self._target.backend.label(self._id, plan.labels)
         outcome = self._write_logs(plan)
+        self._attachments.confirm()
         if plan.labels and not self._theirs:
             self._target.backend.label(self._id, plan.labels)
-        return _counting_labels(outcome, plan)
+        return self._counting_extras(outcome, plan)
 
     def _write_logs(self, plan: Plan) -> Outcome:
         theirs = self._theirs
@@ -80,26 +85,31 @@ class Transfer:
 
         self._keep_live_tail(self._ours.tails[self._entry.live], self._ours.live_revision)
         has_work = plan.live == "extend" or bool(plan.add)
+        if not has_work:  # They need no claim if no row is written, so a target that is in use gets them too.
+            self._bring_attachments(self._ours.references[self._entry.live])
         try:
             with self._target.backend.claim(self._id) as claim:
+                if has_work:
+                    self._bring_attachments(self._ours.references[self._entry.live])
                 self._add_to(claim, theirs, plan)
         except (SessionLockedError, WriteConflictError):
             if has_work:
                 raise
             # A target that has every row may well be in use. Without the record, the next run just looks again.
             logger.debug("session %r is in use in the target, so the copy was not recorded", self._id)
-        return Outcome(self._id, "updated" if has_work else plan.status)
+        return self._outcome("updated" if has_work else plan.status)
 
     def rehearse(self, plan: Plan) -> Outcome:
         """Work out what `apply` would report, and write nothing."""
-        return _counting_labels(self._rehearse_logs(plan), plan)
+        return self._counting_extras(self._rehearse_logs(plan), plan)
 
     def _rehearse_logs(self, plan: Plan) -> Outcome:
         ours, theirs = self._ours, self._theirs
-        if plan.live != "replace":
-            return Outcome(self._id, "updated" if plan.add else plan.status)
         if theirs is None:
             ours = Inventory(self._source, self._entry)  # Damaged bytes would stop the copy.
+        self._bring_attachments(ours.references[self._entry.live])
+        if plan.live != "replace":
+            return self._outcome("updated" if plan.add else plan.status)
         live, backups, refusal = ours.live, [ours[log] for log in plan.add], None
         if plan.upgrade:
             try:
@@ -108,7 +118,18 @@ class Transfer:
                 backups += [ours.live] if self._options.backups else []
             except REFUSALS as error:
                 refusal = error.reason
-        return self._outcome("unchanged" if self._target_has(live, backups) else plan.status, refusal)
+        status = "unchanged" if self._target_has(live, backups) else plan.status
+        return self._outcome(status, refusal)
+
+    def _bring_attachments(self, of_live_log: Collection[AttachmentRef]) -> None:
+        of_backups = [ref for log in self._wanted for ref in self._ours.references[log]]
+        known = {ref for refs in self._theirs.references.values() for ref in refs} if self._theirs else set()
+        self._attachments.bring([*of_live_log, *of_backups], known)
+
+    def _counting_extras(self, outcome: Outcome, plan: Plan) -> Outcome:
+        """A session that has only got labels or attachments is updated too."""
+        has_extras = plan.labels or self._attachments.sent
+        return Outcome(self._id, "updated") if has_extras and outcome.status in ("unchanged", "ahead") else outcome
 
     def _add_to(self, claim: Claim, theirs: Inventory, plan: Plan) -> None:
         """Append the rows and add the backups that the target lacks."""
@@ -122,7 +143,8 @@ class Transfer:
         # They count as the oldest, so that a rollback in the target still goes to its own latest backup.
         manifest = Manifest((*records, *manifest.backups), manifest.live)
         fork = theirs.entry.fork if plan.status == "ahead" else self._entry.fork
-        self._commit(claim, Change(expected=revision, add=staged, fork=fork, notes=b""), manifest, plan.status)
+        change = Change(expected=revision, add=staged, fork=fork, notes=b"")
+        self._commit(claim, change, manifest, self._outcome(plan.status))
         if plan.live == "extend":
             refresh_checkpoint(self._target, claim, self._id)
 
@@ -147,18 +169,19 @@ class Transfer:
                     change, expected=expected, drop=plan.drop, discard_displaced=not plan.keep_displaced
                 )
         outcome = self._outcome(status, new.refusal)
-        self._commit(claim, change, manifest, outcome.status, outcome.reason)
+        self._commit(claim, change, manifest, outcome)
         if new.state and change.live:
             new.state.save(claim)
         elif change.live:
             refresh_checkpoint(self._target, claim, self._id)
         return outcome
 
-    def _commit(self, claim: Claim, change: Change, manifest: Manifest, status: str, reason: str | None = None) -> None:
+    def _commit(self, claim: Claim, change: Change, manifest: Manifest, outcome: Outcome) -> None:
         """Commit the change with the torn tails that the target lacks, and with a record of this copy."""
         revision = change.live.revision if change.live else str(change.expected)
-        status_next_time = "unchanged" if status in ("copied", "updated") else status
-        last = LastCopy(self._state, revision, status_next_time, reason, dict(self._entry.labels))
+        status_next_time = "unchanged" if outcome.status in ("copied", "updated") else outcome.status
+        counts = len(self._attachments.needed), len({ref.digest for ref in self._attachments.missing})
+        last = LastCopy(self._state, revision, status_next_time, outcome.reason, dict(self._entry.labels), *counts)
         manifest = msgspec.structs.replace(manifest, copy=last)
         saved = self._theirs.entry.tails if self._theirs else ()
         tails = tuple(sorted(tail for tail in self._tails if tail and tail_name(tail) not in saved))
@@ -171,11 +194,12 @@ class Transfer:
     def _stage(self, claim: Claim, plan: Plan) -> _Replacement:
         compared = self._ours.live if self._theirs else None
         with reading(self._source.backend, self._entry, self._entry.live) as reader:
-            rows = WholeRows(reader, [compared.size] if compared else [])
+            rows = SearchedRows(reader, [compared.size] if compared else [])
             live = stage_verbatim(claim, rows)
         _require_same_source(reader.header == self._header and (compared is None or compared in rows.digest.prefixes))
         self._keep_live_tail(rows.tail, reader.log.revision)
         backups, records = self._stage_backups(claim, plan)
+        self._bring_attachments(rows.references)
         manifest = Manifest(records, self._ours.manifest.live)
         verbatim = _Replacement(live, rows.digest.fingerprint, backups, manifest, self._entry.fork)
         try:
@@ -234,14 +258,15 @@ class Transfer:
         else:
             self._tails.add(tail)
 
-    def _outcome(self, status: str, refusal: str | None) -> Outcome:
-        if refusal is None:
-            return Outcome(self._id, status)
-        return Outcome(self._id, "not-upgraded", f"carried over as it is, since {refusal}")
-
-
-def _counting_labels(outcome: Outcome, plan: Plan) -> Outcome:
-    return Outcome(outcome.id, "updated") if plan.labels and outcome.status in ("unchanged", "ahead") else outcome
+    def _outcome(self, status: str, refusal: str | None = None) -> Outcome:
+        """The outcome with that status, unless the log could not be upgraded or an attachment is missing."""
+        shortfall = self._attachments.shortfall
+        if refusal:
+            reason = f"carried over as it is, since {refusal}" + (f". Also, {shortfall}" if shortfall else "")
+            return Outcome(self._id, "not-upgraded", reason)
+        if shortfall:
+            return Outcome(self._id, "incomplete", f"its log is copied, but {shortfall}")
+        return Outcome(self._id, status)
 
 
 def _require_same_source(is_same: bool) -> None:

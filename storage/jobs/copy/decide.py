@@ -18,6 +18,8 @@ class Options(msgspec.Struct, frozen=True):
 
     upgrade: bool
     backups: bool
+    keep_both: bool = False
+    recheck: bool = False
     dry_run: bool = False
 
 
@@ -90,4 +92,9 @@ def _plan_for_logs(comparison: Comparison, options: Options) -> Plan:
 
 def _is_ahead(theirs: Inventory, ours: Inventory) -> bool:
     has_live = theirs.contains(ours.live) or theirs.has_replaced(ours.live)
-    return has_live and all(theirs.contains(record.fingerprint) for record in ours.backups.values() if record.changed)
+    return has_live and has_changed_backups(theirs, ours)
+
+
+def has_changed_backups(theirs: Inventory, ours: Inventory) -> bool:
+    """Whether the target has each backup that was written to in the source."""
+    return all(theirs.contains(record.fingerprint) for record in ours.backups.values() if record.changed)

@@ -1,5 +1,6 @@
 """Taking stock of a session in both stores. This is all the reading that deciding on a copy needs."""
 
+from collections import deque
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
@@ -11,6 +12,7 @@ from turnlog.core.history.containment import is_prefix, is_within
 from turnlog.core.history.fingerprints import Digest, Fingerprint, WholeRows
 from turnlog.core.history.manifest import BackupRecord, Manifest
 from turnlog.core.read import SessionReader
+from turnlog.format.attachments import AttachmentRef, searching
 from turnlog.format.errors import REFUSALS, WriteConflictError, error_context
 
 
@@ -28,6 +30,17 @@ def reading(backend: Backend, entry: Entry, log: StoredLog) -> Iterator[LogReade
         raise
 
 
+class SearchedRows(WholeRows):
+    """A log's rows, which are searched for references to attachments as they pass."""
+
+    def __init__(self, reader: LogReader, prefix_sizes: Collection[int]) -> None:
+        super().__init__(reader, prefix_sizes)
+        self.references: dict[AttachmentRef, None] = {}
+
+    def __iter__(self) -> Iterator[bytes]:
+        return searching(super().__iter__(), self.references)
+
+
 class Inventory:
     """The logs of one session in one store, each read through once and digested.
 
@@ -41,6 +54,7 @@ class Inventory:
         self.entry = entry
         self.manifest = Manifest.of(entry)
         self.tails: dict[StoredLog, bytes] = {}
+        self.references: dict[StoredLog, Collection[AttachmentRef]] = {}
         self.live_revision = entry.live.revision
         self.can_be_appended_to = False
         self._sessions = sessions
@@ -49,9 +63,10 @@ class Inventory:
         sizes = {*prefix_sizes, recorded.fingerprint.size} if recorded else prefix_sizes
         for log in (*entry.backups, entry.live) if with_live else entry.backups:
             with reading(sessions.backend, entry, log) as reader:
-                rows = WholeRows(reader, sizes)
-                rows.fingerprint()
+                rows = SearchedRows(reader, sizes)
+                deque(rows, maxlen=0)
             self._digests[log], self.tails[log] = rows.digest, rows.tail
+            self.references[log] = rows.references
             if log is entry.live:
                 self.live_revision = reader.log.revision
                 self.can_be_appended_to = not rows.tail and not reader.lacks_final_lf

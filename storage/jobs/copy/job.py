@@ -1,5 +1,6 @@
 """The copy job: which sessions need looking at, once or again and again."""
 
+import logging
 import os
 import threading
 from collections.abc import Iterable, Iterator
@@ -9,15 +10,18 @@ from typing import TYPE_CHECKING
 from turnlog.backends import Entry
 from turnlog.core.history.manifest import LastCopy, Manifest
 from turnlog.filter import Filter
-from turnlog.format.errors import ConfigError
+from turnlog.format.errors import BackendError, ConfigError
+from turnlog.jobs.copy.attachments import are_as_recorded
 from turnlog.jobs.copy.decide import Options
 from turnlog.jobs.copy.session import copy_session, source_state
-from turnlog.jobs.runner import Job, require_stores
+from turnlog.jobs.runner import Job, as_ids, require_stores
 from turnlog.report import Outcome, Progress, Report
 from turnlog.store import Store
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
+
+logger = logging.getLogger(__name__)
 
 _States = tuple[str, Entry | None]  # Of a session in the source and in the target.
 
@@ -29,17 +33,24 @@ def copy(
     *,
     upgrade: bool = False,
     backups: bool = True,
+    keep_both: bool = False,
+    recheck: bool = False,
+    exclude: Iterable[str] = (),
     where: Filter | None = None,
     dry_run: bool = False,
     executor: "Executor | None" = None,
     progress: Progress | None = None,
 ) -> Report:
-    """Bring the target up to date with the source's sessions and their subagents. Safe to run again at any time.
+    """Bring the target up to date with the source's sessions, subagents and attachments. It is safe to run again.
 
-    Statuses: `copied`, `updated`, `unchanged`, `ahead` (the target has all of it, and more), and the failures
-    `diverged`, `not-upgraded` (carried as it is), `refused` and `failed`.
+    `keep_both` stores the source's side of a diverged session as a fork. `recheck` reads everything in the target
+    again, and replaces damaged attachments. The sessions in `exclude` are passed over.
+
+    Statuses: `copied`, `updated`, `unchanged`, `ahead` (the target has all of it, and more), `forked`, `excluded`, and
+    the failures `diverged`, `incomplete` (an attachment is missing), `not-upgraded`, `refused` and `failed`.
     """
-    return _Copier(source, target, Options(upgrade, backups, dry_run)).run(ids, where, executor, progress)
+    options = Options(upgrade, backups, keep_both, recheck, dry_run)
+    return _Copier(source, target, options, exclude).run(ids, where, executor, progress)
 
 
 def follow(
@@ -49,13 +60,15 @@ def follow(
     *,
     upgrade: bool = False,
     backups: bool = True,
+    keep_both: bool = False,
+    exclude: Iterable[str] = (),
     where: Filter | None = None,
     executor: "Executor | None" = None,
     interval: float = 2.0,
     stop: threading.Event | None = None,
 ) -> Iterator[Report]:
     """Copy again every `interval` seconds, giving each round's report. Once `stop` is set, one last round is made."""
-    copier, stop = _Copier(source, target, Options(upgrade, backups)), stop or threading.Event()
+    copier, stop = _Copier(source, target, Options(upgrade, backups, keep_both), exclude), stop or threading.Event()
     named = ids if ids is None or isinstance(ids, str) else list(ids)
     while True:
         is_last = stop.is_set()
@@ -68,18 +81,19 @@ def follow(
 class _Copier:
     """Runs a copy once or many times, and passes over the sessions in which nothing has changed."""
 
-    def __init__(self, source: Store, target: Store, options: Options) -> None:
+    def __init__(self, source: Store, target: Store, options: Options, exclude: Iterable[str]) -> None:
         require_stores(source, target)
         if _identity(source) == _identity(target):
             raise ConfigError("the source and the target are the same store", location=source.location)
         self._source, self._target, self._options = source, target, options
-        # A session that diverged or was refused leaves no record in the target, yet needs no second look either.
-        self._hopeless: dict[str, tuple[_States, Outcome]] = {}
+        self._exclude = as_ids(exclude)
+        # Outcomes of earlier rounds that hold while neither side changes, though the target's record does not say so.
+        self._settled: dict[str, tuple[_States, Outcome]] = {}
 
     def run(
         self, ids: Iterable[str] | None, where: Filter | None, executor: "Executor | None", progress: Progress | None
     ) -> Report:
-        job = Job(self._source, ids, where, progress, with_subagents=True)
+        job = Job(self._source, ids, where, progress, with_subagents=True, exclude=self._exclude)
         self._target.require_open()
         if not self._options.dry_run and (job.ids or ids is None):
             self._target.backend.create()
@@ -90,18 +104,34 @@ class _Copier:
             children = [job.entries[child] for child in job.relations.children(session_id)]
             ours = source_state(job.entries[session_id], children, self._options, self._source.sessions.event_types)
             there = present.get(session_id)
-            last = there and _last_copy(there)
-            if there and last and last.source_state == ours and there.labels.keys() >= last.labels.keys():
-                job.record(Outcome(session_id, last.status, last.reason))
-            elif (earlier := self._hopeless.get(session_id)) and earlier[0] == (ours, there):
-                job.record(earlier[1])
+            if outcome := self._known_outcome(session_id, (ours, there)):
+                job.record(outcome)
             else:
                 pending[session_id] = ours, there
         report = job.run(partial(copy_session, options=self._options), executor, job.relations.children_first(pending))
         for session_id, states in pending.items():
-            if report[session_id].status in ("diverged", "refused"):
-                self._hopeless[session_id] = states, report[session_id]
+            if report[session_id].status in ("diverged", "refused", "unchanged"):
+                self._settled[session_id] = states, report[session_id]
         return report
+
+    def _known_outcome(self, session_id: str, states: _States) -> Outcome | None:
+        """What copying the session would come to, if that can be told without reading it."""
+        if (earlier := self._settled.get(session_id)) and earlier[0] == states:
+            return earlier[1]
+        ours, there = states
+        last = _last_copy(there) if there and not self._options.recheck else None
+        if there is None or last is None or last.source_state != ours or not there.labels.keys() >= last.labels.keys():
+            return None
+        try:
+            if not are_as_recorded(self._source.backend, self._target.backend, session_id, last):
+                return None
+        except BackendError as error:  # Copying it meets the same error, and reports it for this session alone.
+            logger.debug("cannot look for the attachments of %r: %s", session_id, error)
+            return None
+        outcome = Outcome(session_id, last.status, last.reason)
+        if last.attachments and not last.missing_attachments:
+            self._settled[session_id] = states, outcome
+        return outcome
 
 
 def _identity(store: Store) -> str:

@@ -10,8 +10,9 @@ from turnlog.format import jsontext
 from turnlog.format.errors import REFUSALS, CorruptLogError, SessionNotFoundError
 from turnlog.format.header import CURRENT_VERSION
 from turnlog.jobs.copy.apply import Transfer
-from turnlog.jobs.copy.decide import Options, decide
+from turnlog.jobs.copy.decide import Options, decide, has_changed_backups
 from turnlog.jobs.copy.inventory import Inventory, compare
+from turnlog.jobs.copy.keep_both import keep_both
 from turnlog.jobs.runner import retry_if_replaced
 from turnlog.report import Outcome
 
@@ -59,14 +60,22 @@ def _copy(source: SessionReader, target: SessionReader, entry: Entry, child_ids:
 
     comparison = compare(source, target, entry, theirs, all_backups=options.backups)
     plan = decide(comparison, options)
-    if there and plan.status == "diverged":
-        reason = (
-            f"it and {there.live.location} each have rows that the other lacks, so both were left alone. "
-            "Copy it to another store, or delete the one that you do not want"
-        )
-        return Outcome(entry.id, "diverged", reason)
+    if comparison.target and plan.status == "diverged":
+        if not has_changed_backups(comparison.target, comparison.source):
+            advice = "A backup of it has been written to. Run `turnlog repair` on the source first"
+        elif options.keep_both:
+            return keep_both(source, target, entry.id, options)
+        else:
+            advice = "Copy it with --keep-both, or delete the one that you do not want"
+        finding = f"it and {comparison.target.entry.live.location} each have rows that the other lacks"
+        return Outcome(entry.id, "diverged", f"{finding}, so both were left alone. {advice}")
     transfer = Transfer(source, target, comparison, children, options, state)
-    return transfer.rehearse(plan) if options.dry_run else transfer.apply(plan)
+    outcome = transfer.rehearse(plan) if options.dry_run else transfer.apply(plan)
+    if there and plan.live == "replace" and (old := there.inspection.require().cwd) != header.cwd:
+        # The harness lists a session under its project, so it would seem to have vanished.
+        note = f"its project changes from {old or 'none'} to {header.cwd or 'none'}, as in the source"
+        return Outcome(outcome.id, outcome.status, outcome.reason, (*outcome.notes, note))
+    return outcome
 
 
 def _entry_in(target: SessionReader, session_id: str) -> Entry | None:

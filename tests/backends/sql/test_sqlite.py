@@ -220,7 +220,7 @@ def test_space_comes_back_after_a_delete(backend, path):
     create(backend, "s", *bulky_blocks(10))
     assert path.stat().st_size > 4 << 20
     delete(backend, "s")
-    assert path.stat().st_size < 100_000
+    assert path.stat().st_size < 140_000  # An empty store has a page of 4 KiB for each table and index.
     backend.close()
     assert list(files_in(path.parent)) == ["store.db"]
 

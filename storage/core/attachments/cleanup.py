@@ -1,0 +1,134 @@
+"""Deleting the attachments that deleted logs referred to, unless another log still does."""
+
+import logging
+import time
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+
+from turnlog.backends import Backend, Entry, Hold, StoredLog, WritableAttachments
+from turnlog.core.attachments.carry import references_of
+from turnlog.format.attachments import AttachmentRef
+from turnlog.format.errors import (
+    BackendError,
+    CorruptLogError,
+    SessionNotFoundError,
+    TurnlogError,
+    UnsupportedFormatError,
+)
+
+logger = logging.getLogger(__name__)
+
+# A copy holds a session's attachments before the session exists. After this long, it is taken to have been killed.
+ABANDONED_AFTER_SECONDS = 24 * 60 * 60
+# How often to look for logs that were written while the others were being read.
+_SCANS = 3
+
+
+class Cleanup:
+    """The attachments' part of deleting some sessions or backups.
+
+    Delete each session's logs within `deleting`. Then `finish` deletes the unused attachments of them all, so that the
+    other logs are searched only once.
+    """
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._holds: list[Hold] = []
+        self.sessions: set[str] = set()  # Those whose deleted logs had attachments.
+
+    @contextmanager
+    def deleting(self, session_id: str, backups: Collection[StoredLog] | None = None) -> Iterator[None]:
+        """The block deletes a session, or only these backups of it, and the caller has its claim."""
+        holds = self._ending_holds(session_id, backups)
+        yield
+        if holds:
+            self._holds += holds
+            self.sessions.add(session_id)
+
+    def include_abandoned(self, existing: Collection[str]) -> None:
+        """Also free what killed copies and deletes have left. `existing` are the ids of all the store's sessions."""
+        attachments = self._backend.attachments()
+        if isinstance(attachments, WritableAttachments) and not attachments.is_empty():
+            self._holds += attachments.abandoned(existing, time.time() - ABANDONED_AFTER_SECONDS)
+
+    def finish(self) -> str | None:
+        """Delete the attachments that are now unused. If that cannot be known, keep them all and return the reason."""
+        holds, self._holds = self._holds, []
+        if not holds or not isinstance(attachments := self._backend.attachments(), WritableAttachments):
+            return None
+        found: dict[tuple[str, ...], tuple[Entry, set[AttachmentRef]]] = {}
+        for _ in range(_SCANS):
+            unread = [entry for entry in attachments.unindexed() if _state(entry) not in found]
+            if not unread:
+                break
+            for entry in unread:
+                try:
+                    found[_state(entry)] = entry, self._all_references(entry)
+                except TurnlogError as error:
+                    if self._has_changed(entry):
+                        continue  # The next scan reads it as it is now.
+                    return f"the session {entry.id!r} may need them, and cannot be read ({error.finding})"
+        else:
+            if any(_state(entry) not in found for entry in unread):
+                return "other sessions, which may need them, keep being replaced"
+        if found:
+            attachments.mark_indexed(list(found.values()))
+        attachments.release(holds, keep={ref.digest for _, refs in found.values() for ref in refs})
+        return None
+
+    def _ending_holds(self, session_id: str, backups: Collection[StoredLog] | None) -> Sequence[Hold]:
+        """The holds that end with a session, or with only some of its backups."""
+        attachments = self._backend.attachments()
+        if not isinstance(attachments, WritableAttachments) or attachments.is_empty():
+            return ()
+        entry, holds = self._backend.stat(session_id), attachments.holds(session_id)
+        logs = [entry.live, *entry.backups]
+        refs = self._readable_references(entry, [log for log in logs if backups is None or log in backups])
+        if backups is not None and refs:
+            try:
+                needed = {
+                    ref.digest for ref in references_of(self._backend, entry, (x for x in logs if x not in backups))
+                }
+            except (CorruptLogError, UnsupportedFormatError) as error:
+                logger.warning("the attachments of %r are kept, since a log cannot be read: %s", session_id, error)
+                return ()
+            refs = {ref for ref in refs if ref.digest not in needed}
+        # The harness takes no holds. With one, a later delete can finish this work if it is interrupted.
+        held = {hold.digest for hold in holds}
+        if unheld := [ref for ref in refs if ref.digest not in held]:
+            try:
+                attachments.hold(session_id, unheld)
+                holds = attachments.holds(session_id)
+            except BackendError as error:  # Deleting must work on a full disk.
+                logger.info("the attachments of %r cannot be held before they are deleted: %s", session_id, error)
+                holds = [*holds, *(Hold(ref.digest, "") for ref in unheld)]
+        digests = {ref.digest for ref in refs}
+        return [hold for hold in holds if backups is None or hold.digest in digests]
+
+    def _all_references(self, entry: Entry) -> set[AttachmentRef]:
+        if entry.is_doubled:
+            raise CorruptLogError("it is stored more than once")
+        return set(references_of(self._backend, entry, [entry.live, *entry.backups]))
+
+    def _readable_references(self, entry: Entry, logs: Sequence[StoredLog]) -> set[AttachmentRef]:
+        """A damaged log can be deleted too, so this gives what it has before the damage."""
+        refs: set[AttachmentRef] = set()
+        for log in logs:
+            try:
+                refs.update(references_of(self._backend, entry, [log]))
+            except TurnlogError as error:
+                logger.info("not all of %s can be searched for attachments: %s", log.location, error.finding)
+        return refs
+
+    def _has_changed(self, entry: Entry) -> bool:
+        try:
+            return _state(self._backend.stat(entry.id)) != _state(entry)
+        except SessionNotFoundError:
+            # A folder lists a project that it cannot open as if it were a session, which no lookup finds.
+            return entry.inspection.header is not None
+        except TurnlogError:
+            return False
+
+
+def _state(entry: Entry) -> tuple[str, ...]:
+    return entry.id, entry.live.revision, *(log.revision for log in entry.backups)

@@ -1,0 +1,64 @@
+"""Moving every project at or below a path."""
+
+import pytest
+
+import turnlog
+from tests.cli.running import run
+from tests.support.logs import plant, turn
+
+
+def projects(store):
+    return {info.id: info.header.cwd for info in store.list()}
+
+
+@pytest.mark.parametrize(
+    ("cwd", "old", "new", "moved"),
+    [
+        ("/home/ann", "/home/ann", "/Users/ann", "/Users/ann"),
+        ("/home/ann/a/b", "/home/ann/", "/Users/ann/", "/Users/ann/a/b"),
+        ("/home/ann/a b/é", "/home/ann", "C:\\Users\\ann", "C:\\Users\\ann\\a b\\é"),
+        ("C:\\Users\\Ann\\Code\\App", "c:/users/ann", "/home/ann", "/home/ann/Code/App"),
+        ("C:\\a", "C:\\", "D:/", "D:\\a"),
+        ("\\\\server\\share\\a", "\\\\server\\share", "/", "/a"),
+        ("/a/D:/b", "/", "C:\\x", "C:\\x\\a\\D:\\b"),
+        ("/home/ann/ann/a", "/home/ann/ann", "/home/ann", "/home/ann/a"),
+        ("/home/anna", "/home/ann", "/Users/ann", None),
+        ("/home/Ann", "/home/ann", "/Users/ann", None),
+        ("C:\\home\\ann", "/home/ann", "/Users/ann", None),
+    ],
+)
+def test_a_project_keeps_its_place_below_the_path(tmp_path, cwd, old, new, moved):
+    with turnlog.open(tmp_path / "a.db") as store:
+        plant(store, "s", 4, turn(1), cwd=cwd)
+        assert turnlog.move(store, from_path=old, to_path=new).totals == ({"moved": 1} if moved else {})
+        assert projects(store) == {"s": moved or cwd}
+
+
+def test_each_subagent_goes_by_its_own_project_and_a_second_run_moves_nothing(store):
+    subagent = {"parentSession": "s", "origin": "subagent", "delegationDepth": 1}
+    plant(store, "s", 4, turn(1), cwd="/a/app")
+    plant(store, "inside", 4, turn(1), cwd="/a/lib", **subagent)
+    plant(store, "outside", 4, turn(1), cwd="/tmp", **subagent)
+    store.create("nowhere").close()
+    for totals in ({"moved": 2, "unchanged": 1}, {"unchanged": 3}):
+        assert turnlog.move(store, from_path="/a", to_path="/a/old").totals == totals
+        assert projects(store) == {"s": "/a/old/app", "inside": "/a/old/lib", "outside": "/tmp", "nowhere": None}
+
+
+@pytest.mark.parametrize(
+    "arguments", [{}, {"from_path": "/a"}, {"cwd": "/a", "to_path": "/b"}, {"from_path": "a", "to_path": "/b"}]
+)
+def test_the_paths_must_be_absolute_and_come_in_a_pair(tmp_path, arguments):
+    with turnlog.open(tmp_path / "a.db") as store:
+        store.create("s", cwd="/a").close()
+        with pytest.raises(turnlog.ConfigError):
+            turnlog.move(store, **arguments)
+
+
+@pytest.mark.slow
+def test_the_command(tmp_path):
+    with turnlog.open(location := tmp_path / "sessions") as store:
+        plant(store, "s", 0, turn(1, version=0), cwd="/home/ann/app")
+        assert "both --from and --to" in run("mv", location, "--from", "/home/ann", status=2).stderr
+        assert "1 moved" in run("mv", location, "--from", "/home/ann", "--to", "/Users/ann").stdout
+        assert projects(store) == {"s": "/Users/ann/app"}
