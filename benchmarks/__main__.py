@@ -21,6 +21,7 @@ from benchmarks.cases import CASES, Case, against, reading
 from benchmarks.results import MeasurementError, Outcome, Run
 from benchmarks.runner import Bench
 from benchmarks.stores import Stores
+from turnlog.format import scanning
 
 FOLDER = click.Path(file_okay=False, resolve_path=True, path_type=Path)
 
@@ -116,6 +117,7 @@ def _setting(cache: Path, scale: float) -> dict[str, str]:
     return {
         "Machine": f"{processors[0]}, {len(os.sched_getaffinity(0))} cores, {memory:.0f} GiB, Linux, {filesystem}",
         "Versions": ", ".join(versions),
+        "Compiled module": "in use" if scanning.is_compiled else "NOT in use (the targets are set with it)",
         "Scale": "1" if scale == 1 else f"{scale:g} (the targets are set for scale 1)",
     }
 

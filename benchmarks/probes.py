@@ -54,7 +54,7 @@ def read_rows(clock: Clock, url: str, session_id: str) -> Facts:
 
     finish_start_up(url)
     with clock, open_backend(url).read(session_id) as reader:
-        deque(CHAIN.codec(reader.header).rows(reader.blocks()), maxlen=0)
+        deque(CHAIN.codec(reader.header).rows(reader.blocks(), ahead=True), maxlen=0)
     return {}
 
 
@@ -190,6 +190,7 @@ def finish_start_up(url: str) -> None:
 
     for module in pkgutil.walk_packages(turnlog.format.__path__, "turnlog.format."):
         importlib.import_module(module.name)
+    importlib.import_module("concurrent.futures.thread")
     turnlog.open(url).close()
     if url.startswith("sqlite:"):
         importlib.import_module("sqlalchemy.dialects.sqlite")

@@ -11,7 +11,7 @@ NO_FIGURE = "-"
 def markdown(run: Run) -> str:
     parts = ["\n".join(f"- {name}: {value}" for name, value in run.setting.items())]
     targets = [
-        [f"`{name}`", t.what, number(t.measured, t.unit), f"{t.bound} {t.limit:g}{t.unit}", t.verdict]
+        [f"`{name}`", t.what, number(t.measured, t.unit), f"{t.bound} {t.limit:.3g}{t.unit}", t.verdict]
         for name, outcome in run.cases.items()
         for t in outcome.targets
     ]

@@ -61,13 +61,19 @@ class Bench:
         return {label: Series(samples[label], errors.get(label), m.stored_bytes) for label, m in measurements.items()}
 
 
-def probe(function: Callable[..., object], *arguments: Any, import_from: Path | None = None) -> Sample:
-    """Run a probe in a fresh process. `import_from` is a folder with another build of turnlog."""
+def probe(
+    function: Callable[..., object], *arguments: Any, import_from: Path | None = None, pure_python: bool = False
+) -> Sample:
+    """Run a probe in a fresh process. `import_from` is a folder with another build of turnlog.
+
+    With `pure_python`, turnlog does without its compiled module.
+    """
+    variables = {"PYTHONPATH": str(import_from)} if import_from else {}
+    if pure_python:
+        variables["TURNLOG_PURE_PYTHON"] = "1"
     with tempfile.NamedTemporaryFile() as result:
         encoded = json.dumps(arguments, default=os.fspath)
-        _run(
-            sys.executable, "-m", function.__module__, result.name, function.__name__, encoded, import_from=import_from
-        )
+        _run(sys.executable, "-m", function.__module__, result.name, function.__name__, encoded, **variables)
         return msgspec.json.decode(result.read(), type=Sample)
 
 
@@ -95,10 +101,8 @@ def require_agreement(series: dict[str, Series]) -> None:
                 raise MeasurementError(f"{other} found {expected} {name}, but {label} found {count}")
 
 
-def _run(*command: str | Path, import_from: Path | None = None) -> None:
-    env = (
-        os.environ | {"OPENAI_AGENTS_DISABLE_TRACING": "1"} | ({"PYTHONPATH": str(import_from)} if import_from else {})
-    )
+def _run(*command: str | Path, **variables: str) -> None:
+    env = os.environ | {"OPENAI_AGENTS_DISABLE_TRACING": "1"} | variables
     done = subprocess.run(command, cwd=CHECKOUT, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
     if done.returncode:
         last_line = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]

@@ -62,6 +62,7 @@ def test_one_command_measures_every_case_and_reports_it(tmp_path):
     assert sum(cases["restore-seed"]["stages"].values()) == pytest.approx(median_seconds(series["turnlog"]))
     # Two turns, each of a prompt, six replies and five tool results, under one system message.
     assert series["harness"]["samples"][0]["facts"]["messages"] == 25
+    assert series["turnlog, without the compiled module"]["samples"][0]["facts"]["messages"] == 25
     assert series["turnlog, sqlite"]["samples"][0]["facts"]["messages"] == 25
     assert cases["list-sqlite"]["series"]["turnlog"]["samples"][0]["facts"] == {"sessions": 100, "queries": 1}
     assert cases["append-adapter"]["series"]["sqlite, 50 items stored"]["samples"][0]["facts"] == {"items": 53}

@@ -10,10 +10,10 @@ from benchmarks.runner import Bench
 Case = Callable[[Bench], Outcome]
 
 CASES: dict[str, Case] = {
-    "restore-seed": partial(reading.restore_generated, profile="seed", v4=False, faster=2, leaner=3),
-    "restore-long": partial(reading.restore_generated, profile="long", v4=False, faster=2, leaner=2),
-    "restore-seed-v4": partial(reading.restore_generated, profile="seed", v4=True, faster=3, leaner=2),
-    "restore-long-v4": partial(reading.restore_generated, profile="long", v4=True, faster=3, leaner=2),
+    "restore-seed": partial(reading.restore_generated, profile="seed", v4=False, faster=4, memory=1 / 3),
+    "restore-long": partial(reading.restore_generated, profile="long", v4=False, faster=3.5, memory=0.4),
+    "restore-seed-v4": partial(reading.restore_generated, profile="seed", v4=True, faster=3, memory=0.4),
+    "restore-long-v4": partial(reading.restore_generated, profile="long", v4=True, faster=3, memory=0.45),
     "resume-seed-v4": serving.resume_seed,
     "restore-among-many": reading.restore_among_many,
     "list-many": reading.list_many,

@@ -14,17 +14,19 @@ from benchmarks.stores import BACKENDS, copy_store, size_on_disk, url
 
 # The two rows that every comparison with the harness has. The chart looks for them.
 HARNESS, TURNLOG = "harness", "turnlog"
+PURE_PYTHON = "turnlog, without the compiled module"
 DETAIL_RUNS = 3
 
 
-def restore_generated(bench: Bench, profile: str, v4: bool, faster: int, leaner: int) -> Outcome:
+def restore_generated(bench: Bench, profile: str, v4: bool, faster: float, memory: float) -> Outcome:
+    """The targets: so many times as fast as the harness, in at most this share of its memory."""
     root = bench.stores.as_v4(profile) if v4 else bench.stores.generated(profile)
     copies = {backend: bench.stores.on_backend(root, "big", backend) for backend in ("jsonl", "sqlite")}
     outcome = _restore(bench, f"Restore `{profile}` ({'v4' if v4 else 'v0'})", root, "big", copies)
     ours, theirs, sqlite = (outcome.series[label] for label in (TURNLOG, HARNESS, "turnlog, sqlite"))
     targets = [
         _faster(outcome.series, faster),
-        target("the harness's peak memory against ours", theirs.peak_mib / ours.peak_mib, "at least", leaner),
+        target("peak memory against the harness", ours.peak_mib / theirs.peak_mib, "at most", memory),
         target("time on SQLite against the zstd folder", sqlite.seconds / ours.seconds, "at most", 1.5),
     ]
     return msgspec.structs.replace(outcome, targets=targets)
@@ -51,6 +53,8 @@ def _restore(bench: Bench, title: str, root: Path, session_id: str, copies: dict
     with turnlog.open(root) as store:
         log = store.stat(session_id)
     measurements = _restore_on_both(root, session_id, log.size)
+    in_python = partial(probe, probes.restore, root, session_id, pure_python=True)
+    measurements[PURE_PYTHON] = Measurement(in_python, DETAIL_RUNS, log.size)
     for backend, folder in copies.items():
         on_backend = detail(probes.restore, url(backend, folder), session_id, size=size_on_disk(folder))
         measurements[f"turnlog, {backend}"] = on_backend
@@ -108,5 +112,5 @@ def list_sqlite(bench: Bench) -> Outcome:
     return Outcome(f"List {count:,} sessions in SQLite", series, [queries])
 
 
-def _faster(series: dict[str, Series], times: int) -> Target:
+def _faster(series: dict[str, Series], times: float) -> Target:
     return target("speed against the harness", series[HARNESS].seconds / series[TURNLOG].seconds, "at least", times)

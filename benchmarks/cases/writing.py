@@ -36,13 +36,12 @@ def append(bench: Bench) -> Outcome:
         measurements[label] = Measurement(partial(to_new_log, backend))
         measurements[f"{label}, at the end of `seed` (v4)"] = Measurement(partial(to_large_log, backend), DETAIL_RUNS)
     measurements[peer] = Measurement(by_sqlite_session)
-    measurements["floor: `write` and `fdatasync`"] = Measurement(
-        lambda: probe(probes.append_bare, bench.disposable() / "log", count, TEXT)
-    )
+    floor = "floor: `write` and `fdatasync`"
+    measurements[floor] = Measurement(lambda: probe(probes.append_bare, bench.disposable() / "log", count, TEXT))
     series = bench.alternate(measurements)
 
     seconds = {label: measured.seconds for label, measured in series.items()}
-    targets = [target("speed against the harness", seconds[HARNESS] / seconds[TURNLOG], "at least", 4)]
+    targets = [target("time against a bare write and sync", seconds[TURNLOG] / seconds[floor], "at most", 1.5)]
     for backend, label in labels.items():
         growth = seconds[f"{label}, at the end of `seed` (v4)"] / seconds[label]
         targets.append(target(f"time on a large log against a new one, {backend}", growth, "at most", FLAT))
