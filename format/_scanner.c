@@ -80,7 +80,7 @@ typedef struct {
     PyObject *block;
     Position end; /* Of the block's last whole line. */
     int max_nesting;
-    Span notable;    /* The strings, in their quotes, that keep a stream from being left out. */
+    Span notable;    /* The strings, in quotes, that keep a stream from being left out. Without any, none is. */
     Position copied; /* How far the current line has been copied to `texts`. */
     Buffer items, texts, gaps, tokens;
     size_t items_given; /* To Python. */
@@ -411,7 +411,7 @@ static Position add_run(Scan *scan, Packed row, int64_t cut) {
     return row.line.end;
 }
 
-/* ---- The type `Scan`. Its items become Python objects only as they are asked for, on the thread that uses them. ---- */
+/* ---- The type `Scan`. Its items become Python objects only as they are asked for, by the thread that asks. ---- */
 
 static void add_items(Scan *scan, Position at, Position block_end, bool join, int64_t cut) {
     scan->end = block_end;
@@ -438,7 +438,8 @@ static PyObject *scan_new(PyTypeObject *type, PyObject *arguments, PyObject *key
     int max_nesting, join = 0;
     long long cut = -1;
     /* Only `bytes` will do: nothing can change it while the GIL is released. */
-    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "Si|$OpL", names, &block, &max_nesting, &notable, &join, &cut))
+    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "Si|$OpL", names, &block, &max_nesting, &notable, &join,
+                                     &cut))
         return NULL;
     if (notable != Py_None && !PyBytes_AsString(notable)) return NULL;
     Scan *scan = (Scan *)PyType_GenericAlloc(type, 0); /* Filled with zeros. */

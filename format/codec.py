@@ -8,7 +8,7 @@ from turnlog.format.errors import REPAIR_HINT, CorruptLogError
 from turnlog.format.header import Header
 from turnlog.format.limits import MAX_SAFE_INTEGER
 from turnlog.format.rows import END_SEED, Run, is_inherited_marker
-from turnlog.format.shapes import ANY, COUNT, STRING, TRUE, Scope, Violation, exactly, integer, is_count, require
+from turnlog.format.shapes import ANY, COUNT, STRING, TRUE, Scope, Violation, exactly, integer, require
 
 _ENVELOPE = exactly(
     {"type": STRING, "seq": COUNT, "time": integer(), "data": ANY}
@@ -162,7 +162,8 @@ def _check_citations(stored: Any, seq: int, distinct_and_earlier: bool) -> None:
     for entry in stored:
         is_pair = type(entry) is list and len(entry) == 2
         first, last = entry if is_pair else (entry, entry)
-        require(is_count(first) and is_count(last) and first <= last, "sourceEventSeqs has an entry that is no seq")
+        if not (type(first) is int and type(last) is int and 0 <= first <= last <= MAX_SAFE_INTEGER):
+            raise Violation("sourceEventSeqs has an entry that is no seq")
         count += last - first + 1
         rising, paired, highest = rising and first > highest, paired or is_pair, max(highest, last)
     require(rising or not paired, "sourceEventSeqs has ranges, but does not rise")

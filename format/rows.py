@@ -71,8 +71,6 @@ def cites_all(stored: StoredSeqs, seqs: Iterable[int]) -> bool:
 
 def pack(seqs: list[int] | StoredSeqs) -> StoredSeqs:
     """The stored form: in a rising list, three or more neighbours become a pair."""
-    if len(seqs) == 1 and type(seqs[0]) is int:
-        return [*seqs]
     joined = spans(seqs)
     if any(left[1] >= right[0] for left, right in pairwise(joined)):
         return [*expand(seqs)]
@@ -104,9 +102,12 @@ def translate_references(
 
     `moved_with` gives the first of the neighbours that moved as one with a seq, so that ranges need not be expanded.
     """
-    if "sourceEventSeqs" in row:
+    cited = row.get("sourceEventSeqs")
+    if cited and len(cited) == 1 and type(cited[0]) is int:  # As a tool result cites its call.
+        row["sourceEventSeqs"] = [new_seq(cited[0])]
+    elif cited is not None:
         moved: StoredSeqs = []
-        for entry in reversed(row["sourceEventSeqs"]):
+        for entry in reversed(cited):
             if type(entry) is int:
                 moved.append(new_seq(entry))
                 continue
@@ -137,6 +138,7 @@ def _translated(value: Any, path: tuple[str, ...], new_seq: Callable[[int], int]
 
 _MESSAGE_LISTS = {"agent/inbox/spliced": "inserted", "session/title-llm-request": "messages"}
 _MESSAGE_HOLDERS = frozenset({"system/message", "developer/message", "assistant/message", "tool/result"})
+MESSAGE_TYPES = _MESSAGE_HOLDERS | _MESSAGE_LISTS.keys() | {"user/message"}  # The types whose rows hold messages.
 
 
 def messages_in(row: Row) -> list[dict[str, Any]]:

@@ -91,14 +91,13 @@ class Insertions:
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
         self._before: list[int] = []
-
-    def __len__(self) -> int:
-        return len(self._before)
+        self.count = 0  # Of the events inserted so far.
 
     def insert_before(self, old_seq: int) -> int:
         """Record that an event is inserted before this one, and return the inserted event's seq."""
         self._before.append(old_seq)
-        return old_seq + len(self._before) - 1
+        self.count += 1
+        return old_seq + self.count - 1
 
     def new_seq(self, old_seq: int) -> int:
         """The new seq of an event that the current row refers to."""

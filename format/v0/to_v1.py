@@ -76,7 +76,8 @@ class V0ToV1(AdmittingStep):
         if kind in RENAMED_TYPES:
             kind = row["type"] = RENAMED_TYPES[kind]
         if rewrite := self._rewrites.get(kind):
-            check_data(OBJECT, row["data"], self.scope)
+            if type(row["data"]) is not dict:
+                check_data(OBJECT, row["data"], self.scope)
             rewrite(row, row["data"])
         return (self._admit(row),)
 
@@ -89,7 +90,7 @@ class V0ToV1(AdmittingStep):
         return f"legacy-{what}:{self.header.id}:{self.scope.seq}"
 
     def _remember(self, message: Any) -> None:
-        if type(message_id := member(message, "id")) is str:
+        if type(message) is dict and type(message_id := message.get("id")) is str:
             self._message_ids[self.scope.seq] = message_id
 
     def _steering_message(self, row: Row, data: dict[str, Any]) -> None:

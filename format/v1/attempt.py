@@ -65,11 +65,11 @@ class Attempt:
         else:
             self.stream.append(record)
         self.last_time = run.last_time
-        last = run.seq + run.count - 1
-        if self.spans and self.spans[-1][1] + 1 == run.seq:
-            self.spans[-1][1] = last
+        first, spans = run.seq, self.spans
+        if spans and spans[-1][1] + 1 == first:
+            spans[-1][1] += run.count
         else:
-            self.spans.append([run.seq, last])
+            spans.append([first, first + run.count - 1])
 
     def _continues(self, record: dict[str, Any]) -> bool:
         if not self.stream or self.stream[-1]["type"] != record["type"]:

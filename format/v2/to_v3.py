@@ -8,6 +8,8 @@ import msgspec
 from turnlog.format import jsontext
 from turnlog.format.header import Header
 from turnlog.format.rows import (
+    END_SEED,
+    MESSAGE_TYPES,
     PAYLOAD_REFERENCES,
     ForeignRow,
     Row,
@@ -55,17 +57,18 @@ class V2ToV3(AdmittingStep):
         if type(row) is not ForeignRow:
             row = self._admit(row)
         if type(row) is ForeignRow:
-            row["seq"] += len(self._insertions)
+            row["seq"] += self._insertions.count
             return (row,)
         kind, data, old_seq = row["type"], row["data"], row["seq"]
         if "surfaceOp" in row or "sourceEventSeqs" in row or kind in SURFACE_TYPES or kind in PAYLOAD_REFERENCES:
             _SURFACE_FIELDS.check(row, self.scope)
             self._translate(row)
-        self._edit_messages(row)
+        if kind in MESSAGE_TYPES:
+            self._edit_messages(row)
         rows = [row]
         if kind == "request/header":
             rows[:0] = self._move_prompt(row)
-        row["seq"] += len(self._insertions)
+        row["seq"] += self._insertions.count
 
         if kind == "step/start":
             self._open_step = {"turn": data["turn"], "step": data["step"]}
@@ -79,7 +82,7 @@ class V2ToV3(AdmittingStep):
             row["type"] = RENAMED_TYPES[kind]
         elif kind == "agent-preset/selected" and data["agentPreset"] == "code":
             data["agentPreset"] = "ptc"
-        elif is_inherited_marker(row):
+        elif kind == END_SEED and is_inherited_marker(row):
             self._old_cut, self.cut = old_seq, row["seq"]
         return rows
 
@@ -91,7 +94,8 @@ class V2ToV3(AdmittingStep):
         new_seq = self._insertions.new_seq
         if len(cited := row.get("sourceEventSeqs", ())) > 1 and list not in map(type, cited):  # With pairs, it rises.
             require(len(set(cited)) == len(cited), "sourceEventSeqs cites an event twice")
-        translate_references(row, new_seq, PAYLOAD_REFERENCES, self._insertions.moved_with)
+        if cited or row["type"] in PAYLOAD_REFERENCES:
+            translate_references(row, new_seq, PAYLOAD_REFERENCES, self._insertions.moved_with)
         if (old := row.get("surfaceOp", "append")) != "append":
             row["surfaceOp"] = {"op": "replace", "startSeq": new_seq(old["start"]), "endSeq": new_seq(old["end"])}
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from turnlog.format.rows import Row, messages_in, pack
+from turnlog.format.rows import MESSAGE_TYPES, Row, messages_in, pack
 from turnlog.format.shapes import (
     ARRAY,
     BOOLEAN,
@@ -68,17 +68,13 @@ def edit_payload(row: Row, scope: Scope) -> None:
         data["message"] = _lifted(data["message"])
     if kind == "tool/result" and "error" in data and "sourceEventSeqs" in row:
         row["sourceEventSeqs"] = pack(row["sourceEventSeqs"])  # v4 takes only one spelling from a fork's result.
-    for message in messages_in(row):
-        rename_source(message)
-        _rename_blocks(message.get("content"))
+    if kind in MESSAGE_TYPES:
+        for message in messages_in(row):
+            rename_source(message)
+            _rename_blocks(message.get("content"))
 
     if kind in ("assistant/message", "assistant/attempt"):
-        for record in objects_in(data.get("stream")):
-            if record.get("type") == "chunk" and type(chunk := record.get("chunk")) is dict:
-                if chunk.get("type") == "block-end":
-                    _rename_type(chunk.get("block"), "type")
-                elif chunk.get("type") == "block-start":
-                    _rename_type(chunk, "blockType")
+        _rename_in_stream(data.get("stream"))
     elif kind == "compaction/summary":
         _rename_blocks(data.get("summary"))
         _rename_blocks(data.get("rawOutput", []))
@@ -108,22 +104,39 @@ def _lifted(old: dict[str, Any]) -> dict[str, Any]:
     del old["role"], wrapper["type"]
     message = {"role": "tool", "source": source, "toolCallId": wrapper.pop("toolCallId")}
     message["content"] = content = wrapper.pop("content")
-    require(all(member(block, "type") != "tool-result" for block in content), "a tool result holds another")
+    for block in content:
+        if type(block) is dict and block.get("type") == "tool-result":
+            raise Violation("a tool result holds another")
     if "isError" in wrapper:
         message["isError"] = wrapper.pop("isError")
     message["id"] = old.pop("id")
-    message |= {f"plugin:message:{key}": value for key, value in old.items()}
-    return message | {f"plugin:result:{key}": value for key, value in wrapper.items()}
+    for key, value in old.items():
+        message[f"plugin:message:{key}"] = value
+    for key, value in wrapper.items():
+        message[f"plugin:result:{key}"] = value
+    return message
+
+
+def _rename_in_stream(records: Any) -> None:
+    for record in records if type(records) is list else ():
+        if type(record) is dict and record.get("type") == "chunk" and type(chunk := record.get("chunk")) is dict:
+            kind = chunk.get("type")
+            if kind == "block-end":
+                _rename_type(chunk.get("block"), "type")
+            elif kind == "block-start":
+                _rename_type(chunk, "blockType")
 
 
 def _rename_blocks(blocks: Any) -> None:
-    require(type(blocks) is list, "a list of blocks is missing or not an array")
+    if type(blocks) is not list:
+        raise Violation("a list of blocks is missing or not an array")
     for block in blocks:
         _rename_type(block, "type")
 
 
 def _rename_type(holder: Any, key: str) -> None:
-    if type(holder) is not dict or type(holder.get(key)) is not str:
+    kind = holder.get(key) if type(holder) is dict else None
+    if type(kind) is not str:
         raise Violation("a block has no type")
-    if holder[key] not in BLOCK_TYPES:
-        holder[key] = f"plugin:{holder[key]}"
+    if kind not in BLOCK_TYPES:
+        holder[key] = f"plugin:{kind}"

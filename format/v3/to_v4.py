@@ -7,6 +7,7 @@ from turnlog.format.delivery import DELIVERY, Deliveries
 from turnlog.format.header import Header
 from turnlog.format.jsontext import quote
 from turnlog.format.rows import (
+    END_SEED,
     PAYLOAD_REFERENCES,
     ForeignRow,
     References,
@@ -64,8 +65,9 @@ class V3ToV4(Step):
                 edit_payload(row, self.scope)
             rows[:0] = self._follow(row)
             self._after_new_input = queues_next_turn(row)
-            self._translate(row)
-        row["seq"] += len(self._insertions)
+            if self._insertions.count:
+                self._translate(row)
+        row["seq"] += self._insertions.count
         self._next_seq, self._last_time = row["seq"] + 1, row["time"]
         return rows
 
@@ -101,16 +103,15 @@ class V3ToV4(Step):
         elif kind == DELIVERY:
             version = self._deliveries.check(row, self.scope)
             require(version != self.target, "the delivery marker is of a version not yet reached")
-        elif is_inherited_marker(row):
-            self._old_cut, self.cut = row["seq"], row["seq"] + len(self._insertions)
+        elif kind == END_SEED and is_inherited_marker(row):
+            self._old_cut, self.cut = row["seq"], row["seq"] + self._insertions.count
             self._catalog = Catalog()
         return []
 
     def _translate(self, row: Row) -> None:
-        if self._insertions:
-            translate_references(row, self._insertions.new_seq, REFERENCES, self._insertions.moved_with)
-            if type(operation := row.get("surfaceOp")) is dict:
-                operation |= {end: self._insertions.new_seq(operation[end]) for end in ("startSeq", "endSeq")}
+        translate_references(row, self._insertions.new_seq, REFERENCES, self._insertions.moved_with)
+        if type(operation := row.get("surfaceOp")) is dict:
+            operation |= {end: self._insertions.new_seq(operation[end]) for end in ("startSeq", "endSeq")}
 
 
 def _catalog_entry(child: Child) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from turnlog.format import jsontext
 from turnlog.format.rows import Row, cites_all
-from turnlog.format.shapes import Violation, objects_in, require
+from turnlog.format.shapes import Violation, require
 from turnlog.format.v4.earlier import EarlierRows
 from turnlog.format.v4.event_types import SURFACE_TYPES
 
@@ -235,7 +235,10 @@ class Surface:
         return after
 
     def _note_images(self, seq: int, content: list[Any]) -> None:
-        images = [block.get("offloaded") is True for block in objects_in(content) if block.get("type") == "image"]
+        images = []
+        for block in content:
+            if type(block) is dict and block.get("type") == "image":
+                images.append(block.get("offloaded") is True)
         if images and None not in content:
             self._images[seq] = images
 

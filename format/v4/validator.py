@@ -6,7 +6,7 @@ from typing import Any
 from turnlog.format.delivery import DELIVERY, Deliveries
 from turnlog.format.header import Header
 from turnlog.format.rows import END_SEED, Row, is_inherited_marker
-from turnlog.format.shapes import NotUnderstood, Scope, check_data, require
+from turnlog.format.shapes import OBJECT, NotUnderstood, Scope, check_data, require
 from turnlog.format.step import unknown_type
 from turnlog.format.surface_fields import SurfaceFields
 from turnlog.format.v4.catalog import CATALOG, Catalog
@@ -22,6 +22,7 @@ from turnlog.format.v4.turns import Turns
 RULES_VERSION = "v4.1"
 
 _SURFACE_FIELDS = SurfaceFields(SURFACE_TYPES, "startSeq", "endSeq")
+_ALWAYS_KNOWN = KNOWN_TYPES - {"request/header"}  # For these, `is_known` need not look at the row.
 
 
 def is_known(row: Row, event_types: Collection[str]) -> bool:
@@ -40,10 +41,13 @@ def is_known(row: Row, event_types: Collection[str]) -> bool:
 
 def check_alone(row: Row, scope: Scope) -> None:
     """The rules that need no other event, for a known type."""
+    kind = row["type"]
     scope.seq = row["seq"]
-    _SURFACE_FIELDS.check(row, scope)
-    if row["type"] in PAYLOADS:
-        check_data(PAYLOADS[row["type"]], row["data"], scope)
+    if kind in SURFACE_TYPES or len(row) > 4:  # Any other row has the four required members and no surface fields.
+        _SURFACE_FIELDS.check(row, scope)
+    shape = PAYLOADS.get(kind)
+    if shape and not (shape is OBJECT and type(row["data"]) is dict):
+        check_data(shape, row["data"], scope)
 
 
 class Validator:
@@ -100,7 +104,7 @@ class Validator:
 
     def check(self, row: Row) -> None:
         kind = row["type"]
-        if is_known(row, self.event_types):
+        if kind in _ALWAYS_KNOWN or is_known(row, self.event_types):
             check_alone(row, self._scope)
             for rule in self._rules.get(kind, ()):
                 rule(row)

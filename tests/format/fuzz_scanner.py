@@ -107,6 +107,7 @@ def fuzz(library, seconds, seed):
     scanner = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(scanner)
     lines = usual = 0
+    reported = 0
     for number, (block, options) in enumerate(inputs(seed), 1):
         try:
             usual += check_claims(scanner.Scan, block, **options)
@@ -114,11 +115,11 @@ def fuzz(library, seconds, seed):
             error.add_note(f"input {number}: {options} {block!r}")
             raise
         lines += block.count(b"\n")
-        if time.process_time() > seconds:
-            break
-    print(
-        f"nothing found in {seconds:g} s of processor time: {number:,} blocks, {lines:,} lines, {usual:,} of them usual"
-    )
+        if (spent := time.process_time()) > min(reported + 30, seconds):
+            print(f"{spent:.0f} s: nothing found in {number:,} blocks of {lines:,} lines, {usual:,} usual", flush=True)
+            reported += 30
+            if spent > seconds:
+                return
 
 
 def build_and_fuzz(arguments):
