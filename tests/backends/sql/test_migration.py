@@ -1,5 +1,6 @@
-"""Stores of schema 1 are read as they are, and migrated by the first write."""
+"""Stores of each schema open whole. One of schema 1 is read as it is, and migrated by the first write."""
 
+import hashlib
 import itertools
 import multiprocessing
 import os
@@ -10,6 +11,7 @@ from pathlib import Path
 import pytest
 import sqlalchemy
 
+import turnlog
 from tests.support import postgres
 from tests.support.sql import in_child, run_sql, save_checkpoint
 from turnlog.backends.records import ActivityQuery
@@ -169,3 +171,25 @@ def test_a_role_that_does_not_own_the_tables_is_told_what_to_do_and_keeps_its_ri
         application.label("s", {"user": "7"})
         save_checkpoint(application, "s", 5, b"checkpoint")
         assert (application.stat("s").labels, application.read_checkpoint("s")) == ({"user": "7"}, b"checkpoint")
+
+
+def test_the_pinned_store_of_schema_2_opens_whole_and_can_be_continued(url):
+    if url.startswith("sqlite"):
+        with closing(sqlite3.connect(url.removeprefix("sqlite:///"))) as database:
+            database.executescript((STORED / "sqlite-schema-2.sql").read_text("utf-8"))
+    else:
+        postgres.run_sql(url, (STORED / "postgres-schema-2.sql").read_text("utf-8"))
+    digest = hashlib.sha256(b"notes").hexdigest()
+    notes = {"type": "file", "attachment": {"attachmentId": f"sha256:{digest}", "name": "notes.txt", "bytes": 5}}
+    of_user_7 = turnlog.Filter(labels={"user": "7"})
+    with turnlog.open(url) as store:
+        assert turnlog.verify(store).totals == {"ok": 3}
+        assert [(found.id, found.title) for found in store.find(of_user_7)] == [("b", "b 0"), ("a", "Grüße")]
+        assert store.backend.read_checkpoint("a") is not None
+        assert (len(store.messages("a")), store.messages("a", last=2)) == (28, store.read("a").messages()[-2:])
+        assert store.read_attachment(notes) == b"notes"
+        with store.resume("a") as writer, writer.turn() as turn:
+            turn.user("more")
+        assert [found.id for found in store.find(of_user_7, limit=1)] == ["a"]
+        store.delete("b")
+        assert turnlog.verify(store).totals == {"ok": 2}
