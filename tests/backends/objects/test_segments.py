@@ -10,6 +10,7 @@ from turnlog.backends.testing import logs
 from turnlog.backends.testing.logs import body, claimed, rows
 
 
+@pytest.mark.slow
 def test_merging_keeps_a_restore_short_and_rewrites_little_and_revisions_stay_good():
     server = MemoryS3()
     backend = server.open()
@@ -70,6 +71,7 @@ def one_request(server, earlier):
 
 
 @pytest.mark.parametrize("how", ["appended", "staged"])
+@pytest.mark.slow
 def test_one_request_costs_the_same_whatever_the_length_of_the_log_and_the_number_of_sessions(how):
     costs = []
     for count in (1, 12):

@@ -81,6 +81,7 @@ def everything(backend):
 FILLED = (rows(0, 3), [rows(0, 1)], b"torn")
 
 
+@pytest.mark.slow
 def test_every_missing_or_damaged_object_is_noticed():
     server = MemoryS3()
     fill(server.open())
