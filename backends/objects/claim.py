@@ -119,7 +119,7 @@ class ObjectClaim(Claim):
                 self._bucket.check_can_remove_versions()
             self._write(committed)
             if destroys_a_log:
-                self._erase()
+                self._erase(hint="Once that is put right, it goes with the next log of the session that is freed")
         if self._garbage:
             with self._best_effort("remove outdated objects"):
                 self._collect_garbage(self._head.outdated())
@@ -155,7 +155,7 @@ class ObjectClaim(Claim):
         last_seen = self._head
 
         def deleted(head: Head) -> _Update:
-            if head.number != last_seen.number and not _same_but_for_labels(head, last_seen):
+            if head.number != last_seen.number and not _differ_only_in_labels(head, last_seen):
                 raise WriteConflictError("another writer has changed it meanwhile, so it was not deleted")
             return _Update(State(gc_token=layout.fresh_name()), self._foreign_data())
 
@@ -164,7 +164,7 @@ class ObjectClaim(Claim):
             self._write(deleted)
             # The mark comes last, and only after success, so that it also says that the delete was carried through.
             written, self._last_written = self._last_written, None
-            self._erase()
+            self._erase(hint="Once that is put right, `store.delete(id)` removes it")
             if written:
                 self._journal.mark_seen(self._bucket, written)
 
@@ -321,7 +321,7 @@ class ObjectClaim(Claim):
         if not self._bucket.refuses_to_remove_versions:
             self._remove_old_versions(journal=bool(records), data=had_segments)
 
-    def _erase(self) -> None:
+    def _erase(self, *, hint: str) -> None:
         """Leave no copy of a log that the last write destroyed, or raise. Older records hold rows of it too."""
         try:
             self._remove_garbage(self._head.outdated())
@@ -329,7 +329,7 @@ class ObjectClaim(Claim):
         except TurnlogError as error:
             raise BackendError(
                 f"the log is no longer listed, but its data is still in the bucket: {error.finding}",
-                hint="Deleting the session removes it, once that is put right",
+                hint=hint,
             ) from error
 
     def _remove_garbage(self, records: list[str]) -> None:
@@ -345,10 +345,10 @@ class ObjectClaim(Claim):
             self._bucket.remove_old_versions(self._segments.folder, keep=needed.__contains__)
 
 
-def _same_but_for_labels(first: Head, second: Head) -> bool:
+def _differ_only_in_labels(first: Head, second: Head) -> bool:
     if first.record is None or second.record is None:
         return False
-    return replace(first.record.state, labels={}) == replace(second.record.state, labels={})
+    return first.state != second.state and replace(first.state, labels=second.state.labels) == second.state
 
 
 def _live_at(state: State, revision: str) -> Log:

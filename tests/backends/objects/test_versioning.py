@@ -6,7 +6,8 @@ import pytest
 import zstandard
 from fsspec.asyn import sync
 
-from tests.support.s3 import MemoryS3, intercept, raw_s3, record_requests, refusal, stop_intercepting
+import turnlog
+from tests.support.s3 import MemoryS3, intercept, raw_s3, record_requests, refusal
 from turnlog.backends import open_backend
 from turnlog.backends.testing import logs
 from turnlog.backends.testing.logs import rows
@@ -117,7 +118,7 @@ def test_without_permission_nothing_is_destroyed_and_the_error_says_why(backend,
     assert "list_object_versions" not in dict(requests)
 
 
-def test_a_locked_version_fails_the_delete_and_a_later_one_finishes_it(bucket, backend):
+def test_a_locked_version_fails_the_delete_and_a_later_one_finishes_it(bucket, backend, s3_url):
     def locked(send, method, request):
         first = request["Delete"]["Objects"][0] if method == "delete_objects" else {}
         return {"Errors": [{"Code": "AccessDenied"}]} if first.get("VersionId", "null") != "null" else send()
@@ -127,9 +128,8 @@ def test_a_locked_version_fails_the_delete_and_a_later_one_finishes_it(bucket, b
     for _ in range(2):
         with pytest.raises(BackendError, match=r"still in the bucket.*keeps old versions"):
             logs.delete(backend, "s")
-    stop_intercepting(backend)
-    with pytest.raises(SessionNotFoundError):
-        logs.delete(backend, "s")
+    with turnlog.open(s3_url) as store, pytest.raises(SessionNotFoundError):
+        store.delete("s")
     assert not bucket.holds(b"secret")
 
 
