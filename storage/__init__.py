@@ -33,6 +33,8 @@ from turnlog.session import Backup, Session, SessionInfo, Summary, TornTail
 from turnlog.store import Store, open
 from turnlog.writer import Writer
 
+__version__ = "0.1.0"  # pyproject.toml reads it from here.
+
 __all__ = [
     "AttachmentNotFoundError",
     "BackendError",

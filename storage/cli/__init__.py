@@ -7,6 +7,7 @@ from typing import NoReturn
 
 import click
 
+from turnlog import __version__
 from turnlog.cli import output
 from turnlog.cli.verbs import changing, copying, reading, removing
 from turnlog.format import scanning
@@ -31,7 +32,7 @@ VERBS = [
 
 
 @click.group(commands=VERBS, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="turnlog", message=f"turnlog %(version)s ({_READER})")
+@click.version_option(__version__, message=f"turnlog %(version)s ({_READER})")
 def turnlog() -> None:
     """Read, copy, upgrade and repair the session logs of agent harnesses.
 
