@@ -71,6 +71,11 @@ class Backend(ABC):
     is_process_local = False
 
     @property
+    def is_read_only(self) -> bool:
+        """Whether it is a kind of store that turnlog never writes to. Its `claim` then raises a `ConfigError`."""
+        return False
+
+    @property
     def has_activity_index(self) -> bool:
         """Whether it keeps `Entry.last_active`, which it does if it has a `candidates` of its own."""
         return type(self).candidates is not Backend.candidates
@@ -92,6 +97,10 @@ class Backend(ABC):
     @abstractmethod
     def stat(self, session_id: str) -> Entry:
         """One session, or `SessionNotFoundError`."""
+
+    def main_session(self) -> str | None:
+        """The id of the session that the store is about, if it is a single log or an export of one session."""
+        return None
 
     def with_known_locations(self, locations: Mapping[str, str]) -> Self:
         """The same store, for a job that has just listed these ids, each once, with their live logs' locations.

@@ -15,11 +15,12 @@ BackendFactory = Callable[[str, Mapping[str, Any]], Backend]
 ENTRY_POINT_GROUP = "turnlog.backends"
 SQLITE_SUFFIXES = (".db", ".sqlite", ".sqlite3")
 
+_LOCAL = "turnlog.backends.local:open_local"
 _FSSPEC = "turnlog.backends.objects:open_fsspec"
 _BUILT_IN = {
-    "file": "turnlog.backends.folder:open_folder",
-    "jsonl": "turnlog.backends.folder:open_folder",
-    "zstd": "turnlog.backends.folder:open_folder",
+    "file": _LOCAL,
+    "jsonl": _LOCAL,
+    "zstd": _LOCAL,
     "sqlite": "turnlog.backends.sql.sqlite:open_sqlite",
     "postgresql": "turnlog.backends.sql.postgres:open_postgres",
     "postgres": "turnlog.backends.sql.postgres:open_postgres",

@@ -77,6 +77,15 @@ class Store:
         """Where the store is, without any password."""
         return self.backend.location
 
+    @property
+    def is_read_only(self) -> bool:
+        """Whether it is a kind of store that can only be read, such as a single log file or an export zip."""
+        return self.backend.is_read_only
+
+    def main_session(self) -> str | None:
+        """The id of the session in a single log file, or of the main one in an export. None for any other store."""
+        return self.backend.main_session()
+
     def exists(self) -> bool:
         """Whether anything has been written here yet. Until then, reading from it is a `ConfigError`."""
         return self.backend.exists()

@@ -296,16 +296,9 @@ class SessionsRoot:
             kind, project = "one session", os.path.dirname(self.path)
         elif any(_generations_in(os.path.join(self.path, name)) for name in self.projects()):
             kind, project = "one project", self.path
-        elif os.path.isdir(inner := os.path.join(self.path, "sessions")):
-            names = _significant_names(inner)
-            hint = (
-                f"Try {osfiles.usual_path(inner)}"
-                if not names or any(map(layout.is_project, names))
-                else "Check the path"
-            )
-            raise ConfigError(
-                "this looks like a harness's home, not a sessions folder", hint=hint, location=self.location
-            )
+        elif os.path.isdir(os.path.join(self.path, "sessions")):  # `open_local` goes there if it is a store.
+            finding = "this looks like a harness's home, but its `sessions` is not a sessions folder"
+            raise ConfigError(finding, hint="Check the path", location=self.location)
         else:
             return
         if layout.is_project(os.path.basename(project)):
@@ -313,7 +306,7 @@ class SessionsRoot:
             hint = f"Try {osfiles.usual_path(os.path.dirname(project))}"
         else:
             finding = "this is not a sessions folder, though there is a log in it"
-            hint = "Copy the log into a new folder, as NEW/_no-cwd/x/, and run `turnlog repair NEW --apply`"
+            hint = "Give the path of the log file itself"
         raise ConfigError(finding, hint=hint, location=self.location)
 
 

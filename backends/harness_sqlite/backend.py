@@ -94,6 +94,10 @@ class HarnessSqliteBackend(Backend):
     def __repr__(self) -> str:
         return f"HarnessSqliteBackend({self.location!r})"
 
+    @property
+    def is_read_only(self) -> bool:
+        return True
+
     def exists(self) -> bool:
         with self._connected(None):
             return True

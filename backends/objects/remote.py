@@ -6,8 +6,11 @@ from collections.abc import Mapping, Sequence
 
 from turnlog.backends.attachments import Attachments
 from turnlog.backends.contract import Backend, Claim
+from turnlog.backends.export.backend import ExportBackend
+from turnlog.backends.export.layout import is_export
 from turnlog.backends.objects import layout
-from turnlog.backends.objects.files import Files, require_writable
+from turnlog.backends.objects.export import RemoteExport
+from turnlog.backends.objects.files import Files, WritableFiles, require_writable
 from turnlog.backends.objects.probe import check_server
 from turnlog.backends.objects.sessions_folder import RemoteSessionsFolder, foreign_files_error
 from turnlog.backends.objects.store import ObjectStore
@@ -18,7 +21,7 @@ from turnlog.format.header import Header
 
 
 class RemoteBackend(Backend):
-    """An `ObjectStore` or a `RemoteSessionsFolder`. Where there is nothing, the first write makes an `ObjectStore`."""
+    """An `ObjectStore`, a `RemoteSessionsFolder` or an export. Where there is nothing, a write makes the first."""
 
     def __init__(self, files: Files) -> None:
         self._files = files
@@ -28,6 +31,10 @@ class RemoteBackend(Backend):
         # By process id, since a child that is forked during the probe would find its parent's lock taken for ever.
         self._first_write_locks: dict[int, threading.Lock] = {}
 
+    @property
+    def is_read_only(self) -> bool:
+        return not (isinstance(self._files, WritableFiles) and isinstance(self._detect(), ObjectStore | None))
+
     def exists(self) -> bool:
         return (store := self._detect()) is not None and store.exists()
 
@@ -36,6 +43,9 @@ class RemoteBackend(Backend):
 
     def stat(self, session_id: str) -> Entry:
         return self._store().stat(session_id)
+
+    def main_session(self) -> str | None:
+        return self._store().main_session()
 
     def read(self, session_id: str, *, backup: str | None = None, after: str | None = None) -> LogReader:
         return self._store().read(session_id, backup=backup, after=after)
@@ -51,6 +61,9 @@ class RemoteBackend(Backend):
 
     def label(self, session_id: str, changes: Mapping[str, str | None]) -> None:
         self._store_to_write(may_create=False).label(session_id, changes)
+
+    def attachments(self) -> Attachments | None:
+        return self._store().attachments()
 
     def read_tail(self, session_id: str, name: str) -> bytes:
         return self._store().read_tail(session_id, name)
@@ -80,6 +93,8 @@ class RemoteBackend(Backend):
             self._detected = ObjectStore(self._files, version)
         elif layout.JOURNALS in names and names <= {layout.JOURNALS, layout.DATA, layout.ATTACHMENTS}:
             raise CorruptLogError(f"{layout.MARKER} is missing", hint=layout.RESTORE_HINT, location=self.location)
+        elif is_export(names):
+            self._detected = ExportBackend(RemoteExport(self._files))
         elif names:
             self._detected = RemoteSessionsFolder(self._files)
         return self._detected

@@ -43,8 +43,8 @@ def _label(text: str) -> tuple[str, str]:
 
 
 ids = click.argument("ids", nargs=-1, metavar="[ID]...", callback=lambda _context, _parameter, named: named or None)
-required_ids = click.argument("ids", nargs=-1, required=True, metavar="ID...")
 one_id = click.argument("session_id", metavar="ID")
+optional_id = click.argument("session_id", required=False, metavar="[ID]")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object a session.")
 dry_run = click.option("--dry-run", is_flag=True, help="Say what would happen, and change nothing.")
 exclude = click.option("--exclude", multiple=True, metavar="ID", help="Pass over this session. Repeatable.")
@@ -67,6 +67,13 @@ def store(*, required: bool = False) -> Callable[[Verb], Verb]:
         return with_store
 
     return decorate
+
+
+def main_session(opened: turnlog.Store) -> str:
+    """The session that is meant when no ID is given. Only a log file or an export has one."""
+    if (session_id := opened.main_session()) is None:
+        raise click.UsageError("Missing argument 'ID'. Only a log file or an export needs none.")
+    return session_id
 
 
 def filters(verb: Verb) -> Verb:

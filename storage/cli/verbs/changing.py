@@ -129,7 +129,13 @@ def repair(
         )
     all_well = reporting.print_report(report, as_json, not apply, _repair_remarks)
     if not apply and "repairable" in report.totals:
-        output.say("Nothing was changed. Add --apply to write the repairs.")
+        if store.is_read_only:
+            output.say(
+                f"This store is read-only. To repair it, run `turnlog copy {store.location} sessions.db` and then "
+                "`turnlog repair sessions.db --apply`."
+            )
+        else:
+            output.say("Nothing was changed. Add --apply to write the repairs.")
     return all_well
 
 

@@ -57,19 +57,20 @@ def _session_row(info: SessionInfo) -> Row:
 
 @click.command()
 @options.store(required=True)
-@options.required_ids
+@options.ids
 @options.event_types
 @options.as_json
-def show(store: Store, ids: Sequence[str], as_json: bool) -> bool:
+def show(store: Store, ids: Sequence[str] | None, as_json: bool) -> bool:
     """Print a session as a transcript.
 
     Nothing is shortened, and messages that a compaction replaced are still there. With --json, it prints the header
-    and the messages that the model sees now.
+    and the messages that the model sees now. A log file or an export zip needs no ID.
 
     \b
     Example:
       turnlog show ~/.dsh/sessions session-1234 | less
     """
+    ids = ids or [options.main_session(store)]
 
     def show_one(session_id: str) -> None:
         session = store.read(session_id)
@@ -94,17 +95,19 @@ def _session_object(session: Session) -> dict[str, Any]:
 
 @click.command()
 @options.store(required=True)
-@options.one_id
+@options.optional_id
 @options.event_types
-def cat(store: Store, session_id: str) -> bool:
+def cat(store: Store, session_id: str | None) -> bool:
     """Print a session as a v4 log in JSON Lines.
 
-    The log is checked as it is printed, so the output is whole only if the exit status is 0.
+    The log is checked as it is printed, so the output is whole only if the exit status is 0. A log file or an
+    export zip needs no ID.
 
     \b
     Example:
       turnlog cat ~/.dsh/sessions session-1234 | jq -r .type
     """
+    session_id = options.main_session(store) if session_id is None else session_id
     store.sessions.entry(session_id)
     with store.sessions.open(session_id) as log:
         events = log.restoration.events(log.reader.blocks())

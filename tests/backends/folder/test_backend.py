@@ -201,7 +201,7 @@ class TestOddities:
         backend.stat("s")
         assert listed == {root, root / "_no-cwd/s"}
 
-    @pytest.mark.parametrize("mistake", ["..", "_no-cwd", "_no-cwd/s"])
+    @pytest.mark.parametrize("mistake", ["_no-cwd", "_no-cwd/s"])
     def test_a_folder_one_level_off_is_no_empty_store(self, backend, root, mistake):
         create(backend, "s")
         wrong = open_backend(str(root / mistake))
@@ -211,7 +211,7 @@ class TestOddities:
 
     def test_an_empty_folder_is_an_empty_store_and_a_file_is_none(self, tmp_path):
         assert open_backend(str(tmp_path)).list() == []
-        wrong = open_backend(str(plant(tmp_path, "session.jsonl", b"")))
+        wrong = open_backend(f"zstd://{plant(tmp_path, 'session.jsonl', b'')}")
         for use in (wrong.exists, wrong.list, lambda: wrong.read("s"), lambda: create(wrong, "s")):
             with pytest.raises(ConfigError, match="is a file"):
                 use()

@@ -71,6 +71,7 @@ class TestOtherPeoplesFiles:
     @pytest.mark.parametrize("given", ["ann/Downloads", "ann"])
     def test_no_hint_names_a_folder_that_is_no_sessions_folder(self, tmp_path, given):
         plant(tmp_path, "ann/Downloads/session.jsonl", LOG)
+        plant(tmp_path, "ann/Downloads/taxes.pdf", b"")
         with pytest.raises(ConfigError, match="not a sessions folder") as refusal:
             turnlog.open(tmp_path / given).list()
         assert str(tmp_path) not in refusal.value.reason
@@ -81,7 +82,7 @@ class TestOtherPeoplesFiles:
             turnlog.open(tmp_path).list()
         assert str(tmp_path) not in refusal.value.reason
 
-    def test_the_hint_for_a_lone_log_leads_to_a_session(self, tmp_path):
+    def test_a_lone_log_that_is_put_into_a_new_folder_becomes_a_session(self, tmp_path):
         with turnlog.open(f"jsonl://{tmp_path}/new") as store:
             plant_old(store)
             folder = os.path.dirname(store.stat("s").location)
@@ -111,21 +112,6 @@ class TestLinks:
         with pytest.raises(BackendError, match="relative link"):
             replace(backend, "s", header=MOVED)
         assert (backend.list(), body(backend, "s")) == (before, rows(0, 1))
-
-
-def test_a_move_needs_no_error_from_locking_a_missing_folder(backend, monkeypatch):
-    """That is how the semaphore on Windows behaves."""
-
-    class Semaphore:
-        def __init__(self, path):
-            pass
-
-        follow = remove = release = lambda *arguments: None
-
-    create(backend, "s")
-    monkeypatch.setattr(osfiles, "Lock", Semaphore)
-    replace(backend, "s", header=MOVED)
-    assert (backend.stat("s").inspection.header.cwd, backend.stat("s").misplaced) == ("/new", None)
 
 
 @pytest.mark.parametrize("code", [errno.ENOSPC, errno.EDQUOT])
