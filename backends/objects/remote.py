@@ -62,9 +62,6 @@ class RemoteBackend(Backend):
     def label(self, session_id: str, changes: Mapping[str, str | None]) -> None:
         self._store_to_write(may_create=False).label(session_id, changes)
 
-    def attachments(self) -> Attachments | None:
-        return self._store().attachments()
-
     def read_tail(self, session_id: str, name: str) -> bytes:
         return self._store().read_tail(session_id, name)
 

@@ -45,6 +45,7 @@ def copy(
 
     `keep_both` stores the source's side of a diverged session as a fork. `recheck` reads everything in the target
     again, and replaces damaged attachments. The sessions in `exclude` are passed over.
+    A target that ends in `.zip` takes one session and its subagents, in the harness's export layout.
 
     Statuses: `copied`, `updated`, `unchanged`, `ahead` (the target has all of it, and more), `forked`, `excluded`, and
     the failures `diverged`, `incomplete` (an attachment is missing), `not-upgraded`, `refused` and `failed`.
@@ -95,6 +96,11 @@ class _Copier:
     ) -> Report:
         job = Job(self._source, ids, where, progress, with_subagents=True, exclude=self._exclude)
         self._target.require_open()
+        if self._target.is_read_only:
+            from turnlog.jobs.copy import export  # Importing zipfile takes a while.
+
+            if target_zip := export.zip_of(self._target):
+                return export.export(job, target_zip, dry_run=self._options.dry_run)
         if not self._options.dry_run and (job.ids or ids is None):
             self._target.backend.create()
         present = {entry.id: entry for entry in self._target.backend.list()} if self._target.exists() else {}
