@@ -69,6 +69,8 @@ def test_every_verb(tmp_path, name, capfdbinary, monkeypatch):
     run("rm", store, "review-v3", "--yes")
     run("rm", store, "units-v1", "--backups", "--yes")
     run("verify", store)
+    run("copy", store, tmp_path / "out.zip", "dinner-v4")
+    assert run("show", tmp_path / "out.zip") and b"1 unchanged" in run("copy", store, tmp_path / "out.zip", "dinner-v4")
     sessions = listed()
     assert sorted(sessions) == ["dinner-fork", "dinner-v4", "hello-v0", "second-try", "translate-v2", "units-v1"]
     assert sessions["hello-v0"]["stored_version"] == 0

@@ -1,7 +1,7 @@
 """What goes in comes out: stores, bytes, ids, listings, appends and snapshots."""
 
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import pytest
 
@@ -21,7 +21,7 @@ from turnlog.backends.testing.logs import (
     rows,
 )
 from turnlog.backends.testing.subject import Subject
-from turnlog.format.errors import ConfigError, SessionNotFoundError, TurnlogError, WriteConflictError
+from turnlog.format.errors import ConfigError, InvalidEventError, SessionNotFoundError, TurnlogError, WriteConflictError
 from turnlog.format.header import BYTE_ORDER_MARK, CURRENT_VERSION, inspect_header
 
 ODD_LOGS = {
@@ -110,11 +110,13 @@ class ReadingChecks(Subject):
             assert [row for block in reader.blocks() for row in block.splitlines(keepends=True)] == blocks
 
     def test_an_id_is_only_ever_text(self, backend: Backend) -> None:
+        refused = {"A"} if self.ignores_case else set()
         for number, session_id in enumerate(AWKWARD_IDS):
-            create(backend, session_id, rows(number, number + 1))
-        assert ids(backend) == sorted(AWKWARD_IDS)
+            with pytest.raises(InvalidEventError, match="case") if session_id in refused else nullcontext():
+                create(backend, session_id, rows(number, number + 1))
+        assert ids(backend) == sorted({*AWKWARD_IDS} - refused)
         patterns = {"..", "g[1]", "g*", "g%", "A"}
-        for session_id in patterns:
+        for session_id in patterns - refused:
             delete(backend, session_id)
         assert ids(backend) == sorted({*AWKWARD_IDS} - patterns)
         for number, session_id in enumerate(AWKWARD_IDS):

@@ -17,6 +17,8 @@ class Subject:
     locks = True
     # Whether a crash can leave part of a batch behind. `TornTailConformance` sets it.
     tears = False
+    # Whether it may refuse to create an id that differs from an existing one only in case, as a folder does on Windows.
+    ignores_case = False
 
     @pytest.fixture
     def location(self) -> str:

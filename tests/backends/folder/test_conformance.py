@@ -1,3 +1,4 @@
+import sys
 from pathlib import Path
 
 import pytest
@@ -24,6 +25,7 @@ class FolderConformance(
     BackendConformance, TornTailConformance, SeekingConformance, CheckpointConformance, LabelConformance
 ):
     scheme: str
+    ignores_case = sys.platform in ("win32", "darwin")
 
     @pytest.fixture
     def location(self, tmp_path):
