@@ -41,6 +41,10 @@ class Claim(ABC):
         """Save the live log's torn tail, cut it off, and return the revision. Only for backends that can tear."""
         raise NotImplementedError
 
+    def use_encoding(self, encoding: str) -> None:
+        """Stage the next live log in `Entry.proper_encoding`. Only for backends that set that."""
+        raise NotImplementedError
+
     def save_checkpoint(self, at: str, last_active: int, checkpoint: bytes | None) -> None:  # noqa: B027
         """Keep what the coordinator has derived from the live log, unless the log is no longer at revision `at`.
 
@@ -69,6 +73,8 @@ class Backend(ABC):
     location: str  # For messages, and never with a password.
     # True if opening the store's URL again, as a job's workers do, may not reach it. Jobs then use no workers.
     is_process_local = False
+    # True if the harness can open the store. `verify` then judges it as the harness would.
+    is_sessions_folder = False
 
     @property
     def is_read_only(self) -> bool:
@@ -149,6 +155,10 @@ class Backend(ABC):
     def attachments(self) -> Attachments | None:
         """The store's images and files, or None if this backend keeps none. See `turnlog.backends.attachments`."""
         return None
+
+    def stray_logs(self) -> Sequence[str]:
+        """In a sessions folder, the paths of logs outside any session's folder. The harness refuses those."""
+        return ()
 
     def is_claimed(self, session_id: str) -> bool:
         """Whether a writer has it now, so that a torn tail may yet be finished. Only for backends that can tear."""

@@ -46,6 +46,10 @@ class Entry(msgspec.Struct, frozen=True, gc=False):
     misplaced: str | None = None
     is_movable: bool = False  # Replacing the live log would put it where it belongs.
     is_doubled: bool = False  # The id is stored more than once, and this is but one of them. `misplaced` says where.
+    # Set by `list` in a sessions folder, if a log of this session is not in the folder's encoding, which it names.
+    # Replacing the live log after `Claim.use_encoding` mends that.
+    proper_encoding: str | None = None
+    rival_log: str | None = None  # With it, the backup in the other encoding that might as well be the live log.
     # Set if a crash interrupted a change that the next claim will finish. It says what is wrong until then.
     unfinished: str | None = None
     labels: Mapping[str, str] = {}

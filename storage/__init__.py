@@ -27,7 +27,7 @@ from turnlog.jobs.copy.job import copy, follow
 from turnlog.jobs.delete import delete, free_backups
 from turnlog.jobs.repair import repair
 from turnlog.jobs.rewrite import move, upgrade
-from turnlog.jobs.verify import verify
+from turnlog.jobs.verify import Verdict, verify
 from turnlog.report import Deletion, Outcome, Progress, Report
 from turnlog.session import Backup, Session, SessionInfo, Summary, TornTail
 from turnlog.store import Store, open
@@ -65,6 +65,7 @@ __all__ = [
     "Turn",
     "TurnlogError",
     "UnsupportedFormatError",
+    "Verdict",
     "WriteConflictError",
     "Writer",
     "copy",

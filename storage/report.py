@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 # Any other status means that all is well with the session.
-FAILURES = frozenset({"failed", "refused", "diverged", "not-upgraded", "declined", "incomplete"})
+FAILURES = frozenset({"failed", "refused", "needs-repair", "diverged", "not-upgraded", "declined", "incomplete"})
 
 
 class Outcome(msgspec.Struct, frozen=True):

@@ -86,6 +86,11 @@ class Store:
         """The id of the session in a single log file, or of the main one in an export. None for any other store."""
         return self.backend.main_session()
 
+    @property
+    def is_sessions_folder(self) -> bool:
+        """Whether the store is a folder that the harness can open as it is."""
+        return self.backend.is_sessions_folder
+
     def exists(self) -> bool:
         """Whether anything has been written here yet. Until then, reading from it is a `ConfigError`."""
         return self.backend.exists()

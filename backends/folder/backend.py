@@ -37,6 +37,8 @@ logger = logging.getLogger(__name__)
 class FolderBackend(Backend):
     """The sessions in one folder. `compressed` is the encoding to use, or None for whichever the folder holds."""
 
+    is_sessions_folder = True
+
     def __init__(self, path: str, compressed: bool | None) -> None:
         self.location = path
         self._root = SessionsRoot(path, compressed)
@@ -62,7 +64,7 @@ class FolderBackend(Backend):
             entries = [*self._entries_at(places), *unreadable_projects]
             if not entries:
                 self._root.require_store()
-            return flag_minority_encoding(entries) if self._root.compressed is None else entries
+            return flag_minority_encoding(entries, self._root.compressed)
 
     def stat(self, session_id: str) -> Entry:
         with self._errors(session_id, "look up the session"):
@@ -119,6 +121,15 @@ class FolderBackend(Backend):
 
     def attachments(self) -> FolderAttachments:
         return FolderAttachments(self._root.path, self.list)
+
+    def stray_logs(self) -> Sequence[str]:
+        strays = []
+        with self._errors(None, "list the projects"):
+            for project in self._root.projects():
+                # The listing reports a project that cannot be read.
+                with suppress(OSError), os.scandir(os.path.join(self.location, project)) as found:
+                    strays += [it.path for it in found if it.name.endswith((".jsonl", ".jsonl.zstd")) and it.is_file()]
+        return sorted(strays)
 
     def is_claimed(self, session_id: str) -> bool:
         with self._errors(session_id, "look at the session's lock"):

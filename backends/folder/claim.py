@@ -58,6 +58,7 @@ class FolderClaim(Claim):
         self._is_new = not snapshot.holds_session
         generations = snapshot.generations or map(layout.generation_of, snapshot.backups())
         self._encodings = {generation.compressed for generation in generations}
+        self._changes_encoding = False
         self._staged: dict[str, Generation] = {}
         self._live: LogFile | None = None  # It stays open from one append to the next.
         self._revision = ""  # What the last append returned.
@@ -118,6 +119,10 @@ class FolderClaim(Claim):
             self._is_new = False
             self._folder.release_ids()
             self._root.record_location(layout.unescape_id(self._folder.place[1]), self._folder.place)
+
+    def use_encoding(self, encoding: str) -> None:
+        self._encodings = {encoding == "zstd"}
+        self._changes_encoding = True
 
     def cut_tail(self, at: str) -> str:
         with self._writing("cut off the torn tail"):
@@ -201,7 +206,8 @@ class FolderClaim(Claim):
 
     def _require_one_encoding(self, snapshot: DiskSnapshot) -> None:
         compressed = self._encoding()
-        if any(generation.compressed != compressed for generation in (*snapshot.generations, *self._staged.values())):
+        stored = () if self._changes_encoding else snapshot.generations  # The commit gives those numbered names.
+        if any(generation.compressed != compressed for generation in (*stored, *self._staged.values())):
             raise ConfigError(
                 "it has a log that is not in the folder's encoding", hint="Move that log out of the folder"
             )

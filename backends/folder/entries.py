@@ -114,16 +114,32 @@ def foreign_folder_hint(header: Header) -> str:
     )
 
 
-def flag_minority_encoding(entries: list[Entry]) -> list[Entry]:
-    """Mark the sessions whose encoding is not that of the majority, for a folder that was opened without naming one."""
-    names = [entry.live.name for entry in entries if has_log(entry)]
-    most_are_plain = 2 * sum(name.endswith(".jsonl") for name in names) > len(names)
+def flag_minority_encoding(entries: list[Entry], asked: bool | None = None) -> list[Entry]:
+    """Mark the sessions that have a log in another encoding than most sessions do.
+
+    `asked` says whether the folder was opened as compressed. If most sessions are not as asked, it is the caller that
+    is mistaken, and the entries say so already.
+    """
+    names = [entry.live.name for entry in entries if has_log(entry) and entry.misplaced != BOTH_ENCODINGS]
+    most_are_plain = 2 * sum(name.endswith(".jsonl") for name in names) > len(names) if names else asked is False
+    if asked == most_are_plain:
+        return entries
+    reason = _other_encoding(compressed=most_are_plain)
 
     def flagged(entry: Entry) -> Entry:
-        is_plain = entry.live.name.endswith(".jsonl")
-        if is_plain == most_are_plain or entry.misplaced or not has_log(entry):
+        is_proper = entry.live.name.endswith(".jsonl") == most_are_plain and entry.misplaced != BOTH_ENCODINGS
+        has_another_fault = entry.misplaced not in (None, reason, BOTH_ENCODINGS) and not entry.is_movable
+        if is_proper or has_another_fault or not has_log(entry):
             return entry
-        return replace(entry, misplaced=_other_encoding(compressed=not is_plain))
+        live = layout.generation_of(entry.live.name)
+        generations = filter(None, (layout.parse_generation(log.name) for log in entry.backups))
+        rival = max((each for each in generations if each.version >= live.version), default=None)
+        return replace(
+            entry,
+            misplaced=entry.misplaced or reason,
+            proper_encoding="jsonl" if most_are_plain else "zstd",
+            rival_log=rival.name if rival else None,
+        )
 
     return [flagged(entry) for entry in entries]
 

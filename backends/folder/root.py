@@ -227,7 +227,7 @@ class SessionsRoot:
             raise ConfigError(
                 f"it holds both plain logs ({examples[False]!r}) and zstd logs ({examples[True]!r}), which the "
                 "harness refuses",
-                hint="Copy one kind to a folder of its own and remove it here",
+                hint="`turnlog repair --apply` stores them all in one encoding",
                 location=self.location,
             )
         (compressed,) = examples

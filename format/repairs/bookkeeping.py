@@ -94,11 +94,11 @@ def _complete_compaction(log: Log, rows: list[Item], turn: int | None) -> None:
             due["turn"] = turn
         if item.kind == "compaction/end" and not has_summary and "error" not in holder:
             due["error"] = "interrupted"
+        may_lack_id = log.version == 0 and item is not rows[0] and "compactionId" not in holder
+        wrong = [key for key in due if not (key == "compactionId" and may_lack_id)]
         holder |= due
-        if log.version == 0 and "compactionId" in rows[0].data and item is not rows[0]:
-            due.pop("compactionId", None)  # That is no fault in v0.
-        if due and not item.is_added:
-            problem = f"a compaction's row lacks the right {' and '.join(due)}"
+        if wrong and not item.is_added:
+            problem = f"a compaction's row lacks the right {' and '.join(wrong)}"
             log.report("compaction-member", item, problem, "fill in the only legal value")
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from turnlog.format import jsontext, scanning
 from turnlog.format.codec import Codec
+from turnlog.format.header import CURRENT_VERSION
 from turnlog.format.rows import Row
 from turnlog.format.v4.payloads import MISPLACED_BLOCKS
 
@@ -21,7 +22,8 @@ class V4Codec(Codec):
     version = 4
 
     def _scan(self, block: bytes) -> Iterator[scanning.Item]:
-        return scanning.scan(block, abridge_unless=NOTABLE)
+        # Rows that go through a step are encoded again afterwards, so they must be whole.
+        return scanning.scan(block, abridge_unless=NOTABLE if self.version == CURRENT_VERSION else None)
 
 
 def parse_abridged(line: bytes) -> Any:

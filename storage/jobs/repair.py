@@ -28,6 +28,11 @@ def repair(
     """`Store.repair` for each session. An outcome is a `Repair` unless its status is `failed`."""
     from turnlog.core.repair import apply as repairing
 
-    task = partial(repairing.repair, request=Request.of(apply, ignore_types, salvage))
+    request = Request.of(apply, ignore_types, salvage)
     job = Job(store, ids, where, progress, with_subagents=False)
-    return job.run(task, executor, job.relations.children_first(job.ids))
+    request = request.with_listing(job.entries.values())
+    waves = job.relations.children_first(job.ids)
+    # A repair may create a session, which a folder refuses for as long as it has both encodings.
+    first = [[each for each in wave if each in request.wrong_encoding] for wave in waves]
+    rest = [[each for each in wave if each not in request.wrong_encoding] for wave in waves]
+    return job.run(partial(repairing.repair, request=request), executor, filter(None, first + rest))

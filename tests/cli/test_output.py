@@ -45,7 +45,8 @@ def test_no_verb_lets_a_log_steer_the_terminal(nasty, tmp_path):
         ["fork", nasty, NASTY, "--id", NASTY + "2"],
         ["rm", nasty, NASTY, "--yes"],
     ):
-        sent = on_terminal(*arguments, streams=["stdout"])
+        # The log lacks a system message, which `verify` minds.
+        sent = on_terminal(*arguments, streams=["stdout"], status=int(arguments[0] == "verify"))
         assert r"a\x1b[2J\x07\r\x7f\x9b\u202e\u2066\u2028汤\nforged" in sent
         assert not CONTROL.search(sent) and "\nforged" not in sent
 
@@ -77,7 +78,7 @@ def test_error_messages_are_escaped_too(arguments):
 def test_output_that_is_not_utf8_gets_escapes(tmp_path):
     write_log(tmp_path, "汤🙂\udc80", [("user/message", user_message("汤🙂"))])
     assert r"\u6c64\U0001f642\udc80" in run("ls", tmp_path, PYTHONIOENCODING="ascii").stdout
-    assert list(objects("verify", tmp_path, PYTHONIOENCODING="latin-1")) == ["汤🙂\udc80"]
+    assert list(objects("verify", tmp_path, status=1, PYTHONIOENCODING="latin-1")) == ["汤🙂\udc80"]
     assert list(objects("ls", tmp_path)) == ["汤🙂\udc80"]
 
 

@@ -61,7 +61,8 @@ def test_a_missing_session_does_not_stop_the_others():
 def test_a_refused_session_exits_1_with_its_reason(folder):
     write_log(folder, "bad", BROKEN)
     lines = run("verify", folder, status=1).stdout.splitlines()
-    assert (lines[0], lines[-1]) == ("refused  bad", "8 sessions: 7 ok, 1 refused")
+    assert (lines[0], lines[-3]) == ("refused  bad", "8 sessions: 7 ok, 1 refused")
+    assert lines[-1] == f"turnlog repair {folder} --apply --ignore-type acme/note"
     assert "acme/note" in lines[1] and lines[2].startswith("    note: `turnlog repair`")
     assert "acme/note" in run("cat", folder, "bad", status=1).stderr
     assert run("show", folder, "bad", status=1).stdout == ""

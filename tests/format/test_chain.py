@@ -1,14 +1,19 @@
 """The chain refuses to be built, or to run, in any way that could give a wrong session."""
 
+import json
+
 import msgspec
 import pytest
 
 import turnlog
 from tests.format.logs import Log, restore
+from tests.format.repairs.logs import Log as MadeLog
+from tests.format.repairs.logs import lines
 from turnlog.format.chain import Chain
 from turnlog.format.codec import Codec
-from turnlog.format.header import Header
+from turnlog.format.header import Header, inspect_header
 from turnlog.format.step import Step, StepContext
+from turnlog.format.v4.codec import V4Codec
 
 
 def codec(version, **members):
@@ -96,6 +101,13 @@ def test_advice_is_the_hint_of_a_refusal_and_no_part_of_its_finding(version):
     with pytest.raises(turnlog.UnsupportedFormatError) as refusal:
         restore(log)
     assert "--ignore-type" in refusal.value.hint and "turnlog" not in refusal.value.finding
+
+
+def test_a_codec_gives_whole_rows_once_its_version_is_old(monkeypatch):
+    monkeypatch.setattr("turnlog.format.v4.codec.CURRENT_VERSION", 5)
+    header, *rows = lines(MadeLog(4).exchange("q", "a long answer").rows())
+    decoded = V4Codec(inspect_header(header).require()).rows(rows)
+    assert [row for row, _ in decoded] == [json.loads(row) for row in rows]
 
 
 def test_only_the_current_version_is_encoded():

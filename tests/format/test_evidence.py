@@ -86,7 +86,7 @@ def test_a_stored_entry_is_compared_with_the_child(tmp_path, name):
             return
         assert len(catalog(store.read(name))) == 1
         [outcome] = turnlog.verify(store, [name])
-        assert any("the harness would refuse it" in note for note in outcome.notes) == (STORED[name][2] == "departs")
+        assert outcome.status == ("needs-repair" if STORED[name][2] == "departs" else "ok")
 
 
 def test_only_subagents_are_appended_by_age_and_then_by_utf16_order(store):

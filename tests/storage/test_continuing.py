@@ -252,11 +252,11 @@ def test_verify_flags_what_we_read_but_the_harness_would_not(store):
     plant(store, "headless", 4, turn(2)[2:3])
     plant(store, "inbox", 4, [splice])
     report = turnlog.verify(store)
-    assert report.totals == {"ok": 5}
+    assert report.totals == ({"ok": 2, "needs-repair": 3} if store.is_sessions_folder else {"ok": 5})
     assert report["sound"].notes == ()
     expected = {"member": "payload member", "windows": "Windows cwd", "headless": "no system message", "inbox": "inbox"}
     for session_id, phrase in expected.items():
-        assert phrase in " ".join(report[session_id].notes)
+        assert phrase in " ".join([report[session_id].reason or "", *report[session_id].notes])
 
 
 def test_an_append_at_the_wrong_position_leaves_an_old_log_as_it_is(store):

@@ -102,7 +102,7 @@ class RenamePlanner:
         if moving and not self._belongs_at_home(self._header_of(self._old.name)):
             # One log in the wrong folder would make the harness refuse the whole root, which is far worse.
             return None, True
-        if self._old.version != self._new.version:
+        if self._old != self._new:
             return None, False
         if not osfiles.can_replace(self._folder.path_of(self._old.name)):  # On Windows, a reader has it open.
             return None, True
@@ -188,13 +188,21 @@ class RenamePlanner:
 
     def _may_keep_name(self, name: str) -> bool:
         """Whether a lower generation can keep its name, under which an older harness takes it for the live log."""
-        header = self._header_of(name)
-        return header is None or (self._belongs_at_home(header) and header.version == self._generation(name).version)
+        header, generation = self._header_of(name), self._generation(name)
+        if generation.compressed != self._compressed:  # The harness refuses a folder with both encodings.
+            return False
+        return header is None or (self._belongs_at_home(header) and header.version == generation.version)
 
     def _backup_name(self, name: str) -> str:
         """The name for a log that becomes a backup: its generation name if that is safe and free, or a numbered one."""
         header = self._header_of(name)
-        if header and header.version < self._new.version and self._belongs_at_home(header):
+        is_older = header is not None and header.version < self._new.version
+        if (
+            header
+            and is_older
+            and self._belongs_at_home(header)
+            and self._generation(name).compressed == self._compressed
+        ):
             generation_name = Generation(header.version, self._compressed).name
             if generation_name not in self._taken:
                 self._taken.add(generation_name)

@@ -7,7 +7,7 @@ import msgspec
 
 import turnlog
 from turnlog import Filter, Outcome, Repair, Store
-from turnlog.cli import options, output, reporting
+from turnlog.cli import next_steps, options, output, reporting
 
 
 @click.command()
@@ -91,7 +91,7 @@ def rollback(store: Store, session_id: str, to: str | None, force: bool, as_json
     "ignore_types",
     multiple=True,
     metavar="GLOB",
-    help="Mark unknown events of such types as ignorable. Repeatable.",
+    help="Do without unknown events and blocks of such types. Repeatable.",
 )
 @click.option("--salvage", is_flag=True, help="Keep the sound beginning of a damaged log as a new session.")
 @options.filters
@@ -108,7 +108,7 @@ def repair(
     jobs: int,
     as_json: bool,
 ) -> bool:
-    """Bring back sessions that are refused.
+    """Mend sessions that cannot be read or continued.
 
     Without --apply it changes nothing, and lists every fault with what it would do.
 
@@ -136,6 +136,9 @@ def repair(
             )
         else:
             output.say("Nothing was changed. Add --apply to write the repairs.")
+    if apply and not as_json and not store.is_read_only:
+        chosen = [each.id for each in report] if where else ids
+        output.lines(next_steps.after_repair(store, report, chosen))
     return all_well
 
 

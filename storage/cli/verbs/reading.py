@@ -11,7 +11,7 @@ import msgspec
 
 import turnlog
 from turnlog import Backup, ConfigError, Filter, Session, SessionInfo, Store, TurnlogError
-from turnlog.cli import options, output, reporting, tables
+from turnlog.cli import next_steps, options, output, reporting, tables
 from turnlog.cli.tables import Row, table
 from turnlog.cli.transcript import transcript
 from turnlog.core.select import Selection
@@ -139,7 +139,7 @@ def verify(
 ) -> bool:
     """Read sessions and their attachments through with every check on.
 
-    Prints each session's verdict, why it is refused, and whether repair can help.
+    Says of each session whether it can be continued, and if not, why. The last line is the command that helps.
 
     \b
     Example:
@@ -147,7 +147,11 @@ def verify(
     """
     with reporting.processes(jobs) as executor, reporting.progress_bar("Verifying") as progress:
         report = turnlog.verify(store, ids, exclude=exclude, where=where, executor=executor, progress=progress)
-    return reporting.print_report(report, as_json)
+    all_well = reporting.print_report(report, as_json)
+    if not as_json:
+        chosen = [each.id for each in report.failures] if where or exclude else ids
+        output.lines(next_steps.after_verify(store, report, chosen))
+    return all_well
 
 
 @click.command()

@@ -1,29 +1,53 @@
-"""Bringing back a refused session. The rules take a while to import, so only `repairing.session` does that."""
+"""Finding and mending the faults of one session.
 
-from collections.abc import Iterable
+`survey` reads a log to see whether it needs anything, `diagnose` plans a repair, and `apply` carries it out. The last
+two are imported only when needed, because the rules take a while to load.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import Self
 
 import msgspec
 
+from turnlog.backends import Entry
 from turnlog.format.errors import ConfigError
 from turnlog.format.repairs.fault import Fault
 from turnlog.report import Outcome
 
 
 class Repair(Outcome, frozen=True):
-    """Statuses: `sound`, `repairable` (nothing was written), `repaired`, `salvaged`, `declined`."""
+    """What `repair` found and did. Statuses: `sound`, `repairable`, `repaired`, `salvaged`, `declined`."""
 
     faults: tuple[Fault, ...] = ()
     created: tuple[str, ...] = ()  # The sessions made of what cannot stay in this one.
+    unknown_types: tuple[str, ...] = ()  # The event and block types that `ignore_types` could still name.
+    salvageable: bool = False  # It was declined, but `salvage` would save its beginning.
 
 
 class Request(msgspec.Struct, frozen=True):
+    """What the caller of `repair` asked for, and what a listing has shown."""
+
     apply: bool = False
     ignore_types: tuple[str, ...] = ()
     salvage: bool = False
+    wrong_encoding: Mapping[str, Entry] = {}  # By id, the listed entries that have a `proper_encoding`.
 
     @classmethod
-    def of(cls, apply: bool, ignore_types: Iterable[str], salvage: bool) -> "Request":
+    def of(cls, apply: bool, ignore_types: Iterable[str], salvage: bool) -> Self:
+        """Check the caller's arguments."""
         patterns = tuple(ignore_types)
         if isinstance(ignore_types, str) or not all(isinstance(pattern, str) for pattern in patterns):
             raise ConfigError("ignore_types is a collection of type names or globs")
         return cls(apply, patterns, salvage)
+
+    def with_listing(self, entries: Iterable[Entry]) -> Self:
+        """The same request, knowing which of these sessions are not in their folder's encoding."""
+        return msgspec.structs.replace(self, wrong_encoding={it.id: it for it in entries if it.proper_encoding})
+
+
+def private_blocks_note(types: Iterable[str]) -> str:
+    """The note for a session whose messages have blocks of these types."""
+    return (
+        f"it has blocks that only their plugin can send to a model: {', '.join(types)}. "
+        "If the plugin is gone, `turnlog repair --ignore-type` replaces them by a line of text"
+    )

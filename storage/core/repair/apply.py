@@ -1,11 +1,12 @@
-"""Repairing one session. New sessions are made first and the live log is replaced last, so a run can be repeated."""
+"""Carries out the repair of one session. New sessions come first and the live log last, so a run can be repeated."""
 
 from collections.abc import Iterable
+from functools import partial
 
 from turnlog.backends import Change, Claim
 from turnlog.core.attachments import hold_references
 from turnlog.core.read import ChildIds, SessionReader
-from turnlog.core.repair import Repair, Request
+from turnlog.core.repair import Repair, Request, private_blocks_note
 from turnlog.core.repair.diagnose import Offshoot, Plan, unfinished_change
 from turnlog.core.rewrite import replace_live, require_same_children, rewrite
 from turnlog.core.staging import create_session, stage_current
@@ -15,21 +16,24 @@ from turnlog.format.repairs.fault import Fault
 
 
 def repair(sessions: SessionReader, session_id: str, child_ids: ChildIds, request: Request) -> Repair:
+    """Find the session's faults and, if the request says so, mend them."""
     finished: list[Fault] = []
     if request.apply and (unfinished := sessions.backend.stat(session_id).unfinished):
         sessions.finish_interrupted_change(session_id)
         finished.append(unfinished_change(unfinished))
-    plan = Plan(sessions, session_id, child_ids, request.ignore_types)
+    plan = Plan(sessions, session_id, child_ids, request)
     faults = (*finished, *plan.faults)
+    notes = (private_blocks_note(plan.private_types),) if plan.private_types else ()
+    outcome = partial(Repair, session_id, notes=notes, faults=faults, unknown_types=plan.unknown_types)
     if not faults:
-        return Repair(session_id, "sound")
+        return outcome("sound")
     if plan.obstacles:
         return _salvage_or_decline(sessions, plan, request)
     if not request.apply:
-        return Repair(session_id, "repairable", faults=faults)
+        return outcome("repairable")
     with error_context(session_id, plan.entry.live.location), sessions.backend.claim(session_id) as claim:
         created = _carry_out(sessions, claim, plan)
-    return Repair(session_id, "repaired", faults=faults, created=created)
+    return outcome("repaired", created=created)
 
 
 def _carry_out(sessions: SessionReader, claim: Claim, plan: Plan) -> tuple[str, ...]:
@@ -37,6 +41,8 @@ def _carry_out(sessions: SessionReader, claim: Claim, plan: Plan) -> tuple[str, 
     entry = sessions.backend.stat(session_id)
     if (entry.live.revision, entry.notes) != (plan.entry.live.revision, plan.entry.notes):
         raise WriteConflictError("it changed while it was being examined. Try again")
+    if plan.encoding:
+        claim.use_encoding(plan.encoding)
     created = _create(sessions, plan.offshoots)
     if plan.notes is not None:
         claim.commit(Change(expected=entry.live.revision, fork=entry.fork, notes=plan.notes))
@@ -53,10 +59,11 @@ def _carry_out(sessions: SessionReader, claim: Claim, plan: Plan) -> tuple[str, 
 
 def _salvage_or_decline(sessions: SessionReader, plan: Plan, request: Request) -> Repair:
     session_id, faults = plan.entry.id, tuple(plan.faults)
-    salvages = list(plan.salvages()) if request.salvage else []
-    if not salvages:
+    salvages = list(plan.salvages())
+    if not (salvages and request.salvage):
         kinds = ", ".join(dict.fromkeys(fault.kind for fault in plan.obstacles))
-        return Repair(session_id, "declined", f"there is no safe repair for {kinds}", faults=faults)
+        reason = f"there is no safe repair for {kinds}"
+        return Repair(session_id, "declined", reason, (), faults, (), plan.unknown_types, bool(salvages))
     verb = "is" if request.apply else "would be"
     reason = "; ".join(
         f"its sound beginning {verb} the session {offshoot.header.id!r}. Left behind: {left_behind}"
@@ -69,7 +76,7 @@ def _salvage_or_decline(sessions: SessionReader, plan: Plan, request: Request) -
 
 
 def _create(sessions: SessionReader, offshoots: Iterable[Offshoot]) -> tuple[str, ...]:
-    """Returns the ids of those that an earlier run had not made."""
+    """Store the new sessions. Returns the ids of those that an earlier run had not made."""
     created = []
     for offshoot in offshoots:
         header = offshoot.header

@@ -1,4 +1,4 @@
-"""Working out, without writing or locking anything, what is wrong with a session and what repair would store."""
+"""Works out what is wrong with a session, and what a repair would store. It neither writes nor locks."""
 
 import hashlib
 from collections.abc import Iterator, Sequence
@@ -12,6 +12,7 @@ from turnlog.core.history.backups import Backups
 from turnlog.core.history.fingerprints import WholeRows
 from turnlog.core.history.manifest import vanished_live_log
 from turnlog.core.read import ChildIds, SessionReader, stored_departures
+from turnlog.core.repair import Request
 from turnlog.core.repair.survey import Survey
 from turnlog.format.chain import CHAIN
 from turnlog.format.errors import REFUSALS, SessionNotFoundError
@@ -20,6 +21,7 @@ from turnlog.format.repairs import mending
 from turnlog.format.repairs.fault import UNKNOWN_TYPE, Fault, unaccepted_form
 from turnlog.format.repairs.log import Options
 from turnlog.format.repairs.mending import Mended
+from turnlog.format.repairs.sendable import is_ignored
 
 _LONGEST_STEM = 64
 
@@ -43,11 +45,11 @@ class Offshoot:
 
 
 class Plan:
-    def __init__(
-        self, sessions: SessionReader, session_id: str, child_ids: ChildIds, ignore_types: Sequence[str] = ()
-    ) -> None:
+    """A session's faults, and the logs that would mend them."""
+
+    def __init__(self, sessions: SessionReader, session_id: str, child_ids: ChildIds, request: Request) -> None:
         self._sessions = sessions
-        self._options = Options(event_types=sessions.event_types, ignore_types=ignore_types)
+        self._options = Options(event_types=sessions.event_types, ignore_types=request.ignore_types)
         self.entry = sessions.backend.stat(session_id)
         self.child_ids = child_ids
         self.children: Sequence[Entry] = ()
@@ -57,6 +59,8 @@ class Plan:
         self.needs_rewriting = False
         self.mended: tuple[Mended, WholeRows] | None = None
         self.notes: bytes | None = None  # The session's notes once its changed backups are sessions of their own.
+        self.encoding: str | None = None  # The one to store it in, if it is not in its folder's.
+        self.private_types: Sequence[str] = ()  # Of the blocks that stay, and that only their plugin can send.
         self._beyond_repair: list[str | None] = []  # The backups, or None for the live log.
 
         inspection = self.entry.inspection
@@ -71,19 +75,31 @@ class Plan:
                 return
         if self.entry.unfinished:
             self.faults.append(unfinished_change(self.entry.unfinished))
-        if self.entry.misplaced:
+        if listed := request.wrong_encoding.get(session_id):
+            self.encoding = listed.proper_encoding
+            self.faults.append(self._wrong_encoding(listed.rival_log))
+        if self.entry.misplaced and (self.entry.is_movable or not self.encoding):
             self.faults.append(self._misplacement(self.entry.misplaced, inspection.header))
-        if self.entry.misplaced or not self._is_readable():
+        if self.entry.misplaced or self.encoding or self._needs_the_rules():
             self._mend_live(inspection.header)
         self._rescue_backups()
 
     @property
     def obstacles(self) -> list[Fault]:
+        """The faults that have no safe repair."""
         return [fault for fault in self.faults if fault.action is None]
 
     @property
     def only_needs_types_named(self) -> bool:
+        """Whether `ignore_types` could remove every obstacle."""
         return all(fault.kind == UNKNOWN_TYPE for fault in self.obstacles)
+
+    @property
+    def unknown_types(self) -> tuple[str, ...]:
+        """The event and block types that it would help to name in `ignore_types`."""
+        if not self.only_needs_types_named:
+            return ()
+        return (*(fault.unknown_type for fault in self.obstacles if fault.unknown_type), *self.private_types)
 
     def salvages(self) -> Iterator[tuple[Offshoot, str]]:
         """The sound beginning of each log that cannot be mended, and what it leaves behind."""
@@ -92,6 +108,24 @@ class Plan:
                 if found := mending.salvage(reader.header, WholeRows(reader), self._options):
                     source = f" of {f'the backup {backup}' if backup else 'a log'} of {reader.log.size} bytes"
                     yield Offshoot("salvaged", found.beginning), f"{found.left_behind}{source}"
+
+    def _wrong_encoding(self, rival: str | None) -> Fault:
+        if rival and self._digest(None) != self._digest(rival):
+            advice = "Compare them, and move one out of the sessions folder"
+            return Fault("wrong-encoding", None, f"{self.entry.live.name} and {rival} differ. {advice}")
+        problem = "it has a log that is not in the folder's encoding, so the harness refuses the whole folder"
+        return Fault("wrong-encoding", None, problem, f"store it as {self.encoding}, with the original as a backup")
+
+    def _digest(self, backup: str | None) -> bytes | None:
+        """Of a log's text, whatever its encoding. None if it cannot be read."""
+        try:
+            with self._sessions.backend.read(self.entry.id, backup=backup) as reader:
+                digest = hashlib.sha256(reader.header_line)
+                for block in reader.blocks():
+                    digest.update(block)
+        except REFUSALS:
+            return None
+        return digest.digest()
 
     def _misplacement(self, reason: str, header: Header) -> Fault:
         if not self.entry.is_movable:
@@ -104,21 +138,25 @@ class Plan:
                 return Fault("misplaced", None, f"{problem}, and {other!r} has that id too. {advice}")
         return Fault("misplaced", None, problem, f"put it where its header belongs, as {quote(header.id)}")
 
-    def _is_readable(self) -> bool:
-        """Whether the log can do without the rules, which hold all of it in memory."""
+    def _needs_the_rules(self) -> bool:
+        """The rules hold the whole log in memory. So a log that is sound, or only needs rewriting, is spared them."""
         try:
             with self._sessions.open_log(self.entry, None, self.child_ids) as log:
                 survey = Survey(log)
         except REFUSALS:
-            return False
-        if survey.is_sound:
             return True
-        if survey.inbox.fault or survey.lacks_system_head or survey.has_flat_replay_state:
+        self.private_types = survey.private_types
+        has_named_blocks = any(is_ignored(name, self._options.ignore_types) for name in survey.private_types)
+        if survey.unsendable or has_named_blocks or survey.inbox.fault or survey.lacks_system_head:
+            return True
+        if not survey.harness_objections():
             return False
+        if survey.has_flat_replay_state:
+            return True
         self.needs_rewriting = True
         self.faults += map(unaccepted_form, log.departures)
         self.faults += _torn_tail(log.torn_tail.size if log.torn_tail else 0)
-        return True
+        return False
 
     def _mend_live(self, header: Header) -> None:
         if header.id != self.entry.id:
@@ -131,12 +169,13 @@ class Plan:
             mended = mending.mend(reader.header, rows, options)
         self.faults += [*map(unaccepted_form, sorted(set(stored_departures(reader)))), *mended.faults]
         self.faults += _torn_tail(len(rows.tail))
-        self.mended = mended, rows
+        self.mended, self.private_types = (mended, rows), mended.private_types
         self.offshoots += [Offshoot("branch", fork) for fork in mended.forks]
         if mended.obstacles:
             self._beyond_repair.append(None)
 
     def _rescue_backups(self) -> None:
+        """Plan a new session for each backup that has events which the live log lacks."""
         backups = Backups(self._sessions, self.entry)
         changed = [log for log, kept in backups.records.items() if kept.changed]
         for log in changed:
@@ -159,6 +198,7 @@ class Plan:
 
 
 def unfinished_change(problem: str) -> Fault:
+    """The fault for a commit that a crash has interrupted."""
     return Fault("unfinished-change", None, problem, "finish it")
 
 

@@ -34,7 +34,7 @@ def test_the_refused_sessions_open_with_all_their_messages_in_order(corpus, tmp_
     with turnlog.open(f"zstd://{tmp_path}") as gathered:
         for case in sorted(path for group in ("recorded", "upstream") for path in (corpus / group).glob("*/")):
             with turnlog.open(case) as store:
-                for id in [verdict.id for verdict in turnlog.verify(store).failures]:
+                for id in [verdict.id for verdict in turnlog.verify(store) if verdict.status == "refused"]:
                     header, *rows = stored_rows(store, id)
                     put(gathered, [header, *lines(rows)])
                     expected[id], cases[id] = contents(rows), case.name
