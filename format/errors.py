@@ -66,6 +66,10 @@ class ConfigError(TurnlogError):
     """The store's location or settings are wrong."""
 
 
+class NoStoreConfiguredError(ConfigError):
+    """No location was given, and there is no configuration to take one from."""
+
+
 class BackendError(TurnlogError):
     """The disk, database or server failed."""
 

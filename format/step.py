@@ -37,7 +37,8 @@ def unknown_type(kind: str) -> NotUnderstood:
     """The violation to raise for an event that this build does not know and may not skip."""
     return NotUnderstood(
         f"the type {quote(kind)} is unknown and not marked ignorable: likely a newer harness or a plugin wrote it",
-        hint="Upgrade turnlog, or if the session makes sense without it, use `turnlog repair --ignore-type`",
+        hint="Upgrade turnlog, or if the type is your own, name it with --event-type or `event_types`. "
+        "If the session makes sense without it, use `turnlog repair --ignore-type`",
     )
 
 

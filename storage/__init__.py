@@ -13,6 +13,7 @@ from turnlog.format.errors import (
     ConfigError,
     CorruptLogError,
     InvalidEventError,
+    NoStoreConfiguredError,
     SessionExistsError,
     SessionLockedError,
     SessionNotFoundError,
@@ -27,8 +28,9 @@ from turnlog.jobs.copy.job import copy, follow
 from turnlog.jobs.delete import delete, free_backups
 from turnlog.jobs.repair import repair
 from turnlog.jobs.rewrite import move, upgrade
+from turnlog.jobs.search.job import search
 from turnlog.jobs.verify import Verdict, verify
-from turnlog.report import Deletion, Outcome, Progress, Report
+from turnlog.report import Deletion, Found, Match, Outcome, Progress, Report
 from turnlog.session import Backup, Session, SessionInfo, Summary, TornTail
 from turnlog.store import Store, open
 from turnlog.writer import Writer
@@ -46,9 +48,12 @@ __all__ = [
     "Event",
     "Fault",
     "Filter",
+    "Found",
     "Header",
     "InvalidEventError",
+    "Match",
     "Message",
+    "NoStoreConfiguredError",
     "Outcome",
     "Progress",
     "Repair",
@@ -76,6 +81,7 @@ __all__ = [
     "open",
     "providers",
     "repair",
+    "search",
     "upgrade",
     "verify",
 ]

@@ -14,7 +14,7 @@ import msgspec
 
 from turnlog.backends import osfiles
 from turnlog.backends.registry import to_url, without_password
-from turnlog.format.errors import ConfigError
+from turnlog.format.errors import ConfigError, NoStoreConfiguredError
 
 Location = str | os.PathLike[str] | Mapping[str, Any] | None
 
@@ -95,7 +95,7 @@ def _find_config() -> tuple[str, Any]:
                     hint=f"Give a path or a URL, or set {CONFIG_VARIABLE} to that file if you trust it",
                 )
             return path, table
-    raise ConfigError(
+    raise NoStoreConfiguredError(
         f"no store is configured: there is no turnlog.toml, or pyproject.toml with [tool.turnlog], in {Path.cwd()} "
         "or above",
         hint=f"Give a path or a URL, or set {STORE_VARIABLE}",

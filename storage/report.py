@@ -36,6 +36,20 @@ class Deletion(Outcome, frozen=True):
     forks: tuple[str, ...] = ()  # The sessions that stay, and keep a copy of the events that they inherited.
 
 
+class Match(msgspec.Struct, frozen=True):
+    """A line that `search` found."""
+
+    seq: int | None  # Of its event, or None if it is in a torn tail.
+    line: str
+    backup: str | None = None  # The name of the backup that has it, or None for the live log.
+
+
+class Found(Outcome, frozen=True):
+    """What `search` found in one session. One that is `refused` has the matches from before the refusal."""
+
+    matches: tuple[Match, ...] = ()
+
+
 # Called with each outcome as it comes, and the number of sessions in the job.
 Progress = Callable[[Outcome, int], object]
 

@@ -29,15 +29,20 @@ class SessionInfo(msgspec.Struct, frozen=True, gc=False):
     location: str
     size: int  # Bytes of the live log in storage.
     modified: float  # Seconds since the epoch.
+    backups_size: int = 0  # Bytes of its backups in storage.
 
     @classmethod
     def of(cls, entry: Entry) -> Self:
+        """From what a backend lists."""
         found, live = entry.inspection, entry.live
         status, reason = found.status, found.reason
         if entry.misplaced and found.header:
             status, reason = "malformed", entry.misplaced
         header = found.header and CHAIN.header(found.header)
-        return cls(entry.id, status, reason, found.version, header, live.location, live.size, live.modified)
+        backups_size = sum(log.size for log in entry.backups)
+        return cls(
+            entry.id, status, reason, found.version, header, live.location, live.size, live.modified, backups_size
+        )
 
 
 class Summary(msgspec.Struct, frozen=True):

@@ -143,6 +143,10 @@ class Store:
         """
         return find.find(self.states, where, limit, after)
 
+    def summary(self, session_id: str) -> Summary:
+        """What `find` gives for one session."""
+        return find.summary(self.states, self._id(session_id))
+
     def label(self, session_id: str, labels: Mapping[str, str | None]) -> None:
         """Set labels on a session, and remove those whose value is None. It works while a writer has the session."""
         self.require_open()

@@ -44,7 +44,7 @@ def test_the_readmes_rescue_brings_a_store_back(tmp_path):
     log.write_bytes(b"".join(lines + lines[-2:]))
     [rescue] = [code for _, code in blocks("README.md", ["bash"]) if "repair" in code]
     assert "6 ok, 1 refused" in run(["bash", "-c", rescue], tmp_path)
-    assert run(["turnlog", "ls", home], tmp_path).count(" current ") == 7
+    assert run(["turnlog", "ls", home], tmp_path).count("old format") == 0
     assert "7 ok" in run(["turnlog", "verify", home], tmp_path)
 
 

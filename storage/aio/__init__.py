@@ -209,6 +209,7 @@ class AsyncStore(AbstractAsyncContextManager["AsyncStore"]):
     stat = _reading(Store.stat)
     read = _reading(Store.read)
     messages = _reading(Store.messages)
+    summary = _reading(Store.summary)
     find = _reading(Store.find)
     backups = _reading(Store.backups)
     create = _opening_writer(Store.create)

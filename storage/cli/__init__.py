@@ -7,18 +7,18 @@ from typing import NoReturn
 
 import click
 
-from turnlog import __version__
+from turnlog import ConfigError, TurnlogError, __version__
 from turnlog.cli import output
-from turnlog.cli.verbs import changing, copying, reading, removing
+from turnlog.cli.verbs import changing, copying, listing, reading, removing, searching, showing
 from turnlog.format import scanning
-from turnlog.format.errors import ConfigError, TurnlogError
 
 _READER = "with the compiled module" if scanning.is_compiled else "pure Python"
 
 VERBS = [
-    reading.ls,
-    reading.show,
-    reading.cat,
+    listing.ls,
+    searching.grep,
+    showing.show,
+    showing.cat,
     reading.verify,
     copying.copy,
     changing.upgrade,
@@ -37,13 +37,15 @@ def turnlog() -> None:
     """Read, copy, upgrade and repair the session logs of agent harnesses.
 
     A STORE is a sessions folder, a SQLite file, a URL (jsonl://, zstd://, sqlite:///, postgresql://, s3://) or the
-    @name of one in turnlog.toml. Where it is the only argument, leave it out for the configured default.
+    @name of one in turnlog.toml. Leave it out for the configured default. Verbs that only read then fall back to the
+    harness's own folder, and take the beginning of an ID.
 
     The exit status is 0 if all is well, 1 if a session was refused or failed, and 2 for wrong usage.
 
     \b
     Examples:
-      turnlog ls ~/.dsh/sessions
+      turnlog ls -n 20
+      turnlog grep -i lentil
       turnlog copy ~/.dsh/sessions sessions.db --upgrade
     """
 

@@ -1,18 +1,31 @@
 """The content of messages as lines of text.
 
 Little of their shape is checked when they are stored, so whatever is not recognised is shown as its JSON.
-`tool_names` gathers the tool of each call, to name it again at the result.
 """
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from turnlog.cli.tables import counted
 from turnlog.format import jsontext
 
 
 class Passage(NamedTuple):
     heading: str
     body: list[str] | None = None
+
+
+class Writing:
+    """What one transcript needs throughout: how it is written, and the tool of each call, to name it at the result."""
+
+    def __init__(self, brief: bool) -> None:
+        self.brief = brief
+        self.tool_names: dict[str, str] = {}
+
+
+def folded(lines: list[str]) -> str:
+    """What stands in place of lines that are left out."""
+    return f"({counted(len(lines), 'line')} folded)"
 
 
 def member(value: Any, key: str) -> Any:
@@ -29,22 +42,24 @@ def details(value: Any) -> str:
     return ", ".join(f"{key}={text_of(each)}" for key, each in value.items())
 
 
-def blocks(content: Any, tool_names: dict[str, str]) -> Iterator[str]:
+def blocks(content: Any, writing: Writing) -> Iterator[str]:
     if content is not None:
         for block in content if isinstance(content, list) else [content]:
-            yield from _block(block, tool_names)
+            yield from _block(block, writing)
 
 
-def _block(block: Any, tool_names: dict[str, str]) -> Iterator[str]:
+def _block(block: Any, writing: Writing) -> Iterator[str]:
     match block:
         case str(text) | {"type": "text", "text": str(text)}:
             yield from _lines(text)
         case {"type": "reasoning", "anthropic": value}:
-            yield text_of(value)
+            yield "[reasoning]" if writing.brief else text_of(value)
         case {"type": "reasoning", "text": str(text)}:
-            yield from _labelled("reasoning", _lines(text))
+            yield from (
+                [f"[reasoning] {folded(_lines(text))}"] if writing.brief else _labelled("reasoning", _lines(text))
+            )
         case {"type": "tool-call", "id": call_id, "name": name, "arguments": arguments}:
-            yield from _call(call_id, name, arguments, tool_names)
+            yield from _call(call_id, name, arguments, writing)
         case {"type": "image", "attachment": attachment}:
             yield f"[image] {details(attachment)}"
         case {"type": "image", "url": str(url)}:
@@ -55,8 +70,8 @@ def _block(block: Any, tool_names: dict[str, str]) -> Iterator[str]:
             yield text_of(block)
 
 
-def _call(call_id: Any, name: Any, arguments: Any, tool_names: dict[str, str]) -> Iterator[str]:
-    tool_names[text_of(call_id)] = text_of(name)
+def _call(call_id: Any, name: Any, arguments: Any, writing: Writing) -> Iterator[str]:
+    writing.tool_names[text_of(call_id)] = text_of(name)
     return _labelled(f"call {text_of(name)} ({text_of(call_id)})", _lines(text_of(arguments)))
 
 

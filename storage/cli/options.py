@@ -12,6 +12,7 @@ from typing import Any
 import click
 
 import turnlog
+from turnlog.cli import naming, output
 from turnlog.cli.tables import SECONDS
 
 # A verb returns whether all is well.
@@ -44,7 +45,6 @@ def _label(text: str) -> tuple[str, str]:
 
 ids = click.argument("ids", nargs=-1, metavar="[ID]...", callback=lambda _context, _parameter, named: named or None)
 one_id = click.argument("session_id", metavar="ID")
-optional_id = click.argument("session_id", required=False, metavar="[ID]")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object a session.")
 dry_run = click.option("--dry-run", is_flag=True, help="Say what would happen, and change nothing.")
 exclude = click.option("--exclude", multiple=True, metavar="ID", help="Pass over this session. Repeatable.")
@@ -55,18 +55,37 @@ event_types = click.option(
 
 
 def store(*, required: bool = False) -> Callable[[Verb], Verb]:
-    """The STORE argument, which the verb receives open. If it is left out, it is the configured default."""
+    """The STORE argument of a verb that changes something. The verb receives the store, open."""
 
     def decorate(verb: Verb) -> Verb:
         @click.argument("store", required=required)
         @functools.wraps(verb)
         def with_store(store: str | None, event_types: tuple[str, ...] = (), **others: Any) -> bool:
             with turnlog.open(store, event_types=event_types) as opened:
+                named = [others["session_id"]] if "session_id" in others else others.get("ids") or ()
+                for suggestion in naming.suggestions(opened, named):
+                    output.error(suggestion)
                 return verb(opened, **others)
 
         return with_store
 
     return decorate
+
+
+def store_to_read(verb: Verb) -> Verb:
+    """The arguments [STORE] [ID]... of a verb that only reads. It receives the open store, and whole ids or None."""
+
+    @click.argument("store", required=False)
+    @ids
+    @functools.wraps(verb)
+    def with_store(
+        store: str | None, ids: Sequence[str] | None, event_types: Sequence[str] = (), **others: Any
+    ) -> bool:
+        opened, first_ids = naming.open_to_read(store, event_types)
+        with opened:
+            return verb(opened, ids=naming.completed(opened, [*first_ids, *(ids or ())]) or None, **others)
+
+    return with_store
 
 
 def main_session(opened: turnlog.Store) -> str:

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-from turnlog.backends.registry import without_password
+from turnlog.backends import without_password
 from turnlog.format import jsontext
 
 # C0 but for the tab, DEL and C1; the bidirectional controls; line and paragraph separators; lone surrogates.
@@ -61,6 +61,11 @@ def escaped_json(text: str) -> str:
 def lines(texts: Iterable[str]) -> bool:
     """Print results. False if the reader has left, which is no error and must not change the exit status."""
     return _write(escaped(text, keep_tabs=True) for text in texts)
+
+
+def prepared_lines(texts: Iterable[str]) -> bool:
+    """Like `lines`, for lines whose text from a log has been escaped already and that may have colours."""
+    return _write(texts)
 
 
 def objects(values: Iterable[Any]) -> bool:

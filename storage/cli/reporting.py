@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
-from turnlog import Outcome, Progress, Report
+from turnlog import ConfigError, Outcome, Progress, Report, TurnlogError
 from turnlog.cli import output
 from turnlog.cli.tables import Row, counted, table
 
@@ -38,6 +38,20 @@ def progress_bar(label: str) -> Iterator[Progress | None]:
     with progress.Progress(*columns, console=console.Console(stderr=True), transient=True) as bar:
         task = bar.add_task(label, total=None)
         yield lambda _outcome, total: bar.update(task, total=total, advance=1)
+
+
+def for_each(ids: Iterable[str], action: Callable[[str], object]) -> bool:
+    """Do something for each session, and return whether it always worked. A failure is printed and stops no other."""
+    all_well = True
+    for session_id in dict.fromkeys(ids):
+        try:
+            action(session_id)
+        except ConfigError:
+            raise
+        except TurnlogError as error:
+            output.error(str(error))
+            all_well = False
+    return all_well
 
 
 def reason_and_notes(outcome: Outcome) -> list[str]:

@@ -4,7 +4,7 @@
 """
 
 from turnlog.conversation.items import Edit, Item, ItemMapping, pack, unpack
-from turnlog.conversation.mappings import register_mapping
+from turnlog.conversation.mappings import messages_in, register_mapping
 from turnlog.conversation.types import (
     AssistantMessage,
     Attachment,
@@ -46,6 +46,7 @@ __all__ = [
     "ToolMessage",
     "Usage",
     "UserMessage",
+    "messages_in",
     "pack",
     "register_mapping",
     "unpack",

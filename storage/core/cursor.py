@@ -8,6 +8,7 @@ from turnlog.core.state import LogState, parse_known_row
 from turnlog.core.states import LogStates
 from turnlog.format.errors import error_context
 from turnlog.format.event import Event
+from turnlog.session import TornTail
 
 _FIRST_WINDOW_ROWS = 32
 _WIDEST_WINDOW_ROWS = 4096
@@ -38,6 +39,19 @@ class Cursor:
     def header(self) -> Header:
         """The session's header."""
         return self._state.validator.header
+
+    @property
+    def seed_length(self) -> int:
+        """How many leading events are inherited from a parent, as far as the log has been read."""
+        return self._state.validator.cut or 0
+
+    @property
+    def torn_tail(self) -> TornTail | None:
+        """The unfinished end that was left out when the log was last read, unless a writer is still at it."""
+        state = self._state
+        if not state.unfinished_bytes or state.sessions.is_being_written(state.id, str(state.revision)):
+            return None
+        return TornTail(state.unfinished_bytes)
 
     def read(self) -> Iterator[Event]:
         """The events from `next_seq` to the log's present end, by any writer. There may be none.

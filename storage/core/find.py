@@ -1,6 +1,7 @@
 """Finding sessions, the most recently active first, a page at a time."""
 
 import base64
+from operator import itemgetter
 
 import msgspec
 
@@ -10,7 +11,7 @@ from turnlog.core.select import Selection
 from turnlog.core.states import LogStates
 from turnlog.core.title import title_of
 from turnlog.filter import Filter
-from turnlog.format.errors import SessionNotFoundError
+from turnlog.format.errors import BackendError, SessionNotFoundError
 from turnlog.session import SessionInfo, Summary
 
 _Place = tuple[int, str]  # A session's place in the order: when it was last active, and its id.
@@ -22,13 +23,19 @@ def find(states: LogStates, where: Filter | None, limit: int | None, after: str 
         raise ValueError(f"limit is a number of sessions, not {limit!r}")
     backend, selection = states.sessions.backend, Selection(Filter() if where is None else where)
     start = None if after is None else _decode_cursor(after)
-    places: dict[_Place, Entry] = {}
+    found: list[tuple[_Place, Entry]] = []
     for entry in backend.candidates(msgspec.structs.replace(selection.query, after=start, limit=limit)):
         active = _active(states, entry) if selection.admits_entry(entry) else None
         if active is not None and selection.admits_time(active) and (start is None or (active, entry.id) < start):
-            places.setdefault((active, entry.id), entry)
-    page = sorted(places, reverse=True)[:limit]
-    return [_summary(states, place, places[place]) for place in page]
+            found.append(((active, entry.id), entry))
+    found.sort(key=itemgetter(0), reverse=True)
+    return [_summary(states, place, entry) for place, entry in found[:limit]]
+
+
+def summary(states: LogStates, session_id: str) -> Summary:
+    """See `Store.summary`."""
+    entry = states.sessions.backend.stat(session_id)
+    return _summary(states, (_active(states, entry) or 0, entry.id), entry)
 
 
 def _active(states: LogStates, entry: Entry) -> int | None:
@@ -37,13 +44,15 @@ def _active(states: LogStates, entry: Entry) -> int | None:
         active = last_active(states.sessions.backend, entry)
     except SessionNotFoundError:
         return None
+    except BackendError:
+        active = None
     return int(entry.live.modified * 1000) if active is None else active
 
 
 def _summary(states: LogStates, place: _Place, entry: Entry) -> Summary:
     try:
         title = title_of(states, entry)
-    except SessionNotFoundError:
+    except (SessionNotFoundError, BackendError):  # One session must not keep the others from being listed.
         title = None
     return Summary(entry.id, title, dict(entry.labels), place[0], _encode_cursor(place), SessionInfo.of(entry))
 

@@ -51,6 +51,7 @@ class LogState:
         self.revision: str | None = None  # Of the log when it was last read to its end or appended to.
         self.needs_rewriting = stored_header.version < CURRENT_VERSION
         self.has_torn_tail = False
+        self.unfinished_bytes = 0  # Of the torn tail and the debris.
         self.has_debris = False  # Whole lines at the end that are no rows.
         self.is_writers = False  # A writer has had it, so the session needs no further preparing for an append.
         self._has_departures = False  # Before the anchor.
@@ -233,7 +234,7 @@ class LogState:
     def _reached_end(self, log: OpenLog) -> None:
         reader, codec = log.reader, log.restoration.codec
         self.revision, self.has_torn_tail = reader.log.revision, bool(reader.torn_tail)
-        self.has_debris = bool(codec.debris_bytes)
+        self.has_debris, self.unfinished_bytes = bool(codec.debris_bytes), codec.debris_bytes + len(reader.torn_tail)
         is_unfinished = self.has_torn_tail or self.has_debris or reader.lacks_final_lf
         # What is wrong with an unfinished end is found again by the next reading, if it is still there.
         self.needs_rewriting = self._has_departures or log.needs_rewriting

@@ -19,11 +19,13 @@ EXAMPLES = Path(__file__).resolve().parents[2] / "examples" / "sessions"
 OLD = ["hello-v0", "helper-v3", "review-v3", "translate-v2", "units-v1"]
 ALL = ["dinner-fork", "dinner-v4", *OLD]
 PATIENCE = 60
+_PERSONAL = ("TURNLOG_STORE", "PYTHONUNBUFFERED", "COLUMNS", "NO_COLOR", "PAGER", "LESS")
 
 
 def environment(**variables):
-    inherited = {key: value for key, value in os.environ.items() if key not in ("TURNLOG_STORE", "PYTHONUNBUFFERED")}
-    return inherited | {"PYTHONIOENCODING": "utf-8", "TERM": "xterm"} | variables
+    inherited = {key: value for key, value in os.environ.items() if key not in _PERSONAL}
+    # The harness's home leads nowhere, so that no test reads the sessions of whoever runs it.
+    return inherited | {"PYTHONIOENCODING": "utf-8", "TERM": "xterm", "DSH_HOME": os.devnull} | variables
 
 
 def run(*arguments, status=0, answer=b"", cwd=None, **variables):
@@ -51,13 +53,18 @@ def statuses(*arguments, **keywords):
 
 
 @contextmanager
-def started(*arguments, cwd=None, **streams):
+def started(*arguments, cwd=None, variables=None, **streams):
     """In a process group of its own, as a shell would start it."""
     streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | streams
     # Tests that a script runs in the background ignore Ctrl-C, and would pass that on.
     hear_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
     with subprocess.Popen(
-        [COMMAND, *arguments], cwd=cwd, env=environment(), start_new_session=True, preexec_fn=hear_ctrl_c, **streams
+        [COMMAND, *arguments],
+        cwd=cwd,
+        env=environment(**variables or {}),
+        start_new_session=True,
+        preexec_fn=hear_ctrl_c,
+        **streams,
     ) as process:
         try:
             yield process
@@ -65,11 +72,14 @@ def started(*arguments, cwd=None, **streams):
             process.kill()
 
 
-def on_terminal(*arguments, streams=("stdout", "stderr"), status=0):
+def on_terminal(*arguments, streams=("stdout", "stderr"), status=0, **variables):
     """Exactly what a terminal is sent."""
     screen, terminal = pty.openpty()
     tty.setraw(terminal)
-    with started(*arguments, **dict.fromkeys(streams, terminal)) as process, open(screen, "rb", buffering=0) as reader:
+    with (
+        started(*arguments, variables=variables, **dict.fromkeys(streams, terminal)) as process,
+        open(screen, "rb", buffering=0) as reader,
+    ):
         os.close(terminal)
         sent = b""
         with suppress(OSError):  # How Linux tells that the other end is closed.

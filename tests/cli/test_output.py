@@ -25,6 +25,7 @@ from turnlog.cli import VERBS
 
 NASTY = "a\x1b[2J\x07\r\x7f\x9b\u202e\u2066\u2028汤\nforged\tcell"
 CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202e\u2066\u2028]")
+COLOUR = re.compile(r"\x1b\[\d+m")
 
 
 @pytest.fixture
@@ -37,6 +38,7 @@ def test_no_verb_lets_a_log_steer_the_terminal(nasty, tmp_path):
     for arguments in (
         ["ls", nasty],
         ["show", nasty, NASTY],
+        ["grep", "forged", nasty],
         ["verify", nasty],
         ["copy", nasty, tmp_path / "t.db"],
         ["mv", nasty, NASTY, "--cwd", "/new"],
@@ -45,15 +47,15 @@ def test_no_verb_lets_a_log_steer_the_terminal(nasty, tmp_path):
         ["fork", nasty, NASTY, "--id", NASTY + "2"],
         ["rm", nasty, NASTY, "--yes"],
     ):
-        # The log lacks a system message, which `verify` minds.
-        sent = on_terminal(*arguments, streams=["stdout"], status=int(arguments[0] == "verify"))
+        status = int(arguments[0] == "verify")  # The log lacks a system message, which `verify` minds.
+        sent = COLOUR.sub("", on_terminal(*arguments, streams=["stdout"], status=status, COLUMNS="400"))
         assert r"a\x1b[2J\x07\r\x7f\x9b\u202e\u2066\u2028汤\nforged" in sent
         assert not CONTROL.search(sent) and "\nforged" not in sent
 
 
 def test_an_id_or_a_path_cannot_forge_a_row(nasty):
     text = run("ls", nasty).stdout
-    assert text.count("\n") == 2 and "\t" not in text
+    assert text.count("\n") == 3 and "\t" not in text
 
 
 def test_json_on_a_terminal_is_harmless_and_has_the_same_value(nasty):

@@ -3,12 +3,16 @@
 import logging
 from collections.abc import Iterable
 from functools import cache
+from typing import cast
 
-from turnlog.conversation.items import ItemMapping
+from turnlog.conversation.items import ItemMapping, added_items
 from turnlog.conversation.mappings.claude import ClaudeEntries
 from turnlog.conversation.mappings.openai_agents import OpenAIItems
-from turnlog.format.current import KNOWN_TYPES
+from turnlog.conversation.types import Message
+from turnlog.format.current import KNOWN_TYPES, SURFACE_TYPES
 from turnlog.format.errors import ConfigError
+from turnlog.format.event import Event
+from turnlog.format.shapes import member
 
 ENTRY_POINT_GROUP = "turnlog.mappings"
 
@@ -43,6 +47,16 @@ def mapping_for(event_type: str) -> ItemMapping | None:
 def mapping_among(event_types: Iterable[str]) -> ItemMapping | None:
     """The mapping of the first of these event types that has one."""
     return next(filter(None, map(mapping_for, event_types)), None)
+
+
+def messages_in(event: Event) -> list[Message]:
+    """The messages that one event adds, whether it is the format's own or an adapter's. Most events have none."""
+    if event.type in SURFACE_TYPES:
+        message = event.data if event.type == "user/message" else member(event.data, "message")
+        return [cast(Message, message)] if type(message) is dict else []
+    mapping = mapping_for(event.type)
+    items = added_items(event, mapping.edit(event)) if mapping else []
+    return [message for item in items if mapping for message in mapping.to_messages(item)]
 
 
 @cache

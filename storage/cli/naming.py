@@ -1,0 +1,95 @@
+"""Working out which store and which sessions the user means, from as little typing as is safe."""
+
+import difflib
+import os
+import re
+from collections.abc import Iterable, Sequence
+
+import click
+
+import turnlog
+from turnlog import ConfigError, NoStoreConfiguredError, SessionNotFoundError, Store
+
+_PREFIX = "session-"
+_LOOKS_LIKE_A_STORE = re.compile(r"^[@~]|[/\\]|\.(db|sqlite3?|jsonl|zstd|zip)$", re.IGNORECASE)
+_CANDIDATES_SHOWN = 5
+
+
+def open_to_read(first: str | None, event_types: Iterable[str]) -> tuple[Store, tuple[str, ...]]:
+    """Open the store for a verb that only reads. Also returns the verb's first argument, if that is an id.
+
+    Without a store, it is the configured default, or else the harness's own folder.
+    """
+    if first is not None and (os.path.lexists(first) or _LOOKS_LIKE_A_STORE.search(first) or not first):
+        return turnlog.open(first, event_types=event_types), ()
+    ids = () if first is None else (first,)
+    try:
+        return turnlog.open(None, event_types=event_types), ids
+    except NoStoreConfiguredError as error:
+        sessions = os.path.join(os.path.expanduser(os.environ.get("DSH_HOME") or "~/.dsh"), "sessions")
+        if os.path.isdir(sessions):
+            return turnlog.open(sessions, event_types=event_types), ids
+        start = f"there is no store {first!r}, and " if first else ""
+        raise ConfigError(
+            f"{start}{error.finding}, and the harness has no folder {sessions}", hint=error.hint
+        ) from None
+
+
+def completed(store: Store, typed: Sequence[str]) -> list[str]:
+    """The ids that these are, or are the beginning of. One that fits no session is left for the verb to report."""
+    unknown = _unknown(store, typed)
+    known = _ids(store) if unknown else []
+    full = []
+    for each in typed:
+        fitting = _beginning_with(known, each) if each in unknown and each else []
+        if len(fitting) > 1:
+            shown = ", ".join(fitting[:_CANDIDATES_SHOWN]) + (", ..." if len(fitting) > _CANDIDATES_SHOWN else "")
+            raise click.UsageError(f"{each!r} is the beginning of {len(fitting)} ids: {shown}")
+        full.append(fitting[0] if fitting else each)
+    return full
+
+
+def suggestions(store: Store, typed: Sequence[str]) -> list[str]:
+    """For a verb that needs exact ids: a line about each one that is not there, but is like one that is."""
+    unknown = _unknown(store, typed) if typed and store.exists() else []
+    known = _ids(store) if unknown else []
+    nearest = {
+        each: _beginning_with(known, each) or difflib.get_close_matches(each, known, 1) for each in unknown if each
+    }
+    return [f"there is no session {each!r}. Did you mean {ids[0]!r}?" for each, ids in nearest.items() if ids]
+
+
+def shortened(ids: Iterable[str]) -> dict[str, str]:
+    """For each id that is a UUID, a beginning that `completed` takes for it and for no other of these."""
+    known = list(dict.fromkeys(ids))
+    stems = sorted((each.removeprefix(_PREFIX), each) for each in known)
+    short = {}
+    for place, (stem, session_id) in enumerate(stems):
+        if re.fullmatch(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", stem):
+            neighbours = [other for other, _ in stems[max(place - 1, 0) : place] + stems[place + 1 : place + 2]]
+            beginnings = (stem[:length] for length in range(8, len(stem) + 1))
+            unique = (each for each in beginnings if not any(other.startswith(each) for other in neighbours))
+            short[session_id] = next(unique, session_id)
+    return short
+
+
+def _beginning_with(known: Sequence[str], beginning: str) -> list[str]:
+    return [each for each in known if each.startswith((beginning, _PREFIX + beginning))]
+
+
+def _ids(store: Store) -> list[str]:
+    return list(dict.fromkeys(info.id for info in store.list()))
+
+
+def _unknown(store: Store, typed: Sequence[str]) -> list[str]:
+    unknown = []
+    for each in typed:
+        try:
+            store.stat(each)
+        except SessionNotFoundError:
+            unknown.append(each)
+        except ConfigError:
+            raise
+        except turnlog.TurnlogError:
+            continue  # The verb meets the same error, and reports it in its own way.
+    return unknown
