@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from benchmarks.cases import baseline, commands, reading, serving, writing
+from benchmarks.cases import baseline, commands, finding, reading, serving, writing
 from benchmarks.results import Outcome
 from benchmarks.runner import Bench
 
@@ -26,6 +26,8 @@ CASES: dict[str, Case] = {
     **{f"{verb}-seed": partial(commands.on_large_log, verb=verb) for verb in ("verify", "copy", "upgrade", "cat")},
     **{f"{verb}-many": partial(commands.on_many_sessions, verb=verb) for verb in ("verify", "upgrade")},
     "copy-many": commands.copy_many,
+    "grep-many": finding.grep,
+    "show-last": finding.show_last,
     "start": commands.start,
 }
 

@@ -14,7 +14,7 @@ FEW_TURNS = 10
 FLAT = 2  # The most that the large case may cost against the small one.
 
 
-def _long_session(bench: Bench, backend: str, turns: int) -> Path:
+def long_session(bench: Bench, backend: str, turns: int) -> Path:
     def fill(folder: Path) -> None:
         probe(service_probes.fill, url(backend, folder), turns)
 
@@ -25,7 +25,7 @@ def request(bench: Bench) -> Outcome:
     turns = FEW_TURNS + bench.scaled(5000 - FEW_TURNS)
 
     def locally(backend: str, length: int | None) -> Sample:
-        folder = bench.disposable(_long_session(bench, backend, turns))
+        folder = bench.disposable(long_session(bench, backend, turns))
         return probe(service_probes.request_in_new_store, url(backend, folder), length)
 
     with servers.postgres(fsync=True) as server:
@@ -57,7 +57,7 @@ def request(bench: Bench) -> Outcome:
 
 def request_on_s3(bench: Bench) -> Outcome:
     turns = FEW_TURNS + bench.scaled(5000 - FEW_TURNS)
-    sources = {FEW_TURNS: bench.scratch / "short", turns: _long_session(bench, "zstd", turns)}
+    sources = {FEW_TURNS: bench.scratch / "short", turns: long_session(bench, "zstd", turns)}
     with servers.s3() as endpoint:
         count = partial(probe, service_probes.count_s3_requests, endpoint)
         series = bench.alternate(
