@@ -23,7 +23,9 @@ def grep(bench: Bench) -> Outcome:
     }
     # Status 1 says that all was searched and nothing found.
     scripts = {label: f"command -v zstd && {{ {command}; [ $? = 1 ]; }}" for label, command in commands.items()}
-    series = bench.alternate({label: Measurement(partial(whole_process, "sh", "-c", s)) for label, s in scripts.items()})
+    series = bench.alternate(
+        {label: Measurement(partial(whole_process, "sh", "-c", s)) for label, s in scripts.items()}
+    )
     pipe, ours, _ = (measured.seconds for measured in series.values())
     return Outcome("Search `many`", series, [target("time against `zstd -dc | grep`", ours / pipe, "at most", 2)])
 

@@ -204,8 +204,14 @@ class AsyncStore(AbstractAsyncContextManager["AsyncStore"]):
     def location(self) -> str:
         return self.sync.location
 
+    @property
+    def is_read_only(self) -> bool:
+        """As `Store.is_read_only`."""
+        return self.sync.is_read_only
+
     exists = _reading(Store.exists)
     list = _reading(Store.list)
+    main_session = _reading(Store.main_session)
     stat = _reading(Store.stat)
     read = _reading(Store.read)
     messages = _reading(Store.messages)
