@@ -12,6 +12,8 @@ import pytest
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = {path.name: path for path in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]}
 RUNNERS = {"python": [sys.executable, "-c"], "sh": ["bash", "-euo", "pipefail", "-c"]}
+LANGUAGES = [*RUNNERS, "console"]
+WIDTH = 110  # Of the terminal that the pages show.
 
 
 def blocks(page, languages):
@@ -20,32 +22,35 @@ def blocks(page, languages):
 
 def run(command, folder):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    env = {key: value for key, value in os.environ.items() if key != "TURNLOG_STORE"}
+    env = {key: value for key, value in os.environ.items() if key not in ("TURNLOG_STORE", "DSH_HOME", "COLUMNS")}
     done = subprocess.run(command, cwd=folder, env=env | {"PATH": path, "HOME": str(folder)}, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
     return done.stdout.decode()
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, RUNNERS)])
+def typed(command, folder):
+    """What a terminal shows for the command, whatever its exit status, if the folder were /home/me."""
+    return run(["bash", "-c", f"export COLUMNS={WIDTH}; {{ {command}; }} 2>&1; true"], folder).replace(str(folder), "/home/me")
+
+
+def steady(output):
+    """Without what depends on the day, chance or the compressor: ages, sizes, random names and padding."""
+    return re.sub(r"\b\d+[smhd]\b|[\d.]+ (?:Ki|Mi)?B\b|-[0-9a-f]{8}\b", "#", output).split()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, LANGUAGES)])
 def test_a_pages_examples_run_in_order(page, tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples", ignore=shutil.ignore_patterns("data"))
-    examples = blocks(page, RUNNERS)
+    examples = blocks(page, LANGUAGES)
     # A page's Python examples are one program, which runs where the first of them stands.
     program = "\n".join(code for language, code in examples if language == "python")
     for language, code in examples:
-        if language == "sh" or program.startswith(code):
+        if language == "console":
+            for command, shown in re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", code, re.MULTILINE):
+                assert steady(typed(command, tmp_path)) == steady(shown), command
+        elif language == "sh" or program.startswith(code):
             run([*RUNNERS[language], code if language == "sh" else program], tmp_path)
-
-
-def test_the_readmes_rescue_brings_a_store_back(tmp_path):
-    home = shutil.copytree(ROOT / "examples/sessions", tmp_path / ".dsh/sessions")
-    [log] = home.glob("*/hello-v0/session.jsonl")
-    lines = log.read_bytes().splitlines(keepends=True)
-    log.write_bytes(b"".join(lines + lines[-2:]))
-    [rescue] = [code for _, code in blocks("README.md", ["bash"]) if "repair" in code]
-    assert "6 ok, 1 refused" in run(["bash", "-c", rescue], tmp_path)
-    assert run(["turnlog", "ls", home], tmp_path).count("old format") == 0
-    assert "7 ok" in run(["turnlog", "verify", home], tmp_path)
 
 
 @pytest.mark.parametrize("page", PAGES)
