@@ -1,5 +1,8 @@
 # Functions that the scripts in this folder share. They run from the repository's root.
 
+# The tests start thousands of processes, and each would compile turnlog again.
+unset PYTHONDONTWRITEBYTECODE
+
 # apt_install PACKAGE...: install those of these Debian packages that are missing.
 apt_install() {
     local package missing=() as_root=()

@@ -30,7 +30,9 @@ def run(command, folder):
 
 def typed(command, folder):
     """What a terminal shows for the command, whatever its exit status, if the folder were /home/me."""
-    return run(["bash", "-c", f"export COLUMNS={WIDTH}; {{ {command}; }} 2>&1; true"], folder).replace(str(folder), "/home/me")
+    return run(["bash", "-c", f"export COLUMNS={WIDTH}; {{ {command}; }} 2>&1; true"], folder).replace(
+        str(folder), "/home/me"
+    )
 
 
 def steady(output):
