@@ -1,5 +1,7 @@
 import pytest
 
+import turnlog
+
 
 @pytest.fixture
 def whole_reads(monkeypatch):
@@ -17,3 +19,10 @@ def whole_reads(monkeypatch):
         return ids
 
     return watch
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """A plain folder, as a second store or for tests that touch its files."""
+    with turnlog.open(f"jsonl://{tmp_path}/folder") as store:
+        yield store

@@ -46,6 +46,7 @@ class Gate:
             await task
 
 
+@pytest.mark.slow
 def test_importing_turnlog_leaves_asyncio_out():
     subprocess.run([sys.executable, "-c", "import sys, turnlog; sys.exit('asyncio' in sys.modules)"], check=True)
 

@@ -9,7 +9,7 @@ import turnlog
 from tests.support import harness
 from tests.support.logs import snapshot, stored
 
-pytestmark = harness.needs_harness
+pytestmark = [harness.needs_harness, pytest.mark.slow]
 GROUPS = ["recorded", "upstream", "rules"]
 
 

@@ -77,6 +77,7 @@ def state(store):
 
 @pytest.mark.parametrize("operation", OPERATIONS)
 @pytest.mark.parametrize("is_fatal", [False, True], ids=["failure", "kill"])
+@pytest.mark.slow
 def test_a_fault_at_any_call_leaves_the_old_state_or_the_new(location, operation, is_fatal):
     prepare, perform = OPERATIONS[operation]
 
@@ -115,6 +116,7 @@ def test_a_fault_at_any_call_leaves_the_old_state_or_the_new(location, operation
 
 
 @pytest.mark.parametrize("scheme", ["jsonl", "zstd"])
+@pytest.mark.slow
 def test_a_resume_killed_at_any_call_never_loses_the_torn_tail(tmp_path, scheme):
     torn = b'{"type":"tu' if scheme == "jsonl" else frames.compress(os.urandom(40).hex().encode())[:20]
 
@@ -148,6 +150,7 @@ def test_after_a_failed_write_a_writer_accepts_nothing_more(store):
     assert [event.data for event in store.read("s", recovery="strict").events] == [0]
 
 
+@pytest.mark.slow
 def test_a_disk_that_really_fills_up_loses_nothing_acknowledged(location):
     def fill(acknowledged):
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
@@ -176,6 +179,7 @@ with turnlog.open(sys.argv[1]) as store, store.resume("s") as writer:
 """
 
 
+@pytest.mark.slow
 def test_a_writer_killed_again_and_again_loses_nothing_acknowledged(any_location):
     rng, acknowledged = random.Random(0), {}
     with turnlog.open(any_location) as store:
@@ -221,6 +225,7 @@ def race(location, work):
     return [results.get() for _ in racers]
 
 
+@pytest.mark.slow
 def test_eight_processes_make_one_new_store_and_only_one_gets_a_contested_id(location):
     def create(store, number):
         store.create(f"own-{number}", cwd="/work").close()
@@ -235,6 +240,7 @@ def test_eight_processes_make_one_new_store_and_only_one_gets_a_contested_id(loc
         assert turnlog.verify(store).totals == {"ok": 9}
 
 
+@pytest.mark.slow
 def test_eight_processes_resume_one_old_session_in_turn(location):
     def resume(store, number):
         while True:

@@ -10,7 +10,18 @@ from pathlib import Path
 import pytest
 
 import turnlog
-from tests.support.logs import EXAMPLES, files, note, plant, rows, saved_tails, stored, turn, turns, types
+from tests.support.logs import (
+    EXAMPLES,
+    files,
+    note,
+    plant,
+    rows,
+    saved_tails,
+    stored,
+    turn,
+    turns,
+    types,
+)
 
 
 def test_what_is_appended_is_read_back(any_store):
@@ -172,6 +183,7 @@ def test_without_a_lock_the_second_writer_is_fenced_off(s3_url):
         assert [event.data for event in store.read("s").events] == [{}, "second"]
 
 
+@pytest.mark.slow
 def test_readers_never_take_half_a_batch_for_damage(store):
     with store.create("s") as writer, ThreadPoolExecutor(1) as pool:
         writing = pool.submit(lambda: [writer.extend([note("é" * 30_000)] * 3) for _ in range(40)])
@@ -241,3 +253,13 @@ def test_damaged_bytes_are_refused_by_their_offset_with_a_pointer_to_repair(tmp_
         with pytest.raises(turnlog.CorruptLogError, match=f"byte {offset} .*turnlog repair"):
             store.read("s")
         assert "turnlog repair" not in store.repair("s").faults[0].problem
+
+
+def test_the_first_log_in_a_folder_decides_its_encoding_whoever_writes_it(folder, tmp_path):
+    folder.backend.create()
+    with turnlog.open(tmp_path / "mirror") as mirror, turnlog.open(f"jsonl://{tmp_path}/mirror") as other:
+        mirror.backend.create()
+        turnlog.copy(folder, mirror)
+        other.create("theirs").close()
+        mirror.create("ours").close()
+        assert [info.status for info in other.list()] == ["current", "current"]

@@ -1,6 +1,7 @@
 """Small logs of our own making, and ways to put them into a store and to look at what it holds."""
 
 import json
+import os
 from pathlib import Path
 
 from turnlog.backends import Change, inspect_header
@@ -125,3 +126,15 @@ def statuses(report):
 
 def files(root):
     return {path: path.read_bytes() for path in Path(root).rglob("*") if path.is_file()}
+
+
+def ids(store):
+    return [info.id for info in store.list()]
+
+
+def write_to_backup(store, *, age=0):
+    """As an old harness would."""
+    path = Path(store.backups("s")[0].location)
+    path.write_bytes(path.read_bytes() + rows(turn(2, version=0), 9))
+    modified = store.stat("s").modified - age
+    os.utime(path, (modified, modified))

@@ -15,6 +15,7 @@ from tests.support.logs import (
     all_stored,
     grow,
     grow_old,
+    ids,
     note,
     plant,
     plant_old,
@@ -40,18 +41,8 @@ def today():
     return int(time.time() * 1000)
 
 
-def ids(store):
-    return [info.id for info in store.list()]
-
-
 def add_note(store, session_id, value, **more):
     store.append(session_id, [note(value) | more], at=len(store.read(session_id).events))
-
-
-@pytest.fixture
-def folder(tmp_path):
-    with turnlog.open(f"jsonl://{tmp_path}/folder") as store:
-        yield store
 
 
 def test_no_upgrade_repair_move_or_copy_changes_a_sessions_age(any_store, folder):

@@ -1,5 +1,7 @@
 """`ok` means that the session goes on, and what `repair` calls repaired, the harness continues."""
 
+import errno
+import itertools
 import os
 
 import pytest
@@ -8,7 +10,15 @@ import turnlog
 from tests.format.repairs import stuck
 from tests.format.repairs.logs import Log, lines, put, snapshot, words
 from tests.support import harness
+from tests.support.logs import (
+    grow_old,
+    plant_old,
+    plant_subagent,
+)
+from tests.support.meanwhile import just_before
+from turnlog.backends import osfiles
 from turnlog.backends.zstd import frames
+from turnlog.jobs import verify as verifying
 
 VERSIONS = (0, 3, 4)
 
@@ -168,3 +178,40 @@ def test_a_misplaced_session_blocks_the_old_ones(tmp_path):
         write(tmp_path, log, compressed=False)
     with turnlog.open(tmp_path) as store:
         assert [each.status for each in turnlog.verify(store)] == ["ok", "needs-repair", "refused"]
+
+
+@pytest.mark.parametrize("change", ["refreshed", "freed"])
+def test_verify_finds_no_fault_in_backups_that_change_places_under_it(folder, store, change):
+    plant_old(folder)
+    turnlog.copy(folder, store, upgrade=True)
+    grow_old(folder, "s", 2)
+    changes = {
+        "refreshed": lambda: turnlog.copy(folder, store, upgrade=True),
+        "freed": lambda: turnlog.free_backups(store),
+    }
+    with just_before(verifying, "Backups", changes[change]):
+        assert turnlog.verify(store)["s"] == verifying.Verdict("s", "ok")
+
+
+@pytest.mark.slow
+def test_running_out_of_descriptors_at_any_point_gives_no_verdict_on_a_log(folder):
+    plant_old(folder)
+    plant_subagent(folder, "kid", "s")
+    folder.upgrade("kid")
+
+    def look():
+        with turnlog.open(folder.location) as store:  # An open store remembers headers, and would open fewer files.
+            return store.list(), store.read("s"), store.backups("kid")
+
+    expected, real, opened = look(), osfiles.open_file, []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(osfiles, "open_file", lambda *arguments: opened.append(arguments) or real(*arguments))
+        assert look() == expected
+    for failing in range(len(opened)):
+        is_due = map(failing.__eq__, itertools.count())
+        shortage = OSError(errno.EMFILE, "Too many open files")
+        with (
+            just_before(osfiles, "open_file", shortage, lambda *_, is_due=is_due: next(is_due)),
+            pytest.raises(turnlog.BackendError, match="Too many"),
+        ):
+            look()

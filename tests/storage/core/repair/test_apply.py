@@ -292,6 +292,7 @@ def continued_without_a_head(cwd):
 
 @harness.needs_harness
 @pytest.mark.parametrize("make", [needing_many_repairs, continued_without_a_head])
+@pytest.mark.slow
 def test_the_harness_goes_on_with_a_repaired_session(folder, tmp_path, make):
     log, history = make(os.fspath(tmp_path))
     put(folder, log)

@@ -4,11 +4,13 @@ import json
 import shutil
 from collections import Counter
 
+import pytest
+
 import turnlog
 from tests.format.repairs.logs import lines, put, snapshot
 from tests.support import harness
 
-pytestmark = harness.needs_harness
+pytestmark = [harness.needs_harness, pytest.mark.slow]
 
 MESSAGES = ("user/message", "assistant/message", "tool/result")
 

@@ -8,7 +8,7 @@ import turnlog
 from tests.support import harness
 from tests.support.logs import plant, turn, turns, types
 
-pytestmark = harness.needs_harness
+pytestmark = [harness.needs_harness, pytest.mark.slow]
 
 
 def created(store, cwd):

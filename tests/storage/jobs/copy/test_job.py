@@ -249,6 +249,7 @@ def test_a_folder_of_other_things_is_no_source_but_may_become_a_target(source, t
         assert emptied.list() == []
 
 
+@pytest.mark.slow
 def test_a_mirror_keeps_up_with_a_writer(source, store):
     stop = threading.Event()
 

@@ -5,9 +5,22 @@ from unittest.mock import Mock
 import pytest
 
 import turnlog
-from tests.support.logs import all_stored, grow, plant, plant_old, plant_subagent, rows, snapshot, statuses, turn
+from tests.support.logs import (
+    all_stored,
+    ids,
+    note,
+    plant,
+    plant_old,
+    plant_subagent,
+    snapshot,
+    statuses,
+    turn,
+)
+from tests.support.meanwhile import just_before
 from turnlog.backends import osfiles
 from turnlog.backends.folder import snapshot as folder_snapshot
+from turnlog.backends.folder.claim import FolderClaim
+from turnlog.core import delete as deleting
 
 
 @pytest.fixture
@@ -43,18 +56,6 @@ def test_unreadable_sessions_and_circles_of_subagents_can_be_deleted(any_store):
     assert any_store.list() == []
 
 
-def test_only_the_backups_of_sessions_that_verify_are_freed(store):
-    for session_id in ("sound", "broken"):
-        plant_old(store, session_id)
-        store.upgrade(session_id)
-    grow(store, "broken", rows(turn(2), 99))
-    before = snapshot(store)
-    assert statuses(turnlog.free_backups(store, dry_run=True)) == {"sound": "freed", "broken": "refused"}
-    assert snapshot(store) == before
-    turnlog.free_backups(store)
-    assert snapshot(store) == before | {"sound": before["sound"][1:]}
-
-
 def test_moving_takes_the_subagents_and_keeps_the_originals(family):
     before, events = snapshot(family), family.read("parent").events
     assert turnlog.move(family, ["parent"], cwd="D:\\new", dry_run=True).totals == {"moved": 3}
@@ -75,16 +76,6 @@ def test_filters_choose_by_age(family):
     assert len(turnlog.verify(family, where=turnlog.Filter(older_than=hour))) == 3
 
 
-def test_the_backups_of_a_live_log_that_has_lost_its_end_are_kept(tmp_path):
-    with turnlog.open(f"jsonl://{tmp_path}") as store:
-        plant_old(store, count=2)
-        store.upgrade("s")
-        with open(store.stat("s").location, "r+b") as file:
-            file.truncate(store.stat("s").size // 2)
-        assert "cut short" in turnlog.free_backups(store)["s"].reason
-        assert len(store.backups("s")) == 1
-
-
 def test_deleting_everything_takes_more_than_an_unset_variable(family):
     with pytest.raises(turnlog.ConfigError, match="name the sessions"):
         turnlog.delete(family, None)
@@ -99,3 +90,40 @@ def test_a_new_session_that_may_not_be_read_does_not_pass_for_an_old_one(tmp_pat
         old = turnlog.Filter(older_than=timedelta(days=365))
         assert statuses(turnlog.delete(store, None, where=old, dry_run=True)) == {"s": "failed"}
         assert [fault.kind for fault in store.repair("s").faults] == ["no-access"]
+
+
+def test_deleting_by_age_spares_a_session_that_was_continued_since_the_listing(folder):
+    plant(folder, "s", 4, turn(1))
+    plant_subagent(folder, "kid", "s")
+    with just_before(deleting, "delete", lambda: folder.resume("s").close()):
+        report = turnlog.delete(folder, None, where=turnlog.Filter(older_than=timedelta(days=90)))
+    assert (statuses(report), ids(folder)) == ({"s": "failed", "kid": "failed"}, ["kid", "s"])
+
+
+def test_a_subagent_that_another_has_deleted_does_not_save_its_parent(store):
+    plant_old(store)
+    plant_subagent(store, "kid", "s")
+    with just_before(deleting, "delete", lambda: store.delete("kid")):
+        assert store.delete("s") == ["s", "kid"]
+    assert ids(store) == []
+
+
+def test_a_deletion_that_is_stopped_half_way_says_what_is_gone(folder):
+    plant_old(folder)
+    plant_subagent(folder, "kid", "s")
+    plant_subagent(folder, "grandkid", "kid")
+    writers = []
+    with just_before(FolderClaim, "delete", lambda: writers.append(folder.resume("kid"))):
+        assert statuses(turnlog.delete(folder, ["s"])) == {"grandkid": "deleted", "kid": "failed", "s": "failed"}
+    assert ids(folder) == ["kid", "s"]
+
+
+def test_a_delete_that_a_rivals_write_stops_names_the_subagents_that_are_gone(s3_url):
+    with turnlog.open(s3_url) as store, store.create("s") as writer:
+        plant_subagent(store, "kid", "s")
+        with (
+            just_before(type(writer._claim), "delete", lambda: writer.extend([note("late")])),
+            pytest.raises(turnlog.WriteConflictError, match="gone already: 'kid'"),
+        ):
+            store.delete("s")
+        assert ids(store) == ["s"]

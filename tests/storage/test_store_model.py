@@ -8,6 +8,8 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 import turnlog
 from tests.support.logs import note, plant_old, turn
 
+pytestmark = pytest.mark.slow
+
 IDS = st.sampled_from(["a", "B", "c/.."])
 PAYLOADS = st.recursive(
     st.none() | st.booleans() | st.integers(-(2**53) + 1, 2**53 - 1) | st.text(max_size=5) | st.just("\ud83d"),

@@ -14,6 +14,8 @@ import pytest
 import turnlog
 from tests.support.logs import all_stored, grow, note, plant, rows, stored, turn
 
+pytestmark = pytest.mark.slow
+
 WORDS = (f"word-{number}" for number in count())
 
 

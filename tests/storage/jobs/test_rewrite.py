@@ -4,7 +4,16 @@ import pytest
 
 import turnlog
 from tests.cli.running import run
-from tests.support.logs import plant, turn
+from tests.support.logs import (
+    grow_old,
+    plant,
+    plant_old,
+    plant_subagent,
+    snapshot,
+    statuses,
+    turn,
+    types,
+)
 
 
 def projects(store):
@@ -62,3 +71,35 @@ def test_the_command(tmp_path):
         assert "both --from and --to" in run("mv", location, "--from", "/home/ann", status=2).stderr
         assert "1 moved" in run("mv", location, "--from", "/home/ann", "--to", "/Users/ann").stdout
         assert projects(store) == {"s": "/Users/ann/app"}
+
+
+def test_a_whole_store_is_upgraded_with_one_listing_and_one_bad_session_stops_nothing(store, monkeypatch):
+    plant_old(store, "parent")
+    plant_subagent(store, "kid", "parent")
+    plant(store, "new", 4, turn(1))
+    plant(store, "bad", 0, turn(2, version=0))
+    before, parent = snapshot(store), store.read("parent").events
+    monkeypatch.setattr(store.backend, "children", None)
+    expected = {"parent": "upgraded", "kid": "upgraded", "new": "current", "bad": "refused"}
+    assert statuses(turnlog.upgrade(store, dry_run=True)) == expected
+    assert snapshot(store) == before
+    seen = []
+    assert (
+        statuses(turnlog.upgrade(store, progress=lambda outcome, total: seen.append((outcome.id, total)))) == expected
+    )
+    assert seen[-1] == ("parent", 4)
+    assert store.read("parent").events == parent
+    assert turnlog.upgrade(store).totals == {"current": 3, "refused": 1}
+
+
+def test_an_upgrade_lists_a_subagent_that_started_after_the_jobs_listing(store):
+    plant_old(store, "a")
+    plant_old(store, "s")
+
+    def start_subagent(outcome, total):
+        if outcome.id == "a":
+            grow_old(store, "s", 2)
+            plant_subagent(store, "kid", "s")
+
+    assert turnlog.upgrade(store, progress=start_subagent).totals == {"upgraded": 2}
+    assert types(store.read("s").events)[-1] == "subagent/catalog"

@@ -39,6 +39,7 @@ def executor(request):
             yield pool
 
 
+@pytest.mark.slow
 def test_any_executor_runs_the_same_jobs(source, tmp_path, executor):
     with turnlog.open(tmp_path / "target.db") as target:
         assert turnlog.copy(source, target, executor=executor).totals == {"copied": 25}
@@ -93,6 +94,7 @@ with turnlog.open(sys.argv[1]) as source, turnlog.open(sys.argv[2]) as target:
 """
 
 
+@pytest.mark.slow
 def test_a_killed_copy_goes_on_where_it_stopped(source, any_location):
     for _ in range(2):
         with subprocess.Popen(

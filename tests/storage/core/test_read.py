@@ -42,6 +42,7 @@ def large(tmp_path):
 
 
 @pytest.mark.parametrize("when", PROGRAMS)
+@pytest.mark.slow
 def test_it_is_read_whole(large, when):
     program = (
         "import itertools, os, signal, sys, threading, turnlog\nstore = turnlog.open(sys.argv[1])" + PROGRAMS[when]
