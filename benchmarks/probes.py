@@ -12,6 +12,8 @@ import re
 import sys
 import time
 from collections import deque
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -161,6 +163,53 @@ def _add_items(clock: Clock, session: Any, count: int, text: str) -> Facts:
         return {"items": len(await session.get_items())}
 
     return asyncio.run(add())
+
+
+def add_turns_of_items(clock: Clock, location: str, turns: int) -> Facts:
+    """Two calls a turn, as the SDK's runner makes them."""
+    import asyncio
+
+    async def add() -> None:
+        with _agents_session(location) as session, clock:
+            for _ in range(turns):
+                await session.add_items([{"role": "user", "content": "x" * 200}])
+                await session.add_items(
+                    [{"role": "assistant", "content": [{"type": "output_text", "text": "y" * 600}]}]
+                )
+
+    asyncio.run(add())
+    return {}
+
+
+def get_items(clock: Clock, location: str, limit: int, count: int, reopens: bool) -> Facts:
+    import asyncio
+
+    async def get() -> Facts:
+        with _agents_session(location) as session:
+            items = await session.get_items(limit)  # The first call connects, and imports what it needs.
+            with clock:
+                for _ in range(count):
+                    with _agents_session(location) if reopens else nullcontext(session) as current:
+                        items = await current.get_items(limit)
+        clock.seconds /= count
+        return {"items": len(items)}
+
+    return asyncio.run(get())
+
+
+@contextmanager
+def _agents_session(location: str) -> Iterator[Any]:
+    """Ours for a store's URL, and the SDK's own for the path of a file."""
+    from agents import SQLiteSession
+
+    from turnlog.adapters.openai_agents import TurnlogSession
+
+    if "://" in location:
+        with turnlog.open(location) as store:
+            yield TurnlogSession(store, SESSION)
+    else:
+        with closing(SQLiteSession(SESSION, location)) as session:
+            yield session
 
 
 def command(clock: Clock, *arguments: str) -> Facts:

@@ -29,14 +29,12 @@ def wait(seconds):
 
 
 def say(store, session_id, text):
-    try:
-        writer = store.create(session_id, cwd=os.getcwd())
-    except turnlog.SessionExistsError:
-        writer = store.resume(session_id)  # Also closes the turn that a killed process left open.
+    # Resuming also closes the turn that a killed process left open.
+    writer = store.create(session_id, cwd=os.getcwd(), exist_ok=True)
     with writer, writer.turn(system="You are patient.", model="stand-in") as turn:
         turn.user(text)
         while True:
-            answer, calls = model(store.read(session_id).messages())
+            answer, calls = model(store.messages(session_id))
             call_ids = turn.assistant(answer, tool_calls=calls)
             if not calls:
                 return answer

@@ -103,6 +103,10 @@ class Store:
         """What `list` gives for one session."""
         return SessionInfo.of(self.backend.stat(self._id(session_id)))
 
+    def subagents(self, session_id: str) -> _List[SessionInfo]:
+        """What `list` gives for the direct subagents of a session, which need not exist itself."""
+        return sorted(map(SessionInfo.of, self.backend.children(self._id(session_id))), key=lambda info: info.id)
+
     def read(
         self, session_id: str, *, recovery: Recovery = "recoverable", validation: Validation = "current"
     ) -> Session:

@@ -11,7 +11,7 @@ import turnlog
 from tests.support import harness
 from tests.support.scripted_model import ScriptedModel
 
-EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
+EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from benchmarks.cases import baseline, commands, finding, reading, serving, writing
+from benchmarks.cases import adapters, baseline, commands, finding, reading, serving, writing
 from benchmarks.results import Outcome
 from benchmarks.runner import Bench
 
@@ -23,6 +23,7 @@ CASES: dict[str, Case] = {
     "find": serving.find,
     "append": writing.append,
     "append-adapter": writing.append_through_adapter,
+    "get-items": adapters.get_items,
     **{f"{verb}-seed": partial(commands.on_large_log, verb=verb) for verb in ("verify", "copy", "upgrade", "cat")},
     **{f"{verb}-many": partial(commands.on_many_sessions, verb=verb) for verb in ("verify", "upgrade")},
     "copy-many": commands.copy_many,

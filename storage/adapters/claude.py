@@ -1,26 +1,29 @@
 """The transcripts of the Claude Agent SDK, kept in a store."""
 
 import copy
-import hashlib
-import json
+import logging
+import os
+import re
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, TypeVar
 
+from turnlog import (
+    CorruptLogError,
+    Event,
+    SessionExistsError,
+    SessionInfo,
+    SessionNotFoundError,
+    Store,
+    UnsupportedFormatError,
+    WriteConflictError,
+)
 from turnlog.adapters import claude_ids
-from turnlog.adapters.history import History, Mark, blocking, mark_of, patient, require_objects
 from turnlog.adapters.lru import LruCache
-from turnlog.aio import AsyncStore
-from turnlog.aio.queue import SerialQueue
-from turnlog.backends import Entry
-from turnlog.conversation import pack, unpack
-from turnlog.conversation.mappings.claude import ENTRIES, ClaudeEntries
-from turnlog.format.errors import REFUSALS, SessionExistsError, SessionNotFoundError, WriteConflictError
-from turnlog.format.event import Event
-from turnlog.format.shapes import member
-from turnlog.store import Store
+from turnlog.adapters.tail import Mark, Tail, blocking, mark_of, patient, require_objects
+from turnlog.aio import AsyncStore, SerialQueue
+from turnlog.conversation import ClaudeEntries, pack, unpack
 
 try:
     from claude_agent_sdk import fold_session_summary
@@ -34,85 +37,45 @@ try:
 except ImportError as error:
     raise ImportError("this adapter needs the Claude Agent SDK: pip install 'turnlog[claude]'") from error
 
+# Every so many events of a main transcript carry the SDK's summary of it, so that listing reads no further back.
+SUMMARY_INTERVAL = 16
+
+_MAPPING = ClaudeEntries()
+_UNREADABLE = (CorruptLogError, UnsupportedFormatError)
+
+_logger = logging.getLogger(__name__)
+
 _T = TypeVar("_T")
 
 
-class _Log(History):
-    MAPPING = ClaudeEntries()
-
-
-class _Transcript(_Log):
-    """What appending needs to know."""
-
-    def forget(self) -> None:
-        super().forget()
-        self.count = 0  # Of entries.
-        self.counts: dict[Mark, int] = {}  # What that count was after each event.
-        self.places: dict[bytes, int] = {}  # By the digest of an entry that has a uuid.
-        self.latest: dict[str, bytes] = {}  # By uuid, the digest of the latest entry that has it.
-        self.name: Any = None  # The session id or the subpath, where the log's own id has only a digest of it.
-
-    def take(self, event: Event) -> None:
-        for entry in _Log.MAPPING.edit(event).add:
-            if uuid := _uuid(entry):
-                self.latest[uuid] = _digest(entry)
-                self.places[self.latest[uuid]] = self.count
-            self.count += 1
-        self.counts[self.mark] = self.count
-        if claude_ids.is_digest(self.id.rpartition(".")[2]):
-            self.name = member(unpack(event), "name") or self.name
-
-
-class _Acquaintance:
-    """How much of a transcript one adapter has loaded or written."""
+class _SeenPosition:
+    """Where a transcript ended when one adapter last loaded or wrote it. None if it has done neither."""
 
     def __init__(self, session_id: str) -> None:
         self.mark: Mark | None = None
-
-    def missed(self, transcript: _Transcript, batch: list[Any]) -> int:
-        """How many entries are neither known nor in the batch. Of a transcript begun again, none is known."""
-        if self.mark is None:
-            return 0
-        known = transcript.counts.get(self.mark, 0)
-        brought_along = {place for each in batch if (place := transcript.places.get(_digest(each), -1)) >= known}
-        return transcript.count - known - len(brought_along)
-
-    def report_missed(self, transcript: _Transcript, batch: list[Any]) -> None:
-        """Raises only once: the SDK tries a batch three times, and would then drop it."""
-        if missed := self.missed(transcript, batch):
-            self.mark = None
-            raise WriteConflictError(
-                f"another writer has added {missed} entries that this one has not loaded, so nothing was written. "
-                "Load the transcript, or append again to put the batch after them"
-            )
-
-
-class _Summary(_Log):
-    """What listing needs to know. It is folded by the installed SDK and never stored, so it cannot go stale."""
-
-    def forget(self) -> None:
-        super().forget()
-        self.folded: SessionSummaryEntry | None = None
-        self.revision: str | None = None  # Of the log, when a listing last caught up with it.
-
-    def take(self, event: Event) -> None:
-        self.folded = fold_session_summary(
-            self.folded, {"project_key": "", "session_id": ""}, list(_Log.MAPPING.edit(event).add)
-        )
 
 
 class TurnlogSessionStore:
     """Implements `claude_agent_sdk.SessionStore`, optional methods included. It holds no lock and needs no closing.
 
-    Each key is a session of the store, and one with a subpath is a subagent of its main transcript.
+    Each key is a session of the store, and one with a subpath is a subagent of its main transcript. Every session that
+    this adapter creates gets `cwd`, and every main transcript gets `labels`.
     """
 
-    def __init__(self, store: Store | AsyncStore) -> None:
+    def __init__(
+        self,
+        store: Store | AsyncStore,
+        *,
+        labels: Mapping[str, str] | None = None,
+        cwd: str | os.PathLike[str] | None = None,
+    ) -> None:
         self._store = blocking(store)
+        self._labels, self._cwd = labels, cwd
         # By main transcript, while a call is under way: calls keep their order, yet no session waits for another.
-        self._lanes: weakref.WeakValueDictionary[str, SerialQueue] = weakref.WeakValueDictionary()
-        self._acquaintances = LruCache(_Acquaintance)
-        self._summaries: dict[str, dict[str, _Summary]] = {}  # By project and id, as of the project's latest listing.
+        self._queues: weakref.WeakValueDictionary[str, SerialQueue] = weakref.WeakValueDictionary()
+        self._seen = LruCache(_SeenPosition)
+        # By project, the summaries of its latest listing. A session's info changes whenever its log does.
+        self._summaries: dict[str, dict[SessionInfo, dict[str, Any] | None]] = {}
 
     @staticmethod
     def id_of(key: SessionKey) -> str:
@@ -121,149 +84,216 @@ class TurnlogSessionStore:
         return _main_id(key) if subpath is None else claude_ids.id_of(key["project_key"], key["session_id"], subpath)
 
     async def append(self, key: SessionKey, entries: list[SessionStoreEntry]) -> None:
-        """Stores the entries as one event, but for those with a `uuid` that the transcript already has, unchanged."""
+        """Store the entries as one event. Sending an entry with a `uuid` again, unchanged, adds nothing."""
         if entries := require_objects(entries, "entries"):
-            await self._in_order(key, partial(self._append, key.copy(), entries))
+            append = partial(self._append, key.copy(), entries)
+            await self._in_order(key, partial(self._at_end, self.id_of(key), append))
 
     async def load(self, key: SessionKey) -> list[SessionStoreEntry] | None:
-        session_id = self.id_of(key)
+        """All the transcript's entries, or None if it has none."""
 
-        def load() -> list[SessionStoreEntry] | None:
-            transcript = _Transcript.of(self._store, session_id)
-            with transcript.mutex:
-                events = transcript.read(self._store)
-                self._acquaintances[session_id].mark = transcript.mark
-            return [entry for event in events for entry in _Log.MAPPING.edit(event).add] or None
+        def load(tail: Tail) -> list[SessionStoreEntry] | None:
+            items = _MAPPING.items(reversed(list(tail.newest_first())))
+            self._seen[tail.id].mark = tail.mark
+            return [item.value for item in items] or None
 
-        return await self._in_order(key, load)
+        return await self._in_order(key, partial(self._at_end, self.id_of(key), load))
 
     async def list_sessions(self, project_key: str) -> list[SessionStoreListEntry]:
-        """Reads header lines only."""
+        """The project's main transcripts. It reads header lines only."""
 
         def listing() -> list[SessionStoreListEntry]:
-            return [{"session_id": name, "mtime": _mtime(entry)} for name, entry in self._sessions(project_key)]
+            return [{"session_id": name, "mtime": _mtime(info)} for name, info in self._sessions(project_key)]
 
         return await self._after_earlier_calls(listing)
 
     async def list_session_summaries(self, project_key: str) -> list[SessionSummaryEntry]:
-        """Reads each of the project's logs once, and from then on only what has been added."""
+        """The SDK's summary of each main transcript. It reads the end of each log that has changed since last time."""
         return await self._after_earlier_calls(partial(self._summarise, project_key))
 
     async def delete(self, key: SessionKey) -> None:
+        """Destroy a transcript. A main one takes its subpaths along."""
         await self._in_order(key, partial(self._delete, self.id_of(key)))
 
     async def list_subkeys(self, key: SessionListSubkeysKey) -> list[str]:
+        """The subpaths of a main transcript."""
         main_id = _main_id(key)
-        return await self._in_order(key, lambda: [name for name, _ in self._named(main_id, self._children(main_id))])
+        return await self._in_order(key, lambda: [name for name, _ in self._named(main_id, self._subagents(main_id))])
+
+    def __repr__(self) -> str:
+        return f"TurnlogSessionStore({self._store!r})"
 
     async def _in_order(self, key: SessionKey | SessionListSubkeysKey, call: Callable[[], _T]) -> _T:
-        return await self._lanes.setdefault(_main_id(key), SerialQueue()).run(patient(call))
+        return await self._queues.setdefault(_main_id(key), SerialQueue()).run(patient(call))
 
     async def _after_earlier_calls(self, call: Callable[[], _T]) -> _T:
-        for lane in list(self._lanes.values()):
-            await lane.run(lambda: None)
-        return await SerialQueue().run(call)
+        for queue in list(self._queues.values()):
+            await queue.run(lambda: None)
+        return await SerialQueue().run(patient(call))
 
-    def _append(self, key: SessionKey, entries: list[Any]) -> None:
-        transcript, subpath = _Transcript.of(self._store, self.id_of(key)), key.get("subpath")
-        name = key["session_id"] if subpath is None else subpath
-        known = self._acquaintances[transcript.id]
+    def _at_end(self, session_id: str, work: Callable[[Tail], _T]) -> _T:
+        tail = Tail.of(self._store, _MAPPING, session_id)
+        return tail.at_end(self._store, partial(work, tail))
+
+    def _append(self, key: SessionKey, entries: list[Any], tail: Tail) -> None:
         pack({"entries": entries})  # Refuses what is not JSON, before anything is compared.
+        seen = self._seen[tail.id]
+        unseen = _events_since(seen.mark, tail)
+        missed = _count_missed(unseen, entries)
+        # Comparing with the log's end catches a retry. An older repeat is stored, and left out when it is loaded.
+        fresh = _without_repeats(entries, max(unseen, list(tail.recent), key=len))
+        if not fresh:
+            tail.confirm(self._store)
+            if seen.mark and not missed:
+                seen.mark = tail.mark  # The batch was stored by an earlier try, whose answer was lost.
+            return
+        if missed:
+            seen.mark = None  # Raise only once: the SDK tries a batch three times, and would then drop it.
+            raise WriteConflictError(
+                f"another writer has added {missed} entries that this one has not loaded, so nothing was written",
+                hint="Load the transcript, or append again to put the batch after them",
+            )
 
-        def compose() -> dict[str, Any] | None:
-            transcript.catch_up(self._store)
-            data: dict[str, Any] = {"entries": list(_without_repeats(entries, transcript))}
-            if data["entries"]:
-                known.report_missed(transcript, entries)
-            if transcript.name != name and claude_ids.is_digest(claude_ids.encode(name)):
-                data["name"] = name
-            return {"type": ENTRIES, "data": pack(data)} if data["entries"] else None
-
+        subpath = key.get("subpath")
+        payload: dict[str, Any] = {"entries": fresh}
+        name = key["session_id"] if subpath is None else subpath
+        if claude_ids.is_digest(claude_ids.encode(name)):
+            payload["name"] = name
+        if subpath is None and (tail.next_seq + 1) % SUMMARY_INTERVAL == 0:
+            payload["summary"] = _fold(_summary(tail), fresh)
         as_subagent = {"parent_session": _main_id(key), "origin": "subagent", "delegation_depth": 1}
-        with transcript.mutex:
-            if written := transcript.append(self._store, compose, **({} if subpath is None else as_subagent)):
-                known.mark = mark_of(written)
-            elif known.mark and not known.missed(transcript, entries):
-                known.mark = transcript.mark  # The batch was stored by an earlier try, whose answer was lost.
+        creation = {"labels": self._labels} if subpath is None else as_subagent
+        seen.mark = tail.append(self._store, _MAPPING.ENTRIES, pack(payload), cwd=self._cwd, **creation)
 
     def _delete(self, session_id: str) -> None:
-        with suppress(*REFUSALS):  # A damaged transcript can be deleted, but not some other conversation.
-            _Transcript.of(self._store, session_id).catch_up(self._store)
+        try:
+            self._at_end(session_id, lambda tail: None)  # Refuses some other conversation.
+        except _UNREADABLE as error:
+            _logger.info("session %r is deleted although it cannot be read: %s", session_id, type(error).__name__)
         if not self._store.exists():
             return
         try:
             self._store.delete(session_id)
         except SessionNotFoundError:  # Subpaths may have been written before their main transcript.
-            for child in self._children(session_id):
-                self._delete(child.id)
+            for subagent in self._subagents(session_id):
+                self._delete(subagent.id)
 
     def _summarise(self, project_key: str) -> list[SessionSummaryEntry]:
-        known, kept = self._summaries.get(project_key, {}), {}
+        earlier, current = self._summaries.get(project_key, {}), {}
         found: list[SessionSummaryEntry] = []
-        for name, entry in self._sessions(project_key):
-            summary = kept[entry.id] = known.get(entry.id) or _Summary(entry.id)
-            # One bad log must not hide the rest. It is still in `list_sessions`, and loading it says what is wrong.
-            with summary.mutex, suppress(*REFUSALS, SessionExistsError):
-                if summary.revision != entry.live.revision:
-                    summary.catch_up(self._store)
-                    summary.revision = entry.live.revision
-                if summary.folded:
-                    found.append(
-                        {"session_id": name, "mtime": _mtime(entry), "data": copy.deepcopy(summary.folded["data"])}
-                    )
-        self._summaries[project_key] = kept
+        for name, info in self._sessions(project_key):
+            data = current[info] = earlier[info] if info in earlier else self._for_listing(info.id, _summary)
+            if data is not None:
+                found.append({"session_id": name, "mtime": _mtime(info), "data": copy.deepcopy(data)})
+        self._summaries[project_key] = current
         return found
 
-    def _sessions(self, project_key: str) -> Iterator[tuple[str, Entry]]:
-        return self._named(claude_ids.id_of(project_key), self._store.backend.list() if self._store.exists() else ())
+    def _for_listing(self, session_id: str, work: Callable[[Tail], _T]) -> _T | None:
+        """One bad log must not hide the rest. Loading it says what is wrong."""
+        try:
+            return self._at_end(session_id, work)
+        except (*_UNREADABLE, SessionExistsError) as error:
+            _logger.warning("session %r is passed over: %s", session_id, type(error).__name__)
+            return None
 
-    def _children(self, session_id: str) -> Iterable[Entry]:
-        return self._store.backend.children(session_id) if self._store.exists() else ()
+    def _sessions(self, project_key: str) -> Iterator[tuple[str, SessionInfo]]:
+        return self._named(claude_ids.id_of(project_key), self._store.list() if self._store.exists() else ())
 
-    def _named(self, prefix: str, entries: Iterable[Entry]) -> Iterator[tuple[str, Entry]]:
+    def _subagents(self, session_id: str) -> list[SessionInfo]:
+        return self._store.subagents(session_id) if self._store.exists() else []
+
+    def _named(self, prefix: str, sessions: Iterable[SessionInfo]) -> Iterator[tuple[str, SessionInfo]]:
         """The sessions whose id is the prefix and one more part, each with the text that this part stands for."""
-        for entry in entries:
-            start, _, part = entry.id.rpartition(".")
+        for info in sessions:
+            start, _, part = info.id.rpartition(".")
             if start == prefix:
-                name = self._recorded_name(entry.id) if claude_ids.is_digest(part) else claude_ids.decode(part)
+                name = self._for_listing(info.id, _name) if claude_ids.is_digest(part) else claude_ids.decode(part)
                 if isinstance(name, str) and claude_ids.encode(name) == part:
-                    yield name, entry
-
-    def _recorded_name(self, session_id: str) -> Any:
-        transcript = _Transcript.of(self._store, session_id)
-        with transcript.mutex, suppress(*REFUSALS, SessionExistsError):
-            transcript.catch_up(self._store)
-        return transcript.name
+                    yield name, info
 
 
 def _main_id(key: SessionKey | SessionListSubkeysKey) -> str:
     return claude_ids.id_of(key["project_key"], key["session_id"])
 
 
-def _mtime(entry: Entry) -> int:
-    return int(entry.live.modified * 1000)
+def _mtime(info: SessionInfo) -> int:
+    return int(info.modified * 1000)
 
 
-def _uuid(entry: dict[str, Any]) -> str | None:
-    uuid = entry.get("uuid")
-    return uuid if isinstance(uuid, str) else None
+def _entries(event: Event) -> list[Any]:
+    return list(_MAPPING.edit(event).add)
 
 
-def _digest(entry: dict[str, Any]) -> bytes:
-    """Equal for entries that are equal as JSON, whatever the order of their keys."""
-    as_stored = json.loads(json.dumps(entry))  # Its keys are all text, and so can be sorted.
-    return hashlib.sha256(json.dumps(as_stored, sort_keys=True).encode()).digest()
+def _latest_with(member: str, tail: Tail) -> tuple[Any, list[Event]]:
+    """A member of the latest payload that has it, or None, and the events after that one, oldest first."""
+    later: list[Event] = []
+    for event in tail.newest_first():
+        payload = unpack(event)
+        if isinstance(payload, dict) and member in payload:
+            return payload[member], later[::-1]
+        later.append(event)
+    return None, later[::-1]
 
 
-def _without_repeats(entries: list[Any], transcript: _Transcript) -> Iterator[Any]:
-    """Leave out the entries that would add nothing. A changed entry is kept, since readers take a uuid's latest one."""
-    keyed = [(entry, _uuid(entry), _digest(entry)) for entry in entries]
-    final = {uuid: digest for _, uuid, digest in keyed}
-    latest = {uuid: transcript.latest.get(uuid) for uuid in final if uuid}
-    for entry, uuid, digest in keyed:
+def _name(tail: Tail) -> Any:
+    """The session id or the subpath, where the log's own id has only a digest of it."""
+    return _latest_with("name", tail)[0]
+
+
+def _summary(tail: Tail) -> dict[str, Any] | None:
+    """The SDK's summary of the whole transcript, or None if that is empty."""
+    stored, later = _latest_with("summary", tail)
+    summary = stored if isinstance(stored, dict) else None
+    for event in later:
+        summary = _fold(summary, _entries(event))
+    return summary
+
+
+def _fold(summary: dict[str, Any] | None, entries: list[Any]) -> dict[str, Any]:
+    previous: SessionSummaryEntry = {"session_id": "", "mtime": 0, "data": summary or {}}
+    return fold_session_summary(previous, {"project_key": "", "session_id": ""}, entries)["data"]
+
+
+def _events_since(mark: Mark | None, tail: Tail) -> list[Event]:
+    """The events after the marked one, the latest first. In a transcript that was begun again, that is all of them."""
+    events: list[Event] = []
+    if mark not in (None, tail.mark):
+        for event in tail.newest_first():
+            if mark_of(event) == mark:
+                break
+            events.append(event)
+    return events
+
+
+def _count_missed(unseen: list[Event], batch: list[Any]) -> int:
+    """How many entries of these events the batch does not bring along itself."""
+    if not unseen:
+        return 0
+    brought = {_MAPPING.as_text(entry) for entry in batch if _MAPPING.uuid_of(entry)}
+    return sum(_MAPPING.as_text(entry) not in brought for event in unseen for entry in _entries(event))
+
+
+def _without_repeats(batch: list[Any], newest_first: list[Event]) -> list[Any]:
+    """Leave out what would add nothing to these events. A changed entry stays, as readers take a uuid's latest one."""
+    keyed = [(entry, _MAPPING.uuid_of(entry), _MAPPING.as_text(entry)) for entry in batch]
+    final = {uuid: text for _, uuid, text in keyed if uuid}
+    latest: dict[str, str] = {}
+    stored: set[str] = set()
+    # Letters and digits are never escaped, so every event that has a uuid has its first run of them.
+    needles = {re.split("[^A-Za-z0-9]", uuid, maxsplit=1)[0].encode() for uuid in final}
+    for event in reversed(newest_first):
+        if any(needle in event.line for needle in needles):  # Far quicker than decoding the event.
+            for entry in _entries(event):
+                if (uuid := _MAPPING.uuid_of(entry)) and uuid in final:
+                    latest[uuid] = _MAPPING.as_text(entry)
+                    stored.add(latest[uuid])
+
+    fresh = []
+    for entry, uuid, text in keyed:
         if uuid:
-            is_sent_again = digest in transcript.places and final[uuid] == latest[uuid]
-            if is_sent_again or digest == latest[uuid]:
+            is_sent_again = text in stored and final[uuid] == latest[uuid]
+            if is_sent_again or text == latest.get(uuid):
                 continue
-            latest[uuid] = digest
-        yield entry
+            latest[uuid] = text
+        fresh.append(entry)
+    return fresh

@@ -7,8 +7,7 @@ escapes, and has no capitals, since some disks do not tell them from small lette
 import hashlib
 import re
 
-from turnlog.format.errors import ConfigError
-from turnlog.format.jsontext import quote
+from turnlog import ConfigError
 
 _LONGEST_PART = 80
 _DIGEST = "__"  # No escaped text begins so.
@@ -17,24 +16,26 @@ _ESCAPE = re.compile(rb"_([0-9a-f]{2})")
 
 
 def id_of(*parts: str) -> str:
+    """The id for a project, a session and a subpath, or the start of such ids for fewer parts."""
     return ".".join(["claude", *map(encode, parts)])
 
 
 def encode(text: str) -> str:
+    """One part of an id: the text with its other characters escaped, or a digest if that is too long."""
     if not isinstance(text, str):
-        raise ConfigError(f"a key's project_key, session_id and subpath are text, not {quote(text)}")
+        raise ConfigError(f"a key's project_key, session_id and subpath are text, not a {type(text).__name__}")
     data = text.encode("utf-8", "surrogatepass")
     part = _ESCAPED.sub(lambda match: b"_%02x" % match[0][0], data[: _LONGEST_PART + 1]).decode() or "_"
     return part if len(part) <= _LONGEST_PART else _DIGEST + hashlib.sha256(data).hexdigest()
 
 
 def is_digest(part: str) -> bool:
-    """If so, the text was too long for an id, and is recorded in the log."""
+    """Whether a part stands for text that was too long for an id. That text is recorded in the log."""
     return part.startswith(_DIGEST)
 
 
 def decode(part: str) -> str | None:
-    """None for a digest, and for whatever else `encode` does not give."""
+    """The text that a part stands for. None for a digest, and for whatever else `encode` does not give."""
     try:
         data = _ESCAPE.sub(lambda match: bytes([int(match[1], 16)]), part.encode())
         text = "" if part == "_" else data.decode("utf-8", "surrogatepass")

@@ -5,8 +5,8 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-# A server sees sessions without end. One that has dropped out costs one more reading of its log.
-REMEMBERED_SESSIONS = 4096
+# A server sees sessions without end. One that has dropped out costs one more look at its log's end.
+REMEMBERED_SESSIONS = 1024
 
 _T = TypeVar("_T")
 

@@ -1,31 +1,32 @@
-"""A session of the OpenAI Agents SDK, kept in a store. The SDK is needed only for its types."""
+"""A session of the OpenAI Agents SDK, kept in a store. Importing this module does not import the SDK."""
 
+import os
 import sys
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from functools import partial
+from itertools import islice
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from turnlog.adapters.history import UNWRITTEN, History, Mark, blocking, mark_of, patient, require_objects
-from turnlog.aio import AsyncStore
-from turnlog.aio.queue import SerialQueue
-from turnlog.conversation import Item, pack
-from turnlog.conversation.mappings.openai_agents import CLEAR, ITEMS, POP, REPLACE, OpenAIItems
-from turnlog.format.errors import ConfigError, WriteConflictError, error_context
-from turnlog.format.event import Event
-from turnlog.store import Store
+from turnlog import ConfigError, Store, WriteConflictError
+from turnlog.adapters.tail import UNWRITTEN, Mark, Tail, blocking, patient, require_objects
+from turnlog.aio import AsyncStore, SerialQueue
+from turnlog.conversation import OpenAIItems, pack
 
 if TYPE_CHECKING:
     from agents import SessionSettings, TResponseInputItem
     from agents.memory.session import _CompactionSnapshot
 
+_MAPPING = OpenAIItems()
 
-class _Items(History):
-    MAPPING = OpenAIItems()
+_T = TypeVar("_T")
 
 
 class TurnlogSession:
     """Implements `agents.Session`. It is cheap to make, holds no lock between calls and needs no closing.
 
-    Once it has read or written, it writes only on top of what it has seen. If another writer has come in between, it
-    raises `WriteConflictError` until `get_items` is called again.
+    The session is created at its first write, with `labels` and `cwd`. Once this object has read or written, it writes
+    only on top of what it has seen. If another writer has come in between, it raises `WriteConflictError` until
+    `get_items` is called again.
     """
 
     def __init__(
@@ -34,6 +35,8 @@ class TurnlogSession:
         session_id: str,
         *,
         session_settings: "SessionSettings | dict[str, Any] | None" = None,
+        labels: Mapping[str, str] | None = None,
+        cwd: str | os.PathLike[str] | None = None,
     ) -> None:
         if not isinstance(session_id, str) or not session_id:
             raise ConfigError(f"a session's id is text that is not empty, not {session_id!r}")
@@ -44,8 +47,9 @@ class TurnlogSession:
         self.session_id = session_id
         self.session_settings = session_settings
         self._store = blocking(store)
-        self._lane = SerialQueue()
-        self._seen: Mark | None = None
+        self._labels, self._cwd = labels, cwd
+        self._queue = SerialQueue()
+        self._seen: Mark | None = None  # The log's last event when this object last read or wrote.
 
     async def get_items(self, limit: int | None = None) -> "list[TResponseInputItem]":
         """The items in order, or the latest `limit` of them."""
@@ -53,25 +57,45 @@ class TurnlogSession:
             limit = self.session_settings.limit
         self._report_limit(limit)
 
-        def read() -> list[Any]:
-            history = self._history()
-            with history.mutex:
-                items, self._seen = self._read(history), history.mark
-            return [item.value for item in _last(items, limit)]
+        def read(tail: Tail) -> list[Any]:
+            items = _latest(tail, limit)
+            self._seen = tail.mark
+            return items
 
-        return await self._lane.run(read)
+        return await self._run(read)
 
     async def add_items(self, items: "list[TResponseInputItem]") -> None:
-        """They are stored as one event, so all or none."""
+        """Add items at the end. They are stored as one event, so all or none."""
         if items := require_objects(items, "items"):
-            await self._lane.run(patient(lambda: self._write(ITEMS, {"items": items})))
+            await self._run(partial(self._write, _MAPPING.ITEMS, {"items": items}))
 
     async def pop_item(self) -> "TResponseInputItem | None":
-        return await self._lane.run(patient(self._pop))
+        """Take back the latest item and return it, or None if there is none."""
+
+        def pop(tail: Tail) -> "TResponseInputItem | None":
+            self._require_seen(tail)
+            latest: list[TResponseInputItem] = _latest(tail, 1)
+            if not latest:
+                tail.confirm(self._store)
+                return None
+            self._write(_MAPPING.POP, {}, tail)
+            return latest[0]
+
+        return await self._run(pop)
 
     async def clear_session(self) -> None:
-        """The items stay in the log, which only grows. `Store.delete` destroys them."""
-        await self._lane.run(patient(lambda: self._write(CLEAR, {})))
+        """Take back all items. They stay in the log, which only grows. `Store.delete` destroys them."""
+
+        def clear(tail: Tail) -> None:
+            self._require_seen(tail)
+            if tail.mark != UNWRITTEN:
+                self._write(_MAPPING.CLEAR, {}, tail)
+            self._seen = None  # What follows builds on nothing, so it may come after another writer's items.
+
+        await self._run(clear)
+
+    def __repr__(self) -> str:
+        return f"TurnlogSession({self._store!r}, {self.session_id!r})"
 
     # The SDK looks for the next three on a session. Its own sessions have them, though they are not in its protocol.
 
@@ -81,41 +105,32 @@ class TurnlogSession:
         """Replace all items in one event, for manual compaction. Clearing and then adding could stop halfway."""
         if self._is_customised():
             return False
-        items = require_objects(items, "items")
-        await self._lane.run(patient(lambda: self._write(REPLACE, {"items": items})))
+        await self._run(partial(self._write, _MAPPING.REPLACE, {"items": require_objects(items, "items")}))
         return True
 
     async def _get_compaction_snapshot(self, limit: int) -> "_CompactionSnapshot | None":
-        """The last items and a way to replace some of them, for automatic compaction. It gives way to other writers."""
+        """The last items and a way to replace some, for automatic compaction. That gives way to another writer."""
         from agents.memory.session import _CompactionSnapshot
 
         if self._is_customised():
             return None
-        history = self._history()
+        items, mark = await self._run(lambda tail: (_latest(tail, limit + 1), tail.mark))
+        is_complete = len(items) <= limit
+        window = items if is_complete else items[1:]
 
-        def read() -> tuple[list[Item], Mark]:
-            with history.mutex:
-                return self._read(history), history.mark
-
-        items, mark = await self._lane.run(read)
-        window = _last(items, limit)
+        def replace(payload: dict[str, Any], tail: Tail) -> bool:
+            if tail.mark != mark:
+                return False
+            written = tail.append(self._store, _MAPPING.REPLACE, pack(payload))
+            if self._seen == mark:
+                self._seen = written
+            return True
 
         async def replace_suffix(start: int, output: "list[TResponseInputItem]") -> bool:
-            data = {"items": require_objects(output, "items"), "count": len(window[start:])}
+            payload = {"items": require_objects(output, "items"), "count": len(window[start:])}
+            return await self._run(partial(replace, payload))
 
-            def compose() -> dict[str, Any] | None:
-                history.catch_up(self._store)
-                return {"type": REPLACE, "data": pack(data)} if history.mark == mark else None
-
-            def write() -> bool:
-                written = history.append(self._store, compose)
-                if self._seen == mark:
-                    self._note(written)
-                return written is not None
-
-            return await self._lane.run(patient(write))
-
-        return _CompactionSnapshot([item.value for item in window], len(items) <= limit, replace_suffix)
+        return _CompactionSnapshot(window, is_complete, replace_suffix)
 
     def _report_limit(self, limit: int | None) -> None:
         """Tell a runner that the history is cut off, so that it drops a tool's output whose call is not in it."""
@@ -128,48 +143,24 @@ class TurnlogSession:
         """A subclass that changes how items are stored, as by encrypting them, must not be bypassed."""
         return type(self).add_items is not TurnlogSession.add_items
 
-    def _write(self, kind: str, data: dict[str, Any]) -> None:
-        history = self._history()
+    async def _run(self, work: Callable[[Tail], _T]) -> _T:
+        """Run `work` in a thread, at the log's end, after this object's earlier calls."""
+        tail = Tail.of(self._store, _MAPPING, self.session_id)
+        return await self._queue.run(patient(partial(tail.at_end, self._store, partial(work, tail))))
 
-        def compose() -> dict[str, Any] | None:
-            history.catch_up(self._store)
-            self._require_seen(history)
-            return None if kind == CLEAR and history.mark == UNWRITTEN else {"type": kind, "data": pack(data)}
+    def _write(self, event_type: str, payload: dict[str, Any], tail: Tail) -> None:
+        self._require_seen(tail)
+        self._seen = tail.append(self._store, event_type, pack(payload), labels=self._labels, cwd=self._cwd)
 
-        self._note(history.append(self._store, compose))
-        if kind == CLEAR:
-            self._seen = None  # What follows a clear builds on nothing, so it may come after another writer's items.
-
-    def _pop(self) -> "TResponseInputItem | None":
-        history = self._history()
-        last: list[Any] = []
-
-        def compose() -> dict[str, Any] | None:
-            last[:] = self._read(history)[-1:]
-            self._require_seen(history)
-            return {"type": POP, "data": {}} if last else None
-
-        self._note(history.append(self._store, compose))
-        return last[0].value if last else None
-
-    def _read(self, history: _Items) -> list[Item]:
-        with error_context(self.session_id, self._store.location):
-            return history.MAPPING.items(history.read(self._store))
-
-    def _history(self) -> _Items:
-        return _Items.of(self._store, self.session_id)
-
-    def _require_seen(self, history: _Items) -> None:
-        if self._seen not in (None, history.mark):
+    def _require_seen(self, tail: Tail) -> None:
+        if self._seen not in (None, tail.mark):
             raise WriteConflictError(
-                "another writer has changed its items since this one saw them, so nothing was written. "
-                "Read them again with get_items, or run the agent again"
+                "another writer has changed its items since this one saw them, so nothing was written",
+                hint="Read them again with get_items, or run the agent again",
             )
 
-    def _note(self, written: Event | None) -> None:
-        if written:
-            self._seen = mark_of(written)
 
-
-def _last(items: list[Item], limit: int | None) -> list[Item]:
-    return items if limit is None else items[max(len(items) - limit, 0) :]
+def _latest(tail: Tail, limit: int | None) -> list[Any]:
+    """The latest `limit` items, or all, in order."""
+    count = None if limit is None else min(max(limit, 0), sys.maxsize)
+    return [item.value for item in islice(_MAPPING.newest_items(tail.newest_first()), count)][::-1]

@@ -9,7 +9,7 @@ from contextlib import AbstractAsyncContextManager, aclosing
 from functools import partial, wraps
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
-from turnlog.aio.queue import SerialQueue
+from turnlog.aio.queue import RetryLater, SerialQueue
 from turnlog.backends.reader import BLOCK_BYTES
 from turnlog.config import Location
 from turnlog.conversation.stream import Stream
@@ -22,7 +22,7 @@ from turnlog.store import Store
 from turnlog.store import open as open_blocking
 from turnlog.writer import Writer
 
-__all__ = ["AsyncStore", "AsyncStream", "AsyncTurn", "AsyncWriter", "open"]
+__all__ = ["AsyncStore", "AsyncStream", "AsyncTurn", "AsyncWriter", "RetryLater", "SerialQueue", "open"]
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -213,6 +213,7 @@ class AsyncStore(AbstractAsyncContextManager["AsyncStore"]):
     list = _reading(Store.list)
     main_session = _reading(Store.main_session)
     stat = _reading(Store.stat)
+    subagents = _reading(Store.subagents)
     read = _reading(Store.read)
     messages = _reading(Store.messages)
     summary = _reading(Store.summary)

@@ -5,6 +5,9 @@
 
 from turnlog.conversation.items import Edit, Item, ItemMapping, pack, unpack
 from turnlog.conversation.mappings import messages_in, register_mapping
+from turnlog.conversation.mappings.claude import ClaudeEntries
+from turnlog.conversation.mappings.openai_agents import OpenAIItems
+from turnlog.conversation.rules import is_conversation_event
 from turnlog.conversation.types import (
     AssistantMessage,
     Attachment,
@@ -29,6 +32,7 @@ __all__ = [
     "AssistantMessage",
     "Attachment",
     "Block",
+    "ClaudeEntries",
     "Content",
     "Edit",
     "FileBlock",
@@ -37,6 +41,7 @@ __all__ = [
     "ItemMapping",
     "Message",
     "OpaqueBlock",
+    "OpenAIItems",
     "ReasoningBlock",
     "Source",
     "SystemMessage",
@@ -46,6 +51,7 @@ __all__ = [
     "ToolMessage",
     "Usage",
     "UserMessage",
+    "is_conversation_event",
     "messages_in",
     "pack",
     "register_mapping",

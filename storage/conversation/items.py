@@ -6,9 +6,10 @@ An adapter stores items as its SDK gives them. Each of its events edits the end 
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
+
+import msgspec
 
 from turnlog.conversation.types import Message
 from turnlog.format import jsontext
@@ -22,16 +23,14 @@ from turnlog.format.shapes import member
 MAX_ITEM_NESTING = 900
 
 
-@dataclass(frozen=True)
-class Edit:
+class Edit(msgspec.Struct, frozen=True):
     """What one event does to the list of items: it removes some from the end, and then adds some."""
 
     add: Sequence[Any] = ()
     remove: int | None = 0  # None removes all.
 
 
-@dataclass(frozen=True)
-class Item:
+class Item(msgspec.Struct, frozen=True):
     """One of an SDK's items, as it was stored."""
 
     id: str  # `SEQ.INDEX`: the event that added it, and its place in that event.
@@ -70,13 +69,35 @@ class ItemMapping(ABC):
         """The conversation as it is after these events."""
         return [message for item in self.visible(self.items(events)) for message in self.to_messages(item)]
 
+    def newest_items(self, newest_events: Iterable[Event]) -> Iterator[Item]:
+        """The items from the latest back, given the events from the latest back. It takes only the events it needs."""
+        removed = 0  # How many of the items that come next were taken back by later events.
+        for event in newest_events:
+            if event.type in self.event_types:
+                edit = self.edit(event)
+                for index in reversed(range(len(edit.add) - removed)):
+                    yield _item(event, index, edit.add[index])
+                if edit.remove is None:
+                    return
+                removed = max(removed - len(edit.add), 0) + edit.remove
+
+    def newest_messages(self, newest_events: Iterable[Event]) -> Iterator[Message]:
+        """The same for the conversation. A mapping that chooses its `visible` items needs all the events for that."""
+        if type(self).visible is not ItemMapping.visible:
+            return iter(self.messages(reversed(list(newest_events)))[::-1])
+        return (message for item in self.newest_items(newest_events) for message in reversed(self.to_messages(item)))
+
     def __repr__(self) -> str:
         return f"<ItemMapping of the {self.name}>"
 
 
 def added_items(event: Event, edit: Edit) -> list[Item]:
     """The items that an event adds, with their ids."""
-    return [Item(f"{event.seq}.{index}", value) for index, value in enumerate(edit.add)]
+    return [_item(event, index, value) for index, value in enumerate(edit.add)]
+
+
+def _item(event: Event, index: int, value: Any) -> Item:
+    return Item(f"{event.seq}.{index}", value)
 
 
 def pack(payload: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -21,6 +21,11 @@ def check_writable(log: Validator, row: Row) -> None:
         _require_no_other_conversation(log, row["type"])
 
 
+def is_conversation_event(event_type: str) -> bool:
+    """Whether events of this type make up a conversation, of turns or of an adapter. A session has only one."""
+    return event_type in TURN_TYPES or mapping_for(event_type) is not None
+
+
 def has_turns(log: Validator) -> bool:
     """Whether the session has a conversation in the format's own events, and not in an adapter's."""
     return bool(log.surface or log.turns.last_turn)

@@ -7,6 +7,7 @@ from typing import Any
 
 from turnlog.conversation import Message
 from turnlog.conversation.mappings import mapping_among
+from turnlog.core.cursor import events_backwards
 from turnlog.core.state import LogState, parse_known_row
 from turnlog.core.states import LogStates
 from turnlog.format.current import Range, may_be_message, message_for_model
@@ -60,7 +61,7 @@ def _select(newest_first: Iterator[Any], last: int | None, before: str | None) -
 def _newest_first(state: LogState, last: int | None) -> Iterator[Any]:
     surface = state.validator.surface
     if not surface and (mapping := mapping_among(state.validator.own_types)):
-        return iter(mapping.messages(state.events(0))[::-1])
+        return mapping.newest_messages(events_backwards(state, state.next_seq))
     width = state.next_seq if last is None else _ROWS_PER_MESSAGE * (last + 2)
     return chain.from_iterable(reversed(_read(state, window)) for window in _windows(surface.ranges(), width))
 

@@ -4,8 +4,9 @@ A transcript is a tree: each entry names its parent. Rewinding starts a new bran
 The conversation is the path from the newest leaf back to its root.
 """
 
+import json
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from turnlog.conversation import build
@@ -15,17 +16,41 @@ from turnlog.conversation.types import Block, Message
 from turnlog.format.event import Event
 from turnlog.format.shapes import is_text, member, objects_in
 
-ENTRIES = "claude-agent/entries"
-
 
 class ClaudeEntries(ItemMapping):
     """An entry of the user or the assistant is a message, and so is each tool result in it. Other entries are none."""
+
+    ENTRIES = "claude-agent/entries"
 
     name = "Claude Agent SDK"
     event_types = frozenset({ENTRIES})
 
     def edit(self, event: Event) -> Edit:
         return Edit(objects_of(event, unpack(event), "entries"))
+
+    def items(self, events: Iterable[Event]) -> list[Item]:
+        """The entries, less each one that is equal to the latest with its uuid. The SDK may send an entry again."""
+        kept: list[Item] = []
+        latest: dict[str, Any] = {}
+        for item in super().items(events):
+            if uuid := self.uuid_of(item.value):
+                if uuid in latest and self.as_text(latest[uuid]) == self.as_text(item.value):
+                    continue
+                latest[uuid] = item.value
+            kept.append(item)
+        return kept
+
+    @staticmethod
+    def uuid_of(entry: dict[str, Any]) -> str | None:
+        """The entry's uuid. Titles, tags and other notes have none."""
+        uuid = entry.get("uuid")
+        return uuid if isinstance(uuid, str) and uuid else None
+
+    @staticmethod
+    def as_text(entry: dict[str, Any]) -> str:
+        """The same text for entries that are equal as JSON, whatever the order of their keys."""
+        as_stored = json.loads(json.dumps(entry))  # Its keys are all text, and so can be sorted.
+        return json.dumps(as_stored, sort_keys=True)
 
     def visible(self, items: Sequence[Item]) -> Sequence[Item]:
         entries, parents = _tree(items)

@@ -9,24 +9,24 @@ from turnlog.format.errors import CorruptLogError
 from turnlog.format.event import Event
 from turnlog.format.shapes import is_count, member, objects_in
 
-ITEMS = "openai-agents/items"
-POP = "openai-agents/pop"
-CLEAR = "openai-agents/clear"
-REPLACE = "openai-agents/replace"
-
 
 class OpenAIItems(ItemMapping):
     """One item is one message. An item with no counterpart, such as a hosted web search, is an opaque block."""
+
+    ITEMS = "openai-agents/items"
+    POP = "openai-agents/pop"
+    CLEAR = "openai-agents/clear"
+    REPLACE = "openai-agents/replace"
 
     name = "OpenAI Agents SDK"
     event_types = frozenset({ITEMS, POP, CLEAR, REPLACE})
 
     def edit(self, event: Event) -> Edit:
-        if event.type in (POP, CLEAR):
-            return Edit(remove=1 if event.type == POP else None)
+        if event.type in (self.POP, self.CLEAR):
+            return Edit(remove=1 if event.type == self.POP else None)
         payload = unpack(event)
         items = objects_of(event, payload, "items")
-        if event.type == ITEMS:
+        if event.type == self.ITEMS:
             return Edit(items)
         count = payload.get("count")
         if count is not None and not is_count(count):

@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import json
+import shutil
 import subprocess
 import sys
 import threading
@@ -275,3 +276,12 @@ def test_a_title_leaves_the_transcript_usable(any_store):
         writer.append("session/title", {"title": "T", "source": {"kind": "user"}, "messageSeqs": []})
     run(adapter.append(KEY, entries("b")))
     assert run(adapter.load(KEY)) == entries("a", "b")
+
+
+def test_the_stored_forms_never_change(tmp_path):
+    shutil.copytree(Path(__file__).with_name("stored"), tmp_path / "sessions")
+    with turnlog.open(tmp_path / "sessions") as store:
+        adapter, key = TurnlogSessionStore(store), {"project_key": "p", "session_id": "c"}
+        assert run(adapter.load(key)) == [*entries("u"), {"type": "tag", "tag": "later"}]
+        [summary] = run(adapter.list_session_summaries("p"))
+    assert summary["data"] == {"is_sidechain": False, "custom_title": "Stored", "tag": "later"}

@@ -18,7 +18,7 @@ import pytest
 import turnlog
 from tests.storage.adapters.values import UNUSUAL, nested
 from turnlog import aio
-from turnlog.adapters import history
+from turnlog.adapters import tail
 from turnlog.adapters.openai_agents import TurnlogSession
 
 needs_sdk = pytest.mark.skipif(not find_spec("agents"), reason="the OpenAI Agents SDK is not installed")
@@ -152,7 +152,7 @@ def test_an_event_of_the_wrong_shape_is_not_read_as_items(store):
 
 
 def test_a_session_held_open_is_waited_for_and_then_reported(store, monkeypatch):
-    monkeypatch.setattr(history, "PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(tail, "PATIENCE_SECONDS", 0.05)
     with store.create("s"), pytest.raises(turnlog.SessionLockedError):
         run(TurnlogSession(store, "s").add_items(said("a")))
 

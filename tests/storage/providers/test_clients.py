@@ -20,17 +20,17 @@ BOTH = Reply("I will look.", (("weather", {"city": "Oslo"}), ("weather", {"city"
 
 
 def ask_openai(server, store, turn):
-    messages = to_openai(store.read("s").messages(), store.read_attachment)
+    messages = to_openai(store.messages("s"), store.read_attachment)
     turn.assistant(server.openai().chat.completions.create(model="gpt", messages=messages).model_dump())
 
 
 def ask_anthropic(server, store, turn):
-    request = to_anthropic(store.read("s").messages(), store.read_attachment)
+    request = to_anthropic(store.messages("s"), store.read_attachment)
     turn.assistant(server.anthropic().messages.create(model="claude", max_tokens=99, **request).model_dump())
 
 
 def stream_openai(server, store, turn):
-    messages = to_openai(store.read("s").messages(), store.read_attachment)
+    messages = to_openai(store.messages("s"), store.read_attachment)
     with turn.stream() as stream, server.openai().chat.completions.stream(model="gpt", messages=messages) as events:
         for event in events:
             if event.type == "content.delta":
@@ -39,7 +39,7 @@ def stream_openai(server, store, turn):
 
 
 def stream_anthropic(server, store, turn):
-    request = to_anthropic(store.read("s").messages(), store.read_attachment)
+    request = to_anthropic(store.messages("s"), store.read_attachment)
     with (
         turn.stream() as stream,
         server.anthropic().messages.stream(model="claude", max_tokens=99, **request) as events,

@@ -1,0 +1,200 @@
+"""A small chat service: each user's chats in pages, their last messages, streamed turns, approvals and a live tail.
+
+    pip install fastapi uvicorn openai
+    OPENAI_API_KEY=... CHAT_MODEL=... uvicorn --factory chat_service:from_environment
+    curl localhost:8000/chats/trip/turns -H 'X-User: ann' --json '{"text": "Will it rain in Oslo?"}'
+
+turnlog.toml or TURNLOG_STORE names the store. Any number of processes may serve it. The service believes the header
+X-User, so put it behind a proxy that signs users in and sets that header.
+"""
+
+import asyncio
+import hashlib
+import json
+import os
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from typing import Annotated
+
+import openai
+from fastapi import Body, Depends, FastAPI, Header, HTTPException, Path, Query
+from fastapi.responses import JSONResponse, StreamingResponse
+
+import turnlog
+import turnlog.aio
+from turnlog.providers import to_openai
+
+COMPACT_ABOVE = 40  # Messages.
+KEEP_LAST = 10
+MOST_ANSWERS = 20  # In one request, so that a model which keeps calling tools is stopped.
+
+TOOLS = {"weather": lambda city: f"It rains in {city}.", "book_trip": lambda city: f"A trip to {city} is booked."}
+NEEDS_APPROVAL = {"book_trip"}
+PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+DESCRIPTIONS = [{"type": "function", "function": {"name": name, "parameters": PARAMETERS}} for name in TOOLS]
+
+STATUSES = {turnlog.SessionNotFoundError: 404, turnlog.SessionLockedError: 409, turnlog.WriteConflictError: 409}
+
+User = Annotated[str, Header(alias="X-User", min_length=1, max_length=200)]
+
+
+def session_id_of(user: User, chat: Annotated[str, Path(pattern="^[a-z0-9-]{1,64}$")]):
+    """The user is part of every session's id, so no request can name another user's session."""
+    return f"{hashlib.sha256(user.encode()).hexdigest()}.{chat}"
+
+
+SessionId = Annotated[str, Depends(session_id_of)]
+
+
+class Agent:
+    """The loop around the model. Its methods yield what the client is sent."""
+
+    def __init__(self, store, client, model):
+        self.store, self.client, self.model = store, client, model
+
+    async def begin(self, writer, text):
+        await self.compact_if_long(writer)
+        async with writer.turn(system="You are a travel agent.") as turn:
+            await turn.user(text)
+            async with aclosing(self.answer(writer.id, turn)) as updates:
+                async for update in updates:
+                    yield update
+
+    async def decide(self, writer, is_approved):
+        async with writer.paused as turn:
+            for call in await turn.pending_calls():
+                if is_approved:
+                    await run_tool(turn, call)
+                else:
+                    await turn.tool_result(call["id"], "The user did not approve this.", is_error=True)
+            async with aclosing(self.answer(writer.id, turn)) as updates:
+                async for update in updates:
+                    yield update
+
+    async def answer(self, session_id, turn):
+        for _ in range(MOST_ANSWERS):
+            request = await self.for_model(await self.store.messages(session_id))
+            completion = self.client.chat.completions.stream(
+                model=self.model, messages=request, tools=DESCRIPTIONS, stream_options={"include_usage": True}
+            )
+            async with turn.stream() as stream, completion as events:
+                async for event in events:
+                    if event.type == "content.delta":
+                        await stream.text(event.delta)
+                        yield {"text": event.delta}
+                await stream.finish(await events.get_final_completion())
+
+            calls = await turn.pending_calls()
+            if not calls:
+                return
+            for call in calls:
+                if call["name"] not in NEEDS_APPROVAL:
+                    await run_tool(turn, call)
+            if waiting := await turn.pending_calls():
+                await turn.pause()
+                yield {"awaiting_approval": waiting}
+                return
+
+    async def compact_if_long(self, writer):
+        messages = await self.store.messages(writer.id)
+        if len(messages) > COMPACT_ABOVE:
+            request = [*await self.for_model(messages), {"role": "user", "content": "Summarise our conversation."}]
+            response = await self.client.chat.completions.create(model=self.model, messages=request)
+            await writer.compact(f"So far: {response.choices[0].message.content}", keep_last=KEEP_LAST)
+
+    async def for_model(self, messages):
+        """In a thread, because images are read from the store."""
+        return await asyncio.to_thread(to_openai, messages, self.store.sync.read_attachment)
+
+
+async def run_tool(turn, call):
+    try:
+        result = TOOLS[call["name"]](**json.loads(call["arguments"]))
+    except (KeyError, TypeError, ValueError):
+        await turn.tool_result(call["id"], "There is no such tool, or it takes other arguments.", is_error=True)
+    else:
+        await turn.tool_result(call["id"], result)
+
+
+class JsonLines(StreamingResponse):
+    """Sends each update as a line of JSON. Then it closes the updates, which ends their turn, and their writer."""
+
+    def __init__(self, updates, writer=None):
+        self.cleanup = AsyncExitStack()
+        if writer:
+            self.cleanup.push_async_exit(writer)
+        self.cleanup.push_async_callback(updates.aclose)
+        super().__init__(self.lines(updates), media_type="application/x-ndjson")
+
+    async def lines(self, updates):
+        async for update in updates:
+            yield json.dumps(update) + "\n"
+        await self.cleanup.aclose()  # Before the response ends, so that the client's next request finds the lock free.
+
+    async def __call__(self, *request):
+        async with self.cleanup:  # Also after an error, or if the client goes away.
+            await super().__call__(*request)
+
+
+def create_app(store, client, model):
+    """`store` is a `turnlog.aio.AsyncStore`, which the app closes, and `client` an `openai.AsyncOpenAI`."""
+
+    @asynccontextmanager
+    async def lifespan(app):
+        async with store:
+            yield
+
+    app, agent = FastAPI(lifespan=lifespan), Agent(store, client, model)
+
+    @app.exception_handler(turnlog.TurnlogError)
+    async def report(request, error):
+        # Only the class, because the message names the store.
+        return JSONResponse({"detail": type(error).__name__}, STATUSES.get(type(error), 500))
+
+    async def existing_session(session_id: SessionId):
+        if not await store.exists():
+            raise HTTPException(404)
+        return (await store.stat(session_id)).id
+
+    Existing = Annotated[str, Depends(existing_session)]
+    Count = Annotated[int, Query(ge=1, le=100)]
+
+    @app.get("/chats")
+    async def chats(user: User, limit: Count = 20, after: str | None = None):
+        if not await store.exists():
+            return []
+        try:
+            page = await store.find(turnlog.Filter(labels={"user": user}), limit=limit, after=after)
+        except ValueError:
+            raise HTTPException(422, "after is the cursor of a chat") from None
+        return [{"chat": it.id.partition(".")[2], "title": it.title, "cursor": it.cursor} for it in page]
+
+    @app.get("/chats/{chat}/messages")
+    async def messages(session_id: Existing, last: Count = 20, before: str | None = None):
+        return await store.messages(session_id, last=last, before=before)
+
+    @app.post("/chats/{chat}/turns")
+    async def turn(session_id: SessionId, user: User, text: Annotated[str, Body(embed=True, min_length=1)]):
+        writer = await store.create(session_id, labels={"user": user}, exist_ok=True)
+        if writer.paused:
+            await writer.close()
+            raise HTTPException(409, "a call awaits approval")
+        return JsonLines(agent.begin(writer, text), writer)
+
+    @app.post("/chats/{chat}/approval")
+    async def approval(session_id: Existing, approve: Annotated[bool, Body(embed=True)]):
+        writer = await store.resume(session_id)
+        if not writer.paused:
+            await writer.close()
+            raise HTTPException(409, "no call awaits approval")
+        return JsonLines(agent.decide(writer, approve), writer)
+
+    @app.get("/chats/{chat}/tail")
+    async def tail(session_id: Existing, start: Annotated[int, Query(ge=0)] = 0):
+        """The log's events from seq `start` on, and then each new one, whichever process writes it."""
+        return JsonLines(event.to_dict() async for event in store.watch(session_id, start))
+
+    return app
+
+
+def from_environment():
+    return create_app(turnlog.aio.AsyncStore(turnlog.open()), openai.AsyncOpenAI(), os.environ["CHAT_MODEL"])

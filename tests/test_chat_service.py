@@ -1,0 +1,134 @@
+"""`examples/chat_service.py` under a real server on loopback, with a scripted model behind the official client."""
+
+import json
+import runpy
+import socket
+import threading
+import time
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import pytest
+
+import turnlog
+from tests.support.model_apis import ModelApis
+from tests.support.scripted_model import Reply
+from turnlog.aio import AsyncStore
+
+httpx, openai, uvicorn, _ = map(pytest.importorskip, ("httpx", "openai", "uvicorn", "fastapi"))
+pytestmark = pytest.mark.slow
+
+EXAMPLE = Path(__file__).parents[1] / "examples" / "chat_service.py"
+ANN, BOB = {"X-User": "ann"}, {"X-User": "bob"}
+
+
+@contextmanager
+def serving(location, model):
+    """One instance of the service, with a store of its own. Gives a client that is signed in as Ann."""
+    http = openai.DefaultAsyncHttpxClient(trust_env=False)
+    client = openai.AsyncOpenAI(base_url=f"{model.url}/v1", api_key="dummy", max_retries=0, http_client=http)
+    app = runpy.run_path(EXAMPLE)["create_app"](AsyncStore(turnlog.open(location)), client, "gpt")
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=10))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        thread = threading.Thread(target=server.run, args=([listener],))
+        thread.start()
+        try:
+            with httpx.Client(base_url=url, headers=ANN, trust_env=False, timeout=60) as api:
+                yield api
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+@pytest.fixture
+def start(tmp_path):
+    """`start(replies)` gives the scripted model and clients of two instances of the service on one store."""
+    with ExitStack() as stack:
+
+        def start(replies):
+            model = stack.enter_context(ModelApis(replies))
+            return model, *(stack.enter_context(serving(tmp_path / "chats.db", model)) for _ in range(2))
+
+        yield start
+
+
+def post(api, path, headers=ANN, **body):
+    response = api.post(f"/chats/{path}", json=body, headers=headers)
+    assert response.status_code == 200, response.text
+    return [json.loads(line) for line in response.text.splitlines()]
+
+
+def texts(response):
+    return [message["content"][0].get("text") for message in response.json()]
+
+
+def test_each_user_has_pages_of_their_own_chats_and_reaches_no_other(start):
+    _, api, other = start(["Good day."] * 4)
+    assert (api.get("/chats").json(), api.get("/chats/one/messages").status_code) == ([], 404)
+    for chat in ("one", "three", "two"):
+        assert post(api, f"{chat}/turns", text=f"About {chat}") == [{"text": "Good"}, {"text": " day."}]
+    post(api, "one/turns", BOB, text="Mine")
+
+    first = other.get("/chats", params={"limit": 2}).json()
+    second = other.get("/chats", params={"after": first[-1]["cursor"]}).json()
+    assert [[chat["title"] for chat in page] for page in (first, second)] == [
+        ["About two", "About three"],
+        ["About one"],
+    ]
+    last = other.get("/chats/one/messages", params={"last": 1})
+    earlier = other.get("/chats/one/messages", params={"last": 1, "before": last.json()[0]["id"]})
+    assert (texts(earlier), texts(last)) == (["About one"], ["Good day."])
+
+    assert [chat["title"] for chat in api.get("/chats", headers=BOB).json()] == ["Mine"]
+    assert texts(api.get("/chats/one/messages", headers=BOB))[1:] == ["Mine", "Good day."]
+    assert [api.get(f"/chats/two/{path}", headers=BOB).status_code for path in ("messages", "tail")] == [404, 404]
+    assert api.post("/chats/two/approval", json={"approve": True}, headers=BOB).status_code == 404
+    assert [api.get(path).status_code for path in ("/chats?after=x", "/chats/a.b/messages")] == [422, 422]
+    assert api.post("/chats/four/turns", json={}).status_code == 422
+    assert len(api.get("/chats").json()) == 3
+
+
+@pytest.mark.parametrize(("approve", "result"), [(True, "A trip to Oslo is booked."), (False, "did not approve")])
+def test_a_turn_waits_for_an_approval_and_another_instance_finishes_it(start, approve, result):
+    calls = (("book_trip", {"city": "Oslo"}), ("weather", {"city": "Oslo"}), ("weather", {"town": "Oslo"}))
+    model, api, other = start([Reply(calls=calls), "Done."])
+    [waiting] = post(api, "trip/turns", text="Book Oslo.")[-1]["awaiting_approval"]
+    assert waiting["name"] == "book_trip"
+    assert other.post("/chats/trip/turns", json={"text": "Hello?"}).status_code == 409
+    assert post(other, "trip/approval", approve=approve) == [{"text": "Done."}]
+    assert other.post("/chats/trip/approval", json={"approve": True}).status_code == 409
+    weather, mistaken, booking = (it["content"] for it in model.requests[-1]["messages"] if it["role"] == "tool")
+    assert weather == "It rains in Oslo." and "other arguments" in mistaken and result in booking
+
+
+def test_a_long_chat_is_compacted(start):
+    model, api, _ = start([*["Yes."] * 20, "Twenty questions.", "Yes."])
+    for number in range(21):
+        post(api, "long/turns", text=f"Question {number}")
+    sent = [message["content"] for message in model.requests[-1]["messages"]]
+    assert (sent[1:3], len(sent)) == (["So far: Twenty questions.", "Question 15"], 13)
+
+
+def test_the_tail_shows_what_another_instance_writes(start):
+    _, api, other = start(["First.", "Second."])
+    post(api, "live/turns", text="One")
+    with api.stream("GET", "/chats/live/tail") as response:
+        events = map(json.loads, response.iter_lines())
+        answers = (it["data"]["message"]["content"][0]["text"] for it in events if it["type"] == "assistant/message")
+        assert next(answers) == "First."
+        post(other, "live/turns", text="Two")
+        assert next(answers) == "Second."
+
+
+def test_a_client_that_goes_away_ends_its_turn_and_frees_the_chat(start):
+    _, api, other = start(["word " * 20_000, "Yes."])
+    with api.stream("POST", "/chats/left/turns", json={"text": "One"}) as response:
+        assert json.loads(next(response.iter_lines())) == {"text": "word"}
+    with other.stream("GET", "/chats/left/tail") as response:
+        ending = next(event for event in map(json.loads, response.iter_lines()) if event["type"] == "turn/end")
+    assert ending["data"]["reason"]["kind"] == "aborted"
+    deadline = time.monotonic() + 30
+    while other.post("/chats/left/turns", json={"text": "Two"}).status_code == 409:
+        assert time.monotonic() < deadline
+    assert texts(api.get("/chats/left/messages"))[1:] == ["One", "Two", "Yes."]
