@@ -83,6 +83,10 @@ class OpenAiSqliteBackend(Backend):
     def __repr__(self) -> str:
         return f"OpenAiSqliteBackend({self.location!r})"
 
+    @property
+    def is_read_only(self) -> bool:
+        return True
+
     def exists(self) -> bool:
         with self._connected(None):
             return True

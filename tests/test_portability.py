@@ -60,6 +60,7 @@ def test_every_verb(tmp_path, name, capfdbinary, monkeypatch):
     assert b"7 copied" in run_in_new_process("copy", EXAMPLES, store, "--jobs", "2")
     assert run_in_new_process("cat", store, "dinner-v4") == next(EXAMPLES.glob("*/dinner-v4/*")).read_bytes()
     assert b"user" in run("show", store, "hello-v0")
+    assert b"dinner-v4" in run("grep", ".", store, "dinner-v4")
     assert b"5 upgraded" in run("upgrade", store)
     assert len(json.loads(run("backups", store, "hello-v0", "--json"))["backups"]) == 1
     run("rollback", store, "hello-v0")

@@ -25,13 +25,13 @@ _LONGEST = timedelta(days=36500)
 def duration(text: str) -> timedelta:
     found = re.fullmatch(r"(\d*\.?\d+)([smhdw])", text)
     if not found or (seconds := float(found[1]) * _UNITS[found[2]]) > _LONGEST.total_seconds():
-        raise ValueError(f"{text!r} is not a duration such as 45s, 90m, 12h, 30d or 2w, of at most 100 years.")
+        raise click.BadParameter(f"{text!r} is not a duration such as 45s, 90m, 12h, 30d or 2w, of at most 100 years.")
     return timedelta(seconds=seconds)
 
 
 def _project(path: str) -> str:
     if not path:
-        raise ValueError("the path is empty.")
+        raise click.BadParameter("the path is empty.")
     # A session may come from another operating system.
     return path if posixpath.isabs(path) or ntpath.isabs(path) else os.path.abspath(os.path.expanduser(path))
 
@@ -39,7 +39,7 @@ def _project(path: str) -> str:
 def _label(text: str) -> tuple[str, str]:
     key, is_pair, value = text.partition("=")
     if not key or not is_pair:
-        raise ValueError(f"{text!r} is not KEY=VALUE.")
+        raise click.BadParameter(f"{text!r} is not KEY=VALUE.")
     return key, value
 
 

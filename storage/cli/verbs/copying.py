@@ -19,7 +19,7 @@ _DEFAULT_INTERVAL = 2.0
 def _interval(text: str) -> float:
     seconds = options.duration(text + "s" if text[-1:].isdigit() else text).total_seconds()
     if not seconds:
-        raise ValueError("it must be more than 0.")
+        raise click.BadParameter("it must be more than 0.")
     return seconds
 
 
