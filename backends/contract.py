@@ -45,6 +45,9 @@ class Claim(ABC):
         """Stage the next live log in `Entry.proper_encoding`. Only for backends that set that."""
         raise NotImplementedError
 
+    def check_lock(self) -> None:  # noqa: B027
+        """Raise `BackendError` if the lock has been lost. Only for backends whose server can take a lock away."""
+
     def save_checkpoint(self, at: str, last_active: int, checkpoint: bytes | None) -> None:  # noqa: B027
         """Keep what the coordinator has derived from the live log, unless the log is no longer at revision `at`.
 

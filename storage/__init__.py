@@ -1,10 +1,12 @@
 """A store for the session logs of agent harnesses. Start with `turnlog.open`."""
 
 from turnlog import providers
+from turnlog.config import settings_of
 from turnlog.conversation import Message
 from turnlog.conversation.stream import Stream
 from turnlog.conversation.turn import Turn
 from turnlog.core.cursor import Cursor
+from turnlog.core.raw import RawWriter
 from turnlog.core.repair import Repair
 from turnlog.filter import Filter
 from turnlog.format.errors import (
@@ -56,6 +58,7 @@ __all__ = [
     "NoStoreConfiguredError",
     "Outcome",
     "Progress",
+    "RawWriter",
     "Repair",
     "Report",
     "Session",
@@ -82,6 +85,7 @@ __all__ = [
     "providers",
     "repair",
     "search",
+    "settings_of",
     "upgrade",
     "verify",
 ]

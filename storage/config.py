@@ -44,18 +44,38 @@ class _ConfigFile(msgspec.Struct, forbid_unknown_fields=True):
 
 def resolve(location: Location) -> Settings:
     """The settings of the store that `location` names. Raises `ConfigError` if it names none."""
+    return _resolve(location)[0]
+
+
+def settings_of(location: Location) -> dict[str, Any]:
+    """A table that `turnlog.open` takes for the same store from any working directory, to be saved as JSON.
+
+    A `${NAME}` that stands for a password or an option is kept, so that its value need not be saved.
+    """
+    settings, as_written = _resolve(location)
+    has_password = without_password(settings.url) != settings.url
+    return {
+        "url": as_written["url"] if has_password else settings.url,
+        "options": dict(as_written.get("options", {})),
+        "event_types": sorted(settings.event_types),
+    }
+
+
+def _resolve(location: Location) -> tuple[Settings, Mapping[str, Any]]:
+    """The settings, and their table as it was before its variables were filled in."""
     if location is None:
         location = os.environ.get(STORE_VARIABLE) or None
     if location is None or (isinstance(location, str) and location.startswith("@")):
         return _named(location and location[1:])
     if isinstance(location, Mapping):
-        return _from_table(location, "the store's settings", os.curdir)
+        return _from_table(location, "the store's settings", os.curdir), location
     if isinstance(location, str | os.PathLike):
-        return Settings(to_url(os.fsdecode(location)))
+        url = to_url(os.fsdecode(location))
+        return Settings(url), {"url": url}
     raise ConfigError(f"a store is named by a URL, a path or a mapping, not by a {type(location).__name__}")
 
 
-def _named(name: str | None) -> Settings:
+def _named(name: str | None) -> tuple[Settings, Mapping[str, Any]]:
     """A store from the configuration file. `None` means its default store."""
     path, table = _find_config()
     config = _converted(table, _ConfigFile, path)
@@ -70,7 +90,7 @@ def _named(name: str | None) -> Settings:
     if name not in tables:
         known = ", ".join(map(repr, tables)) or "none"
         raise ConfigError(f"{path} has no store {without_password(name)!r}. It has: {known}")
-    return _from_table(tables[name], f"{path}, store {name!r}", os.path.dirname(path))
+    return _from_table(tables[name], f"{path}, store {name!r}", os.path.dirname(path)), tables[name]
 
 
 def _find_config() -> tuple[str, Any]:

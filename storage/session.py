@@ -30,6 +30,7 @@ class SessionInfo(msgspec.Struct, frozen=True, gc=False):
     size: int  # Bytes of the live log in storage.
     modified: float  # Seconds since the epoch.
     backups_size: int = 0  # Bytes of its backups in storage.
+    revision: str = ""  # Opaque. It changes whenever the live log does, so a cache can be keyed by it.
 
     @classmethod
     def of(cls, entry: Entry) -> Self:
@@ -41,7 +42,16 @@ class SessionInfo(msgspec.Struct, frozen=True, gc=False):
         header = found.header and CHAIN.header(found.header)
         backups_size = sum(log.size for log in entry.backups)
         return cls(
-            entry.id, status, reason, found.version, header, live.location, live.size, live.modified, backups_size
+            entry.id,
+            status,
+            reason,
+            found.version,
+            header,
+            live.location,
+            live.size,
+            live.modified,
+            backups_size,
+            live.revision,
         )
 
 

@@ -5,9 +5,9 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import msgspec
 
@@ -22,6 +22,7 @@ from turnlog.core.cursor import Cursor, poll_intervals
 from turnlog.core.history.backups import Backups
 from turnlog.core.history.rollback import roll_back
 from turnlog.core.labels import check_labels
+from turnlog.core.raw import RawWriter
 from turnlog.core.read import SessionReader
 from turnlog.core.repair import Repair, Request
 from turnlog.core.staging import create_session
@@ -38,7 +39,7 @@ from turnlog.format.errors import (
     error_context,
 )
 from turnlog.format.event import Event
-from turnlog.format.header import inspect_header
+from turnlog.format.header import CURRENT_VERSION, inspect_header
 from turnlog.session import Backup, Recovery, Session, SessionInfo, Summary, Validation
 from turnlog.writer import Writer
 
@@ -46,6 +47,7 @@ logger = logging.getLogger(__name__)
 
 # Inside `Store`, the name `list` is its method.
 _List = list
+_Writer = TypeVar("_Writer", Writer, RawWriter)
 
 
 def open(location: Location = None, *, event_types: Iterable[str] = ()) -> "Store":
@@ -68,7 +70,7 @@ class Store:
         self.sessions = SessionReader(self.backend, settings.event_types | registered_types())
         self.states = LogStates(self.sessions)
         self._appender = Appender(self.states)
-        self._writers: weakref.WeakSet[Writer] = weakref.WeakSet()
+        self._writers: weakref.WeakSet[Writer | RawWriter] = weakref.WeakSet()
         self._mutex = threading.Lock()
         self._is_closed = False
 
@@ -231,6 +233,32 @@ class Store:
         self.require_open()
         return self._appender.append(self._id(session_id), events, at)
 
+    def create_raw(self, header: Mapping[str, Any]) -> RawWriter:
+        """Lock a new session for a harness that makes its own rows. It is stored with the writer's first batch.
+
+        `header` is shaped like `Header.to_dict()`, and may leave out `delegationDepth`.
+        """
+        self.require_open()
+        checked = self._checked_header(lambda: encode({"type": "session", "delegationDepth": 0, **header}))
+        with error_context(checked.id, self.location):
+            return self._adopt(RawWriter(self.states, self.backend.claim(checked.id, creating=checked), checked))
+
+    def open_raw(
+        self, session_id: str, *, on_event: Callable[[Event], object] | None = None, strict: bool = True
+    ) -> RawWriter:
+        """Lock a session for a harness that makes its own rows. Like `resume`, but it adds no event.
+
+        `on_event` is given every stored event, in the pass that checks them. Without `strict`, a log that breaks a
+        rule is opened too, so that the harness that wrote it can go on after losing its writer.
+        """
+        self.require_open()
+        self.sessions.entry(self._id(session_id))  # A foreign log is refused before even a lock is left beside it.
+        with error_context(session_id, self.location), ExitStack() as on_error:
+            claim = on_error.enter_context(self.backend.claim(session_id))
+            writer = RawWriter.open(self.states, claim, session_id, on_event, strict)
+            on_error.pop_all()
+        return self._adopt(writer)
+
     def fork(
         self, session_id: str, at: int | None = None, child_id: str | None = None, *, before: str | None = None
     ) -> Session:
@@ -315,6 +343,18 @@ class Store:
         with error_context(None, self.location):
             yield from attachments.read_checked(self.backend, attachments.require_reference(block))
 
+    def fetch_attachments(
+        self, session_id: str, rows: bytes, *, source: "Store", only_missing: bool = False
+    ) -> _List[str]:
+        """Bring the images and files that these JSON lines refer to from another store, before the lines are appended.
+
+        Returns what is wrong with those that could not be brought. With `only_missing`, nothing is written for one
+        that is here already, not even that the session needs it. That suits a store that serves as a cache.
+        """
+        self.require_open()
+        with error_context(self._id(session_id), self.location):
+            return attachments.fetch(source.backend, self.backend, session_id, rows, only_missing=only_missing)
+
     def close(self) -> None:
         """Let go of the backend's connections, and close the writers that are still open."""
         with self._mutex:
@@ -338,7 +378,7 @@ class Store:
     def __repr__(self) -> str:
         return f"Store({self.location!r})"
 
-    def _adopt(self, writer: Writer) -> Writer:
+    def _adopt(self, writer: _Writer) -> _Writer:
         with self._mutex:
             self._writers.add(writer)
         return writer
@@ -353,12 +393,19 @@ class Store:
             from uuid import uuid4
 
             session_id = f"session-{uuid4()}"
+        return self._checked_header(lambda: Header(id=session_id, **members).to_line())
+
+    def _checked_header(self, make_line: Callable[[], bytes]) -> Header:
         try:
-            found = inspect_header(Header(id=session_id, **members).to_line())
+            found = inspect_header(make_line())
         except TypeError as error:
             raise InvalidEventError(f"no session was created: {error}", location=self.location) from None
         if found.header is None:
             raise InvalidEventError(f"no session was created: {found.finding}", location=self.location)
+        if found.version != CURRENT_VERSION:
+            raise InvalidEventError(
+                f"no session was created: its version is not {CURRENT_VERSION}", location=self.location
+            )
         return found.header
 
 

@@ -10,6 +10,9 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks import harness
+from tests.support.connected import running
+
 ROOT = Path(__file__).resolve().parents[1]
 FOLDERS = {"storage": "turnlog", "backends": "turnlog/backends", "format": "turnlog/format"}
 HAS_COMPILER = bool(shutil.which(sysconfig.get_config_var("CC").split()[0]))
@@ -67,6 +70,18 @@ def test_a_fresh_install_runs_the_readmes_job(project, tmp_path, publish, with_c
     assert version.endswith("(with the compiled module)\n" if with_compiler else "(pure Python)\n")
     assert "7 copied" in run(tmp_path / "venv/bin/turnlog", *job, cwd=tmp_path, env=env)
     assert run(tmp_path / "venv/bin/turnlog", "ls", "sessions.db", cwd=tmp_path, env=env).count(" current ") == 7
+    if publish is as_wheel:
+        the_installed_plugin_keeps_a_session(tmp_path, env)
+
+
+def the_installed_plugin_keeps_a_session(folder, env):
+    if reason := harness.why_unavailable():
+        pytest.skip(reason)
+    run(folder / "venv/bin/turnlog", "connect", "sessions.db", "--home", "home", cwd=folder, env=env)
+    assert (folder / "home/cordis.patch.yml").read_text().count(str(folder / "venv")) == 2  # The plugin, and Python.
+    with running(folder / "home", ["Stored from a wheel."]) as dsh:
+        dsh.say(dsh.client.start_session("new"), "Hello.")
+    assert "Stored from a wheel." in run(folder / "venv/bin/turnlog", "cat", "sessions.db", "new", cwd=folder, env=env)
 
 
 def test_reading_a_folder_imports_nothing_heavy():

@@ -84,6 +84,10 @@ class SqlClaim(Claim):
                 self._last_seen = end
         return self._last_seen.revision
 
+    def check_lock(self) -> None:
+        with self._operation():
+            self._locks.check()
+
     def save_checkpoint(self, at: str, last_active: int, checkpoint: bytes | None) -> None:
         position = Position.parse(at)
         if position is None:

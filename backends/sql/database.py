@@ -144,6 +144,9 @@ class Locks(ABC):
     def writing(self, *, durable: bool = True) -> AbstractContextManager[Connection]:
         """A transaction. Raises `BackendError` if the locks have been lost."""
 
+    def check(self) -> None:  # noqa: B027
+        """Raise `BackendError` if the locks have been lost. Locks on files cannot be."""
+
     @abstractmethod
     def append_block(self, parameters: dict[str, Any]) -> bool:
         """Do `advance_and_add_block` as one durable transaction, in the quickest way."""

@@ -164,6 +164,11 @@ class _AdvisoryLocks(Locks):
             self._require_held(connection)
             yield connection
 
+    def check(self) -> None:
+        self._require_connected()
+        with self._database.borrowed() as connection:
+            self._require_held(connection)
+
     def append_block(self, parameters: dict[str, Any]) -> bool:
         try:
             return self._write_alone(_APPEND_BLOCK, parameters, durable=True)

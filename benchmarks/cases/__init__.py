@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from benchmarks.cases import adapters, baseline, commands, finding, reading, serving, writing
+from benchmarks.cases import adapters, baseline, commands, connected, finding, reading, serving, writing
 from benchmarks.results import Outcome
 from benchmarks.runner import Bench
 
@@ -29,6 +29,8 @@ CASES: dict[str, Case] = {
     "copy-many": commands.copy_many,
     "grep-many": finding.grep,
     "show-last": finding.show_last,
+    "connected-turn": connected.turn,
+    "connected-resume": connected.resume,
     "start": commands.start,
 }
 

@@ -18,7 +18,7 @@ import json
 import os
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
@@ -28,6 +28,14 @@ RELEASE = "0.2.1rc2"
 PROFILE = "sdk-minimal"  # The one that has no telemetry.
 # These report the session log and the installed plugins to the model's provider.
 REPORTING_PLUGINS = ("session-log-deepseek", "plugin-package-inventory-deepseek")
+# Every part of any profile that would reach beyond this machine.
+OUTWARD_PLUGINS = (
+    *REPORTING_PLUGINS,
+    *("session-telemetry-otel", "desktop-product-telemetry", "product-analytics"),
+    *("llm-deepseek", "llm-deepseek-account", "llm-pi-ai", "deepseek-account", "account-controller"),
+    *("web-search-deepseek", "web-deepseek-api", "web-fetch-http"),
+)
+MODEL_WITH_IMAGES = "deepseek-flash"
 
 Answer = dict[str, Any]
 
@@ -48,11 +56,48 @@ def profile_patch(root: Path, compression: str | None = None) -> list[dict[str, 
     """Point the runtime at `root`. It does not detect an encoding, so the default is the one that the folder holds."""
     compression = compression or ("none" if any(root.glob("*/*/session*.jsonl")) else "zstd")
     sessions = {"id": "sessions", "config": {"root": str(root.resolve()), "compression": compression}}
-    return [sessions, *({"id": plugin, "disabled": True} for plugin in REPORTING_PLUGINS)]
+    return [sessions, *disabled(*REPORTING_PLUGINS)]
+
+
+def disabled(*plugins: str) -> list[dict[str, Any]]:
+    """The rows of a patch that switch these plugins off."""
+    return [{"id": plugin, "disabled": True} for plugin in plugins]
+
+
+def only_a_model() -> list[dict[str, Any]]:
+    """A patch after which the model's URL is all that a profile talks to, and only for its turns."""
+    return disabled("session-title-llm", *(plugin for plugin in OUTWARD_PLUGINS if plugin != "llm-deepseek"))
+
+
+@contextmanager
+def sdk(
+    home: Path, model_url: str, *, profile: str, rows: Iterable[Any] = (), env: Mapping[str, str] | None = None
+) -> Iterator[Any]:
+    """The SDK's `DeepSeekHarness`, started in that home with the home's parent as its project. `rows` are a patch."""
+    from deepseek_harness import DeepSeekHarness
+
+    with tempfile.TemporaryDirectory() as scratch:
+        patch = Path(scratch, "patch.yml")
+        patch.write_text(json.dumps([*only_a_model(), *rows]))
+        with DeepSeekHarness(
+            profile=profile,
+            patches=(str(patch),),
+            dsh_home=str(home),
+            cwd=str(home.parent),
+            model=MODEL_WITH_IMAGES,
+            base_url=model_url,
+            api_key="sk-dummy",
+            # The SDK passes on our environment, where a proxy would take the requests off this machine.
+            env={"HOME": scratch, "TMPDIR": scratch, "NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1", **(env or {})},
+            initialize_timeout_seconds=60,
+            request_timeout_seconds=60,
+            shutdown_timeout_seconds=60,
+        ) as client:
+            yield client
 
 
 def ask(verb: str, root: Path, *ids: str, **options: Any) -> list[Answer]:
-    """Run one verb in a fresh runtime. `options` are `compression` ("zstd" or "none") and the verb's own."""
+    """Run one verb in a fresh runtime. `options` are `compression` ("zstd" or "none"), `home` and the verb's own."""
     with running(verb, root, *ids, **options) as answers:
         return load_answers(answers)
 
@@ -63,7 +108,9 @@ def load_answers(path: Path) -> list[Answer]:
 
 
 @contextmanager
-def running(verb: str, root: Path, *ids: str, compression: str | None = None, **options: Any) -> Iterator[Path]:
+def running(
+    verb: str, root: Path, *ids: str, compression: str | None = None, home: Path | None = None, **options: Any
+) -> Iterator[Path]:
     """Give the file of answers once the verb is done. With `hold`, the runtime lives until the block ends."""
     if reason := why_unavailable():
         raise HarnessError(reason)
@@ -78,7 +125,7 @@ def running(verb: str, root: Path, *ids: str, compression: str | None = None, **
         no_model = {"id": "llm-deepseek", "disabled": True}
         patch.write_text(json.dumps([*profile_patch(root, compression), no_model, {"insert": [plugin]}]))
         # None of the caller's keys, proxies or harness settings reach it.
-        env = {"PATH": os.defpath, "HOME": scratch, "TMPDIR": scratch, "DSH_HOME": f"{scratch}/home"}
+        env = {"PATH": os.defpath, "HOME": scratch, "TMPDIR": scratch, "DSH_HOME": str(home or f"{scratch}/home")}
         command = [bundled_runtime_path(), "--profile", PROFILE, "--patch", patch]
         pipe = subprocess.PIPE  # The runtime exits when its standard input closes.
         with (

@@ -35,12 +35,22 @@ def stage_current(sessions: SessionReader, claim: Claim, header: Header, lines: 
     return Staged(log, written.fingerprint, state, fork_point(read_back.restoration))
 
 
+def stage_unchecked(claim: Claim, header: Header, lines: Iterable[bytes]) -> StoredLog:
+    """Stage a log in the current format, whatever rules it breaks."""
+    header_line = header.to_line()
+    written = Digest(header_line)
+    return _read_back(claim, claim.stage(header_line, written.over(_blocks(lines))), written)
+
+
 def stage_verbatim(claim: Claim, source: WholeRows) -> StoredLog:
     """Stage a log of any version byte for byte, without decoding it."""
-    log = claim.stage(source.reader.header_line, source)
+    return _read_back(claim, claim.stage(source.reader.header_line, source), source.digest)
+
+
+def _read_back(claim: Claim, log: StoredLog, written: Digest) -> StoredLog:
     with claim.read_staged(log) as reader:
         rows = WholeRows(reader)
-        require_intact(rows.fingerprint() == source.digest.fingerprint and not rows.tail)
+        require_intact(rows.fingerprint() == written.fingerprint and not rows.tail)
     return log
 
 

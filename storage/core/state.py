@@ -147,7 +147,7 @@ class LogState:
         opened = backend.read_range(self.id, start.position, until) if until else self._open_at(start)
         with opened as reader, error_context(self.id, reader.log.location):
             self._require_same_log(reader)
-            for line in islice(_lines_of(reader.blocks()), first - start.seq, last - start.seq + 1):
+            for line in islice(lines_of(reader.blocks()), first - start.seq, last - start.seq + 1):
                 missing -= 1
                 yield line
         if missing:
@@ -271,7 +271,7 @@ def parse_known_row(line: bytes, seq: int) -> Row:
     raise replaced()
 
 
-def _lines_of(blocks: Iterable[bytes]) -> Iterator[bytes]:
+def lines_of(blocks: Iterable[bytes]) -> Iterator[bytes]:
     """The lines as the codec gives them: without space around them, and without the blank ones."""
     for block in blocks:
         for line in BytesIO(block):

@@ -3,7 +3,7 @@
 `content` reads and adds one, `carry` takes them from one store to another, and `cleanup` deletes the unused ones.
 """
 
-from turnlog.core.attachments.carry import carry, hold_references, references_of
+from turnlog.core.attachments.carry import carry, fetch, hold_references, references_of
 from turnlog.core.attachments.cleanup import Cleanup
 from turnlog.core.attachments.content import Source, attach, find_fault, read_checked, require_reference, summarize
 
@@ -12,6 +12,7 @@ __all__ = [
     "Source",
     "attach",
     "carry",
+    "fetch",
     "find_fault",
     "hold_references",
     "read_checked",

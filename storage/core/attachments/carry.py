@@ -1,12 +1,14 @@
 """Making sure that a store has a session's attachments before it has the rows that refer to them."""
 
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import closing
 from typing import NamedTuple
 
 from turnlog.backends import Backend, Entry, StoredLog, WritableAttachments
+from turnlog.backends.attachments import not_stored
 from turnlog.core.attachments.content import find_fault, read_checked, require_writable, spooled
 from turnlog.format.attachments import AttachmentRef, find_references
-from turnlog.format.errors import AttachmentNotFoundError, BackendError
+from turnlog.format.errors import REFUSALS, AttachmentNotFoundError, BackendError
 
 
 class Carried(NamedTuple):
@@ -60,3 +62,27 @@ def carry(
             raise BackendError(f"what was just written does not read back the same: {fault}", hint="Check the storage")
         carried.sent.append(ref)
     return carried
+
+
+def fetch(source: Backend, target: Backend, session_id: str, rows: bytes, *, only_missing: bool) -> list[str]:
+    """Carry what these rows refer to, as far as that can be done. Returns what is wrong with the rest."""
+    faults = []
+    for ref in find_references(rows):
+        if not isinstance(target.attachments(), WritableAttachments):
+            faults.append(f"{ref} is left out, since {target.location} keeps no attachments")
+        elif not (only_missing and _is_there(target, ref)):
+            try:
+                faults += (not_stored(missing).finding for missing in carry(source, target, session_id, [ref]).missing)
+            except REFUSALS as error:
+                faults.append(error.finding)
+    return faults
+
+
+def _is_there(backend: Backend, ref: AttachmentRef) -> bool:
+    """Unlike `Attachments.stored`, it asks for a file under the very name that the reference has."""
+    try:
+        with closing(require_writable(backend).read(ref)) as chunks:
+            next(chunks, None)
+    except AttachmentNotFoundError:
+        return False
+    return True

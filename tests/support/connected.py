@@ -1,0 +1,147 @@
+"""The official harness in a home that may be connected to a store, with a scripted model. All of it is on loopback."""
+
+import http.cookiejar
+import json
+import os
+import re
+import subprocess
+import tempfile
+import time
+import urllib.parse
+import urllib.request
+from contextlib import contextmanager
+from pathlib import Path
+
+from benchmarks import harness
+from tests.support.scripted_model import ScriptedModel
+
+PATIENCE = 60
+
+
+class Running:
+    """A harness that the SDK has started, and the model that is all it talks to."""
+
+    def __init__(self, client, model, home):
+        self.client, self.model = client, model
+        mine = {f"DSH_HOME={home}", f"DEEPSEEK_BASE_URL={model.url}"}
+        [self.pid] = [pid for pid in _children(os.getpid()) if mine <= set(_strings(pid, "environ"))]
+
+    def say(self, session, prompt):
+        """Run a turn that must complete."""
+        result = session.run(prompt)
+        assert result.finish_reason == "completed", result.events[-1:]
+        return result
+
+    def child_pid(self):
+        """The plugin's Python process, or None."""
+        return next(
+            (pid for pid in _children(self.pid) if "turnlog.adapters.deepseek" in _strings(pid, "cmdline")), None
+        )
+
+    @property
+    def last_request(self):
+        """What the model was last sent, as text."""
+        return json.dumps(self.model.requests[-1]["messages"], ensure_ascii=False)
+
+
+@contextmanager
+def running(home, replies=(), *, profile=harness.PROFILE, rows=(), env=None):
+    """Start the harness in that home, with its parent folder as the project. `rows` are a further patch."""
+    with ScriptedModel(replies) as model, harness.sdk(home, model.url, profile=profile, rows=rows, env=env) as client:
+        yield Running(client, model, home)
+
+
+def run_script(home, script, *, rows=(), **job):
+    """Start the harness with a plugin of the tests that writes one JSON value to `job.out` and ends the process."""
+    from deepseek_harness_runtime import bundled_runtime_path
+
+    with tempfile.TemporaryDirectory() as scratch:
+        out, patch = Path(scratch, "out.json"), Path(scratch, "patch.yml")
+        plugin = {"id": "test-script", "name": str(script), "config": {"out": str(out), **job}}
+        patch.write_text(json.dumps([*harness.disabled(*harness.OUTWARD_PLUGINS), *rows, {"insert": [plugin]}]))
+        command = [bundled_runtime_path(), "--profile", harness.PROFILE, "--patch", patch]
+        streams = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
+        with subprocess.Popen(command, env=environment(home, scratch), cwd=scratch, text=True, **streams) as process:
+            try:
+                process.wait(PATIENCE)
+            finally:
+                process.kill()
+            said = process.stderr.read()
+        assert out.exists(), said
+        return json.loads(out.read_text()), said
+
+
+class Browser:
+    """Talks to the harness's web server, which has printed this address. Opening it signs the browser in."""
+
+    def __init__(self, address):
+        cookies = urllib.request.HTTPCookieProcessor(http.cookiejar.CookieJar())
+        self._opener, self._address = urllib.request.build_opener(urllib.request.ProxyHandler({}), cookies), address
+        self.fetch(address)
+
+    def fetch(self, path, body=None):
+        url = urllib.parse.urljoin(self._address, path)
+        with self._opener.open(
+            urllib.request.Request(url, body, {"content-type": "application/json"}), timeout=PATIENCE
+        ) as reply:
+            return reply.read()
+
+    def call(self, method, **arguments):
+        request = {"type": "client-request", "rpcId": "1", "method": method, "payload": {"args": arguments}}
+        result = json.loads(self.fetch(f"/api/{method}", json.dumps(request).encode()))["result"]
+        assert result["ok"], result
+        return result["value"]
+
+
+@contextmanager
+def web_server(home):
+    """Start the `web` profile in that home, with no model, and give a `Browser`."""
+    from deepseek_harness_runtime import bundled_runtime_path
+
+    with tempfile.TemporaryDirectory() as scratch:
+        patch = Path(scratch, "patch.yml")
+        patch.write_text(json.dumps(harness.disabled(*harness.OUTWARD_PLUGINS)))
+        command = [bundled_runtime_path(), "--profile", "web", "--patch", patch, "--no-open", "--port", "0"]
+        streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        with subprocess.Popen(command, env=environment(home, scratch), cwd=scratch, text=True, **streams) as server:
+            try:
+                addresses = (re.search(r"http://127\.0\.0\.1:\S+", line) for line in server.stdout)
+                yield Browser(next(filter(None, addresses))[0])
+                server.terminate()
+                server.wait(PATIENCE)
+            finally:
+                server.kill()
+
+
+def environment(home, scratch):
+    """None of our keys, proxies or harness settings reach it."""
+    return {"PATH": os.defpath, "HOME": str(scratch), "TMPDIR": str(scratch), "DSH_HOME": str(home)}
+
+
+def wait_until(condition):
+    """Return its first true result."""
+    deadline = time.monotonic() + PATIENCE
+    while not (result := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    return result
+
+
+def _children(pid):
+    found = []
+    for path in Path("/proc").glob("[0-9]*/stat"):
+        fields = _read(path).rpartition(")")[2].split()
+        if fields[1:2] == [str(pid)]:
+            found.append(int(path.parent.name))
+    return found
+
+
+def _strings(pid, name):
+    return _read(Path("/proc", str(pid), name)).split("\0")
+
+
+def _read(path):
+    try:
+        return path.read_text(errors="replace")
+    except OSError:  # The process has just ended.
+        return ""
