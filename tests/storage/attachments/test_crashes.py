@@ -22,14 +22,11 @@ CHANGING_CALLS = [
 ]
 KILLED = 9
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not hasattr(os, "fork"), reason="the child must inherit the test")]
-
-
-@pytest.fixture
-def any_location(any_location):
-    if any_location.startswith("zstd"):
-        pytest.skip("attachments are the same in both kinds of folder")
-    return any_location
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not hasattr(os, "fork"), reason="the child must inherit the test"),
+    pytest.mark.parametrize("any_location", ["jsonl", "sqlite", "postgres", "s3"], indirect=True),
+]
 
 
 def is_killed_at(number, location, operation):
@@ -56,7 +53,10 @@ def is_killed_at(number, location, operation):
 
 
 def assert_whole(store):
-    assert [outcome.reason for outcome in turnlog.verify(store).failures] == []
+    """Every row that can be read has its attachments."""
+    for info in store.list():
+        for message in store.read(info.id).messages():
+            assert all(store.read_attachment(block) for block in message["content"] if block["type"] == "image")
 
 
 @pytest.mark.parametrize("is_new", [True, False], ids=["create", "extend"])
@@ -73,6 +73,7 @@ def test_a_killed_copy_leaves_no_row_without_its_image_and_is_finished_by_the_ne
             assert_whole(target)
             assert turnlog.copy(source, target, session_id).ok
             assert has(target, png(number)) == [True]
+            assert turnlog.verify(target).ok
             target.delete(session_id)
     assert number > 2
 

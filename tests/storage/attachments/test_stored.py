@@ -1,0 +1,56 @@
+"""The attachments that an earlier version stored are still there, and still held. The files in `stored/` never change."""
+
+import base64
+import json
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+import turnlog
+from turnlog.backends.objects.s3 import Bucket
+
+STORED = Path(__file__).with_name("stored")
+
+
+def files_of(name):
+    return {path: base64.b64decode(data) for path, data in json.loads((STORED / name).read_text()).items()}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    for path, data in files_of("folder.json").items():
+        (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / path).write_bytes(data)
+    return tmp_path
+
+
+@pytest.fixture
+def sqlite(tmp_path):
+    with closing(sqlite3.connect(tmp_path / "a.db")) as database:
+        database.executescript((STORED / "sqlite.sql").read_text())
+    return tmp_path / "a.db"
+
+
+@pytest.fixture
+def s3(s3_url):
+    with closing(Bucket(s3_url, {})) as bucket:
+        for path, data in files_of("objects.json").items():
+            bucket.create(path, data)
+    return s3_url
+
+
+@pytest.mark.parametrize("kind", ["folder", "sqlite", pytest.param("s3", marks=pytest.mark.server)])
+def test_they_are_read_and_go_with_their_last_session(request, kind):
+    with turnlog.open(request.getfixturevalue(kind)) as store:
+        assert turnlog.verify(store).totals == {"ok": 2}
+        [(_, image, file)] = [message["content"] for message in store.read("both").messages() if message["role"] == "user"]
+        assert store.read_attachment(file) == b"tea,3\n"
+        assert len(store.backend.attachments().holds("both")) == 2
+        store.delete("both")
+        assert store.read_attachment(image).startswith(b"\x89PNG")
+        store.delete("image")
+        for block in (image, file):
+            with pytest.raises(turnlog.AttachmentNotFoundError):
+                store.read_attachment(block)
