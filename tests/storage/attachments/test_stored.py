@@ -1,4 +1,4 @@
-"""The attachments that an earlier version stored are still there, and still held. The files in `stored/` never change."""
+"""Attachments that an earlier version stored are still there, and still held. The files in `stored/` never change."""
 
 import base64
 import json
@@ -45,7 +45,9 @@ def s3(s3_url):
 def test_they_are_read_and_go_with_their_last_session(request, kind):
     with turnlog.open(request.getfixturevalue(kind)) as store:
         assert turnlog.verify(store).totals == {"ok": 2}
-        [(_, image, file)] = [message["content"] for message in store.read("both").messages() if message["role"] == "user"]
+        [(_, image, file)] = [
+            message["content"] for message in store.read("both").messages() if message["role"] == "user"
+        ]
         assert store.read_attachment(file) == b"tea,3\n"
         assert len(store.backend.attachments().holds("both")) == 2
         store.delete("both")
