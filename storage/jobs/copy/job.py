@@ -116,7 +116,10 @@ class _Copier:
                 pending[session_id] = ours, there
         report = job.run(partial(copy_session, options=self._options), executor, job.relations.children_first(pending))
         for session_id, states in pending.items():
-            if report[session_id].status in ("diverged", "refused", "unchanged"):
+            status, there = report[session_id].status, states[1]
+            # A session that is kept as a fork leaves no record in the target either.
+            is_forked = status == "unchanged" and self._options.keep_both and there and not _last_copy(there)
+            if is_forked or status in ("diverged", "refused"):
                 self._settled[session_id] = states, report[session_id]
         return report
 

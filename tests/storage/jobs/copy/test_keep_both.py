@@ -1,5 +1,7 @@
 """Two machines that have each continued one session, and the other options of a nightly copy."""
 
+from unittest.mock import patch
+
 import pytest
 
 import turnlog
@@ -122,3 +124,12 @@ def test_copy_says_when_it_gives_a_session_another_project(laptop, store):
         (note,),
         (),
     ]
+
+
+def test_following_does_not_read_a_forked_session_again_until_it_changes(laptop, store, diverged):
+    rounds = turnlog.follow(laptop, store, keep_both=True, interval=0)
+    assert [next(rounds)["s"].status for _ in range(2)] == ["forked", "unchanged"]
+    with patch.object(type(laptop.backend), "read", side_effect=AssertionError("it was read")):
+        assert next(rounds)["s"].status == "unchanged"
+    say(laptop, "s", 3, "laptop")
+    assert next(rounds)["s"].status == "forked"
