@@ -21,6 +21,7 @@ class NotJson(Exception):
 
 
 def parse_line(line: bytes) -> Any:
+    """Parse a line of which nothing is known. Raises `NotJson`, `NestingError`, or `Violation` if it is not UTF-8."""
     jsontext.check_nesting(line)
     try:
         return jsontext.loads(line)
@@ -53,7 +54,10 @@ class Codec:
         self.next_seq, self.cut, self._line_number = seq, cut, seq + 1
 
     def rows(self, blocks: Iterable[bytes], *, ahead: bool = False) -> Iterator[tuple[Any, bytes]]:
-        """Each row with its line. `ahead` is faster, but takes blocks before the rows of earlier ones are out."""
+        """Each row with its line. Packed rows that were joined have no line.
+
+        `ahead` is faster, but takes blocks before the rows of earlier ones are out.
+        """
         scans = scanning.scan_ahead(self._scan, blocks) if ahead else map(self._scan, blocks)
         take, loads = self._take, jsontext.loads
         try:

@@ -8,6 +8,17 @@ from turnlog.format import jsontext
 from turnlog.format.rows import expand
 
 
+class _Envelope(msgspec.Struct, gc=False, rename="camel"):
+    """The optional members of a row. Decoding only these passes over the payload, and makes none of its objects."""
+
+    ignorable: Any = False
+    surface_op: Any = None
+    source_event_seqs: Any = ()
+
+
+_decode_envelope = msgspec.json.Decoder(_Envelope).decode
+
+
 class Event(msgspec.Struct, frozen=True, gc=False):
     """One v4 event. It holds its JSON line and decodes it at each use, so every caller gets a payload of its own."""
 
@@ -18,25 +29,37 @@ class Event(msgspec.Struct, frozen=True, gc=False):
 
     @property
     def data(self) -> Any:
+        """The payload, decoded anew."""
         return jsontext.loads(self.line)["data"]
 
     @property
     def ignorable(self) -> bool:
-        return "ignorable" in jsontext.loads(self.line)
+        """Whether a reader that does not know the event's type may skip it."""
+        return bool(self._envelope().ignorable)
 
     @property
     def surface_op(self) -> Any:
-        return jsontext.loads(self.line).get("surfaceOp")
+        """How a message takes its place in the conversation: "append", or what it replaces. None for other events."""
+        return self._envelope().surface_op
 
     @property
     def source_event_seqs(self) -> tuple[int, ...]:
-        return tuple(self.to_dict().get("sourceEventSeqs", ()))
+        """The earlier events that this one cites."""
+        return tuple(expand(self._envelope().source_event_seqs))
 
     def to_dict(self) -> dict[str, Any]:
+        """The whole event, with every seq that it cites written out."""
         event: dict[str, Any] = jsontext.loads(self.line)
         if "sourceEventSeqs" in event:
             event["sourceEventSeqs"] = expand(event["sourceEventSeqs"])
         return event
+
+    def _envelope(self) -> _Envelope:
+        try:
+            return _decode_envelope(self.line)
+        except ValueError:  # A lone surrogate, which only `jsontext.loads` takes.
+            row = jsontext.loads(self.line)
+            return _Envelope(row.get("ignorable"), row.get("surfaceOp"), row.get("sourceEventSeqs", ()))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Event) and (self.line == other.line or jsontext.equal(self.to_dict(), other.to_dict()))

@@ -23,6 +23,8 @@ _DEPTH_CHANGE = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
 
 
 class NestingError(UnsupportedFormatError):
+    """JSON is nested too deeply to be parsed safely."""
+
     def __init__(self, reason: str = f"JSON is nested deeper than the limit of {MAX_NESTING} levels") -> None:
         super().__init__(reason)
 
@@ -46,7 +48,7 @@ def dumps(value: Any) -> bytes:
 
 def check_nesting(text: bytes, limit: int = MAX_NESTING) -> None:
     """Raise NestingError, before any parser recurses into it, if the text is nested past the limit."""
-    if len(text) <= MAX_NESTING:
+    if len(text) <= limit:
         return
     # Deleting is the quickest way to count: it runs on memchr, and stops once there are too many.
     most = limit + 1

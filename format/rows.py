@@ -34,10 +34,12 @@ class Run(msgspec.Struct, gc=False):
 
 
 def is_inherited_marker(row: Row) -> bool:
+    """Whether the row ends the part that a fork has from its parent."""
     return row["type"] == END_SEED and type(row["data"]) is dict and row["data"].get("inherited") is True
 
 
 def has_surface_fields(row: Row) -> bool:
+    """Whether the row has a member that only messages may have."""
     return "surfaceOp" in row or "sourceEventSeqs" in row
 
 
@@ -54,6 +56,7 @@ def spans(stored: Iterable[int | list[int]]) -> list[list[int]]:
 
 
 def expand(stored: Iterable[int | list[int]]) -> list[int]:
+    """The seqs one by one."""
     seqs: list[int] = []
     for entry in stored:
         if isinstance(entry, int):
@@ -64,7 +67,7 @@ def expand(stored: Iterable[int | list[int]]) -> list[int]:
 
 
 def cites_all(stored: StoredSeqs, seqs: Iterable[int]) -> bool:
-    """Expands nothing: a few bytes can cite the whole log, and do so in every row."""
+    """Whether every seq is cited. Expands nothing: a few bytes can cite the whole log, and do so in every row."""
     cited = sorted(spans(stored))
     return all((after := bisect_right(cited, seq, key=itemgetter(0))) and seq <= cited[after - 1][1] for seq in seqs)
 

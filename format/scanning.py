@@ -3,6 +3,7 @@
 The module (`_scanner.c`) is optional. Without it every line counts as unusual, and the codecs check it in Python.
 """
 
+import logging
 from collections.abc import Callable, Iterable, Iterator
 from io import BytesIO
 from os import environ
@@ -12,7 +13,8 @@ from turnlog.format.limits import MAX_NESTING
 
 try:
     from turnlog.format import _scanner
-except ImportError:
+except ImportError as error:
+    logging.getLogger(__name__).debug("reading in pure Python: %s", error)
     is_compiled = False
 else:
     is_compiled = not environ.get("TURNLOG_PURE_PYTHON")
