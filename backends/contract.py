@@ -23,7 +23,7 @@ class Claim(ABC):
 
     @abstractmethod
     def append(self, rows: bytes, at: str) -> str:
-        """Add a batch to a live log without a torn tail; return its revision. `WriteConflictError` unless at `at`."""
+        """Add a batch to a live log that ends in LF, and return its revision. `WriteConflictError` unless at `at`."""
 
     @abstractmethod
     def stage(self, header_line: bytes, blocks: Iterable[bytes]) -> StoredLog:

@@ -7,9 +7,9 @@ from turnlog.backends.reader import BLOCK_BYTES, LogReader, take_header_line, wh
 from turnlog.backends.records import StoredLog
 from turnlog.backends.zstd import frames
 from turnlog.backends.zstd.readahead import SeekableFile
-from turnlog.format import jsontext
 from turnlog.format.errors import CorruptLogError, UnsupportedFormatError, error_context
 from turnlog.format.header import Inspection, inspect_header, malformed
+from turnlog.format.peek import seqs_of
 
 _HEADER_PIECE_BYTES = 64 * 1024
 
@@ -36,6 +36,7 @@ class FileReader(LogReader):
         self._position_at = position_at
         self._text: frames.Plaintext | None = None
         self._session_id, self._file, self._compressed, self._start = session_id, file, compressed, start
+        self._latest_block = b""
         try:
             with error_context(session_id, log.location), os_errors("read the log"):
                 header_line, well_framed = _read_header_line(file, log.size, compressed)
@@ -49,6 +50,7 @@ class FileReader(LogReader):
     def blocks(self) -> Iterator[bytes]:
         plain_offset = self._start or len(self.header_line)
         for block in self._blocks():
+            self._latest_block = block
             plain_offset += len(block)
             self.position = self._position(self._text.boundary if self._text else plain_offset)
             yield block
@@ -66,7 +68,7 @@ class FileReader(LogReader):
             if self._compressed:
                 text = self._text = frames.Plaintext(self._file, self._end, self._start)
                 rest = yield from whole_rows(_without_first(0 if self._start else len(self.header_line), text))
-                self.lacks_final_lf = text.ends_in_whole_frame and _is_whole_row(rest)
+                self.lacks_final_lf = text.ends_in_whole_frame and self._is_next_row(rest)
                 self.torn_tail = text.torn_tail
                 self.quirks += [
                     quirk for quirk in text.quirks if not (self.lacks_final_lf and quirk == frames.SPLIT_ROW)
@@ -74,10 +76,19 @@ class FileReader(LogReader):
             else:
                 start = self._start or len(self.header_line)
                 rest = self.torn_tail = yield from whole_rows(read_range(self._file, start, self._end))
-                self.lacks_final_lf = _is_whole_row(rest)
+                self.lacks_final_lf = self._is_next_row(rest)
             if self.lacks_final_lf:  # Editors drop it, and the row is no less a row for that.
                 self.torn_tail = b""
                 yield rest + b"\n"
+
+    def _is_next_row(self, rest: bytes) -> bool:
+        """Whether what follows the last LF is the log's next row, and not a torn tail."""
+        if not rest.rstrip().endswith(b"}") or (seqs := seqs_of(rest)) is None:
+            return False
+        if rows := self._latest_block.rstrip():
+            previous = seqs_of(rows[rows.rfind(b"\n") + 1 :])
+            return previous is not None and previous.stop == seqs.start
+        return seqs.start == 0 or bool(self._start or self._latest_block)  # The row before it was not read here.
 
     def close(self) -> None:
         self._file.close()
@@ -114,18 +125,6 @@ def _read_header_line(file: SeekableFile, size: int, compressed: bool) -> tuple[
     if compressed:
         return frames.read_header_line(file, size)
     return take_header_line(read_range(file, 0, size, _HEADER_PIECE_BYTES))[0], True
-
-
-def _is_whole_row(text: bytes) -> bool:
-    """Whether what follows a file's last LF is a row, and not the beginning of one."""
-    if not text.rstrip().endswith(b"}"):
-        return False
-    try:
-        jsontext.check_nesting(text)
-        row = jsontext.loads(text)
-    except (ValueError, jsontext.NestingError):
-        return False
-    return type(row) is dict and "type" in row and "data" in row
 
 
 def _without_first(count: int, pieces: Iterable[bytes]) -> Iterator[bytes]:

@@ -34,6 +34,18 @@ def time_of(line: bytes) -> int | None:
     return envelope.time0 + sum(gap for gap in (gaps if type(gaps) is list else ()) if type(gap) is int)
 
 
+def seqs_of(line: bytes) -> range | None:
+    """The seqs of the events in a row, of which a packed row has several. None if the line is no whole row."""
+    row = loads_or_none(line)
+    if type(row) is not dict or type(row.get("type")) is not str or "data" not in row:
+        return None
+    if type(row.get("seq")) is int:
+        return range(row["seq"], row["seq"] + 1)
+    gaps = member(row, "data", "dt")
+    is_packed = type(row.get("seq0")) is int and type(gaps) is list
+    return range(row["seq0"], row["seq0"] + len(gaps) + 1) if is_packed else None
+
+
 def loads_or_none(line: bytes) -> Any:
     """The parsed line, or None if it cannot be parsed."""
     try:

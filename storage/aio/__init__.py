@@ -209,6 +209,11 @@ class AsyncStore(AbstractAsyncContextManager["AsyncStore"]):
         """As `Store.is_read_only`."""
         return self.sync.is_read_only
 
+    @property
+    def is_sessions_folder(self) -> bool:
+        """As `Store.is_sessions_folder`."""
+        return self.sync.is_sessions_folder
+
     exists = _reading(Store.exists)
     list = _reading(Store.list)
     main_session = _reading(Store.main_session)

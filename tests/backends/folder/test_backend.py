@@ -267,6 +267,9 @@ class TestAppending:
             with backend.read("s") as reader:
                 kept = b"".join(reader.blocks()).count(b"\n")
             assert kept >= max((count for end, count in ends.items() if end <= size), default=0)
+            if reader.lacks_final_lf:  # The coordinator rewrites such a log before it appends.
+                assert stored[size : size + 1] == b"\n"
+                continue
             with claimed(backend, "s") as claim:
                 claim.append(rows(kept, 5), claim.cut_tail(reader.log.revision))
             with backend.read("s") as mended:
