@@ -102,8 +102,9 @@ def test_the_server_refuses_what_the_apis_refuse():
         server.openai().chat.completions.create(model="gpt", messages=[{"role": "tool", "tool_call_id": "a"}])
 
 
-def test_the_loop_in_the_docs(store):
-    page = Path(__file__).parents[3] / "docs" / "harnesses.md"
+@pytest.mark.parametrize("name", ["README.md", "docs/harnesses.md"])
+def test_the_loop_in_the_docs(store, name):
+    page = Path(__file__).parents[3] / name
     exec(re.search(r"```python\n(.*?)```", page.read_text(), re.DOTALL)[1], names := {})
     options = {"model": "gpt", "tools": [{"type": "function", "function": {"name": "weather"}}]}
     options["run"] = lambda name, arguments: f"The {name} in {arguments['city']} is wet."
