@@ -9,6 +9,7 @@ import click
 
 import turnlog
 from turnlog import ConfigError, NoStoreConfiguredError, SessionNotFoundError, Store
+from turnlog.adapters import deepseek
 
 _PREFIX = "session-"
 _LOOKS_LIKE_A_STORE = re.compile(r"^[@~]|[/\\]|\.(db|sqlite3?|jsonl|zstd|zip)$", re.IGNORECASE)
@@ -18,7 +19,7 @@ _CANDIDATES_SHOWN = 5
 def open_to_read(first: str | None, event_types: Iterable[str]) -> tuple[Store, tuple[str, ...]]:
     """Open the store for a verb that only reads. Also returns the verb's first argument, if that is an id.
 
-    Without a store, it is the configured default, or else the harness's own folder.
+    Without a store, it is the configured default, or else wherever the harness keeps its sessions.
     """
     if first is not None and (os.path.lexists(first) or _LOOKS_LIKE_A_STORE.search(first) or not first):
         return turnlog.open(first, event_types=event_types), ()
@@ -26,6 +27,8 @@ def open_to_read(first: str | None, event_types: Iterable[str]) -> tuple[Store, 
     try:
         return turnlog.open(None, event_types=event_types), ids
     except NoStoreConfiguredError as error:
+        if settings := deepseek.connected_store():
+            return turnlog.open(settings, event_types=event_types), ids
         sessions = os.path.join(os.path.expanduser(os.environ.get("DSH_HOME") or "~/.dsh"), "sessions")
         if os.path.isdir(sessions):
             return turnlog.open(sessions, event_types=event_types), ids

@@ -4,6 +4,6 @@
 child process and passes it every request for a session.
 """
 
-from turnlog.adapters.deepseek.connecting import Switch, connect, disconnect
+from turnlog.adapters.deepseek.connecting import Switch, connect, connected_store, disconnect
 
-__all__ = ["Switch", "connect", "disconnect"]
+__all__ = ["Switch", "connect", "connected_store", "disconnect"]

@@ -86,6 +86,12 @@ def disconnect(
     return Switch(True, location, files.patch_file, True, report, tuple(notes))
 
 
+def connected_store(home: str | os.PathLike[str] | None = None) -> dict[str, Any] | None:
+    """The settings, for `turnlog.open`, of the store that the home is connected to. None if it is not connected."""
+    files = Home(home)
+    return files.store_settings() if files.settings_file.exists() and patch.has_our_rows(files.read_patch()) else None
+
+
 def _patched(files: Home, text: str) -> str:
     _require_marked(files, text)
     try:

@@ -33,7 +33,7 @@ class Home:
 
     def open_store(self) -> turnlog.Store:
         """The store that the home is connected to. It must exist: an empty one in its place would hide the sessions."""
-        store = turnlog.open(self._read_settings()["store"])
+        store = turnlog.open(self.store_settings())
         try:
             if not store.exists():
                 raise turnlog.ConfigError("the store has gone", location=store.location)
@@ -41,6 +41,10 @@ class Home:
             store.close()
             raise
         return store
+
+    def store_settings(self) -> dict[str, Any]:
+        """The table that opens the store that the home is connected to."""
+        return dict(self._read_settings()["store"])
 
     def connected_location(self) -> str:
         """Where the store that the home is connected to is, without any password."""

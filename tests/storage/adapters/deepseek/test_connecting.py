@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import turnlog
-from tests.cli.running import run
+from tests.cli.running import objects, run
 from tests.support.logs import EXAMPLES, files, note, plant, snapshot, statuses
 from turnlog.adapters import deepseek
 from turnlog.adapters.deepseek.home import Home
@@ -26,7 +26,7 @@ def home(home):
 @pytest.mark.slow
 def test_the_commands_say_what_they_did_and_can_be_run_twice(home, tmp_path):
     patch_file, kept = home / "cordis.patch.yml", f"the harness keeps its sessions in sqlite:///{tmp_path}/s.db"
-    said = run("connect", "s.db", cwd=tmp_path).stdout.splitlines()
+    said = run("connect", "s.db", cwd=tmp_path, DSH_HOME=str(home)).stdout.splitlines()
     assert said[-3:] == ["7 sessions: 7 copied", f"added the plugin to {patch_file}", kept]
     patched = patch_file.read_text()
     assert patched.startswith(MINE)
@@ -36,11 +36,13 @@ def test_the_commands_say_what_they_did_and_can_be_run_twice(home, tmp_path):
 
     with turnlog.open(tmp_path / "s.db") as store:
         store.create("new").close()
-    said = run("disconnect").stdout.splitlines()
+    assert "new" in objects("ls", cwd=tmp_path, DSH_HOME=str(home))  # Not the folder that the harness no longer uses.
+    said = run("disconnect", "--home", home).stdout.splitlines()
+    assert deepseek.connected_store() is None
     kept = f"the harness keeps its sessions in {home / 'sessions'}"
     assert said[-3:] == ["8 sessions: 7 unchanged, 1 copied", f"removed the plugin from {patch_file}", kept]
     assert patch_file.read_text() == MINE and not (home / "turnlog.json").exists()
-    assert run("disconnect").stdout.splitlines() == [f"the plugin is not in {patch_file}", kept]
+    assert run("disconnect", "--home", home).stdout.splitlines() == [f"the plugin is not in {patch_file}", kept]
 
 
 @pytest.mark.slow
@@ -48,7 +50,7 @@ def test_a_session_that_cannot_be_copied_leaves_the_home_as_it_was(home, tmp_pat
     with turnlog.open(tmp_path / "s.db") as store:
         plant(store, "dinner-v4", 4, [note("another")])
     before = files(home)
-    done = run("connect", tmp_path / "s.db", status=1)
+    done = run("connect", tmp_path / "s.db", "--home", home, status=1)
     assert "diverged" in done.stdout and "not connected" in done.stderr
     assert files(home) == before
 
