@@ -69,7 +69,7 @@ def test_a_fresh_install_runs_the_readmes_job(project, tmp_path, publish, with_c
     version = run(tmp_path / "venv/bin/turnlog", "--version", env=env)
     assert version.endswith("(with the compiled module)\n" if with_compiler else "(pure Python)\n")
     assert "7 copied" in run(tmp_path / "venv/bin/turnlog", *job, cwd=tmp_path, env=env)
-    assert run(tmp_path / "venv/bin/turnlog", "ls", "sessions.db", cwd=tmp_path, env=env).count(" current ") == 7
+    assert "7 sessions" in run(tmp_path / "venv/bin/turnlog", "ls", "sessions.db", cwd=tmp_path, env=env)
     if publish is as_wheel:
         the_installed_plugin_keeps_a_session(tmp_path, env)
 
