@@ -10,6 +10,7 @@ from turnlog.conversation.compact import compaction_rows
 from turnlog.conversation.turn import Turn, paused_turn
 from turnlog.core import attachments
 from turnlog.core.append import AppendState
+from turnlog.core.state import parse_known_row
 from turnlog.core.states import LogStates
 from turnlog.format.current import Draft, Validator
 from turnlog.format.errors import BackendError, InvalidEventError, TurnlogError, error_context
@@ -87,6 +88,8 @@ class Writer:
     def attach(self, content: attachments.Source, *, name: str | None = None, as_file: bool = False) -> dict[str, Any]:
         """Store an image or a file, and return the content block to put in a message. See `Store.attach`."""
         with error_context(self.id, self._location):
+            if self._refusal:
+                raise _again(self._refusal)
             return attachments.attach(self._states.sessions.backend, self.id, content, name, as_file)
 
     def extend_with(self, compose: Callable[[Validator], Sequence[Draft]]) -> list[Event]:
@@ -114,8 +117,8 @@ class Writer:
     def system_prompt(self, seq: int) -> Any:
         """For `Turn`: the content of the system message at that seq. One from before this writer is read back."""
         if self._prompt is None or self._prompt[0] != seq:
-            [head] = self._end.state.rows(seq, seq)
-            self._prompt = seq, head["data"]["message"]["content"]
+            [line] = self._end.state.lines(seq, seq)
+            self._prompt = seq, parse_known_row(line, seq)["data"]["message"]["content"]
         return self._prompt[1]
 
     def close(self) -> None:

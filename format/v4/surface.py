@@ -1,5 +1,6 @@
 """The surface: which messages the model sees, and in what order."""
 
+from bisect import bisect_left, bisect_right, insort
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -45,6 +46,7 @@ class Surface:
         self._after = {_EDGE: _EDGE}
         self._before = {_EDGE: _EDGE}
         self._folded: dict[int, Range] = {}
+        self._folded_firsts: list[int] = []  # Where each folded range of appended messages begins, ascending.
         # These know only the messages that are not folded, such as any that iterating or `span` has given.
         self.empty: set[int] = set()  # The messages that the model is not sent, because they have no content.
         self.calls: dict[int, list[str]] = {}  # By seq, the ids of an answer's tool calls.
@@ -159,10 +161,13 @@ class Surface:
         self.offloaded = {seq: set(indexes) for seq, indexes in offloaded}
 
     def _is_visible(self, seq: int) -> bool:
-        if seq not in self._after:
-            for node, folded in list(self._folded.items()):
-                if folded.first <= seq <= folded.last:
-                    self._unfold(node, seq, seq)
+        """Whether that seq is a visible message. If it is a folded one, it is unfolded."""
+        if seq not in self._after and (node := _node_of(seq, is_replacement=True)) in self._folded:
+            self._unfold(node, seq, seq)
+        if seq not in self._after and (place := bisect_right(self._folded_firsts, seq)):
+            node = _node_of(self._folded_firsts[place - 1], is_replacement=False)
+            if seq <= self._folded[node].last:
+                self._unfold(node, seq, seq)
         return seq in self._after
 
     def _unfold(self, node: int, first: int, last: int) -> None:
@@ -172,6 +177,8 @@ class Surface:
         before, after = self._before.pop(node), self._after.pop(node)
         self._after[before], self._before[after] = after, before
         del self._folded[node]
+        if not folded.is_replacement:
+            del self._folded_firsts[bisect_left(self._folded_firsts, folded.first)]
         if folded.first < first:
             self._link_range(folded._replace(last=first - 1), after)
         for row in rows:
@@ -182,9 +189,10 @@ class Surface:
             self._link_range(folded._replace(first=last + 1), after)
 
     def _link_range(self, folded: Range, after: int) -> None:
-        # A replacement's seq may lie inside a range of appended messages, so the two kinds need keys of their own.
-        node = -2 - 2 * folded.first - folded.is_replacement
+        node = _node_of(folded.first, is_replacement=folded.is_replacement)
         self._folded[node] = folded
+        if not folded.is_replacement:
+            insort(self._folded_firsts, folded.first)
         before = self._before[after]
         self._after[before] = self._before[after] = node
         self._before[node], self._after[node] = before, after
@@ -241,6 +249,12 @@ class Surface:
                 images.append(block.get("offloaded") is True)
         if images and None not in content:
             self._images[seq] = images
+
+
+def _node_of(first: int, *, is_replacement: bool) -> int:
+    """The key of the folded range that begins at that seq. It lies below `_EDGE`, so it is no message's seq."""
+    # A replacement's seq may lie inside a range of appended messages, so the two kinds need keys of their own.
+    return -2 - 2 * first - is_replacement
 
 
 def _without_content(row: Row) -> bytes:

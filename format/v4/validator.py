@@ -19,7 +19,7 @@ from turnlog.format.v4.surface import Surface
 from turnlog.format.v4.turns import Turns
 
 # Raise it whenever a rule or the shape of `Validator.fold` changes, so that older checkpoints are ignored.
-RULES_VERSION = "v4.1"
+RULES_VERSION = "v4.2"
 
 _SURFACE_FIELDS = SurfaceFields(SURFACE_TYPES, "startSeq", "endSeq")
 _ALWAYS_KNOWN = KNOWN_TYPES - {"request/header"}  # For these, `is_known` need not look at the row.
@@ -110,10 +110,12 @@ class Validator:
                 rule(row)
             if kind in (END_SEED, CATALOG, DELIVERY):
                 self._check_against_cut(row)
-            elif kind not in KNOWN_TYPES and kind not in self.own_types:
-                self.own_types.append(kind)
+            elif kind not in KNOWN_TYPES:
+                self._note_own_type(kind)
         elif kind in (PAUSE, UNPAUSE):
             self.turns.note_pause(row)
+        elif kind in self.event_types:  # It is ignorable for other readers, but this one knows it.
+            self._note_own_type(kind)
         self.next_seq, self.last_type, self.last_time = row["seq"] + 1, kind, row["time"]
 
     def finish(self) -> None:
@@ -156,6 +158,10 @@ class Validator:
         self._catalog.restore(saved["catalog"])
         for ledger, state in zip(self._ledgers, saved["ledgers"], strict=True):
             ledger.restore(state)
+
+    def _note_own_type(self, kind: str) -> None:
+        if kind not in self.own_types:
+            self.own_types.append(kind)
 
     def _check_against_cut(self, row: Row) -> None:
         if row["type"] == CATALOG:

@@ -46,7 +46,7 @@ def _require_no_other_conversation(log: Validator, event_type: str) -> None:
 def _require_whole_calls(log: Validator, row: Row) -> None:
     """Models' APIs refuse a history that has a result without its call, or a call without its result."""
     start, end = member(row, "surfaceOp", "startSeq"), member(row, "surfaceOp", "endSeq")
-    if row["type"] == "tool/result" or type(start) is not int or type(end) is not int:
+    if row["type"] == "tool/result" or type(start) is not int or type(end) is not int or min(start, end) < 0:
         return  # A result only takes the place of itself, and the format's own rules refuse a malformed range.
     surface = log.surface
     replaced = set(surface.span(start, end))

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from turnlog.backends import Backend, Entry, Header
 from turnlog.format.errors import REFUSALS
+from turnlog.format.limits import MAX_SAFE_INTEGER
 from turnlog.format.peek import time_of
 
 
@@ -14,7 +15,9 @@ def activity_time(header: Header, last_event_time: int | None) -> int:
     """When a session was last active. A fork's first events carry its parent's times, but it is as young as it is."""
     if last_event_time is None:
         return header.created_at
-    return max(last_event_time, header.created_at) if header.is_seeded else last_event_time
+    # A log that is refused may hold any number, which a backend's index could not store.
+    time = max(-MAX_SAFE_INTEGER, min(last_event_time, MAX_SAFE_INTEGER))
+    return max(time, header.created_at) if header.is_seeded else time
 
 
 def last_active(backend: Backend, entry: Entry) -> int | None:

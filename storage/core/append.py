@@ -67,6 +67,7 @@ class AppendState:
         if self._is_spoilt:
             state = self._state.at_last_checkpoint()
             state.catch_up()
+            self._state.require_continued()  # Where there is no lock, a rival's log may have the same length.
             if state.next_seq != self.next_seq:
                 raise replaced()
             self._state, self._is_spoilt = state, False
@@ -101,6 +102,7 @@ class AppendState:
 
     def after_interruption(self, states: LogStates, claim: Claim) -> "AppendState":
         """Find out whether `rows_in_doubt` were stored. Ctrl-C most often comes during a sync, after the write."""
+        self._state.require_continued()
         state = make_appendable(states, claim, states.sessions.entry(self.header.id))
         stored = b"".join(state.lines(self.next_seq, state.next_seq - 1)) if state.next_seq > self.next_seq else b""
         # Where there is no lock, a rival's batch may stand in its place.

@@ -39,6 +39,7 @@ def messages(states: LogStates, session_id: str, last: int | None, before: str |
 
 
 def _select(newest_first: Iterator[Any], last: int | None, before: str | None) -> list[Message]:
+    """Pick the messages that were asked for, oldest first, and take no more from `newest_first` than that needs."""
     if before is not None and not any(message.get("id") == before for message in newest_first):
         raise SessionNotFoundError(f"it has no visible message with the id {quote(before)}")
     if last is None:
@@ -48,26 +49,33 @@ def _select(newest_first: Iterator[Any], last: int | None, before: str | None) -
     awaited: set[str] = set()  # The calls whose results are among the last messages, and which lie further back.
     while (len(taken) < enough or awaited) and (message := next(newest_first, None)) is not None:
         taken.append(message)
-        calls = {block.get("id") for block in objects_in(message["content"]) if block.get("type") == "tool-call"}
+        calls = _call_ids(message)
         if not awaited.isdisjoint(calls):
             awaited -= calls
             enough = max(enough, len(taken))
-        if message.get("role") == "tool":
-            awaited.add(message.get("toolCallId"))
+        if message.get("role") == "tool" and type(call_id := message.get("toolCallId")) is str:
+            awaited.add(call_id)
     # If some call is nowhere to be found, the messages that were read in search of it are left out.
     return taken[:enough][::-1]
+
+
+def _call_ids(message: Any) -> set[str]:
+    ids = (block.get("id") for block in objects_in(message["content"]) if block.get("type") == "tool-call")
+    return {each for each in ids if type(each) is str}  # The rules check the blocks of an answer, but no others.
 
 
 def _newest_first(state: LogState, last: int | None) -> Iterator[Any]:
     surface = state.validator.surface
     if not surface and (mapping := mapping_among(state.validator.own_types)):
         return mapping.newest_messages(events_backwards(state, state.next_seq))
+    # A backend that cannot seek reads from the start for each window, so a long log must not have more of them.
+    widest = max(_WIDEST_WINDOW_ROWS, state.next_seq // 16)
     width = state.next_seq if last is None else _ROWS_PER_MESSAGE * (last + 2)
-    return chain.from_iterable(reversed(_read(state, window)) for window in _windows(surface.ranges(), width))
+    return chain.from_iterable(reversed(_read(state, window)) for window in _windows(surface.ranges(), width, widest))
 
 
-def _windows(ranges: list[Range], width: int) -> Iterator[list[Range]]:
-    """Cut the surface into parts from its end: the first spans `width` rows, and each further one more."""
+def _windows(ranges: list[Range], width: int, widest: int) -> Iterator[list[Range]]:
+    """Cut the surface into parts from its end: the first spans `width` rows, and the next ones up to `widest`."""
     while ranges:
         window, room = [], width
         while ranges and room > 0:
@@ -78,7 +86,7 @@ def _windows(ranges: list[Range], width: int) -> Iterator[list[Range]]:
             window.append(whole._replace(first=first))
             room -= whole.last - first + 1
         yield window[::-1]
-        width = max(width, min(4 * width, _WIDEST_WINDOW_ROWS))
+        width = max(width, min(4 * width, widest))
 
 
 def _read(state: LogState, window: Sequence[Range]) -> list[Any]:

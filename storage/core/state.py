@@ -1,12 +1,15 @@
 """What is known of a live log without holding it: where it ends, the state of the rules there, and where to seek.
 
 Writers, cursors and partial reads all follow a log through one `LogState`. A checkpoint is such a state, stored.
+
+Its *anchor* is the last place at which the log was seen to end cleanly, and is where reading goes on. Usually that is
+the log's end. Rows that were read before a torn tail lie past the anchor: they are read again, but not checked again.
 """
 
 import logging
 from collections import deque
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
 from io import BytesIO
 from itertools import islice
 from typing import Self, TypeVar
@@ -14,6 +17,7 @@ from typing import Self, TypeVar
 from turnlog.backends import Claim, Header, LogReader
 from turnlog.core import checkpoint
 from turnlog.core.age import activity_time
+from turnlog.core.lookback import NearbyLines
 from turnlog.core.read import OpenLog, SessionReader
 from turnlog.core.seek import START, SeekIndex, SeekPoint
 from turnlog.format.chain import CHAIN
@@ -32,10 +36,13 @@ logger = logging.getLogger(__name__)
 CHECKPOINT_ROWS = 64
 CHECKPOINT_BYTES = 256 * 1024
 
+_FEW_ROWS = 256  # A look back at more than this many is worth a read of its own.
+
 _Item = TypeVar("_Item", Event, tuple[Row, bytes])
 
 
 def replaced() -> WriteConflictError:
+    """The error for a log that no longer begins with the rows that are known of it."""
     return WriteConflictError("another writer has changed the log", hint="Open it again")
 
 
@@ -48,15 +55,16 @@ class LogState:
         self.stored_header = stored_header
         self.validator = Validator(CHAIN.header(stored_header), sessions.event_types)
         self.index = SeekIndex()
+        self.nearby_lines = NearbyLines()
         self.revision: str | None = None  # Of the log when it was last read to its end or appended to.
         self.needs_rewriting = stored_header.version < CURRENT_VERSION
         self.has_torn_tail = False
         self.unfinished_bytes = 0  # Of the torn tail and the debris.
         self.has_debris = False  # Whole lines at the end that are no rows.
         self.is_writers = False  # A writer has had it, so the session needs no further preparing for an append.
-        self._has_departures = False  # Before the anchor.
-        self._anchor = START  # Where reading goes on. It lies before `next_seq` if the log's end is unfinished.
-        self._checkpoint: bytes | None = None  # The latest, and whether the backend has it.
+        self._has_departures = False  # Whether a row before the anchor is in a form that the harness refuses.
+        self._anchor = START
+        self._checkpoint: bytes | None = None  # The latest that this state has made or was loaded from.
         self._is_checkpoint_stored = False
         self._rows_at_checkpoint = 0
         self._bytes_since_checkpoint = 0
@@ -77,10 +85,12 @@ class LogState:
 
     @property
     def id(self) -> str:
+        """The session's id."""
         return self.stored_header.id
 
     @property
     def next_seq(self) -> int:
+        """How many rows have been checked."""
         return self.validator.next_seq
 
     @property
@@ -136,7 +146,7 @@ class LogState:
                         yield event
                 self._reached_end(log)
 
-    def lines(self, first: int, last: int) -> Iterator[bytes]:
+    def lines(self, first: int, last: int) -> Generator[bytes, None, None]:
         """The lines from seq `first` to `last`, which have been checked already. Only their part of the log is read."""
         if self.stored_header.version < CURRENT_VERSION:
             yield from (event.line for event in islice(self.events(first), last - first + 1))
@@ -155,11 +165,18 @@ class LogState:
 
     def rows(self, first: int, last: int) -> Iterator[Row]:
         """The same lines parsed, for the rules to look back at."""
-        for seq, line in enumerate(self.lines(first, last), first):
+        lines = map(self._line, range(first, last + 1)) if last - first < _FEW_ROWS else self.lines(first, last)
+        for seq, line in enumerate(lines, first):
             yield parse_known_row(line, seq)
+
+    def require_continued(self) -> None:
+        """Raise `WriteConflictError` unless the stored log still begins with the rows up to the anchor."""
+        if self._anchor.position is not None:
+            self._open_at(self._anchor).close()
 
     def note_append(self, revision: str, size: int) -> None:
         """Move on past a batch of that many bytes, which the validator has seen and the backend has stored."""
+        self.nearby_lines.clear()
         self.index.offer(self.next_seq, revision, size)
         self._bytes_since_checkpoint += size
         self.revision, self._anchor = revision, SeekPoint(self.next_seq, revision)
@@ -203,15 +220,27 @@ class LogState:
             log.restoration.continue_with(self.validator, 0)
             yield log
 
+    def _line(self, seq: int) -> bytes:
+        if line := self.nearby_lines.get(seq):
+            return line
+        first, following = self.index.before(seq).seq, self.index.after(seq)
+        end = following.seq if following else max(self._anchor.seq, seq + 1)
+        with closing(self.lines(first, end - 1)) as lines:
+            return self.nearby_lines.keep_around(seq, enumerate(lines, first))
+
     def _open_at(self, start: SeekPoint) -> LogReader:
         return self.sessions.backend.read(self.id, after=start.position)
 
     def _require_same_log(self, reader: LogReader, *, is_proven: bool = False) -> None:
-        """Opening at an earlier point says nothing of the rows after it, so ask the backend about the latest."""
+        """Raise `WriteConflictError` if the reader is of a log that has taken this one's place.
+
+        The backend vouches only for the rows before the point at which a reader was opened. `is_proven` says that this
+        was the anchor. Otherwise it is asked about the anchor too.
+        """
         if reader.header != self.stored_header:
             raise replaced()
-        if not is_proven and self._anchor.position is not None and reader.log.revision != self.revision:
-            self._open_at(self._anchor).close()
+        if not is_proven and reader.log.revision != self.revision:
+            self.require_continued()
 
     def _after_known(self, items: Iterator[_Item]) -> Iterator[_Item]:
         """Pass events or rows on, and make sure that the log still reaches as far as it did, with the same last row."""
@@ -280,6 +309,7 @@ def lines_of(blocks: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def _require_row(items: Iterator[_Item], seq: int, type_and_time: object) -> Iterator[_Item]:
+    """Pass the items on, and raise `WriteConflictError` unless the one at that seq has this type and time."""
     is_met = False
     for item in items:
         if not is_met:

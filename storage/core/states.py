@@ -36,6 +36,7 @@ class LogStates:
         return load_checkpoint(self.sessions, entry)
 
     def remembers(self, session_id: str) -> bool:
+        """Whether a state of that session is in memory, however old."""
         return session_id in self._remembered
 
     def take_remembered(self, session_id: str) -> LogState | None:
@@ -46,6 +47,7 @@ class LogStates:
     def give_back(self, state: LogState) -> None:
         """Keep a state for the next caller. One that has raised an error must not come back."""
         if state.is_appendable:
+            state.nearby_lines.clear()
             with self._mutex:
                 self._remembered[state.id] = state
                 self._remembered.move_to_end(state.id)

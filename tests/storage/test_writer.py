@@ -51,3 +51,31 @@ def test_a_turn_on_a_session_that_a_rival_has_begun_again_is_a_conflict(s3_url, 
         store.create("s").extend([note("new")] * length)
         with pytest.raises(turnlog.WriteConflictError), writer.turn(system="Be brief."):
             pass
+
+
+@pytest.mark.parametrize("setback", ["refused", "interrupted"])
+def test_a_writer_that_recovers_does_not_go_on_in_a_rivals_log_of_the_same_length(s3_url, setback):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    with turnlog.open(s3_url) as store, store.create("s", created_at=1) as writer:
+        writer.extend([note("ours")])
+        if setback == "refused":
+            with pytest.raises(turnlog.InvalidEventError):
+                writer.extend(turn(7))
+        else:
+            with just_before(type(writer._claim), "append", interrupt), pytest.raises(KeyboardInterrupt):
+                writer.extend([note("lost")])
+        with turnlog.open(s3_url) as rival:
+            rival.delete("s")
+            rival.create("s", created_at=1).extend([note("theirs")])
+        with pytest.raises(turnlog.WriteConflictError):
+            writer.extend([note("next")])
+        assert [event.data for event in store.read("s").events] == ["theirs"]
+
+
+def test_a_closed_writer_stores_no_attachment(store):
+    writer = store.create("s")
+    writer.close()
+    with pytest.raises(turnlog.BackendError, match="closed"):
+        writer.attach(b"content")

@@ -1,5 +1,6 @@
 """Partial reads equal the same part of a full read, whatever has happened to the log and to its checkpoint."""
 
+import asyncio
 import random
 from contextlib import suppress
 from pathlib import Path
@@ -10,6 +11,7 @@ import turnlog
 from tests.support import harness
 from tests.support.logs import grow, note, plant, rows, text, turn, turns
 from tests.support.reads import counting_rows
+from turnlog.adapters.openai_agents import TurnlogSession
 from turnlog.backends import Backend, Claim
 from turnlog.core import seek, state
 
@@ -298,3 +300,44 @@ def test_asking_for_what_is_not_there(store):
         store.messages("s", before="nope")
     with pytest.raises(ValueError, match="number of messages"):
         store.messages("s", last=-1)
+
+
+def test_a_checkpoint_made_under_other_rules_is_ignored(store, location, monkeypatch, whole_reads):
+    with store.create("s") as writer:
+        writer.extend(turns(20))
+
+    def reads_it_all():
+        with turnlog.open(location) as fresh:
+            ids = whole_reads(fresh)
+            assert fresh.cursor("s").next_seq == len(turns(20))
+        return bool(ids)
+
+    assert not reads_it_all()
+    monkeypatch.setattr(state.checkpoint, "RULES_VERSION", "later")
+    assert reads_it_all()
+    with turnlog.open(location) as later:
+        later.upgrade("s")
+    assert not reads_it_all()
+
+
+def test_an_adapters_events_that_are_marked_ignorable_are_messages_in_both_reads(store):
+    asyncio.run(TurnlogSession(store, "model").add_items([{"role": "user", "content": "hi"}]))
+    event = store.read("model").events[-1]
+    with store.create("s") as writer:
+        writer.extend([{"type": event.type, "data": event.data, "ignorable": True}] * 3)
+    assert store.messages("s") == store.read("s").messages() != []
+
+
+def test_a_users_block_that_only_looks_like_a_call_is_passed_over(store):
+    message = {"id": "u", "role": "user", "source": {"kind": "user"}, "content": [{"type": "tool-call", "id": []}]}
+    with store.create("s") as writer:
+        writer.append("user/message", message)
+    assert store.messages("s", last=1) == [message]
+
+
+def test_a_negative_seq_is_never_taken_for_a_folded_range(store):
+    operation = {"op": "replace", "startSeq": -6, "endSeq": 3}
+    with store.create("s") as writer:
+        writer.extend(turns(20))
+        with pytest.raises(turnlog.InvalidEventError, match="startSeq is -6"):
+            writer.append("user/message", turn(2)[2]["data"], surface_op=operation, source_event_seqs=[3])

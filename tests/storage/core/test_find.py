@@ -127,3 +127,11 @@ def test_the_same_calls_for_asyncio(location):
 
     found, messages = asyncio.run(use())
     assert (ids(found), [message["id"] for message in messages]) == (["s"], ["u1", "a1", "r1"])
+
+
+@pytest.mark.parametrize("time", [10**30, -(10**30)])
+def test_a_refused_log_with_an_absurd_time_is_copied_and_found(store, folder, time):
+    plant(folder, "s", 4, [note(1) | {"time": time}])
+    assert turnlog.copy(folder, store).ok
+    [found] = store.find()
+    assert (found.last_active > 0, store.find(after=found.cursor)) == (time > 0, [])
