@@ -11,6 +11,7 @@ import sys
 import time
 from contextlib import contextmanager, suppress
 from itertools import count
+from pathlib import Path
 
 import pytest
 
@@ -57,7 +58,27 @@ def upgraded(store):
     store.upgrade("s")
 
 
+def with_checkpoint(store):
+    plant_old(store, count=TURNS)
+    store.upgrade("s")
+    store.label("s", {"user": "7", "old": "1"})
+    assert store.backend.read_checkpoint("s")
+
+
+def add_turns(store):
+    """Enough of them for a new checkpoint, which a folder writes over the one before."""
+    store.append("s", turns(2 * TURNS)[len(turns(TURNS)) :], at=len(turns(TURNS)))
+
+
+TURNS = 8  # So many have more rows than lie between two checkpoints.
 OPERATIONS = {
+    "first-checkpoint": (lambda store: plant(store, "s", 4, turns(TURNS)), lambda store: store.upgrade("s")),
+    "next-checkpoint": (with_checkpoint, add_turns),
+    "append-past-checkpoint": (with_checkpoint, lambda store: store.append("s", [note(1)], at=len(turns(TURNS)))),
+    "move-with-checkpoint": (with_checkpoint, lambda store: store.move("s", "/new")),
+    "rollback-with-checkpoint": (with_checkpoint, lambda store: store.rollback("s")),
+    "first-label": (plant_old, lambda store: store.label("s", {"user": "7"})),
+    "relabel": (with_checkpoint, lambda store: store.label("s", {"user": "8", "old": None})),
     "append": (lambda store: plant(store, "s", 4, turn(1)), append),
     "upgrade": (plant_old, lambda store: store.upgrade("s")),
     "fork": (plant_old, lambda store: store.fork("s", 4, "child")),
@@ -66,11 +87,22 @@ OPERATIONS = {
 }
 
 
+def assert_partial_reads_equal(store, session):
+    assert store.messages(session.id) == session.messages()
+    assert tuple(store.events(session.id, 3)) == session.events[3:]
+    assert tuple(store.cursor(session.id).earlier()) == session.events[::-1]
+    labels = store.backend.stat(session.id).labels
+    found = {each.id: each.last_active for each in store.find(turnlog.Filter(labels=labels))}
+    assert found[session.id] == max(session.events[-1].time, session.header.created_at)
+
+
 def state(store):
     def describe(session_id):
         session, backups = store.read(session_id, recovery="strict"), store.backups(session_id)
         kept = [(stored(store, session_id, backup.name), backup.changed) for backup in backups]
-        return session.stored_version, session.header.cwd, [e.data for e in session.events], kept
+        assert_partial_reads_equal(store, session)
+        labels = store.backend.stat(session_id).labels
+        return session.stored_version, session.header.cwd, [e.data for e in session.events], kept, labels
 
     return {info.id: describe(info.id) for info in store.list()}
 
@@ -110,9 +142,28 @@ def test_a_fault_at_any_call_leaves_the_old_state_or_the_new(location, operation
                 perform(store)
             assert state(store) == new, number
             store.resume("s").close()
+        with turnlog.open(url) as store:
+            assert_partial_reads_equal(store, store.read("s"))
         if outcome == 0:
             break
-    assert number >= 2
+    assert number >= (1 if operation == "first-checkpoint" else 2)  # In a folder, that is a single write.
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scheme", ["jsonl", "zstd"])
+def test_a_checkpoint_that_was_overwritten_up_to_any_byte_changes_no_answer(tmp_path, scheme):
+    with turnlog.open(f"{scheme}://{tmp_path}") as store:
+        with_checkpoint(store)
+        path = Path(store.stat("s").location).with_name("turnlog.checkpoint")
+        old = path.read_bytes()
+        add_turns(store)
+        new, session = path.read_bytes(), store.read("s")
+    assert new[128:] != old[128:]
+    for size in range(0, len(new), 7):
+        for rest in (old[size:], b"", bytes(len(new) - size)):
+            path.write_bytes(new[:size] + rest)
+            with turnlog.open(f"{scheme}://{tmp_path}") as store:
+                assert store.messages("s") == session.messages(), size
 
 
 @pytest.mark.parametrize("scheme", ["jsonl", "zstd"])

@@ -12,23 +12,32 @@ import turnlog
 from tests.support.logs import header_line, rows, saved_tails, stored, turn, types
 from turnlog.adapters.openai_agents import TurnlogSession
 from turnlog.backends import ForkPoint
+from turnlog.format.current import RULES_VERSION
 
-RELEASES = sorted(Path(__file__).with_name("stored").iterdir())
+STORED = Path(__file__).with_name("stored")
+# What the checkpoint in `checkpoints-and-labels` was made under.
+ITS_RULES = "v4.2"
+ITS_EVENT_TYPES = {"claude-agent/entries", *(f"openai-agents/{each}" for each in ("clear", "items", "pop", "replace"))}
 
 
-@pytest.fixture(params=RELEASES, ids=lambda path: path.name)
-def release(request):
-    return request.param
+def open_sample(name, kind, tmp_path):
+    if kind == "folder":
+        location = shutil.copytree(STORED / name / "sessions", tmp_path / "sessions")
+    else:
+        with closing(sqlite3.connect(location := tmp_path / "sessions.db")) as database:
+            database.executescript((STORED / name / "sessions.sql").read_text(encoding="utf-8"))
+    return turnlog.open(location)
 
 
 @pytest.fixture(params=["folder", "sqlite"])
-def old(request, release, tmp_path):
-    if request.param == "folder":
-        location = shutil.copytree(release / "sessions", tmp_path / "sessions")
-    else:
-        with closing(sqlite3.connect(location := tmp_path / "sessions.db")) as database:
-            database.executescript((release / "sessions.sql").read_text())
-    with turnlog.open(location) as store:
+def old(request, tmp_path):
+    with open_sample("0.1.0", request.param, tmp_path) as store:
+        yield store
+
+
+@pytest.fixture(params=["folder", "sqlite"])
+def labelled(request, tmp_path):
+    with open_sample("checkpoints-and-labels", request.param, tmp_path) as store:
         yield store
 
 
@@ -59,3 +68,37 @@ def test_the_adapters_find_their_sessions(old):
 
     entries = asyncio.run(TurnlogSessionStore(old).load({"project_key": "p", "session_id": "c"}))
     assert entries == [{"type": "user", "uuid": "u"}]
+
+
+def test_a_session_with_a_checkpoint_and_labels_is_found_read_and_continued(labelled):
+    [found] = labelled.find(turnlog.Filter(labels={"user": "7"}))
+    assert (found.id, found.title, found.last_active) == ("long", "Café", 3000)
+    messages = labelled.messages("long")
+    assert (len(messages), messages) == (27, labelled.read("long").messages())
+    with labelled.resume("long") as writer:
+        writer.extend(turn(17))
+    assert labelled.messages("long") == labelled.read("long").messages()
+    assert turnlog.verify(labelled).totals == {"ok": 3}
+
+
+def test_the_checkpoint_is_used_for_as_long_as_the_rules_are_the_same(tmp_path, whole_reads):
+    # Only in a database: a folder's checkpoint is tied to the very file, and so does not apply to a copy.
+    with open_sample("checkpoints-and-labels", "sqlite", tmp_path) as store:
+        store.sessions.event_types = ITS_EVENT_TYPES
+        read_whole = whole_reads(store)
+        assert store.cursor("long").next_seq == 150
+        assert read_whole == ([] if RULES_VERSION == ITS_RULES else ["long"])
+        assert store.messages("long") == store.read("long").messages()
+
+
+def test_the_manifest_still_tells_that_a_backup_was_rescued(labelled):
+    assert labelled.repair("rescued").status == "sound"
+    assert turnlog.free_backups(labelled, ["rescued"]).totals == {"freed": 1}
+
+
+def test_the_manifest_still_tells_which_labels_came_from_the_source(labelled, folder):
+    turnlog.copy(labelled, folder, ["long"])
+    folder.label("long", {"user": None})
+    labelled.label("long", {"own": "1"})
+    turnlog.copy(folder, labelled)
+    assert labelled.backend.stat("long").labels == {"title": "Café", "own": "1"}
