@@ -56,8 +56,11 @@ class Claim(ABC):
         """
 
     @abstractmethod
-    def delete(self) -> None:
-        """Destroy the session, readable or not, with its backups. No backup becomes live on the way."""
+    def delete(self) -> str | None:
+        """Destroy the session, readable or not, with its backups. No backup becomes live on the way.
+
+        If something that is not the session's stays in its place, return a note that tells the user so.
+        """
 
     @abstractmethod
     def release(self) -> None:

@@ -79,13 +79,18 @@ class Backup(msgspec.Struct, frozen=True):
     modified: float  # Seconds since the epoch.
     changed: bool  # Written to since it was replaced: it holds events that the live log lacks.
     reason: str | None = None  # Why it cannot be read.
+    is_conflicted_copy: bool = False  # A sync tool left it, with what another computer wrote.
 
     @property
     def concern(self) -> str | None:
         """What a person should know about it, if anything."""
         if self.reason:
             return f"the backup {self.name} cannot be read ({self.reason})"
-        return f"the backup {self.name} has changed since it was replaced" if self.changed else None
+        if not self.changed:
+            return None
+        if self.is_conflicted_copy:
+            return f"the conflicted copy {self.name} has events that the live log lacks"
+        return f"the backup {self.name} has changed since it was replaced"
 
 
 class TornTail(msgspec.Struct, frozen=True):

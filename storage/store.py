@@ -317,10 +317,13 @@ class Store:
         cleanup = attachments.Cleanup(self.backend)
         gone = delete.delete(self.backend, self._id(session_id), descendants(self.backend, session_id), cleanup)
         try:
-            return _List(gone)[::-1]
+            notes = dict(gone)
         finally:
             if obstacle := cleanup.finish():
                 logger.warning("the attachments of %r are kept: %s", session_id, obstacle)
+        for note in filter(None, notes.values()):
+            logger.warning("%s", note)
+        return _List(reversed(notes))
 
     def attach(
         self, session_id: str, content: attachments.Source, *, name: str | None = None, as_file: bool = False

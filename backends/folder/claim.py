@@ -152,13 +152,13 @@ class FolderClaim(Claim):
             elif self._stamp and self._stamp.revision != revision:
                 self._stamp = checkpointfile.restamp(path, self._stamp, revision)
 
-    def delete(self) -> None:
+    def delete(self) -> str | None:
         with self._writing("delete the session", even_if_doubled=True):
             self._close_live()
             remove_projection_cache(self._root.path, self._session_id)
-            for folder in self._folders:
-                folder.delete_session()
+            notes = [note for folder in self._folders if (note := folder.delete_session())]
             self._refusal = "it has been deleted"
+        return "; ".join(notes) or None
 
     def release(self) -> None:
         self._refusal = "its write lock has been released"

@@ -238,15 +238,18 @@ class SessionDir:
 
     # Deleting
 
-    def delete_session(self) -> None:
-        """Delete the session's files in one commit, and then the folder. Anybody else's files stay, and the folder."""
+    def delete_session(self) -> str | None:
+        """Delete the session's files in one commit, and then the folder.
+
+        Anybody else's files stay, and the folder with them. The result is then a note that says so.
+        """
         snapshot = self.snapshot()
         header = snapshot.header_of(snapshot.live.name) if snapshot.live else None
         if header and self._is_alias(header):
             if not os.path.islink(self.path):
                 raise SessionNotFoundError("there is no such session")
             os.unlink(self.path)
-            return
+            return None
 
         with ExitStack() as locks:
             try:
@@ -258,13 +261,15 @@ class SessionDir:
                 self._delete_files(names)
             self._remove([*self._temporaries, layout.NEW_LABELS_FILE])
         others = [name for name in os.listdir(self.path) if not layout.is_bookkeeping(name)]
-        if others:
-            logger.warning("keeping the folder %r, which holds files that are not the session's", self.path)
         if not others and snapshot.is_sessions_own(header.id if header else layout.unescape_id(self.place[1])):
             self._remove(filter(layout.is_desktop_litter, snapshot.names))
             self._remove_if_empty()
         else:
             self._lock.remove()
+        if not others:
+            return None
+        folder = osfiles.usual_path(self.path)
+        return f"the folder {folder!r} stays, since it holds files that are not the session's, such as {min(others)!r}"
 
     def remove_without_journal(self, names: Iterable[str]) -> None:
         """Remove files one by one, which is not atomic but needs no free space."""

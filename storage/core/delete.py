@@ -14,8 +14,8 @@ def delete(
     descendants: Sequence[str],
     cleanup: Cleanup,
     confirm: Callable[[str], None] = lambda _: None,
-) -> Iterator[str]:
-    """Delete a session and its descendants, and yield each id once it is gone.
+) -> Iterator[tuple[str, str | None]]:
+    """Delete a session and its descendants, and yield each id once it is gone, with the backend's note if any.
 
     Nothing is deleted if any of them is in use at the start. The deepest go first, so an interrupted run can be
     repeated. `confirm` is called with each id while that session is locked, and may raise to stop the deletion.
@@ -27,16 +27,17 @@ def delete(
             with suppress(SessionNotFoundError), backend.claim(descendant):
                 confirm(descendant)
         for descendant in reversed(descendants):
+            note = None
             with suppress(SessionNotFoundError), backend.claim(descendant) as child_claim:
                 confirm(descendant)
                 with cleanup.deleting(descendant):
-                    child_claim.delete()
-            yield descendant
+                    note = child_claim.delete()
+            yield descendant, note
         try:
             with cleanup.deleting(session_id):
-                claim.delete()
+                note = claim.delete()
         except WriteConflictError as error:  # Where there is no lock, this is the first that shows of a writer.
             if descendants:
                 error.hint = f"Its subagents are gone already: {', '.join(map(repr, descendants))}"
             raise
-    yield session_id
+    yield session_id, note

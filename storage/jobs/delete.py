@@ -148,8 +148,9 @@ def _delete_together(
     top, *descendants = pending
     gone = deleting.delete(job.sessions.backend, top, descendants, cleanup, partial(ages.confirm, top))
     try:
-        for session_id in list(pending) if dry_run else gone:
-            job.record(pending.pop(session_id))
+        for session_id, note in [(each, None) for each in pending] if dry_run else gone:
+            outcome = pending.pop(session_id)
+            job.record(replace(outcome, notes=(*outcome.notes, note)) if note else outcome)
     except ConfigError:
         raise
     except (TurnlogError, MemoryError) as error:

@@ -33,16 +33,18 @@ class Backups:
 
     def described(self) -> list[Backup]:
         """The backups as users see them: the unreadable ones, and then the others, oldest first."""
-        states: list[tuple[StoredLog, bool, str | None]] = [(log, False, why) for log, why in self.unreadable.items()]
-        states += [(log, record.changed, None) for log, record in self.records.items()]
-        return [
-            Backup(log.name, log.version, log.location, log.size, log.modified, changed, reason)
-            for log, changed, reason in states
-        ]
+        unreadable = [describe(log, changed=False, reason=reason) for log, reason in self.unreadable.items()]
+        return unreadable + [describe(log, changed=record.changed) for log, record in self.records.items()]
 
     def manifest_without(self, *gone: StoredLog) -> Manifest:
+        """The manifest once these are no longer backups."""
         remaining = tuple(record for log, record in self.records.items() if log not in gone)
         return Manifest(remaining, self.manifest.live)
+
+
+def describe(log: StoredLog, *, changed: bool, reason: str | None = None) -> Backup:
+    """A backup as users see it."""
+    return Backup(log.name, log.version, log.location, log.size, log.modified, changed, reason, log.is_conflicted_copy)
 
 
 def irreplaceable(

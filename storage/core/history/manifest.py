@@ -42,6 +42,7 @@ class LastCopy(msgspec.Struct, frozen=True, omit_defaults=True):
     labels: dict[str, str] = {}  # The source's, so that the next copy can tell which of them have changed since.
     attachments: int | None = None  # How many its logs refer to. None if that turnlog did not copy attachments.
     missing_attachments: int = 0  # How many of those neither side had.
+    notes: tuple[str, ...] = ()  # Those of its outcome, which hold for as long as the source is unchanged.
 
 
 class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):

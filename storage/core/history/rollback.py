@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from turnlog.backends import Change, Claim, Entry, ForkPoint, StoredLog
-from turnlog.core.history.backups import Backups
+from turnlog.core.history.backups import Backups, describe
 from turnlog.core.history.fingerprints import digested
 from turnlog.core.history.manifest import LiveRecord, Manifest, vanished_live_log
 from turnlog.core.read import SessionReader
@@ -55,7 +55,7 @@ def _accept_as_live(claim: Claim, entry: Entry, backups: Backups) -> Backup:
     """Give up a live log that has vanished. The backup that the backend shows in its place stays where it is."""
     live, manifest = entry.live, Manifest(backups.manifest.backups)
     claim.commit(Change(expected=live.revision, fork=entry.fork, notes=manifest.encode()))
-    return Backup(live.name, live.version, live.location, live.size, live.modified, changed=False)
+    return describe(live, changed=False)
 
 
 def _choose(backups: Backups, name: str | None) -> StoredLog:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from turnlog.backends import Entry, Header
 from turnlog.backends.records import UNOPENED
-from turnlog.core.history.backups import Backups
+from turnlog.core.history.backups import Backups, describe
 from turnlog.core.history.fingerprints import WholeRows
 from turnlog.core.history.manifest import vanished_live_log
 from turnlog.core.read import ChildIds, SessionReader, stored_departures
@@ -182,7 +182,7 @@ class Plan:
             with self._sessions.backend.read(self.entry.id, backup=log.name) as reader:
                 mended = mending.mend(reader.header, WholeRows(reader), replace(self._options, is_offshoot=True))
             rescued = Offshoot("backup", mended)
-            problem = f"the backup {log.name} was written to after it was replaced"
+            problem = str(describe(log, changed=True).concern)
             self.faults.append(Fault("changed-backup", None, problem, "make it a session of its own"))
             self.faults += [replace(each, problem=f"in {log.name}, {each.problem}") for each in mended.faults]
             self.offshoots += [rescued, *(Offshoot("branch", _fork_of(rescued, fork)) for fork in mended.forks)]

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 import msgspec
 
 from turnlog.backends import Change, Claim, Entry, ForkPoint, StoredLog, tail_name
+from turnlog.core.history.backups import describe
 from turnlog.core.history.fingerprints import Digest, Fingerprint, WholeRows
 from turnlog.core.history.manifest import BackupRecord, LastCopy, Manifest
 from turnlog.core.read import SessionReader
@@ -50,13 +51,8 @@ class Transfer:
         options: Options,
         state: str,
     ) -> None:
-        self._source, self._target, self._children, self._options, self._state = (
-            source,
-            target,
-            children,
-            options,
-            state,
-        )
+        self._source, self._target = source, target
+        self._children, self._options, self._state = children, options, state
         self._ours, self._theirs = comparison.source, comparison.target
         self._entry = self._ours.entry
         self._id = self._entry.id
@@ -129,7 +125,7 @@ class Transfer:
     def _counting_extras(self, outcome: Outcome, plan: Plan) -> Outcome:
         """A session that has only got labels or attachments is updated too."""
         has_extras = plan.labels or self._attachments.sent
-        return Outcome(self._id, "updated") if has_extras and outcome.status in ("unchanged", "ahead") else outcome
+        return self._outcome("updated") if has_extras and outcome.status in ("unchanged", "ahead") else outcome
 
     def _add_to(self, claim: Claim, theirs: Inventory, plan: Plan) -> None:
         """Append the rows and add the backups that the target lacks."""
@@ -181,7 +177,8 @@ class Transfer:
         revision = change.live.revision if change.live else str(change.expected)
         status_next_time = "unchanged" if outcome.status in ("copied", "updated") else outcome.status
         counts = len(self._attachments.needed), len({ref.digest for ref in self._attachments.missing})
-        last = LastCopy(self._state, revision, status_next_time, outcome.reason, dict(self._entry.labels), *counts)
+        labels = dict(self._entry.labels)
+        last = LastCopy(self._state, revision, status_next_time, outcome.reason, labels, *counts, outcome.notes)
         manifest = msgspec.structs.replace(manifest, copy=last)
         saved = self._theirs.entry.tails if self._theirs else ()
         tails = tuple(sorted(tail for tail in self._tails if tail and tail_name(tail) not in saved))
@@ -261,12 +258,18 @@ class Transfer:
     def _outcome(self, status: str, refusal: str | None = None) -> Outcome:
         """The outcome with that status, unless the log could not be upgraded or an attachment is missing."""
         shortfall = self._attachments.shortfall
+        # The target gets such a log as a backup, where nothing shows its events until it has been repaired.
+        notes = tuple(
+            f"{describe(log, changed=True).concern}; `turnlog repair` on the source makes it a session of its own"
+            for log, record in self._ours.backups.items()
+            if record.changed
+        )
         if refusal:
             reason = f"carried over as it is, since {refusal}" + (f". Also, {shortfall}" if shortfall else "")
-            return Outcome(self._id, "not-upgraded", reason)
+            return Outcome(self._id, "not-upgraded", reason, notes)
         if shortfall:
-            return Outcome(self._id, "incomplete", f"its log is copied, but {shortfall}")
-        return Outcome(self._id, status)
+            return Outcome(self._id, "incomplete", f"its log is copied, but {shortfall}", notes)
+        return Outcome(self._id, status, None, notes)
 
 
 def _require_same_source(is_same: bool) -> None:

@@ -137,7 +137,7 @@ class _Copier:
         except BackendError as error:  # Copying it meets the same error, and reports it for this session alone.
             logger.debug("cannot look for the attachments of %r: %s", session_id, error)
             return None
-        outcome = Outcome(session_id, last.status, last.reason)
+        outcome = Outcome(session_id, last.status, last.reason, last.notes)
         if last.attachments and not last.missing_attachments:
             self._settled[session_id] = states, outcome
         return outcome

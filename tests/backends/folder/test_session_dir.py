@@ -43,16 +43,16 @@ class TestOtherPeoplesFiles:
         delete(backend, "Downloads")
         assert tree(root) == [f"ann/Downloads/{name}"]
 
-    def test_deleting_takes_all_of_the_sessions_files_and_no_other(self, backend, root, caplog):
+    def test_deleting_takes_all_of_the_sessions_files_and_no_other(self, backend, root):
         create(backend, "s", header=header_line("s", 0))
         replace(backend, "s")
         replace(backend, "s", fork=ForkPoint("p", 1), notes=b"n", tails=(b"t",))
         of_the_harness = ["session.v4.jsonl.0123456789ab.tmp", "session.migration.0123456789abcdef.jsonl.tmp"]
         for name in [*of_the_harness, "session.v4 2.jsonl", "notes.txt", "work/plan.md"]:
             plant(root, f"_no-cwd/s/{name}", header_line("s"))
-        delete(backend, "s")
+        with backend.claim("s") as claim:
+            assert "not the session's" in claim.delete()
         assert (ids(backend), tree(root)) == ([], ["_no-cwd/s/notes.txt", "_no-cwd/s/work/plan.md"])
-        assert "not the session's" in caplog.text
         create(backend, "s", rows(0, 1))
         assert (backend.stat("s").backups, body(backend, "s")) == ((), rows(0, 1))
 

@@ -1,5 +1,6 @@
 import errno
 from datetime import timedelta
+from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
@@ -127,3 +128,21 @@ def test_a_delete_that_a_rivals_write_stops_names_the_subagents_that_are_gone(s3
         ):
             store.delete("s")
         assert ids(store) == ["s"]
+
+
+def test_a_file_that_is_not_the_sessions_stays_and_is_mentioned(folder, caplog):
+    strangers = {}
+    for session_id in ("parent", "single"):
+        plant_old(folder, session_id)
+    plant_subagent(folder, "kid", "parent")
+    for session_id in ("kid", "single"):
+        strangers[session_id] = Path(folder.stat(session_id).location).with_name("notes.txt")
+        strangers[session_id].write_text("mine")
+
+    report = turnlog.delete(folder, ["parent"])
+    assert (report.ok, report["parent"].notes) == (True, ())
+    [remark] = report["kid"].notes
+    assert str(strangers["kid"].parent) in remark and "notes.txt" in remark
+    assert folder.delete("single") == ["single"]
+    assert str(strangers["single"].parent) in caplog.text
+    assert [path.read_text() for path in strangers.values()] == ["mine", "mine"]

@@ -11,6 +11,7 @@ from tests.support.logs import (
     all_stored,
     grow,
     note,
+    plant,
     plant_old,
     rows,
     snapshot,
@@ -99,3 +100,28 @@ def test_records_that_an_editor_has_saved_still_count(folder):
     records = Path(folder.stat("s").location).with_name("turnlog.json")
     records.write_bytes(b"\xef\xbb\xbf" + records.read_bytes() + b"\r\n")
     assert statuses(turnlog.free_backups(folder)) == {"s": "freed"}
+
+
+@pytest.mark.parametrize("backups", [True, False], ids=["with-backups", "without"])
+@pytest.mark.parametrize("version", [0, 4])
+def test_a_conflicted_copy_with_events_of_its_own_is_mentioned_until_it_is_repaired(folder, store, version, backups):
+    def remarks():
+        reports = [turnlog.verify(folder)]
+        reports += [turnlog.copy(folder, store, backups=backups, dry_run=dry_run) for dry_run in (True, False, False)]
+        return [" ".join(report["s"].notes) for report in reports]
+
+    plant(folder, "s", version, turn(1, version=version))
+    length, live = len(turn(1, version=version)), Path(folder.stat("s").location)
+    copy = live.with_name(live.name.replace(".jsonl", " (conflicted copy).jsonl"))
+    copy.write_bytes(live.read_bytes())
+    grow(folder, "s", rows(turn(2, version=version, says="here"), length))
+    assert remarks() == [""] * 4
+
+    copy.write_bytes(copy.read_bytes() + rows(turn(2, version=version, says="there"), length))
+    assert all(f"{copy.name} has events that the live log lacks; `turnlog repair`" in each for each in remarks())
+    assert copy.read_bytes() in all_stored(store, "s")
+
+    [rescued] = folder.repair("s", apply=True).created
+    assert remarks() == [""] * 4
+    assert "there 2" in str(store.messages(rescued))
+    assert "there 2" not in str(store.messages("s"))
