@@ -9,7 +9,6 @@ import pytest
 
 from turnlog.backends import open_backend
 from turnlog.backends.objects import attachments as module
-from turnlog.backends.objects.s3 import Bucket
 from turnlog.backends.testing import AttachmentConformance
 from turnlog.backends.testing.attachments import add, attachments_of, content_of
 
@@ -30,9 +29,12 @@ def attachments(s3_url):
 
 def interrupted(number, operation, rival):
     """Run the rival just before that request of the operation. False if the operation makes fewer requests."""
+    from turnlog.backends.objects.s3 import Bucket  # It needs the s3 extra.
+
     requests, real, ran = count(), Bucket._call, []
 
     def call(*arguments, **keywords):
+
         if next(requests) == number:
             ran.append(rival())
         return real(*arguments, **keywords)

@@ -8,10 +8,14 @@ import pytest
 
 import turnlog
 from tests.support.attachments import add_turn, has, png
-from turnlog.backends.objects.s3 import Bucket
-from turnlog.backends.sql.postgres_connection import PostgresConnection
 from turnlog.backends.sql.sqlite_file import SqliteConnection
 from turnlog.core.attachments import cleanup
+
+pytest.importorskip("s3fs", reason="the s3 extra is not installed")
+pytest.importorskip("psycopg", reason="the postgres extra is not installed")
+
+from turnlog.backends.objects.s3 import Bucket
+from turnlog.backends.sql.postgres_connection import PostgresConnection
 
 CHANGING_CALLS = [
     *((os, name) for name in ("fsync", "fdatasync", "link", "replace", "unlink", "mkdir", "rmdir")),

@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 
 import turnlog
-from turnlog.backends.objects.s3 import Bucket
 
 STORED = Path(__file__).with_name("stored")
 
@@ -35,6 +34,8 @@ def sqlite(tmp_path):
 
 @pytest.fixture
 def s3(s3_url):
+    from turnlog.backends.objects.s3 import Bucket  # It needs the s3 extra.
+
     with closing(Bucket(s3_url, {})) as bucket:
         for path, data in files_of("objects.json").items():
             bucket.create(path, data)
