@@ -49,6 +49,13 @@ as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON o
 dry_run = click.option("--dry-run", is_flag=True, help="Say what would happen, and change nothing.")
 exclude = click.option("--exclude", multiple=True, metavar="ID", help="Pass over this session. Repeatable.")
 jobs = click.option("-j", "--jobs", type=click.IntRange(1, 61), default=1, metavar="N", help="Use N processes.")
+jobs_or_cores = click.option(
+    "-j",
+    "--jobs",
+    type=click.IntRange(1, 61),
+    metavar="N",
+    help="Use N processes. By default a large folder gets one for each core, up to 8.",
+)
 event_types = click.option(
     "--event-type", "event_types", multiple=True, metavar="TYPE", help="Accept an event type of your own. Repeatable."
 )

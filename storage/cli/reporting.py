@@ -1,11 +1,12 @@
 """Running one of the library's jobs, and printing what came of it."""
 
+import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
-from turnlog import ConfigError, Outcome, Progress, Report, TurnlogError
+from turnlog import ConfigError, Outcome, Progress, Report, Store, TurnlogError
 from turnlog.cli import output
 from turnlog.cli.tables import Row, counted, table
 
@@ -16,7 +17,26 @@ if TYPE_CHECKING:
 _UNEVENTFUL = frozenset({"unchanged", "current", "sound"})
 _CHANGES = frozenset({"copied", "updated", "forked", "upgraded", "moved", "deleted", "freed"})
 
+_FOLDER_SCHEMES = ("file://", "jsonl://", "zstd://")
+_MOST_PROCESSES = 8  # Without `--jobs`. Each takes about 50 MiB.
+_BYTES_A_PROCESS = 4 << 20  # Of stored logs. Reading fewer is done about as soon as a process has started.
+
 Remarks = Callable[[Outcome], list[str]]
+
+
+def worthwhile_processes(store: Store, ids: Sequence[str] | None) -> int:
+    """How many processes to read these sessions with, if the user has not said.
+
+    Only a folder gets more than one: how many connections a database or a server should get is for the user to say.
+    """
+    if not store.settings.url.startswith(_FOLDER_SCHEMES) or (ids is not None and len(ids) < 2):
+        return 1
+    named = set(ids or ())
+    sizes = [entry.live.size for entry in store.backend.list() if ids is None or entry.id in named]
+    # One process reads the largest log in any case, so only the others can be shared out.
+    shareable = sum(sizes) - max(sizes, default=0)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, min(cores, _MOST_PROCESSES, len(sizes), 1 + shareable // _BYTES_A_PROCESS))
 
 
 def processes(count: int) -> AbstractContextManager["Executor | None"]:

@@ -27,7 +27,7 @@ class _Pool(ProcessPoolExecutor):
 @contextmanager
 def pool(size: int) -> Iterator[Executor]:
     """Enter it after opening the stores and before using them. Forked then, a worker has their backends' imports,
-    which take most of a second, and no connection, lock or thread."""
+    which take most of a second, and no connection, lock or thread. Listing a folder leaves none of those."""
     context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
     with _Pool(size, context, initializer=_prepare_worker) as executor:
         try:

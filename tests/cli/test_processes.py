@@ -9,6 +9,7 @@ import pytest
 
 import turnlog
 from tests.cli.running import ALL, PATIENCE, eventually, run, started, user_message, write_log
+from turnlog.cli.reporting import worthwhile_processes
 
 needs_proc = pytest.mark.skipif(not Path("/proc/self/task").is_dir(), reason="finds the workers through /proc")
 
@@ -73,6 +74,38 @@ def busy(slow_folder):
             os.kill(worker, signal.SIGSTOP)
         eventually(lambda: is_waiting(process.pid))
         yield process, workers
+
+
+@needs_proc
+def test_a_large_folder_is_verified_on_several_cores_by_default(slow_folder):
+    if len(os.sched_getaffinity(0)) == 1:
+        pytest.skip("needs two cores")
+    with started("verify", slow_folder) as process:
+        eventually(lambda: len(workers_of(process.pid)) >= 2)
+
+
+@pytest.mark.parametrize(
+    ("mibs", "ids", "cores", "expected"),
+    [
+        ([], None, 4, 1),
+        ([1, 1, 1], None, 4, 1),
+        ([40, 1], None, 4, 1),
+        ([5, 5, 5], None, 4, 3),
+        ([5, 5, 5], None, 2, 2),
+        ([5, 5, 5], ["s0", "s1", "missing"], 4, 2),
+        ([9, 9], None, 4, 2),
+        ([5] * 12, None, 64, 8),
+    ],
+)
+def test_the_default_number_of_processes_follows_the_work_and_the_cores(
+    tmp_path, monkeypatch, mibs, ids, cores, expected
+):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(cores), raising=False)
+    for number, mib in enumerate(mibs):
+        write_log(tmp_path, f"s{number}")
+        os.truncate(next(tmp_path.glob(f"*/s{number}/*.jsonl")), mib << 20)
+    with turnlog.open(tmp_path) as store:
+        assert worthwhile_processes(store, ids) == expected
 
 
 def workers_of(parent):

@@ -15,11 +15,11 @@ from turnlog.cli import next_steps, options, output, reporting
 @options.ids
 @options.dry_run
 @options.filters
-@options.jobs
+@options.jobs_or_cores
 @options.event_types
 @options.as_json
 def upgrade(
-    store: Store, ids: Sequence[str] | None, dry_run: bool, where: Filter | None, jobs: int, as_json: bool
+    store: Store, ids: Sequence[str] | None, dry_run: bool, where: Filter | None, jobs: int | None, as_json: bool
 ) -> bool:
     """Store old logs as format v4.
 
@@ -29,6 +29,7 @@ def upgrade(
     Example:
       turnlog upgrade ~/.dsh/sessions --dry-run
     """
+    jobs = jobs or reporting.worthwhile_processes(store, ids)
     with reporting.processes(jobs) as executor, reporting.progress_bar("Upgrading") as progress:
         report = turnlog.upgrade(store, ids, where=where, dry_run=dry_run, executor=executor, progress=progress)
     return reporting.print_report(report, as_json, dry_run)

@@ -14,12 +14,17 @@ from turnlog.cli.tables import Row, table
 @click.command()
 @options.store_to_read
 @options.filters
-@options.jobs
+@options.jobs_or_cores
 @options.event_types
 @options.exclude
 @options.as_json
 def verify(
-    store: Store, ids: Sequence[str] | None, exclude: Sequence[str], where: Filter | None, jobs: int, as_json: bool
+    store: Store,
+    ids: Sequence[str] | None,
+    exclude: Sequence[str],
+    where: Filter | None,
+    jobs: int | None,
+    as_json: bool,
 ) -> bool:
     """Read sessions and their attachments through with every check on.
 
@@ -29,6 +34,7 @@ def verify(
     Example:
       turnlog verify ~/.dsh/sessions --jobs 4
     """
+    jobs = jobs or reporting.worthwhile_processes(store, ids)
     with reporting.processes(jobs) as executor, reporting.progress_bar("Verifying") as progress:
         report = turnlog.verify(store, ids, exclude=exclude, where=where, executor=executor, progress=progress)
     all_well = reporting.print_report(report, as_json)
