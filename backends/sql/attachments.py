@@ -97,16 +97,17 @@ class SqlAttachments(WritableAttachments):
 
     def release(self, holds: Collection[Hold], keep: Collection[str] = ()) -> None:
         digests, destroyed = sorted({hold.digest for hold in holds}), 0
-        with self._writing() as connection:
-            for digest in digests:
-                connection.rows(_LOCK, sha=digest)
-            for hold in sorted(holds):
-                connection.execute(_DELETE_HOLD, sha=hold.digest, hold=hold.token)
-            for digest in digests:
-                if digest not in keep:
-                    destroyed += sum(connection.execute(statement, sha=digest) for statement in _DESTROY_UNLESS_HELD)
-        if destroyed:
-            self._database.erase_deleted()
+        with self._database.room_to_delete():
+            with self._writing() as connection:
+                for digest in digests:
+                    connection.rows(_LOCK, sha=digest)
+                for hold in sorted(holds):
+                    connection.execute(_DELETE_HOLD, sha=hold.digest, hold=hold.token)
+                for digest in digests:
+                    if digest not in keep:
+                        destroyed += sum(connection.execute(statement, sha=digest) for statement in _DESTROY_UNLESS_HELD)
+            if destroyed:
+                self._database.erase_deleted()
 
     def abandoned(self, existing: Collection[str], before: float) -> Sequence[Hold]:
         keys = set(map(to_key, existing))

@@ -7,7 +7,7 @@ import logging
 import secrets
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from turnlog.backends.contract import Claim
@@ -94,13 +94,7 @@ class SqlClaim(Claim):
             return
         parameters = self._expecting("live", position) | {"time": last_active, "sort": to_sort_id(self._session_id)}
         with self._operation():
-            if checkpoint is None:
-                self._locks.update_without_sync(statements.SET_LAST_ACTIVE, parameters)
-                return
-            with self._locks.writing(durable=False) as connection:
-                if connection.execute(statements.SET_LAST_ACTIVE, **parameters):
-                    connection.execute(statements.DELETE_CHECKPOINT, log=position.log_id)
-                    connection.execute(statements.ADD_CHECKPOINT, log_id=position.log_id, data=checkpoint)
+            self._locks.save_checkpoint(parameters, checkpoint)
 
     def stage(self, header_line: bytes, blocks: Iterable[bytes]) -> StoredLog:
         with self._operation():
@@ -134,7 +128,7 @@ class SqlClaim(Claim):
             raise WriteConflictError("the staged log is gone", hint="Open the session again")
 
     def commit(self, change: Change) -> None:
-        with self._operation():
+        with self._operation(), self._database.room_to_delete() if change.drop else nullcontext():
             with self._locks.writing() as connection:
                 self._store_metadata(connection, change)  # First, since it locks the session's row.
                 kept, destroyed = self._switch_logs(connection, change)
@@ -148,7 +142,7 @@ class SqlClaim(Claim):
                 self._database.erase_deleted()
 
     def delete(self) -> None:
-        with self._operation():
+        with self._operation(), self._database.room_to_delete():
             with self._locks.writing() as connection:
                 connection.rows(statements.LOCK_SESSION, key=self._key)
                 logs = connection.rows(statements.LOCK_LOGS, key=self._key)

@@ -2,10 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
-from sqlalchemy import ClauseElement, Update
+from sqlalchemy import ClauseElement
 
 from turnlog.backends.sql import statements
 from turnlog.format.errors import BackendError, ConfigError, TurnlogError
@@ -151,10 +151,12 @@ class Locks(ABC):
     def append_block(self, parameters: dict[str, Any]) -> bool:
         """Do `advance_and_add_block` as one durable transaction, in the quickest way."""
 
-    def update_without_sync(self, statement: Update, parameters: dict[str, Any]) -> None:
-        """Run one statement as a transaction that is not durable."""
+    def save_checkpoint(self, parameters: dict[str, Any], checkpoint: bytes | None) -> None:
+        """Run `SET_LAST_ACTIVE` without a sync and, if the log is as it expects, store the checkpoint, if any."""
         with self.writing(durable=False) as connection:
-            connection.run(statement, parameters)
+            if connection.execute(statements.SET_LAST_ACTIVE, **parameters) and checkpoint is not None:
+                connection.execute(statements.DELETE_CHECKPOINT, log=parameters["log"])
+                connection.execute(statements.ADD_CHECKPOINT, log_id=parameters["log"], data=checkpoint)
 
 
 class Database(ABC):
@@ -177,6 +179,10 @@ class Database(ABC):
     @abstractmethod
     def locks(self, create: bool) -> Locks:
         """An empty set of locks for a new claim. The store is migrated, or made, as for `borrowed(write=True)`."""
+
+    def room_to_delete(self) -> AbstractContextManager[None]:
+        """Surrounds a delete and its `erase_deleted`, which may then use disk space that other writes may not."""
+        return nullcontext()
 
     def erase_deleted(self) -> None:  # noqa: B027 (a server's files are not ours to change)
         """Remove what has been deleted from the database's files. Raises `BackendError` if some of it remains."""

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from sqlalchemy import LargeBinary, bindparam, delete, func, insert, select, tuple_, union_all
+from sqlalchemy import LargeBinary, and_, bindparam, delete, false, func, insert, literal_column, select, tuple_, union_all
 
 from turnlog.backends.records import ActivityQuery
 from turnlog.backends.sql import statements
@@ -37,9 +37,12 @@ _LOCK_LIVE_LOG = select(logs.c.last_active).where(logs.c.session_key == KEY, log
 _DELETE_LABEL = delete(labels).where(labels.c.session_key == KEY, labels.c.name == bindparam("label"))
 _ADD_LABEL = insert(labels)
 _COUNT = select(func.count()).select_from(
-    select(labels.c.digest).where(labels.c.digest == bindparam("label")).limit(_COUNT_LIMIT).subquery()
+    select(labels.c.digest).where(labels.c.digest == bindparam("label"))
+    .order_by(labels.c.last_active)  # So that it follows the index, and can stop early.
+    .limit(select(literal_column(str(_COUNT_LIMIT))).scalar_subquery())  # Hidden from the planner, as in `_search`.
+    .subquery()
 )
-_ENTRIES_OF_KEYS = statements.ENTRIES[SCHEMA_VERSION].where(
+_ENTRIES_OF_KEYS = statements.FEW_ENTRIES[SCHEMA_VERSION].where(
     sessions.c.session_key.in_([bindparam(name, None, sessions.c.session_key.type) for name in _KEY_NAMES])
 )
 
@@ -119,24 +122,30 @@ def _search(label_count: int, by_project: bool) -> Statement:
         labels.c.digest == bindparam("rarest") if label_count else logs.c.state == LIVE
     )
     # The other conditions are subqueries for one value, which a planner runs row by row and cannot turn into a join.
+    conditions = []
     for number in range(1, label_count):
         other = labels.alias()
         value = select(other.c.value).where(
             other.c.session_key == source.c.session_key, other.c.name == bindparam(f"name{number}")
         )
-        matching = matching.where(value.scalar_subquery() == bindparam(f"value{number}"))
+        conditions.append(value.scalar_subquery() == bindparam(f"value{number}"))
     if by_project:
         live = logs.alias()
         cwd = select(headers.c.cwd).where(
             live.c.session_key == source.c.session_key, live.c.state == LIVE, headers.c.log_id == live.c.log_id
         )
-        matching = matching.where(func.rtrim(cwd.scalar_subquery(), _SLASHES) == bindparam("project"))
+        conditions.append(func.rtrim(cwd.scalar_subquery(), _SLASHES) == bindparam("project"))
+    # Without statistics, PostgreSQL expects fewer rows than a page, and would fetch and sort all that there are.
+    # It follows the index instead if it can see neither how many rows the conditions drop, nor how many are wanted.
+    if conditions:
+        matching = matching.where(func.coalesce(and_(*conditions), false()))
+    most = select(bindparam("most", None, Int64)).scalar_subquery()
     upper = tuple_(bindparam("upper_time", None, Int64), bindparam("upper_id", None, LargeBinary))
     page = (
         matching.where(source.c.last_active >= bindparam("earliest"))
         .where(tuple_(source.c.last_active, source.c.sort_id) <= upper)
         .order_by(source.c.last_active.desc(), source.c.sort_id.desc())
-        .limit(bindparam("most", None, Int64))
+        .limit(most)
     )
     return union_all(select(page.subquery()), matching.where(source.c.last_active.is_(None)))
 

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from sqlalchemy import BigInteger, Boolean, ColumnElement, Update, bindparam, func, insert, literal_column, select
+from sqlalchemy.dialects import postgresql
 
 from turnlog.backends.contract import Backend
 from turnlog.backends.registry import without_password
@@ -70,13 +71,22 @@ class _PostgresDatabase(Database):
 
     @contextmanager
     def borrowed(self, *, write: bool = False, create: bool = False) -> Iterator[Connection]:
-        with self._connected(write, create) as (connection, _):
+        with error_context(None, self.location):  # Whichever session was asked for, it is not the cause.
+            pooled = self._pool.connect()
+        try:
+            connection = PostgresConnection(pooled)
+            tables = self._tables or self._find_tables(connection, write, create)
+            connection.schema_name, connection.schema_version = tables.schema_name, tables.version
             yield connection
+        except BackendError as error:
+            self.note_failure(error)
+            raise
+        finally:
+            self._pool.give_back(pooled)
 
     def locks(self, create: bool) -> Locks:
-        tables = self._tables
-        if tables is None:
-            with self._connected(True, create) as (_, tables):
+        while (tables := self._tables) is None:
+            with self.borrowed(write=True, create=create):
                 pass
         with error_context(None, self.location):
             return _AdvisoryLocks(self, tables, self._pool.lock_connection())
@@ -89,21 +99,6 @@ class _PostgresDatabase(Database):
         gone = (psycopg.errors.UndefinedTable, psycopg.errors.UndefinedColumn)
         if isinstance(error, ConnectionLostError) or isinstance(error.__cause__, gone):
             self._tables = None
-
-    @contextmanager
-    def _connected(self, write: bool, create: bool) -> Iterator[tuple[Connection, StoreTables]]:
-        with error_context(None, self.location):  # Whichever session was asked for, it is not the cause.
-            pooled = self._pool.connect()
-        with pooled:
-            connection = PostgresConnection(pooled)
-            tables = self._tables or self._find_tables(connection, write, create)
-            connection.use_schema(tables.schema_name)
-            connection.schema_version = tables.version
-            try:
-                yield connection, tables
-            except BackendError as error:
-                self.note_failure(error)
-                raise
 
     def _find_tables(self, connection: PostgresConnection, write: bool, create: bool) -> StoreTables:
         with error_context(None, self.location):
@@ -179,8 +174,11 @@ class _AdvisoryLocks(Locks):
                     return connection.advance_and_add_block(parameters)
             raise
 
-    def update_without_sync(self, statement: Update, parameters: dict[str, Any]) -> None:
-        self._write_alone(_guarded(statement, durable=False), parameters, durable=False)
+    def save_checkpoint(self, parameters: dict[str, Any], checkpoint: bytes | None) -> None:
+        if checkpoint is None:
+            self._write_alone(_SET_LAST_ACTIVE, parameters, durable=False)
+        else:
+            self._write_alone(_SAVE_CHECKPOINT, parameters | {"checkpoint": checkpoint}, durable=False)
 
     def _write_alone(self, statement: Statement, parameters: dict[str, Any], durable: bool) -> bool:
         """Run a `_guarded` statement as its own transaction, in one round trip. True if it changed a row."""
@@ -236,7 +234,6 @@ def _lock_session_query(schema_name: str) -> str:
     return _LOCK_SESSION.format(schema=sql.Identifier(schema_name).as_string().replace("%", "%%"))
 
 
-@functools.cache
 def _guarded(statement: Update, durable: bool) -> Update:
     """The update, made to do for itself what `writing` does: test the locks, and set how the commit is synced."""
     sync: ColumnElement[Any] = literal_column(SET_SYNC[durable])
@@ -246,4 +243,12 @@ def _guarded(statement: Update, durable: bool) -> Update:
 _advanced = _guarded(statements.ADVANCE_LOG, durable=True).returning(schema.logs.c.log_id).cte("advanced")
 _APPEND_BLOCK = insert(schema.blocks).from_select(
     list(statements.NEW_BLOCK), select(*statements.NEW_BLOCK.values()).select_from(_advanced)
+)
+_SET_LAST_ACTIVE = _guarded(statements.SET_LAST_ACTIVE, durable=False)
+_current = _SET_LAST_ACTIVE.returning(schema.logs.c.log_id).cte("current_log")
+_add_checkpoint = postgresql.insert(schema.checkpoints).from_select(
+    ["log_id", "data"], select(_current.c.log_id, bindparam("checkpoint", None, schema.checkpoints.c.data.type))
+)
+_SAVE_CHECKPOINT = _add_checkpoint.on_conflict_do_update(
+    index_elements=["log_id"], set_={"data": _add_checkpoint.excluded.data}
 )

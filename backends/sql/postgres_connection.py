@@ -1,21 +1,26 @@
 """Single connections to PostgreSQL: opening one, running statements on it, and turning its errors into ours."""
 
+import functools
 import logging
 import os
 import re
 import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 import psycopg
 import sqlalchemy
+from psycopg.types.numeric import Int8BinaryDumper
+from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg
 from sqlalchemy.exc import DBAPIError
 
 from turnlog.backends.sql.database import Connection, DuplicateKeyError, Row, Statement
 from turnlog.format.errors import BackendError, ConfigError, TurnlogError
 
 logger = logging.getLogger(__name__)
+
+DIALECT = PGDialect_psycopg(paramstyle="pyformat")  # type: ignore[no-untyped-call]
 
 # A pooler answers the login itself, so the process id that it gives then is not the server's. Behind one, nothing may
 # be set on the session, which other clients share. The keepalives make the server free a vanished machine's locks.
@@ -25,7 +30,8 @@ _CONFIGURE_IF_DIRECT = """
         set_config('tcp_keepalives_interval', '10', false),
         set_config('default_transaction_isolation', 'read committed', false),
         CASE WHEN current_setting('idle_session_timeout', true) IS NOT NULL
-             THEN set_config('idle_session_timeout', '0', false) END
+             THEN set_config('idle_session_timeout', '0', false) END,
+        pg_advisory_lock(%(lock)s::bigint)
     ) END IS NOT NULL
 """
 # For one transaction, by whether it is durable. A durable one also waits for standbys, if the server asks for that.
@@ -58,6 +64,14 @@ class DriverConnection(psycopg.Connection[Any]):
 
     is_direct = False  # False if it leads to a pooler, where each transaction may run in another server session.
 
+    def run(self, query: str, parameters: Mapping[str, Any]) -> tuple[Sequence[Row], int]:
+        """Run SQL text, and return its rows and the number of rows that it changed."""
+        try:
+            cursor = self.execute(query, parameters or None)
+            return cursor.fetchall() if cursor.rownumber is not None else (), cursor.rowcount
+        except psycopg.Error as error:
+            raise translate(error, self.closed) from error
+
     def is_alive(self) -> bool:
         """Whether the idle connection is still open at the other end. It costs no round trip."""
         try:
@@ -73,13 +87,16 @@ class DriverConnection(psycopg.Connection[Any]):
         self.pgconn.finish()
 
 
-def connect(arguments: Mapping[str, Any]) -> DriverConnection:
-    """Open a connection, and find out whether it leads to a pooler."""
+def connect(arguments: Mapping[str, Any], lock: int | None = None) -> DriverConnection:
+    """Open a connection, and find out whether it leads to a pooler. If it does not, it takes the advisory `lock`."""
     connection = None
     try:
         connection = DriverConnection.connect(**arguments, cursor_factory=_BinaryCursor)
         _open_connections.add(connection)
-        answer = connection.execute(_CONFIGURE_IF_DIRECT, {"pid": connection.info.backend_pid}, prepare=False)
+        # The driver would choose each integer's type by its size, and prepare a statement anew for each mix of types.
+        connection.adapters.register_dumper(int, Int8BinaryDumper)
+        parameters = {"pid": connection.info.backend_pid, "lock": lock}
+        answer = connection.execute(_CONFIGURE_IF_DIRECT, parameters, prepare=False)
         connection.is_direct = answer.fetchone() == (True,)
         if not connection.is_direct:
             connection.prepare_threshold = None  # A prepared statement would stay behind in one server session.
@@ -102,35 +119,32 @@ def translate(error: BaseException, is_lost: bool) -> BackendError:
 
 
 class PostgresConnection(Connection):
-    """A connection borrowed from SQLAlchemy's engine."""
+    """A connection borrowed from SQLAlchemy's engine, which also begins and ends its transactions.
+
+    Statements are compiled once and go straight to the driver. That saves the engine's work on each call.
+    """
 
     def __init__(self, connection: sqlalchemy.Connection) -> None:
         self._connection = connection
-
-    @property
-    def dialect(self) -> sqlalchemy.Dialect:
-        """SQLAlchemy's knowledge of this server's SQL."""
-        return self._connection.dialect
-
-    def use_schema(self, name: str | None) -> None:
-        """Name this schema with every table, so that the search path can never lead to another store."""
-        self._connection.execution_options(schema_translate_map={None: name})
+        self._driver = cast(DriverConnection, connection.connection.driver_connection)
+        # Named with every table, so that the search path can never lead to another store.
+        self.schema_name: str | None = None
 
     def run(self, statement: Statement, parameters: dict[str, Any]) -> tuple[Sequence[Row], int]:
+        if not isinstance(statement, str):
+            statement, constants = _compile(statement, self.schema_name)
+            parameters = constants | parameters
         try:
-            if isinstance(statement, str):
-                options = {"no_parameters": not parameters}
-                result = self._connection.exec_driver_sql(statement, parameters or None, options)
-            else:
-                assert isinstance(statement, sqlalchemy.Executable)
-                result = self._connection.execute(statement, parameters, execution_options={"preserve_rowcount": True})
-            return result.fetchall() if result.returns_rows else (), result.rowcount
-        except DBAPIError as error:
-            raise _translate_wrapped(error) from error.orig
+            return self._driver.run(statement, parameters)
+        except BaseException:
+            # It is lost, or an interruption has left it in the middle of the statement.
+            if self._driver.closed or self._driver.info.transaction_status == psycopg.pq.TransactionStatus.ACTIVE:
+                self._connection.invalidate()
+            raise
 
     def begin(self, durable: bool) -> None:
-        self._connection.commit()  # Ends SQLAlchemy's record of the statements that ran in autocommit mode.
         self._connection.execution_options(isolation_level="READ COMMITTED")
+        self._connection.begin()
         self.execute(f"SELECT {SET_SYNC[durable]}")
 
     def commit(self) -> None:
@@ -151,6 +165,16 @@ class PostgresConnection(Connection):
 
     def may_have_committed(self, error: TurnlogError) -> bool:
         return isinstance(error, ConnectionLostError)
+
+
+@functools.lru_cache(maxsize=4096)
+def _compile(statement: sqlalchemy.ClauseElement, schema_name: str | None) -> tuple[str, dict[str, Any]]:
+    """The SQL, and the values of those parameters that the statement itself supplies."""
+    schemas = {"schema_translate_map": {None: schema_name}, "render_schema_translate": True} if schema_name else {}
+    compiled = statement.compile(dialect=DIALECT, **schemas)
+    constants = {name: value for name, value in (compiled.params or {}).items() if value is not None}
+    # Without parameters the driver takes the text as it is, so it must not have the escapes meant for that step.
+    return str(compiled) if compiled.params else str(compiled).replace("%%", "%"), constants
 
 
 def _translate_wrapped(error: DBAPIError) -> BackendError:

@@ -7,7 +7,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import psycopg
@@ -25,23 +25,25 @@ _MOST_CONNECTIONS = 10
 _WAIT_SECONDS = 60
 
 _pools: "weakref.WeakValueDictionary[str, Pool]" = weakref.WeakValueDictionary()
+# Pools without users or connections. An engine asks the server about itself only once, so the next store saves that.
+_unused_pools: "deque[Pool]" = deque(maxlen=8)
 
 
 class LockConnection:
     """The one connection that holds every advisory lock of a process, so that they all end when the process does.
 
     The server lets a connection take the same lock twice, so claims within the process are kept apart here.
+    It is not the engine's, which would close it when a statement is interrupted, and so drop every lock.
     """
 
-    def __init__(self, connection: DriverConnection) -> None:
+    def __init__(self, connection: DriverConnection, token: int) -> None:
         self._connection = connection
         self._mutex = threading.Lock()
         self._held: set[int] = set()
         self._to_release: deque[int] = deque()
         self._close_when_idle = False
         # It holds this lock all its life. A write on another connection tests it, to see that the locks still hold.
-        self.token = secrets.randbits(63)
-        self._run("SELECT pg_advisory_lock(%(id)s)", {"id": self.token})
+        self.token = token
 
     @property
     def is_closed(self) -> bool:
@@ -125,11 +127,7 @@ class LockConnection:
             self._connection.close()
 
     def _run(self, query: str, parameters: Mapping[str, Any]) -> Sequence[Row]:
-        # Not through the engine, which closes a connection when Ctrl-C interrupts it. That would drop every lock.
-        try:
-            return self._connection.execute(query, parameters).fetchall()
-        except psycopg.Error as error:
-            raise translate(error, self.is_closed) from error
+        return self._connection.run(query, parameters)[0]
 
 
 class Pool:
@@ -147,27 +145,37 @@ class Pool:
         identity = repr((sorted(arguments.items()), environment))
         pool = _pools.get(identity) or _pools.setdefault(identity, cls(arguments))
         pool._users.add(user)
+        with suppress(ValueError, IndexError):
+            _unused_pools.remove(pool)
         return pool
 
     def start_afresh(self) -> None:
         """Forget every connection, as a forked child must."""
         self._mutex = threading.Lock()
         self._lock_connection: LockConnection | None = None
+        connector = self._connector  # The engine must not refer to the pool, whose end closes the connections.
         self._engine = sqlalchemy.create_engine(
             "postgresql+psycopg://",
-            creator=self._connector,
+            creator=lambda: connector.connect(None),
             isolation_level="AUTOCOMMIT",  # Most calls are one statement, and so one round trip.
             pool_size=_KEPT_CONNECTIONS,
             max_overflow=_MOST_CONNECTIONS - _KEPT_CONNECTIONS,
             pool_timeout=_WAIT_SECONDS,
             pool_use_lifo=True,
+            pool_reset_on_return=None,  # Every transaction has ended by then.
             use_native_hstore=False,
             hide_parameters=True,
         )
         event.listen(self._engine, "checkout", _refuse_dead_connection)
 
+    def give_back(self, connection: sqlalchemy.Connection) -> None:
+        """End the loan of a connection. It is closed if its store has been, as a writer may outlast its store."""
+        connection.close()
+        if not self._users:
+            self._engine.dispose()
+
     def connect(self) -> sqlalchemy.Connection:
-        """Borrow a connection, waiting for one if all are in use. Closing it gives it back."""
+        """Borrow a connection, waiting for one if all are in use. The caller must `give_back` it."""
         try:
             return self._engine.connect()
         except exc.TimeoutError:
@@ -183,9 +191,10 @@ class Pool:
             if self._lock_connection is not None and not self._lock_connection.resume():
                 self._lock_connection = None
             if self._lock_connection is None and self._connector.was_direct:
-                connection = self._connector()
+                token = secrets.randbits(63)
+                connection = self._connector.connect(token)
                 if connection.is_direct:
-                    self._lock_connection = LockConnection(connection)
+                    self._lock_connection = LockConnection(connection, token)
                 else:
                     connection.close()
             return self._lock_connection
@@ -198,6 +207,8 @@ class Pool:
                 self._engine.dispose()
                 if self._lock_connection is not None:
                     self._lock_connection.close_when_idle()
+                if self not in list(_unused_pools):
+                    _unused_pools.append(self)
 
 
 class _Connector:
@@ -207,8 +218,8 @@ class _Connector:
         self._arguments = arguments
         self.was_direct = True
 
-    def __call__(self) -> DriverConnection:
-        connection = connect(self._arguments)
+    def connect(self, lock: int | None) -> DriverConnection:
+        connection = connect(self._arguments, lock)
         self.was_direct = connection.is_direct
         return connection
 

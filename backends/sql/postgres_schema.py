@@ -7,7 +7,7 @@ import psycopg
 from psycopg import sql
 
 from turnlog.backends.sql import migration, schema
-from turnlog.backends.sql.postgres_connection import PostgresConnection
+from turnlog.backends.sql.postgres_connection import DIALECT, PostgresConnection
 from turnlog.format.errors import BackendError, ConfigError
 
 logger = logging.getLogger(__name__)
@@ -101,7 +101,7 @@ def migrate(connection: PostgresConnection, location: str) -> StoreTables:
 
 
 def _apply_steps(connection: PostgresConnection, version: int) -> None:
-    for statement in (*migration.steps(version, connection.dialect), *_TRIGGER):
+    for statement in (*migration.steps(version, DIALECT), *_TRIGGER):
         connection.execute(statement)
     if version == 0:
         connection.execute(f"CREATE TABLE {_VERSION_TABLE} (version INTEGER NOT NULL)")

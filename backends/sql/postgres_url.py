@@ -20,6 +20,8 @@ _DEFAULTS = {
     "keepalives_interval": "10",
     "tcp_user_timeout": "120000",
 }
+# Planning one of our statements takes the server longer than running it, so they are prepared early.
+_PREPARE_AFTER_RUNS = 2
 _URL = re.compile(r"(?P<start>[\w+]+://(?:[^:/@]*(?::[^@]*)?@)?)(?P<hosts>[^/?@]*)(?P<rest>[^@]*)")
 _AT_SIGN_IN_QUERY = re.compile(r"[?&]\w+=.*@")
 
@@ -35,7 +37,7 @@ def connection_arguments(url: str) -> dict[str, Any]:
         )
     if "prepare_threshold" in given:
         given["prepare_threshold"] = _prepare_threshold(str(given["prepare_threshold"]))
-    return _DEFAULTS | given | {"client_encoding": "utf8", "autocommit": True}
+    return _DEFAULTS | {"prepare_threshold": _PREPARE_AFTER_RUNS} | given | {"client_encoding": "utf8", "autocommit": True}
 
 
 def _parse(url: str) -> dict[str, Any] | None:

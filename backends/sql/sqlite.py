@@ -31,6 +31,7 @@ from turnlog.backends.sql.sqlite_file import (
     disk_full,
     files_lock,
 )
+from turnlog.backends.sql.sqlite_reserve import Reserve
 from turnlog.format.errors import BackendError, ConfigError, SessionLockedError, TurnlogError, error_context
 from turnlog.format.limits import MIB
 
@@ -41,14 +42,10 @@ _URL = re.compile(r"sqlite(?:\+pysqlite)?:///([^\0]+)", re.IGNORECASE)
 _MOST_IDLE_CONNECTIONS = 4
 
 # The database itself forgets `last_active` when a log changes, so that it holds for every writer, even an older one.
-_TRIGGERS = (
-    """CREATE TRIGGER turnlog_log_changed AFTER UPDATE OF plain_size, state ON turnlog_logs
-       WHEN old.last_active IS NOT NULL
-       BEGIN UPDATE turnlog_logs SET last_active = NULL WHERE log_id = new.log_id; END""",
-    """CREATE TRIGGER turnlog_activity_changed AFTER UPDATE OF last_active ON turnlog_logs
-       WHEN old.last_active IS NOT new.last_active
-       BEGIN UPDATE turnlog_labels SET last_active = new.last_active WHERE session_key = new.session_key; END""",
-)
+_TRIGGER = """
+    CREATE TRIGGER turnlog_log_changed AFTER UPDATE OF plain_size, state ON turnlog_logs
+    WHEN old.last_active IS NOT NULL
+    BEGIN UPDATE turnlog_logs SET last_active = NULL WHERE log_id = new.log_id; END"""
 
 
 def open_sqlite(url: str, options: Mapping[str, Any]) -> Backend:
@@ -91,6 +88,9 @@ class _SqliteDatabase(Database):
         self._path = path
         self._idle: list[SqliteConnection] = []  # Popping and appending are atomic, so threads need no lock.
         self._closed = False
+        self._locks_folder = f"{path}-locks"
+        self._reserve = Reserve(path, self._locks_folder)
+        self._has_written = False
 
     @contextmanager
     def borrowed(self, *, write: bool = False, create: bool = False) -> Iterator[SqliteConnection]:
@@ -101,8 +101,25 @@ class _SqliteDatabase(Database):
             self.put_back(connection)
 
     def locks(self, create: bool) -> Locks:
-        self.put_back(self.take(True, create))
-        return _FileLocks(self, f"{self._path}-locks")
+        try:
+            self.put_back(self.take(True, create))
+            self._reserve.refill()
+        except DiskFullError:
+            # The claim may be for a delete, which has the reserve. Any other write will fail for the same reason.
+            if create:
+                raise
+        return _FileLocks(self, self._locks_folder)
+
+    @contextmanager
+    def room_to_delete(self) -> Iterator[None]:
+        with self._reserve.released_if_needed() as is_short:
+            if is_short:
+                try:
+                    with self.borrowed(write=True) as connection:
+                        sqlite_erase.truncate_wal(connection)
+                except BackendError as error:
+                    logger.info("the write-ahead log of %s keeps its space: %s", self.location, error)
+            yield
 
     def erase_deleted(self) -> None:
         with self.borrowed(write=True) as connection:
@@ -112,6 +129,9 @@ class _SqliteDatabase(Database):
         self._closed = True
         while (connection := self._pop_idle()) is not None:
             connection.close()
+        if self._has_written:
+            self._has_written = False
+            self._reserve.refill()
 
     def take(self, write: bool, create: bool = False) -> SqliteConnection:
         """A connection as `borrowed` gives it, which the caller must `put_back`."""
@@ -193,9 +213,13 @@ class _SqliteDatabase(Database):
         if connection.schema_version == 0:
             connection.execute("PRAGMA auto_vacuum = FULL")
         connection.execute("PRAGMA journal_mode = WAL")  # Not only when new: VACUUM INTO makes a copy without it.
-        if connection.schema_version < schema.SCHEMA_VERSION:
+        if connection.schema_version < schema.SCHEMA_VERSION or not sqlite_erase.has_erasing_tables(connection):
             self._migrate(connection)
-        connection.is_ready_to_write = True
+        try:
+            sqlite_erase.empty_queued_blocks(connection)
+        except BackendError as error:
+            logger.warning("an interrupted delete in %s is not yet finished: %s", self.location, error)
+        connection.is_ready_to_write = self._has_written = True
 
     def _migrate(self, connection: SqliteConnection) -> None:
         """Make the store, or bring it to the current schema."""
@@ -203,11 +227,13 @@ class _SqliteDatabase(Database):
             version = self._schema_version(connection.identify())  # Another process may have been quicker.
             if version < schema.SCHEMA_VERSION:
                 logger.info("bringing %s from schema %d to %d", self.location, version, schema.SCHEMA_VERSION)
-                for statement in (*migration.steps(version, DIALECT), *_TRIGGERS):
+                for statement in (*migration.steps(version, DIALECT), _TRIGGER):
                     connection.execute(statement)
                 sqlite_erase.create_waste_counter(connection, migrating=version > 0)
                 connection.execute(f"PRAGMA application_id = {APPLICATION_ID}")
                 connection.execute(f"PRAGMA user_version = {schema.SCHEMA_VERSION}")
+            if not sqlite_erase.has_erasing_tables(connection):
+                sqlite_erase.create_erasing_tables(connection)
         connection.schema_version = schema.SCHEMA_VERSION
 
     def _is_writable(self) -> bool:

@@ -189,8 +189,8 @@ def connect_without_locks(path: str) -> SqliteConnection:
 def disk_full() -> DiskFullError:
     """The error for a write that has no room."""
     return DiskFullError(
-        "the disk is full, and SQLite needs free space for every change, even a delete",
-        hint="Free some space, or copy the store to another disk with `turnlog copy`",
+        "the disk is full",
+        hint="Free some space, as with `turnlog rm`, or copy the store to another disk with `turnlog copy`",
     )
 
 

@@ -55,6 +55,18 @@ def _compile_json_object(element: _JsonObject, compiler: SQLCompiler, **options:
     return f"{name}({compiler.process(element.clauses, **options)})"
 
 
+class _IsAmong(FunctionElement[bool]):
+    """`column IN (subquery)` for a correlated subquery, in the form that each database answers from an index."""
+
+    inherit_cache = True
+
+
+@compiles(_IsAmong)
+def _compile_is_among(element: _IsAmong, compiler: SQLCompiler, **options: Any) -> str:
+    column, subquery = (compiler.process(clause, **options) for clause in element.clauses)
+    return f"{column} IN {subquery}" if compiler.dialect.name == "sqlite" else f"{column} = ANY(ARRAY{subquery})"
+
+
 def _typed(*columns: ColumnElement[Any]) -> list[ColumnElement[Any]]:
     """Cast columns to their own types. In SQLite, damage or an edit by hand can put any type into any column."""
     return [cast(column, column.type) for column in columns]
@@ -65,12 +77,16 @@ def _filled(*columns: ColumnElement[Any]) -> list[ColumnElement[Any]]:
     return [cast(func.coalesce(column, literal_column("'0'")), column.type) for column in columns]
 
 
-# The fields of `reader.LogRow`. The first three have the same types as the columns of a block.
-_LOG_COLUMNS = (
-    *_filled(logs.c.plain_size, logs.c.checksum, headers.c.line),
-    *_filled(*logs.c["log_id", "state", "backup_order", "stored_size", "modified"]),
-    *_typed(headers.c.version),
-)
+def _log_columns(header_line: ColumnElement[Any], version: ColumnElement[Any]) -> list[ColumnElement[Any]]:
+    """The fields of `reader.LogRow`. The first three have the same types as the columns of a block."""
+    return [
+        *_filled(logs.c.plain_size, logs.c.checksum, header_line),
+        *_filled(*logs.c["log_id", "state", "backup_order", "stored_size", "modified"]),
+        *_typed(version),
+    ]
+
+
+_LOG_COLUMNS = _log_columns(headers.c.line, headers.c.version)
 _header_of_log = headers.c.log_id == logs.c.log_id
 _is_live_log = and_(logs.c.session_key == KEY, logs.c.state == LIVE)
 _live_log_id = select(logs.c.log_id).where(_is_live_log).correlate(None).scalar_subquery()
@@ -78,21 +94,32 @@ _live_log_id = select(logs.c.log_id).where(_is_live_log).correlate(None).scalar_
 # Listing sessions
 
 
-def _entries(labels_json: ColumnElement[Any], last_active: ColumnElement[Any]) -> "Select[*tuple[Any, ...]]":
-    """A row for each log and tail. The joins are outer, so that a session that has lost its log can still be seen."""
-    kept_logs = and_(logs.c.session_key == sessions.c.session_key, logs.c.state != STAGED)
+def _entries(schema_version: int, *, of_few: bool) -> "Select[*tuple[Any, ...]]":
+    """A row for each log and tail. The joins are outer, so that a session that has lost its log can still be seen.
+
+    Without statistics PostgreSQL takes a session to have 0.5% of all logs, and joins by reading whole tables. So the
+    form for a few sessions has subqueries instead, which it can only run one by one.
+    """
+    if of_few:
+        own = logs.alias("own")
+        ids = select(own.c.log_id).where(own.c.session_key == sessions.c.session_key, own.c.state != STAGED)
+        joined = sessions.outerjoin(logs, _IsAmong(logs.c.log_id, ids.correlate(sessions).scalar_subquery()))
+        line, version = (
+            select(column).where(_header_of_log).correlate(logs).scalar_subquery()
+            for column in headers.c["line", "version"]
+        )
+        log_columns = _log_columns(line, version)
+    else:
+        kept_logs = and_(logs.c.session_key == sessions.c.session_key, logs.c.state != STAGED)
+        joined, log_columns = sessions.outerjoin(logs, kept_logs).outerjoin(headers, _header_of_log), _LOG_COLUMNS
     return select(
         *_filled(sessions.c.id, sessions.c.notes),
         *_typed(sessions.c.parent_session, sessions.c.seed_length),
-        labels_json,
+        null() if schema_version == 1 else _labels_json,
         *_typed(tails.c.name),
-        last_active,
-        *_LOG_COLUMNS,
-    ).select_from(
-        sessions.outerjoin(logs, kept_logs)
-        .outerjoin(headers, _header_of_log)
-        .outerjoin(tails, tails.c.session_key == sessions.c.session_key)
-    )
+        null() if schema_version == 1 else _typed(logs.c.last_active)[0],
+        *log_columns,
+    ).select_from(joined.outerjoin(tails, tails.c.session_key == sessions.c.session_key))
 
 
 _labels_json = (
@@ -107,9 +134,10 @@ _children = (
     .correlate(None)
 )
 # These have a form for each schema version, since reading never migrates a store.
-ENTRIES = {1: _entries(null(), null()), 2: _entries(_labels_json, *_typed(logs.c.last_active))}
-ENTRY = {version: query.where(sessions.c.session_key == KEY) for version, query in ENTRIES.items()}
-CHILDREN = {version: query.where(sessions.c.session_key.in_(_children)) for version, query in ENTRIES.items()}
+ENTRIES = {version: _entries(version, of_few=False) for version in (1, 2)}
+FEW_ENTRIES = {version: _entries(version, of_few=True) for version in (1, 2)}
+ENTRY = {version: query.where(sessions.c.session_key == KEY) for version, query in FEW_ENTRIES.items()}
+CHILDREN = {version: query.where(sessions.c.session_key.in_(_children)) for version, query in FEW_ENTRIES.items()}
 
 # No row if there is no such session. Otherwise the position of its live log, or NULLs if that is lost.
 SESSION_STATE = (

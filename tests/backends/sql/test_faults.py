@@ -131,8 +131,8 @@ def test_a_failure_at_any_statement_leaves_the_old_state_and_success_the_new(bac
             failed_at += reached
         else:
             start_over()
-    # On PostgreSQL an append is one statement, which commits by itself.
-    assert "COMMIT" in failed_at or (write == "append" and str(failed_at[-1]).startswith("WITH advanced"))
+    # On PostgreSQL an append or a checkpoint is one statement, which commits by itself.
+    assert "COMMIT" in failed_at or (write in ("append", "checkpoint") and str(failed_at[-1]).startswith("WITH "))
     assert run_sql(url, "SELECT count(*) FROM turnlog_logs WHERE state = 'staged'") == [(0,)]
 
 
@@ -321,7 +321,7 @@ def test_a_dropped_claim_frees_its_lock_and_leaks_nothing(backend, tmp_path):
     for seq in range(20):
         backend.claim("s").append(rows(seq, seq + 1), revision(backend, "s"))
     assert len(os.listdir("/dev/fd")) <= descriptors
-    assert list(tmp_path.glob("*-locks/*")) == []
+    assert {path.name for path in tmp_path.glob("*-locks/*")} <= {"reserve"}
 
 
 def stage_and_wait(url, pipe):

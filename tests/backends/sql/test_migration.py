@@ -91,6 +91,7 @@ def test_a_migrated_store_has_the_structure_of_a_new_one(url):
     with closing(open_backend(url)) as backend:
         backend.create()
     new = structure(url)
+    run_sql(url, "DROP VIEW turnlog_labels" if url.startswith("sqlite") else "SELECT 1")
     for table in new[0]:
         run_sql(url, f"DROP TABLE {table} {'' if url.startswith('sqlite') else 'CASCADE'}")
     load_schema_1(url)

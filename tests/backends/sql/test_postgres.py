@@ -33,7 +33,7 @@ from turnlog.backends.testing.logs import (
 )
 from turnlog.format.errors import BackendError, ConfigError, SessionLockedError, TurnlogError, WriteConflictError
 
-pytest.importorskip("psycopg", reason="the PostgreSQL tests need the driver: pip install -e '.[postgres]'")
+psycopg = pytest.importorskip("psycopg", reason="the PostgreSQL tests need the driver: pip install -e '.[postgres]'")
 
 
 @pytest.fixture
@@ -373,8 +373,63 @@ def test_each_call_of_a_request_is_one_round_trip(postgres_server, url):
             assert body(backend, "s", after=first) == rows(1, 2)
             assert list(backend.read_range("s", None, first).blocks()) == [rows(0, 1)]
             claim.save_checkpoint(second, 1, None)
+            claim.save_checkpoint(second, 1, b"checkpoint")
             claim.release()
-            assert proxy.requests - before == 8
+            assert proxy.requests - before == 9
+
+
+def test_a_store_that_is_opened_again_asks_only_for_its_tables(url, monkeypatch):
+    def claim_in_new_store():
+        with closing(open_backend(url)) as backend:
+            backend.claim("s").release()
+
+    with closing(open_backend(url)) as backend:
+        create(backend, "s")
+    del backend
+    gc.collect()
+    sent = record_statements(monkeypatch)
+    claim_in_new_store()
+    assert len(sent) == 6  # One to set up each of two connections, two to find the tables, the lock and its release.
+
+
+def record_statements(monkeypatch):
+    execute, sent = psycopg.Cursor.execute, []
+
+    def recording(cursor, query, parameters=None, **options):
+        sent.append((query, parameters))
+        return execute(cursor, query, parameters, **options)
+
+    monkeypatch.setattr(psycopg.Cursor, "execute", recording)
+    return sent
+
+
+def most_rows_handled(plan):
+    handled = (plan["Actual Rows"] + plan.get("Rows Removed by Filter", 0)) * plan["Actual Loops"]
+    return max([handled, *map(most_rows_handled, plan.get("Plans", []))])
+
+
+@pytest.mark.slow
+def test_find_and_stat_read_no_whole_table_before_the_server_has_statistics(backend, url, monkeypatch):
+    create(backend, "s")
+    backend.label("s", {"app": "chat", "plan": "free"})
+    for table in ("sessions", "logs", "headers", "labels"):
+        run_sql(url, f"ALTER TABLE turnlog_{table} SET (autovacuum_enabled = off)")
+    many = "generate_series(1, 10000) AS n, md5(n::text) AS key"
+    run_sql(
+        url,
+        f"""INSERT INTO turnlog_sessions SELECT key, key, NULL, NULL, '' FROM {many};
+            INSERT INTO turnlog_logs SELECT n, key, 'live', NULL, NULL, 0, 0, 0, 0, n, key::bytea FROM {many};
+            INSERT INTO turnlog_headers (log_id, line) SELECT n, line FROM turnlog_headers, {many};
+            INSERT INTO turnlog_labels SELECT key, name, value, digest, n, key::bytea FROM turnlog_labels, {many}""",
+    )
+    with monkeypatch.context() as patch:
+        sent = record_statements(patch)
+        backend.stat("s")
+        for labels in ({}, {"app": "chat"}, {"app": "chat", "plan": "free"}):
+            assert len(backend.candidates(ActivityQuery(labels=labels, limit=20))) == 22
+    for query, parameters in sent:
+        ((explained,),) = run_sql(url, f"EXPLAIN (ANALYZE, FORMAT JSON) {query}", parameters)
+        assert most_rows_handled(explained[0]["Plan"]) <= 200, query
 
 
 def test_behind_a_pooler_nothing_stays_in_the_servers_sessions(url, pgbouncer_url):

@@ -6,6 +6,8 @@ from itertools import pairwise
 
 import pytest
 
+import turnlog
+from tests.support import logs
 from tests.support.sql import run_sql
 from turnlog.backends.testing.logs import append, body, create, header_line, rows
 
@@ -35,6 +37,33 @@ def test_every_block_has_a_position_to_read_on_from_and_to_stop_at(backend, url,
         assert body(backend, "s", after=until) == content[stop:]
         with backend.read_range("s", after, until) as reader:
             assert b"".join(reader.blocks()) == content[start:stop]
+
+
+REWRITES = {
+    "upgrade": lambda store: store.upgrade("s"),
+    "move": lambda store: store.move("s", "/elsewhere"),
+    "repair": lambda store: store.repair("s", apply=True),
+    "rollback": lambda store: store.rollback("s"),
+}
+
+
+@pytest.mark.parametrize("rewrite", REWRITES)
+def test_a_rewrite_does_not_disturb_a_reader_in_the_middle_of_a_long_log(url, rewrite):
+    version = 4 if rewrite == "repair" else 0
+    events = logs.turns(4, version=version, says="x" * 600_000)
+    if rewrite == "repair":
+        events.append({"type": "subagent/descriptor", "data": {"version": 2, "mode": "one-shot", "provider": "spawn"}})
+    with turnlog.open(url) as store:
+        logs.plant(store, "s", version, events)
+        if rewrite == "rollback":
+            store.upgrade("s")
+        whole = body(store.backend, "s")
+        with store.backend.read("s") as reader:
+            blocks = reader.blocks()
+            first = next(blocks)
+            REWRITES[rewrite](store)
+            assert store.backend.stat("s").live.name != reader.log.name
+            assert first + b"".join(blocks) == whole
 
 
 def test_a_range_touches_no_block_outside_it(backend, url):

@@ -20,6 +20,7 @@ from turnlog.backends.testing.logs import (
     body,
     bulky_blocks,
     claimed,
+    commit,
     create,
     delete,
     ids,
@@ -51,7 +52,7 @@ def test_the_path_is_literal_and_fixed_at_opening(tmp_path, monkeypatch, scheme,
     with closing(open_backend(scheme + name)) as backend:
         monkeypatch.chdir("/")
         create(backend, "s")
-    assert list(files_in(tmp_path)) == [name]
+    assert sorted(files_in(tmp_path)) == [name, f"{name}-locks/reserve"]
 
 
 @pytest.mark.parametrize("url", ["sqlite://", "sqlite:///", "sqlite://a.db", "sqlite:///:memory:", "sqlite:///a\0"])
@@ -65,7 +66,7 @@ def test_only_the_owner_has_access(tmp_path):
         create(backend, "s")
         with claimed(backend, "s"):
             modes = [(entry.is_dir(), entry.stat().st_mode & 0o777) for entry in tmp_path.rglob("*")]
-    assert sorted(modes) == [(False, 0o600)] * 4 + [(True, 0o700)] * 3
+    assert sorted(modes) == [(False, 0o600)] * 5 + [(True, 0o700)] * 3
 
 
 def test_every_acknowledged_write_commits_with_full_sync_in_wal_mode(backend, monkeypatch):
@@ -222,7 +223,8 @@ def test_space_comes_back_after_a_delete(backend, path):
     delete(backend, "s")
     assert path.stat().st_size < 140_000  # An empty store has a page of 4 KiB for each table and index.
     backend.close()
-    assert list(files_in(path.parent)) == ["store.db"]
+    assert sorted(files_in(path.parent)) == ["store.db", "store.db-locks/reserve"]
+    assert len(files_in(path.parent)["store.db-locks/reserve"]) < 300_000
 
 
 def test_a_database_restored_from_vacuum_into_returns_to_wal_mode_at_its_first_write(backend, url, path):
@@ -251,9 +253,15 @@ def test_saving_a_checkpoint_syncs_nothing_and_the_next_append_syncs_again(backe
     assert levels == [1, 1, 2]  # NORMAL, which in WAL mode keeps the database sound, and FULL.
 
 
+def fill_disk(folder):
+    with open(folder / "filler", "ab", buffering=0) as filler, suppress(OSError):
+        while True:
+            filler.write(bytes(1 << 20))
+
+
 @pytest.fixture
 def small_disk(tmp_path):
-    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", tmp_path], capture_output=True).returncode:
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=32m", "tmpfs", tmp_path], capture_output=True).returncode:
         pytest.skip("making a small disk needs the right to mount a tmpfs")
     yield tmp_path
     subprocess.run(["umount", tmp_path], check=True)
@@ -267,15 +275,47 @@ def test_on_a_full_disk_reading_works_and_writing_names_the_cause(small_disk, pa
         path.with_name("store.db-shm").unlink()
     else:
         make_store(path)
-    with suppress(OSError):
-        (small_disk / "filler").write_bytes(bytes(1 << 20))
+    fill_disk(small_disk)
     with closing(open_backend(str(path))) as backend:
         assert (ids(backend), body(backend, "s")) == (["s"], rows(0, 3))
         with pytest.raises(BackendError, match="the disk is full"):
-            delete(backend, "s")
+            append(backend, "s", bulky_blocks(1)[0])
         (small_disk / "filler").unlink()
-        delete(backend, "s")
-        assert ids(backend) == []
+        append(backend, "s", rows(3, 4))
+        assert body(backend, "s") == rows(0, 4)
+
+
+@pytest.mark.parametrize("kept_open", [False, True])
+def test_on_a_full_disk_one_delete_after_another_works_even_of_more_than_the_reserve(small_disk, path, kept_open):
+    reserve = small_disk / "store.db-locks/reserve"
+    with closing(open_backend(str(path))) as first:
+        create(first, "large", *bulky_blocks(1) * 12)
+        replace(first, "large", rows(0, 1))
+        for session_id in ("a", "b", "kept"):
+            create(first, session_id, rows(0, 3))
+        if not kept_open:
+            first.close()
+        for free in (
+            lambda backend: delete(backend, "a"),
+            lambda backend: delete(backend, "b"),
+            lambda backend: commit(backend, "large", drop=backend.stat("large").backups),
+        ):
+            assert path.stat().st_size > reserve.stat().st_size > 4_000_000
+            fill_disk(small_disk)
+            with closing(open_backend(str(path))) as backend:
+                free(backend)
+    assert shutil.disk_usage(small_disk).free > 6_000_000
+    with closing(open_backend(str(path))) as backend:
+        assert {name: body(backend, name) for name in ids(backend)} == {"kept": rows(0, 3), "large": rows(0, 1)}
+    assert run_sql(f"sqlite:///{path}", "PRAGMA integrity_check") == [("ok",)]
+
+
+def test_a_link_in_the_place_of_the_reserve_is_not_written_through(backend, path):
+    (other := path.with_name("other")).write_text("mine")
+    path.with_name("store.db-locks").mkdir()
+    (path.with_name("store.db-locks") / "reserve").symlink_to(other)
+    create(backend, "s")
+    assert other.read_text() == "mine"
 
 
 def limit_pages(backend, pages):

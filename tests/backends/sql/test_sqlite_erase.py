@@ -1,13 +1,17 @@
 """Deleted text is gone from SQLite's files when the call returns, even while the store is open elsewhere."""
 
 import multiprocessing
+import os
 import random
 import sqlite3
+import zlib
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
-from tests.support.sql import files_in, in_child, run_sql
+import turnlog
+from tests.support.sql import files_in, in_child, run_sql, save_checkpoint
 from turnlog.backends.registry import open_backend
 from turnlog.backends.sql import sqlite_erase
 from turnlog.backends.testing.logs import append, body, claimed, commit, create, delete, ids, replace, rows
@@ -72,6 +76,62 @@ def test_no_stray_copy_is_left_of_sessions_whose_appends_were_interleaved(backen
         assert not is_in_files(tmp_path, f"S{session_id}")
     assert (tmp_path / "store.db").stat().st_size < 200_000
     assert run_sql(url, "PRAGMA integrity_check") == [("ok",)]
+
+
+def test_no_stray_copy_is_left_of_labels_whose_rows_have_moved(backend, url, tmp_path):
+    chance = random.Random(0)
+    names = [f"<{number:02}>" for number in range(40)]
+    for name in names:
+        create(backend, name)
+    for name in chance.choices(names, k=200):
+        backend.label(name, {f"L{name}{chance.randrange(4)}": f"L{name}" * chance.randrange(5, 150)})
+        save_checkpoint(backend, name, 1 << chance.randrange(60))
+    kept = {entry.id: entry.labels for entry in backend.list()}
+    for name in chance.sample(names, len(names)):
+        assert backend.stat(name).labels == kept[name]
+        delete(backend, name)
+        assert not is_in_files(tmp_path, f"L{name}")
+    assert run_sql(url, "SELECT count(*) FROM turnlog_label_index") == [(0,)]
+
+
+def test_labels_that_an_earlier_turnlog_kept_in_a_table_are_kept_and_then_erased(backend, url, tmp_path):
+    with closing(sqlite3.connect(tmp_path / "store.db")) as database:
+        database.executescript((Path(__file__).parent / "stored/sqlite-schema-2.sql").read_text("utf-8"))
+    run_sql(url, "INSERT INTO turnlog_labels VALUES ('b', 'note', 'SECRET', 0, NULL, x'62')")
+    before = run_sql(url, "SELECT * FROM turnlog_labels ORDER BY 1, 2")
+    backend.claim("a").release()
+    assert run_sql(url, "SELECT * FROM turnlog_labels ORDER BY 1, 2") == before
+    delete(backend, "b")
+    assert not is_in_files(tmp_path, "SECRET")
+
+
+def test_a_checkpoint_has_no_text_that_a_stray_copy_could_keep(url):
+    with turnlog.open(url) as store:
+        with store.create("s", labels={"title": "SECRET"}) as writer:
+            for _ in range(14):
+                with writer.turn(system="SECRET") as turn:
+                    turn.user("SECRET")
+                    turn.assistant("SECRET")
+        body_of_checkpoint = store.backend.read_checkpoint("s").partition(b"\n")[2][16:]
+        assert b"SECRET" not in zlib.decompress(body_of_checkpoint)
+
+
+def test_a_delete_that_is_killed_between_its_steps_is_finished_by_the_next_writer(backend, url, tmp_path):
+    def delete_one_step():
+        step = sqlite_erase._empty_some_blocks
+        sqlite_erase._empty_some_blocks = lambda connection: (step(connection), os._exit(9))
+        delete(backend, "s")
+
+    create(backend, "keep", rows(0, 1))
+    create(backend, "s")
+    for seq in range(70):
+        append(backend, "s", rows(seq, seq + 1, "SECRET"))
+    backend.close()
+    with pytest.raises(EOFError):
+        in_child(delete_one_step)
+    assert (ids(backend), is_in_files(tmp_path, "SECRET")) == (["keep"], True)
+    append(backend, "keep", rows(1, 2))
+    assert (body(backend, "keep"), is_in_files(tmp_path, "SECRET")) == (rows(0, 2), False)
 
 
 def test_a_read_by_another_program_that_keeps_the_text_is_reported(backend, tmp_path, monkeypatch):
