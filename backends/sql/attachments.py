@@ -105,7 +105,9 @@ class SqlAttachments(WritableAttachments):
                     connection.execute(_DELETE_HOLD, sha=hold.digest, hold=hold.token)
                 for digest in digests:
                     if digest not in keep:
-                        destroyed += sum(connection.execute(statement, sha=digest) for statement in _DESTROY_UNLESS_HELD)
+                        destroyed += sum(
+                            connection.execute(statement, sha=digest) for statement in _DESTROY_UNLESS_HELD
+                        )
             if destroyed:
                 self._database.erase_deleted()
 

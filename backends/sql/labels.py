@@ -4,7 +4,19 @@ import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from sqlalchemy import LargeBinary, and_, bindparam, delete, false, func, insert, literal_column, select, tuple_, union_all
+from sqlalchemy import (
+    LargeBinary,
+    and_,
+    bindparam,
+    delete,
+    false,
+    func,
+    insert,
+    literal_column,
+    select,
+    tuple_,
+    union_all,
+)
 
 from turnlog.backends.records import ActivityQuery
 from turnlog.backends.sql import statements
@@ -37,7 +49,8 @@ _LOCK_LIVE_LOG = select(logs.c.last_active).where(logs.c.session_key == KEY, log
 _DELETE_LABEL = delete(labels).where(labels.c.session_key == KEY, labels.c.name == bindparam("label"))
 _ADD_LABEL = insert(labels)
 _COUNT = select(func.count()).select_from(
-    select(labels.c.digest).where(labels.c.digest == bindparam("label"))
+    select(labels.c.digest)
+    .where(labels.c.digest == bindparam("label"))
     .order_by(labels.c.last_active)  # So that it follows the index, and can stop early.
     .limit(select(literal_column(str(_COUNT_LIMIT))).scalar_subquery())  # Hidden from the planner, as in `_search`.
     .subquery()

@@ -37,7 +37,9 @@ def connection_arguments(url: str) -> dict[str, Any]:
         )
     if "prepare_threshold" in given:
         given["prepare_threshold"] = _prepare_threshold(str(given["prepare_threshold"]))
-    return _DEFAULTS | {"prepare_threshold": _PREPARE_AFTER_RUNS} | given | {"client_encoding": "utf8", "autocommit": True}
+    return (
+        _DEFAULTS | {"prepare_threshold": _PREPARE_AFTER_RUNS} | given | {"client_encoding": "utf8", "autocommit": True}
+    )
 
 
 def _parse(url: str) -> dict[str, Any] | None:

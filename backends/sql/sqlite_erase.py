@@ -137,7 +137,9 @@ def _empty_some_blocks(connection: SqliteConnection) -> None:
             connection.execute(emptying, log=log_id, start=start, end=end)
             connection.execute("UPDATE turnlog_waste SET bytes = bytes + :wasted", wasted=wasted)
             if blocks:
-                connection.execute("UPDATE turnlog_erasing SET emptied_to = :end WHERE log_id = :log", log=log_id, end=end)
+                connection.execute(
+                    "UPDATE turnlog_erasing SET emptied_to = :end WHERE log_id = :log", log=log_id, end=end
+                )
             else:
                 connection.execute("DELETE FROM turnlog_erasing WHERE log_id = :log", log=log_id)
 

@@ -21,7 +21,7 @@ _UNIT_BYTES = 64 << 10
 
 
 class Reserve:
-    """The file `reserve` in a folder. Nothing depends on its content, so it needs no lock or sync, and may be missing."""
+    """The file `reserve` in a folder. It holds no data, so it needs no lock or sync, and may be missing."""
 
     def __init__(self, database_path: str, folder: str) -> None:
         self._database_path = database_path

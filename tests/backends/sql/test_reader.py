@@ -49,12 +49,11 @@ REWRITES = {
 
 @pytest.mark.parametrize("rewrite", REWRITES)
 def test_a_rewrite_does_not_disturb_a_reader_in_the_middle_of_a_long_log(url, rewrite):
-    version = 4 if rewrite == "repair" else 0
-    events = logs.turns(4, version=version, says="x" * 600_000)
+    events = logs.turns(4, version=0, says="x" * 600_000)
     if rewrite == "repair":
         events.append({"type": "subagent/descriptor", "data": {"version": 2, "mode": "one-shot", "provider": "spawn"}})
     with turnlog.open(url) as store:
-        logs.plant(store, "s", version, events)
+        logs.plant(store, "s", 0, events)
         if rewrite == "rollback":
             store.upgrade("s")
         whole = body(store.backend, "s")
