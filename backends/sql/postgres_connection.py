@@ -170,7 +170,9 @@ class PostgresConnection(Connection):
 @functools.lru_cache(maxsize=4096)
 def _compile(statement: sqlalchemy.ClauseElement, schema_name: str | None) -> tuple[str, dict[str, Any]]:
     """The SQL, and the values of those parameters that the statement itself supplies."""
-    schemas = {"schema_translate_map": {None: schema_name}, "render_schema_translate": True} if schema_name else {}
+    schemas: dict[str, Any] = {}
+    if schema_name:
+        schemas = {"schema_translate_map": {None: schema_name}, "render_schema_translate": True}
     compiled = statement.compile(dialect=DIALECT, **schemas)
     constants = {name: value for name, value in (compiled.params or {}).items() if value is not None}
     # Without parameters the driver takes the text as it is, so it must not have the escapes meant for that step.
