@@ -79,7 +79,7 @@ def test_no_stray_copy_is_left_of_sessions_whose_appends_were_interleaved(backen
 
 
 def test_no_stray_copy_is_left_of_labels_whose_rows_have_moved(backend, url, tmp_path):
-    chance = random.Random(0)
+    chance = random.Random(1)  # With labels in an ordinary table, this seed leaves a copy behind.
     names = [f"<{number:02}>" for number in range(40)]
     for name in names:
         create(backend, name)
