@@ -27,7 +27,7 @@ class _ReaderLeft(Exception):
 @click.option("-l", "--files-with-matches", "only_ids", is_flag=True, help="Print only the ids of the sessions.")
 @click.option("--backups", is_flag=True, help="Also search backups and torn tails.")
 @options.filters
-@options.jobs
+@options.jobs_or_cores
 @options.event_types
 @options.as_json
 def grep(
@@ -39,7 +39,7 @@ def grep(
     only_ids: bool,
     backups: bool,
     where: Filter | None,
-    jobs: int,
+    jobs: int | None,
     as_json: bool,
 ) -> bool:
     """Search what was said.
@@ -54,7 +54,7 @@ def grep(
     """
     printer = _Printer(store, pattern, ignore_case, fixed, only_ids, as_json)
     try:
-        with reporting.processes(jobs) as executor:
+        with reporting.processes(jobs or reporting.worthwhile_processes(store, ids)) as executor:
             # Workers finish in any order, so their results wait to be printed in the order of the ids.
             report = turnlog.search(
                 store,
