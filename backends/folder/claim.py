@@ -11,12 +11,12 @@ from turnlog.backends import osfiles
 from turnlog.backends.contract import Claim
 from turnlog.backends.filereader import read_range
 from turnlog.backends.folder import checkpointfile, layout
-from turnlog.backends.folder.commit.journal import RenameJournal
-from turnlog.backends.folder.commit.planner import RenamePlanner
+from turnlog.backends.folder.commitfile import RenameJournal
 from turnlog.backends.folder.entries import BOTH_ENCODINGS, NO_LIVE_LOG, stored_twice
 from turnlog.backends.folder.home import remove_projection_cache
 from turnlog.backends.folder.layout import Generation
 from turnlog.backends.folder.logfile import CHANGED, LogFile, Revision
+from turnlog.backends.folder.planner import RenamePlanner
 from turnlog.backends.folder.root import SessionsRoot
 from turnlog.backends.folder.session_dir import SessionDir, is_disk_full
 from turnlog.backends.folder.snapshot import DiskSnapshot

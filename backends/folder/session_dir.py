@@ -11,7 +11,7 @@ import msgspec
 
 from turnlog.backends import osfiles
 from turnlog.backends.folder import layout
-from turnlog.backends.folder.commit.journal import Rename, RenameJournal
+from turnlog.backends.folder.commitfile import Rename, RenameJournal
 from turnlog.backends.folder.labelfile import labels_lock, tidy_up_labels
 from turnlog.backends.folder.layout import Place
 from turnlog.backends.folder.root import SessionsRoot

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from turnlog.backends import osfiles
 from turnlog.backends.folder import layout
-from turnlog.backends.folder.commit.journal import RenameJournal
+from turnlog.backends.folder.commitfile import RenameJournal
 from turnlog.backends.folder.forkfile import decode_fork
 from turnlog.backends.folder.layout import Place
 from turnlog.backends.folder.logfile import LogFile

@@ -38,6 +38,21 @@ def open_to_read(first: str | None, event_types: Iterable[str]) -> tuple[Store, 
         ) from None
 
 
+def refuse_abandoned_folder(typed: str, store: Store) -> None:
+    """Refuse the sessions folder of a connected home as a source. A backup of it would miss every new session."""
+    home, name = os.path.split(store.location)
+    if "://" in typed or not store.is_sessions_folder or name != "sessions":
+        return
+    if settings := deepseek.connected_store(home):
+        with turnlog.open(settings) as connected:
+            if connected.location != store.location:
+                raise ConfigError(
+                    f"the harness no longer writes here, since its home is connected to {connected.location}",
+                    hint="Copy from that store. To copy this folder all the same, write file:// before its path",
+                    location=store.location,
+                )
+
+
 def completed(store: Store, typed: Sequence[str]) -> list[str]:
     """The ids that these are, or are the beginning of. One that fits no session is left for the verb to report."""
     unknown = _unknown(store, typed)

@@ -7,7 +7,7 @@ from turnlog.backends import Change, Claim, Entry
 from turnlog.conversation.rules import check_writable
 from turnlog.core.attachments import hold_references
 from turnlog.core.history.backups import Backups
-from turnlog.core.history.manifest import Manifest
+from turnlog.core.manifest import Manifest
 from turnlog.core.rewrite import rewrite
 from turnlog.core.state import LogState, replaced
 from turnlog.core.states import LogStates

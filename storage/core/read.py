@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from turnlog.backends import Backend, Entry, Header, LogReader
-from turnlog.core.history.manifest import vanished_live_log
+from turnlog.core.manifest import vanished_live_log
 from turnlog.format.chain import CHAIN
 from turnlog.format.errors import REFUSALS, CorruptLogError, SessionNotFoundError, error_context
 from turnlog.format.event import Event

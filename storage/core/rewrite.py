@@ -6,8 +6,8 @@ from contextlib import suppress
 import msgspec
 
 from turnlog.backends import Change, Claim, Entry, StoredLog
+from turnlog.core.fingerprints import WholeRows
 from turnlog.core.history.backups import Backups
-from turnlog.core.history.fingerprints import WholeRows
 from turnlog.core.read import ChildIds, SessionReader
 from turnlog.core.staging import Staged, stage_current
 from turnlog.core.state import LogState

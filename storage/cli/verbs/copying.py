@@ -11,7 +11,7 @@ import click
 
 import turnlog
 from turnlog import BackendError, ConfigError, Filter, Outcome, Report
-from turnlog.cli import options, output, reporting
+from turnlog.cli import naming, options, output, reporting
 
 _DEFAULT_INTERVAL = 2.0
 
@@ -77,6 +77,7 @@ def copy(
         turnlog.open(target, event_types=event_types) as theirs,
         reporting.processes(jobs) as executor,
     ):
+        naming.refuse_abandoned_folder(source, ours)
         job: dict[str, Any] = {
             "upgrade": upgrade,
             "backups": not no_backups,

@@ -25,7 +25,7 @@ class _ReaderLeft(Exception):
 @click.option("-i", "--ignore-case", is_flag=True, help="Match capital and small letters alike.")
 @click.option("-F", "--fixed-strings", "fixed", is_flag=True, help="PATTERN is plain text. This is the quickest.")
 @click.option("-l", "--files-with-matches", "only_ids", is_flag=True, help="Print only the ids of the sessions.")
-@click.option("--backups", is_flag=True, help="Also search backups and torn tails.")
+@click.option("--backups", is_flag=True, help="Also search backups, torn tails and answers that broke off.")
 @options.filters
 @options.jobs_or_cores
 @options.event_types

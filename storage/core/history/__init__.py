@@ -1,1 +1,1 @@
-"""What is known of the logs that a session has had: their fingerprints, the manifest, and the backups."""
+"""The logs that a session has had before its live one: comparing them, going back to one, and freeing them."""

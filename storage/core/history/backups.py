@@ -3,9 +3,9 @@
 import msgspec
 
 from turnlog.backends import Entry, StoredLog
+from turnlog.core.fingerprints import digested
 from turnlog.core.history.containment import is_within
-from turnlog.core.history.fingerprints import digested
-from turnlog.core.history.manifest import BackupRecord, Manifest
+from turnlog.core.manifest import BackupRecord, Manifest
 from turnlog.core.read import SessionReader
 from turnlog.format.errors import REFUSALS
 from turnlog.session import Backup

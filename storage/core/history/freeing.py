@@ -6,9 +6,9 @@ import msgspec
 
 from turnlog.backends import Change, Entry, StoredLog
 from turnlog.core.attachments import Cleanup
+from turnlog.core.fingerprints import WholeRows
 from turnlog.core.history.backups import Backups, irreplaceable
-from turnlog.core.history.fingerprints import WholeRows
-from turnlog.core.history.manifest import Manifest
+from turnlog.core.manifest import Manifest
 from turnlog.core.read import ChildIds, SessionReader
 from turnlog.format.errors import CorruptLogError, SessionNotFoundError, WriteConflictError
 

@@ -3,9 +3,9 @@
 from contextlib import suppress
 
 from turnlog.backends import Change, Claim, Entry, ForkPoint, StoredLog
+from turnlog.core.fingerprints import digested
 from turnlog.core.history.backups import Backups, describe
-from turnlog.core.history.fingerprints import digested
-from turnlog.core.history.manifest import LiveRecord, Manifest, vanished_live_log
+from turnlog.core.manifest import LiveRecord, Manifest, vanished_live_log
 from turnlog.core.read import SessionReader
 from turnlog.core.refresh import refresh_checkpoint
 from turnlog.core.staging import fork_point

@@ -8,9 +8,9 @@ from msgspec.structs import replace
 
 from turnlog.backends import Entry, Header
 from turnlog.backends.records import UNOPENED
+from turnlog.core.fingerprints import WholeRows
 from turnlog.core.history.backups import Backups, describe
-from turnlog.core.history.fingerprints import WholeRows
-from turnlog.core.history.manifest import vanished_live_log
+from turnlog.core.manifest import vanished_live_log
 from turnlog.core.read import ChildIds, SessionReader, stored_departures
 from turnlog.core.repair import Request
 from turnlog.core.repair.survey import Survey

@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterator, Sequence
 import msgspec
 
 from turnlog.backends import Change, Claim, Entry, ForkPoint, StoredLog, tail_name
+from turnlog.core.fingerprints import Digest, Fingerprint, WholeRows
 from turnlog.core.history.backups import describe
-from turnlog.core.history.fingerprints import Digest, Fingerprint, WholeRows
-from turnlog.core.history.manifest import BackupRecord, LastCopy, Manifest
+from turnlog.core.manifest import BackupRecord, LastCopy, Manifest
 from turnlog.core.read import SessionReader
 from turnlog.core.refresh import refresh_checkpoint
 from turnlog.core.staging import require_intact, stage_current, stage_verbatim

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from turnlog.backends import Backend, WritableAttachments
 from turnlog.core.attachments import carry, find_fault, read_checked, summarize
 from turnlog.core.attachments.content import require_writable
-from turnlog.core.history.manifest import LastCopy
+from turnlog.core.manifest import LastCopy
 from turnlog.format.attachments import AttachmentRef
 from turnlog.format.errors import AttachmentNotFoundError, CorruptLogError
 from turnlog.jobs.copy.decide import Options

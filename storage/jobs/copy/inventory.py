@@ -7,10 +7,10 @@ from contextlib import contextmanager
 import msgspec
 
 from turnlog.backends import Backend, Entry, LogReader, StoredLog
+from turnlog.core.fingerprints import Digest, Fingerprint, WholeRows
 from turnlog.core.history.backups import irreplaceable
 from turnlog.core.history.containment import is_prefix, is_within
-from turnlog.core.history.fingerprints import Digest, Fingerprint, WholeRows
-from turnlog.core.history.manifest import BackupRecord, Manifest
+from turnlog.core.manifest import BackupRecord, Manifest
 from turnlog.core.read import SessionReader
 from turnlog.format.attachments import AttachmentRef, searching
 from turnlog.format.errors import REFUSALS, WriteConflictError, error_context

@@ -8,7 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from turnlog.backends import Entry
-from turnlog.core.history.manifest import LastCopy, Manifest
+from turnlog.core.manifest import LastCopy, Manifest
 from turnlog.filter import Filter
 from turnlog.format.errors import BackendError, ConfigError
 from turnlog.jobs.copy.attachments import are_as_recorded

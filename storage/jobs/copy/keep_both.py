@@ -7,9 +7,9 @@ from itertools import count
 import msgspec
 
 from turnlog.backends import Change, Entry, Header
+from turnlog.core.fingerprints import Fingerprint, digested
 from turnlog.core.fork import first_own_events
-from turnlog.core.history.fingerprints import Fingerprint, digested
-from turnlog.core.history.manifest import Manifest
+from turnlog.core.manifest import Manifest
 from turnlog.core.read import SessionReader
 from turnlog.core.staging import create_session, stage_current
 from turnlog.format import jsontext

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Collection, Sequence
 
 from turnlog.backends import Entry
-from turnlog.core.history.manifest import Manifest, vanished_live_log
+from turnlog.core.manifest import Manifest, vanished_live_log
 from turnlog.core.read import ChildIds, SessionReader
 from turnlog.format import jsontext
 from turnlog.format.errors import REFUSALS, CorruptLogError, SessionNotFoundError

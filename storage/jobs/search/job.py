@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from turnlog.backends import Entry
 from turnlog.backends.zstd import frames
 from turnlog.backends.zstd.readahead import MAGIC
-from turnlog.core.history.fingerprints import WholeRows
+from turnlog.core.fingerprints import WholeRows
 from turnlog.core.read import ChildIds, SessionReader
 from turnlog.filter import Filter
 from turnlog.format.errors import REFUSALS, ConfigError
@@ -41,8 +41,8 @@ def search(
 ) -> Report:
     """Find the lines of messages that match a regular expression, or contain a `fixed` string.
 
-    Statuses: `matched`, `no-match`. With `backups`, backups and torn tails are searched too. `most` limits the matches
-    of each session.
+    Statuses: `matched`, `no-match`. With `backups`, the search is also of backups, torn tails and answers that broke
+    off. `most` limits the matches of each session.
     """
     query = _Query(pattern, ignore_case, fixed)
     task = partial(_search, query=query, backups=backups, most=most)
@@ -70,7 +70,7 @@ def _search(
     for backup in [None, *(log.name for log in entry.backups if backups)]:
         try:
             room = None if most is None else most - len(matches)
-            for match in islice(_matches_in_log(sessions, entry, backup, query, with_tail=backups), room):
+            for match in islice(_matches_in_log(sessions, entry, backup, query, is_thorough=backups), room):
                 matches.append(match)  # One by one, so that those before a refusal are kept.
         except REFUSALS as error:
             refusal = refusal or (f"its backup {backup} cannot be read: {error.reason}" if backup else error.reason)
@@ -81,19 +81,21 @@ def _search(
 
 
 def _matches_in_log(
-    sessions: SessionReader, entry: Entry, backup: str | None, query: _Query, *, with_tail: bool
+    sessions: SessionReader, entry: Entry, backup: str | None, query: _Query, *, is_thorough: bool
 ) -> Iterator[Match]:
-    if query.prefilter:
+    # An answer that broke off is stored only as tokens, in which no prefilter could find a string.
+    prefilter = None if is_thorough else query.prefilter
+    if prefilter:
         with sessions.backend.read(entry.id, backup=backup) as reader:
-            if not any(map(query.prefilter.may_match, reader.blocks())) and not (with_tail and reader.torn_tail):
+            if not any(map(prefilter.may_match, reader.blocks())):
                 return
     # Subagents add no text to their parent, and a log that breaks a rule is still worth searching.
     with sessions.open_log(entry, backup, (), validate=False) as log:
         rows, queued = WholeRows(log.reader), set()
         for event in log.restoration.events(rows):
-            if query.prefilter and not query.prefilter.may_match(event.line):
+            if prefilter and not prefilter.may_match(event.line):
                 continue
-            for spellings in texts_of(event):
+            for spellings in texts_of(event, with_attempts=is_thorough):
                 # The harness queues a prompt before it sends it, and a compaction's summary is stored twice.
                 if spellings in queued and event.type == "user/message":
                     queued.discard(spellings)
@@ -101,7 +103,7 @@ def _matches_in_log(
                     if event.type in ("agent/inbox/spliced", "compaction/summary"):
                         queued.add(spellings)
                     yield from (Match(event.seq, line, backup) for line in lines)
-    if with_tail:
+    if is_thorough:
         yield from _matches_in_tail(rows.tail, query)
 
 

@@ -85,3 +85,11 @@ def test_a_session_that_cannot_be_read_is_reported_and_stops_nothing(store):
     report = turnlog.search(store, "hi ")
     assert statuses(report) == {"damaged": "refused", "other": "no-match", "sound": "matched"}
     assert [match.line for match in report["damaged"].matches] == ["hi 1"]
+
+
+def test_an_answer_that_broke_off_is_searched_with_the_backups(store):
+    with store.create("s") as writer, pytest.raises(OSError), writer.turn() as current, current.stream() as stream:
+        stream.text("the key is hun")
+        stream.text("ter2")
+        raise OSError
+    assert (lines(store, "hunter2"), lines(store, "hunter2", backups=True)) == ([], ["the key is hunter2"])

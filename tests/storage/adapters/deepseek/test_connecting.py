@@ -151,3 +151,9 @@ def test_a_home_that_an_earlier_version_connected_still_opens_and_disconnects(tm
     assert Home(home).connected_location() == json.loads((home / "turnlog.json").read_text())["location"]
     assert deepseek.disconnect(home).report.totals == {"copied": 1}
     assert (home / "cordis.patch.yml").read_text() == "# Mine.\n[]\n"
+
+
+def test_a_backup_of_the_folder_that_a_connected_harness_has_left_is_refused(home, connected, tmp_path):
+    for source in (home, home / "sessions"):
+        assert "is connected to" in run("copy", source, tmp_path / "backup.db", status=2).stderr
+    run("copy", f"file://{home}/sessions", tmp_path / "backup.db")

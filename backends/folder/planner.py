@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 from turnlog.backends import osfiles
 from turnlog.backends.folder import layout
-from turnlog.backends.folder.commit.journal import Rename, RenameJournal
+from turnlog.backends.folder.commitfile import Rename, RenameJournal
 from turnlog.backends.folder.entries import foreign_folder_hint
 from turnlog.backends.folder.forkfile import encode_fork
 from turnlog.backends.folder.layout import Generation

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 import msgspec
 
 from turnlog.backends import Backend, Entry, StoredLog
-from turnlog.core.history.fingerprints import Fingerprint, digested
+from turnlog.core.fingerprints import Fingerprint, digested
 from turnlog.format.errors import CorruptLogError
 from turnlog.format.header import BYTE_ORDER_MARK
 

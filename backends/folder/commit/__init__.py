@@ -1,1 +1,0 @@
-"""How a commit becomes renames (`planner`), and how those survive a crash (`journal`). `SessionDir` makes them."""
