@@ -16,16 +16,23 @@ settings.load_profile("seeded")
 LOCAL = {"jsonl": "jsonl://{}/sessions", "zstd": "zstd://{}/sessions", "sqlite": "sqlite:///{}/sessions.db"}
 SERVERS = {"postgres": "postgres_url", "s3": "s3_url"}
 SERVER_FIXTURES = {"postgres_server", "s3_server"}
+# The conformance kit has no marks of ours, since other projects run it. Its slow tests have one of these in their name.
+SLOW_IN_KIT = ("killed", "processes_racing", "a_large_log")
 
 
 @pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
 def pytest_collection_modifyitems(items):
-    """Mark as `server` every test that uses a server's fixture, directly or by a parameter that names the backend."""
+    """Mark as `server` every test that uses a server's fixture, directly or by a parameter that names the backend.
+
+    Also mark the kit's slow tests.
+    """
     for item in items:
         parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
         named = {value for value in parameters if isinstance(value, str)}
         if SERVER_FIXTURES.intersection(item.fixturenames) or named & {*SERVERS, *SERVERS.values()}:
             item.add_marker(pytest.mark.server)
+        if item.function.__module__.startswith("turnlog.") and any(word in item.name for word in SLOW_IN_KIT):
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="session")

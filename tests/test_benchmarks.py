@@ -46,6 +46,7 @@ def snapshot(root):
     return {path: (path.stat().st_mtime_ns, path.is_file() and path.read_bytes()) for path in [root, *root.rglob("*")]}
 
 
+@pytest.mark.slow
 @needs_harness
 @needs_extra
 def test_one_command_measures_every_case_and_reports_it(tmp_path):
@@ -71,6 +72,7 @@ def test_one_command_measures_every_case_and_reports_it(tmp_path):
     assert not list((tmp_path / "cache").rglob("unfinished-*"))
 
 
+@pytest.mark.slow
 @needs_harness
 @needs_extra
 def test_a_folder_of_the_users_is_measured_and_left_as_it_was(tmp_path):
@@ -87,6 +89,7 @@ def test_a_folder_of_the_users_is_measured_and_left_as_it_was(tmp_path):
     assert not list((tmp_path / "cache").iterdir())  # No copy of a private session is left behind.
 
 
+@pytest.mark.slow
 @needs_harness
 @needs_extra
 @pytest.mark.parametrize(

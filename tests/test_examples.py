@@ -14,6 +14,7 @@ from tests.support.scripted_model import ScriptedModel
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("default", "variable", "url"),
     [
@@ -46,6 +47,7 @@ def test_the_small_harness_is_killed_resumed_and_forked_wherever_its_config_says
     assert other.inherited_events == demo.events
 
 
+@pytest.mark.slow
 @harness.needs_harness
 def test_a_harness_home_is_mirrored_and_a_second_home_continues_the_session(tmp_path):
     with ScriptedModel(["Lima first.", "Then Cusco."]) as model:

@@ -57,6 +57,7 @@ def as_git_url(project):
     return f"git+{project.as_uri()}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("publish", "with_compiler"), [(as_wheel, HAS_COMPILER), (as_git_url, False)])
 def test_a_fresh_install_runs_the_readmes_job(project, tmp_path, publish, with_compiler):
     run(sys.executable, "-m", "venv", tmp_path / "venv")

@@ -195,6 +195,7 @@ def test_a_window_is_accepted_up_to_the_limit_and_refused_by_name_beyond():
             read(stored)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tail", [b"", b"\x28"])
 def test_a_bomb_is_read_in_bounded_memory(tail):
     stored = FRAMES[0] + streamed(*[b"\n" * MIB] * 300) + tail

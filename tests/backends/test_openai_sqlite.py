@@ -49,6 +49,7 @@ def copy(path, target):
         return {outcome.id: outcome.status for outcome in turnlog.copy(source, target)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tables", [{}, {"sessions_table": "chats", "messages_table": "Lines"}])
 def test_the_adapter_goes_on_where_the_sdk_left_off(path, store, tables):
     add(path, "a", ITEMS, **tables)

@@ -66,6 +66,7 @@ def test_an_unknown_scheme_lists_the_known_ones_and_hides_the_rest_of_the_url(pl
     assert "hunter2" not in str(caught.value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("location", "loaded"),
     [("sessions", []), ("sessions.db", ["sqlalchemy"]), ("memory://sessions", []), ("local://sessions", ["fsspec"])],

@@ -12,6 +12,7 @@ def ids_in(location):
         return [info.id for info in store.list()]
 
 
+@pytest.mark.slow
 def test_copy_rehearses_copies_and_then_has_nothing_to_do(store, location):
     assert run("copy", EXAMPLES, location, "--dry-run").stdout.endswith("7 sessions: 7 would be copied\n")
     assert not store.exists()
@@ -21,6 +22,7 @@ def test_copy_rehearses_copies_and_then_has_nothing_to_do(store, location):
     assert (again.stdout, again.stderr) == ("7 sessions: 7 unchanged\n", "")
 
 
+@pytest.mark.slow
 def test_copy_can_leave_backups_out(folder, tmp_path):
     run("upgrade", folder, "--jobs", "2")
     assert [key for key, each in objects("backups", folder).items() if each["backups"]] == OLD
@@ -28,6 +30,7 @@ def test_copy_can_leave_backups_out(folder, tmp_path):
     assert run("backups", tmp_path / "lean").stdout == "no backups\n"
 
 
+@pytest.mark.slow
 def test_upgrade_and_roll_back(filled, location):
     assert objects("upgrade", location, "units-v1", "--dry-run")["units-v1"]["dry_run"]
     assert filled.stat("units-v1").stored_version == 1
@@ -39,6 +42,7 @@ def test_upgrade_and_roll_back(filled, location):
     assert filled.stat("units-v1").stored_version == 1
 
 
+@pytest.mark.slow
 def test_fork_prints_the_new_id(filled, location):
     child = run("fork", location, "hello-v0").stdout.removesuffix("\n")
     assert filled.read(child).header.parent_session == "hello-v0"
@@ -51,6 +55,7 @@ def test_a_fork_that_cannot_be_made_changes_nothing(folder, options):
     assert ids_in(folder) == ALL
 
 
+@pytest.mark.slow
 def test_mv_and_rm_take_subagents_but_not_forks(filled, location):
     assert statuses("mv", location, "review-v3", "--cwd", "C:\\new") == {"helper-v3": "moved", "review-v3": "moved"}
     assert filled.stat("helper-v3").header.cwd == "C:\\new"
@@ -59,6 +64,7 @@ def test_mv_and_rm_take_subagents_but_not_forks(filled, location):
     assert ids_in(location) == ["dinner-fork", "hello-v0", "translate-v2", "units-v1"]
 
 
+@pytest.mark.slow
 def test_mv_takes_a_project(folder):
     arguments = "mv", folder, "--project", "/home/user/recipes/", "--cwd", "/new"
     assert run(*arguments, "--dry-run").stdout.endswith("7 would be moved\n")
@@ -66,6 +72,7 @@ def test_mv_takes_a_project(folder):
     assert {each["header"]["cwd"] for each in objects("ls", folder).values()} == {"/new"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "answer", "status"),
     [
@@ -95,6 +102,7 @@ def answer_after(meanwhile, *arguments):
         return process.returncode
 
 
+@pytest.mark.slow
 def test_rm_spares_what_came_after_its_list(folder):
     with turnlog.open(folder) as store:
         subagent = {"parent_session": "hello-v0", "origin": "subagent", "delegation_depth": 1}
@@ -109,6 +117,7 @@ def test_rm_spares_what_came_after_its_list(folder):
         assert set(ids_in(folder)) == {*ALL, "late", "later"} - {"units-v1"}
 
 
+@pytest.mark.slow
 def test_rm_frees_the_backups_of_a_whole_store(filled, location):
     assert turnlog.upgrade(filled).ok
     question = run("rm", location, "--backups", status=1).stderr
@@ -124,6 +133,7 @@ def test_rm_refuses_a_session_in_use(folder):
     assert found == {"dinner-v4": "failed", "units-v1": "deleted"}
 
 
+@pytest.mark.slow
 def test_repair_lists_every_fault_and_writes_only_when_told(store, location, tmp_path):
     nameless = {key: value for key, value in user_message("Hello").items() if key != "id"}
     write_log(tmp_path / "source", "s", [("user/message", nameless), ("acme/note", {})])

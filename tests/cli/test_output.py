@@ -34,6 +34,7 @@ def nasty(tmp_path):
     return tmp_path / "s"
 
 
+@pytest.mark.slow
 def test_no_verb_lets_a_log_steer_the_terminal(nasty, tmp_path):
     for arguments in (
         ["ls", nasty],
@@ -58,6 +59,7 @@ def test_an_id_or_a_path_cannot_forge_a_row(nasty):
     assert text.count("\n") == 3 and "\t" not in text
 
 
+@pytest.mark.slow
 def test_json_on_a_terminal_is_harmless_and_has_the_same_value(nasty):
     with turnlog.open(nasty) as store:
         session = store.read(NASTY)
@@ -71,12 +73,14 @@ def test_json_on_a_terminal_is_harmless_and_has_the_same_value(nasty):
     assert json.loads(shown)["messages"] == session.messages()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arguments", [["ls", NASTY], ["ls", "--" + NASTY], ["cat", EXAMPLES, "a", NASTY]])
 def test_error_messages_are_escaped_too(arguments):
     sent = on_terminal(*arguments, status=2)
     assert r"\x1b[2J" in sent and not CONTROL.search(sent)
 
 
+@pytest.mark.slow
 def test_output_that_is_not_utf8_gets_escapes(tmp_path):
     write_log(tmp_path, "汤🙂\udc80", [("user/message", user_message("汤🙂"))])
     assert r"\u6c64\U0001f642\udc80" in run("ls", tmp_path, PYTHONIOENCODING="ascii").stdout
@@ -84,6 +88,7 @@ def test_output_that_is_not_utf8_gets_escapes(tmp_path):
     assert list(objects("ls", tmp_path)) == ["汤🙂\udc80"]
 
 
+@pytest.mark.slow
 def test_the_progress_bar_is_drawn_on_a_terminal(tmp_path):
     sent = on_terminal("copy", EXAMPLES, tmp_path / "s", streams=["stderr"])
     assert "Copying" in sent and "7/7" in sent and "copied" not in sent
@@ -94,6 +99,7 @@ def test_heavy_libraries_are_not_loaded_for_a_folder_and_a_pipe():
     assert "click" in loaded and not loaded & {"rich", "sqlalchemy", "fsspec", "multiprocessing"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "status"),
     [
@@ -115,6 +121,7 @@ def test_a_closed_pipe_is_quiet_and_hides_no_failure(arguments, status, tmp_path
         assert (complaints, process.wait()) == ([], status)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
 @pytest.mark.parametrize("verb", ["cat", "ls"])
 def test_output_that_cannot_be_written_is_an_error(verb):
@@ -122,6 +129,7 @@ def test_output_that_cannot_be_written_is_an_error(verb):
         assert (process.stderr.read(), process.wait()) == (b"turnlog: [Errno 28] No space left on device\n", 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -150,6 +158,7 @@ def test_wrong_usage_exits_2_and_makes_nothing(arguments, message, tmp_path):
 SECRET = "nope://user:hunter2'\\\"x@127.0.0.1/db"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "status"),
     [

@@ -14,6 +14,7 @@ from turnlog.cli.reporting import worthwhile_processes
 needs_proc = pytest.mark.skipif(not Path("/proc/self/task").is_dir(), reason="finds the workers through /proc")
 
 
+@pytest.mark.slow
 def test_workers_write_to_and_read_from_every_backend(folder, any_location):
     assert "7 copied" in run("copy", folder, any_location, "--jobs", "2").stdout
     assert "5 upgraded" in run("upgrade", any_location, "--jobs", "2").stdout
@@ -25,6 +26,7 @@ def next_change(process):
     return change["id"], change["status"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
 def test_follow_prints_changes_outlasts_an_outage_and_ends_cleanly(folder, tmp_path, ending):
     write_log(folder, "future", version=5)
@@ -45,6 +47,7 @@ def test_follow_prints_changes_outlasts_an_outage_and_ends_cleanly(folder, tmp_p
         assert process.returncode == 0
 
 
+@pytest.mark.slow
 def test_follow_catches_up_before_it_ends(folder, tmp_path):
     with started("copy", folder, tmp_path / "m.db", "dinner-v4", "--follow", "--interval", "1h", "-j2") as process:
         assert process.stdout.readline() == b"copied  dinner-v4\n"
@@ -126,6 +129,7 @@ def ending_of(process):
     return process.returncode, errors
 
 
+@pytest.mark.slow
 @needs_proc
 def test_ctrl_c_ends_the_workers_quietly(busy):
     process, _ = busy
@@ -133,6 +137,7 @@ def test_ctrl_c_ends_the_workers_quietly(busy):
     assert ending_of(process) == (130, "turnlog: interrupted\n")
 
 
+@pytest.mark.slow
 @needs_proc
 @pytest.mark.parametrize(("ending", "status"), [(signal.SIGTERM, 143), (signal.SIGKILL, -signal.SIGKILL)])
 def test_workers_do_not_outlive_the_command(busy, ending, status):
@@ -142,6 +147,7 @@ def test_workers_do_not_outlive_the_command(busy, ending, status):
     assert found == status and "Traceback" not in errors
 
 
+@pytest.mark.slow
 @needs_proc
 def test_a_dead_worker_is_one_clear_error(busy):
     process, workers = busy
@@ -150,6 +156,7 @@ def test_a_dead_worker_is_one_clear_error(busy):
     assert status == 1 and errors.startswith("turnlog: a worker process died") and errors.count("\n") == 1
 
 
+@pytest.mark.slow
 @needs_proc
 def test_ctrl_c_is_heard_while_the_workers_start(slow_folder):
     with started("verify", slow_folder, "--jobs", "4") as process:

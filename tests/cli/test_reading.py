@@ -1,12 +1,15 @@
 import json
 import time
 
+import pytest
+
 import turnlog
 from tests.cli.running import ALL, EXAMPLES, objects, run, statuses, user_message, write_log
 
 BROKEN = [("turn/start", {"turn": 1}), ("turn/end", {"turn": 1}), ("acme/note", {})]
 
 
+@pytest.mark.slow
 def test_the_reading_verbs_agree_with_the_library(filled, location, tmp_path):
     assert sorted(objects("ls", location)) == ALL
     assert run("verify", location).stdout.splitlines() == [*(f"ok  {each}" for each in ALL), "7 sessions: 7 ok"]
@@ -22,6 +25,7 @@ def test_the_reading_verbs_agree_with_the_library(filled, location, tmp_path):
         assert again.read("hello-v0", recovery="strict") == session
 
 
+@pytest.mark.slow
 def test_filters_narrow_by_project_and_age(folder, tmp_path):
     long_ago = time.time() - 3 * 86400
     write_log(folder, "old", cwd=str(tmp_path), createdAt=int(long_ago * 1000))
@@ -32,12 +36,14 @@ def test_filters_narrow_by_project_and_age(folder, tmp_path):
     assert " 3d " in run("ls", folder, "old").stdout
 
 
+@pytest.mark.slow
 def test_a_missing_session_does_not_stop_the_others():
     for verb in ("ls", "show"):
         done = run(verb, EXAMPLES, "nope", "units-v1", status=1)
         assert "units-v1" in done.stdout and "'nope'" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_refused_session_exits_1_with_its_reason(folder):
     write_log(folder, "bad", BROKEN)
     lines = run("verify", folder, status=1).stdout.splitlines()
@@ -138,6 +144,7 @@ def test_cat_leaves_the_bytes_of_a_v4_log_as_they_are(tmp_path):
     assert run("cat", tmp_path, "s", PYTHONIOENCODING="ascii").stdout == path.read_text()
 
 
+@pytest.mark.slow
 def test_a_store_may_be_named_or_left_to_the_default(tmp_path):
     (tmp_path / "turnlog.toml").write_text(f'default = "a"\n[stores]\na = {json.dumps(str(EXAMPLES))}\nb = "b.db"')
     assert sorted(objects("ls", cwd=tmp_path)) == ALL

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("through", [None, "jsonl", "zstd", "sqlite"])
 def test_every_session_reads_as_the_harness_read_it(corpus, through):
     options = ["--through", through] if through else []

@@ -2,6 +2,7 @@
 
 import random
 
+import pytest
 import zstandard
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -62,6 +63,7 @@ def verdict(stored):
     return content_of(read), read["departures"]
 
 
+@pytest.mark.slow
 @seeded
 @given(logs, splices)
 def test_damaged_bytes(tmp_path_factory, log, changes):
@@ -70,6 +72,7 @@ def test_damaged_bytes(tmp_path_factory, log, changes):
     use_fully(root)
 
 
+@pytest.mark.slow
 @settings(seeded, max_examples=100)
 @given(logs, splices)
 def test_damaged_frames(tmp_path_factory, log, changes):
@@ -81,6 +84,7 @@ def test_damaged_frames(tmp_path_factory, log, changes):
     use_fully(root)
 
 
+@pytest.mark.slow
 @seeded
 @given(logs, st.integers(0), st.integers(1, 3))
 def test_damaged_rows(tmp_path_factory, log, seed, count):
@@ -113,6 +117,7 @@ def test_a_range_is_renumbered_as_its_members_are(cited, inserted):
     assert expand(row["sourceEventSeqs"]) == [insertions.new_seq(seq) for seq in sorted(cited)]
 
 
+@pytest.mark.slow
 @needs_harness
 def test_the_harness_agrees_on_changed_logs(tmp_path):
     chance, changed = random.Random(1), []

@@ -113,6 +113,7 @@ def test_sessions_that_are_each_others_subagents_are_read(store):
     assert [entry["childId"] for entry in catalog(store.read("a"))] == ["b"]
 
 
+@pytest.mark.slow
 @harness.needs_harness
 def test_the_harness_agrees(tmp_path):
     put(tmp_path, Log(0))

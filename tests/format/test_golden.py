@@ -30,6 +30,7 @@ def expected(version):
     return content_of(json.loads((GOLDEN / f"v{version}.expected.json").read_bytes()))
 
 
+@pytest.mark.slow
 @each_version
 def test_a_golden_log_reads_as_expected_before_and_after_its_upgrade(store, version):
     keep(store, golden(version))
@@ -48,6 +49,7 @@ def test_a_golden_log_has_every_type_of_its_version(version):
     assert {row["type"] for row in golden(version).rows} >= TYPES[version]
 
 
+@pytest.mark.slow
 @harness.needs_harness
 @each_version
 def test_the_harness_gives_the_same(tmp_path, version):

@@ -78,6 +78,7 @@ def test_a_cwd_of_another_system_is_read():
     assert inspect_header(bytes(Log(cwd="C:\\w"))).require().cwd == "C:\\w"
 
 
+@pytest.mark.slow
 @harness.needs_harness
 def test_the_harness_lists_the_same(tmp_path):
     for name, ((version, members), _, _) in STATUSES.items():

@@ -54,6 +54,7 @@ def nested_row(depth):
     return b'{"type":"todo/write","seq":0,"time":1,"data":%s}\n' % (b"[" * (depth - 1) + b"]" * (depth - 1))
 
 
+@pytest.mark.slow
 def test_the_header_limit(store, location):
     for session_id, size in (("at", MAX_HEADER_BYTES), ("past", MAX_HEADER_BYTES + 1)):
         padding = "x" * (size - len(bytes(Log(4, session_id, agentPreset=""))))
@@ -63,6 +64,7 @@ def test_the_header_limit(store, location):
     assert "header line is longer than the limit of 1 MiB" in past
 
 
+@pytest.mark.slow
 def test_the_row_limit(store, location):
     keep_bytes(store, "at", row_of(MAX_ROW_BYTES))
     keep_bytes(store, "past", row_of(MAX_ROW_BYTES + 1))
@@ -72,6 +74,7 @@ def test_the_row_limit(store, location):
     store.delete("past")
 
 
+@pytest.mark.slow
 def test_the_nesting_limit(store, location):
     for session_id, depth in (("at", MAX_NESTING), ("past", MAX_NESTING + 1), ("far", 5_000_000)):
         keep_bytes(store, session_id, [nested_row(depth)])
@@ -117,6 +120,7 @@ def test_the_window_limit(tmp_path):
     assert past.startswith("UnsupportedFormatError") and "window larger than the limit of 128 MiB" in past
 
 
+@pytest.mark.slow
 def test_a_bomb_is_refused_in_less_memory_than_it_holds(store, location):
     if location.startswith("jsonl"):  # Nothing is compressed there, but a sparse file is as cheap.
         keep_bytes(store, "bomb", [b'{"type":"'])
@@ -173,6 +177,7 @@ LARGE = {
 }
 
 
+@pytest.mark.slow
 @each(LARGE)
 def test_time_is_linear(tmp_path, name):
     version, fill = LARGE[name]

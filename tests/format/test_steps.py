@@ -383,6 +383,7 @@ def test_what_the_harness_refuses_needlessly_is_carried_and_noted(name):
     assert (pick(read), read["departures"]) == (expected, {departure})
 
 
+@pytest.mark.slow
 @needs_harness
 def test_the_harness_agrees(tmp_path):
     opens = {name: entry for name, (entry, *_) in REWRITES.items()}

@@ -268,6 +268,7 @@ def test_the_callers_own_types_are_read_under_their_own_names(version):
     assert restore(log, event_types={"acme/x"})["events"][-1] == log.rows[-1] | {"seq": 3}
 
 
+@pytest.mark.slow
 @needs_harness
 def test_the_harness_agrees(tmp_path):
     refused = {name: entry for name, (entry, _) in (BROKEN | NOT_UNDERSTOOD).items()}

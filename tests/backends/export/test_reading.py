@@ -206,6 +206,7 @@ def test_a_changed_byte_refuses_that_session_and_no_other(tmp_path, count):
         assert sorted(snapshot(target)) == ["fork", "kid.1"]
 
 
+@pytest.mark.slow
 def test_no_damage_to_a_zip_gives_other_events_or_a_foreign_error(tmp_path):
     sound = zipped(path := tmp_path / "x.zip", {"session.v4.jsonl": log("s")}).read_bytes()
     refusals = 0

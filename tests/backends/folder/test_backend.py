@@ -250,6 +250,7 @@ class TestEncodings:
 
 
 class TestAppending:
+    @pytest.mark.slow
     @pytest.mark.parametrize("scheme", ["jsonl", "zstd"])
     def test_a_log_cut_at_any_byte_after_its_header_reads_and_continues(self, root, scheme):
         backend = open_backend(f"{scheme}://{root}")
@@ -399,6 +400,7 @@ class TestOperatingSystem:
             append(backend, "s", rows(0, 1))
             assert trying.closed
 
+    @pytest.mark.slow
     @harness.needs_harness
     def test_the_lock_is_the_harnesss_own(self, backend, root):
         create(backend, "s", header=header_line("s", cwd="/w"))
@@ -410,6 +412,7 @@ class TestOperatingSystem:
 
 @pytest.mark.parametrize("scheme", ["jsonl", "zstd"])
 class TestRacingReaders:
+    @pytest.mark.slow
     @pytest.mark.parametrize("pieces_read", range(4))
     def test_a_failed_append_that_is_replaced_by_another_is_no_damage(self, root, scheme, pieces_read):
         backend = open_backend(f"{scheme}://{root}")
@@ -428,6 +431,7 @@ class TestRacingReaders:
         assert len(found) >= len(rows(0, 10))
         assert any((rows(0, 10) + batch).startswith(found) for batch in (failed, retried))
 
+    @pytest.mark.slow
     def test_a_session_is_whole_and_in_its_place_throughout_commits(self, root, scheme):
         backend = open_backend(f"{scheme}://{root}")
         create(backend, "s", rows(0, 1), notes=b"_no-cwd")

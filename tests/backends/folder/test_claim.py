@@ -45,6 +45,7 @@ def test_a_forked_child_can_neither_write_nor_spoil_the_claim(backend):
     assert body(backend, "s") == rows(0, 3)
 
 
+@pytest.mark.slow
 def test_a_dropped_claim_leaves_no_descriptor_lock_or_temporary_file(backend, root):
     at = create(backend, "s")
     gc.collect()

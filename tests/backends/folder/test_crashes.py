@@ -231,6 +231,7 @@ def test_freeing_space_gets_past_a_full_disk_at_any_call(tmp_path, kind):
     assert all(found == new[0] for found in states)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["move", "move-back", "replace-without-links", "roll-back-to-v0", "metadata"])
 def test_a_commit_that_a_kill_left_half_done_is_unfinished_until_the_next_claim(tmp_path, kind):
     backend = open_backend(f"jsonl://{tmp_path}")
@@ -263,6 +264,7 @@ def test_a_commit_that_is_still_running_is_not_unfinished(tmp_path):
     assert set(seen) == {None}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("interrupt", [failed_at, killed_at])
 @pytest.mark.parametrize("kind", COMMITS)
 def test_an_interrupted_commit_leaves_the_old_state_or_the_new(tmp_path, kind, interrupt):
@@ -280,6 +282,7 @@ def test_an_interrupted_commit_leaves_the_old_state_or_the_new(tmp_path, kind, i
     assert set(seen) == ({False} if (kind, interrupt) == ("append", failed_at) else {False, True})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["roll-back-to-v0", "move"])
 def test_a_kill_while_finishing_or_taking_back_a_commit_changes_nothing(tmp_path, kind):
     backend = open_backend(str(tmp_path))
@@ -323,6 +326,7 @@ def test_an_interrupted_checkpoint_leaves_the_session_as_it_was(tmp_path, interr
     assert (state(backend, "s"), backend.read_checkpoint("s")) == (before, b"new")
 
 
+@pytest.mark.slow
 def test_what_a_harness_writes_after_a_crash_is_never_overwritten(tmp_path):
     backend = open_backend(f"jsonl://{tmp_path}")
     written = []
@@ -387,6 +391,7 @@ def test_files_are_synced_before_they_get_a_name_and_names_before_a_commit_retur
     assert (unsynced_files, unsynced_folders) == (set(), set())
 
 
+@pytest.mark.slow
 @harness.needs_harness
 def test_the_harness_lists_and_reads_every_state_that_a_kill_leaves(tmp_path):
     backend = open_backend(str(tmp_path / "all"))

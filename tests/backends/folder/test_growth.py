@@ -95,6 +95,7 @@ def test_a_loop_of_deletes_reads_each_header_once(tmp_path, exact_clock):
     assert calls_for_each(60) < 1.1 * calls_for_each(10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_children_are_those_of_a_fresh_listing_whatever_others_do(backend, root, monkeypatch, seed):
     """The clock is the real one, but for a pause before some steps, after which the cache trusts the times."""

@@ -23,6 +23,7 @@ def test_an_id_is_escaped_by_utf_16_units(session_id, name):
     assert (layout.escape_id(session_id), layout.unescape_id(name)) == (name, session_id)
 
 
+@pytest.mark.slow
 @given(st.text(min_size=1) | st.text("~.0245AEF/ ", min_size=1))
 def test_ids_and_folder_names_find_each_other(text):
     assert layout.unescape_id(layout.escape_id(text)) == text

@@ -112,6 +112,7 @@ def at_request(backend, number, handler):
     return reached
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("repeated", [False, True], ids=["before a request", "between a request and its repeat"])
 @pytest.mark.parametrize("rival", RIVALS)
 @pytest.mark.parametrize("kind", WRITES)
@@ -172,6 +173,7 @@ def fresh_stores(request):
         yield empty_both
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fresh_stores", "stored", "dies"),
     [("moto", True, False), *(("memory", stored, dies) for stored in (False, True) for dies in (False, True))],
@@ -360,6 +362,7 @@ def test_a_log_whose_objects_cannot_be_removed_is_not_reported_as_freed(how):
             logs.replace(backend, "s", ROW, discard_displaced=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [kind for kind in WRITES if kind != "create"])
 def test_a_label_at_any_request_of_a_write_is_kept_and_does_not_stop_the_write(kind):
     expected = in_turn(kind, "write")

@@ -110,6 +110,7 @@ def everything(backend, entry):
     return found
 
 
+@pytest.mark.slow
 def test_it_lists_and_reads_as_the_local_folder_does_and_cannot_be_written(folder, url):
     local = open_backend(str(folder))
     expected = {entry.id: portable(entry) for entry in local.list()}

@@ -96,6 +96,7 @@ WRITES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("write", WRITES)
 def test_a_failure_at_any_statement_leaves_the_old_state_and_success_the_new(backend, url, statements, write):
     def start_over():
@@ -314,6 +315,7 @@ def test_many_claims_and_readers_are_open_at_once(backend):
         assert [b"".join(reader.blocks()) == large for reader in readers] == [True] * 20
 
 
+@pytest.mark.slow
 def test_a_dropped_claim_frees_its_lock_and_leaks_nothing(backend, tmp_path):
     create(backend, "s")
     gc.collect()

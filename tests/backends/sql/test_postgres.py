@@ -541,6 +541,7 @@ def test_wrong_settings_are_one_line_without_the_password(postgres_server, url, 
     assert message in str(error)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("listening", "message"), [(False, "refused"), (True, "timeout")])
 def test_an_unreachable_server_is_one_line_without_the_password(listening, message):
     with socket.socket() as silent:

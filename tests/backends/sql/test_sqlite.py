@@ -348,6 +348,7 @@ def test_a_full_disk_is_a_clear_error_and_changes_nothing(path, limit, write):
     assert run_sql(f"sqlite:///{path}", "PRAGMA integrity_check") == [("ok",)]
 
 
+@pytest.mark.slow
 def test_a_flipped_bit_in_the_file_gives_the_right_rows_or_one_of_our_errors(path):
     make_store(path)
     sound = path.read_bytes()

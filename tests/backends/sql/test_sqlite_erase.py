@@ -66,6 +66,7 @@ def test_no_stray_copy_is_left_of_sessions_whose_appends_were_interleaved(backen
     stored = {f"<{number:02}>": b"" for number in range(30)}
     for session_id in stored:
         create(backend, session_id)
+    [(pages_before,)] = run_sql(url, "PRAGMA page_count")
     for session_id in chance.choices(list(stored), k=1500):
         batch = rows(0, 1, f"S{session_id}" * chance.randrange(10, 200))
         append(backend, session_id, batch)
@@ -74,7 +75,8 @@ def test_no_stray_copy_is_left_of_sessions_whose_appends_were_interleaved(backen
         assert body(backend, session_id) == stored[session_id]
         delete(backend, session_id)
         assert not is_in_files(tmp_path, f"S{session_id}")
-    assert (tmp_path / "store.db").stat().st_size < 200_000
+    # The space comes back, of which the appends took some 300 pages.
+    assert (tmp_path / "store.db").stat().st_size < (pages_before + 20) * 4096
     assert run_sql(url, "PRAGMA integrity_check") == [("ok",)]
 
 

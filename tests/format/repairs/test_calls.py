@@ -92,6 +92,7 @@ def test_a_broken_setting_is_never_set_aside():
     assert mend(made).obstacles == [("malformed-row", seq_of(made, setting))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("call_id", ["same", ""])
 def test_the_work_for_calls_that_share_an_id_is_linear(call_id):
     def calls_made(count):

@@ -58,6 +58,7 @@ def test_several_faults_at_random_places_leave_the_conversation_as_it_was(first)
         assert (again.faults, again.lines) == ([], mended.lines), number
 
 
+@pytest.mark.slow
 def test_no_rule_touches_a_sound_log():
     for number in range(100):
         header, rows = parse(injection.generate(Random(number), "s").rows())
@@ -231,6 +232,7 @@ def test_mangled_rows_give_a_valid_log_or_are_declined(first):
     assert {check_mangled(number) for number in range(first, first + 250)} == {True, False}
 
 
+@pytest.mark.slow
 def test_a_store_of_mangled_logs_gains_only_valid_ones(store):
     ids = [put(store, mangled(number)) for number in range(40)]
     report = turnlog.repair(store, apply=True, salvage=True, ignore_types=["*"])

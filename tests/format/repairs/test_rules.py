@@ -142,6 +142,7 @@ def closers(log, rows, time):
     return closed, [row | {"time": time or row["time"]} for row in closed.rows()[len(rows) :]]
 
 
+@pytest.mark.slow
 @versions(0, 4)
 @pytest.mark.parametrize("time", [1, None], ids=["at another time", "at the live rows' times"])
 def test_closers_that_land_among_the_live_writers_later_rows_are_dropped(log, time):

@@ -86,6 +86,7 @@ def test_repeats_are_dropped_across_stores_and_the_log_is_read_once(any_store, a
         assert run(theirs.load(KEY)) == entries("a")
 
 
+@pytest.mark.slow
 def test_writers_racing_with_the_same_entries_store_each_once(location):
     def mirror(_):
         with turnlog.open(location) as own_store:
@@ -129,6 +130,7 @@ def test_concurrent_calls_keep_their_order(store):
     assert (len(sessions), loaded) == (1, entries(*map(str, range(20))))
 
 
+@pytest.mark.slow
 def test_keys_of_any_text(store, location):
     names = ["", "_", "..", "a.b", "a/b", "A", "a", "*", "\0", "\ud83d", "文" * 300, "x" * 80, "x" * 81, "x" * 82]
     adapter, project = TurnlogSessionStore(store), "-very-long" * 30

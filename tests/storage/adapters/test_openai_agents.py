@@ -203,6 +203,7 @@ asyncio.run(main(turnlog.open(sys.argv[1]), sys.argv[2]))
 """
 
 
+@pytest.mark.slow
 def test_of_processes_racing_on_the_first_item_one_wins_and_the_others_conflict(store, location):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
     racers = {name: subprocess.Popen([sys.executable, "-c", RACER, location, name], **pipes) for name in "abc"}
@@ -242,6 +243,7 @@ with turnlog.open(sys.argv[1]) as store:
 """
 
 
+@pytest.mark.slow
 @needs_sdk
 def test_the_runner_keeps_a_conversation_across_processes_and_a_fork_goes_on_alone(tmp_path):
     def ask(**cities):

@@ -205,6 +205,7 @@ def test_threads_share_a_turn(store):
     assert sorted(said[1] for said in texts(store) if said[0] == "tool") == sorted(ids)
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(st.lists(st.lists(st.sampled_from(["system", "user", "assistant", "call", "result"]), max_size=9), max_size=3))
 def test_in_any_order_of_calls_nothing_comes_between_calls_and_their_results(tmp_path_factory, turns):
@@ -231,6 +232,7 @@ def test_in_any_order_of_calls_nothing_comes_between_calls_and_their_results(tmp
         assert len(endings(store)) == len(turns)
 
 
+@pytest.mark.slow
 @harness.needs_harness
 def test_the_official_harness_resumes_it_and_sends_its_model_the_history(tmp_path):
     root = tmp_path / "sessions"

@@ -193,6 +193,7 @@ def long_session(store):
     return 9001
 
 
+@pytest.mark.slow
 def test_a_request_in_a_new_process_reads_only_the_end(location, long_session):
     with turnlog.open(location) as store, counting_rows(store) as reads:
         assert store.messages("s", last=3)[0]["content"] == text("hi 1000")
@@ -203,6 +204,7 @@ def test_a_request_in_a_new_process_reads_only_the_end(location, long_session):
     assert reads.rows < long_session / 8
 
 
+@pytest.mark.slow
 def test_a_refused_batch_costs_no_full_read(store, long_session):
     with store.resume("s") as writer, counting_rows(store) as reads:
         with pytest.raises(turnlog.InvalidEventError):
@@ -218,6 +220,7 @@ def test_a_fork_reads_its_parent_once(store):
     assert reads.rows == len(turns(20))
 
 
+@pytest.mark.slow
 def test_the_checkpoint_stays_small_and_has_no_text(store, long_session):
     stored = store.backend.read_checkpoint("s")
     assert len(stored) < 4000

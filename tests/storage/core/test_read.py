@@ -51,6 +51,7 @@ def test_it_is_read_whole(large, when):
     assert done.stdout == f"{EVENTS}\n", done.stderr
 
 
+@pytest.mark.slow
 def test_an_abandoned_iterator_leaves_no_thread_or_descriptor(large):
     threads, descriptors = set(threading.enumerate()), len(os.listdir("/dev/fd"))
     events = large.events("s")

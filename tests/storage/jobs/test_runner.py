@@ -52,6 +52,7 @@ def test_any_executor_runs_the_same_jobs(source, tmp_path, executor):
         assert turnlog.repair(target, executor=executor).totals["sound"] == 24
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_job_goes_through_a_folders_projects_only_to_list_them(tmp_path, monkeypatch, workers):
     def searches_with(count):

@@ -160,6 +160,7 @@ _MESSAGES = st.fixed_dictionaries(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(st.lists(_MESSAGES, max_size=8))
 def test_any_history_passes_both_apis_rules_and_is_left_unchanged(messages):

@@ -31,6 +31,7 @@ def test_a_parent_is_copied_after_the_subagents_that_its_events_depend_on(folder
     assert order == ["kid", "a"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("moment", [(copying, "compare"), (Transfer, "_rows_between")])
 @pytest.mark.parametrize("change", ["repaired", "upgraded", "shortened"])
 def test_a_source_that_is_replaced_in_mid_copy_is_followed(folder, store, moment, change):

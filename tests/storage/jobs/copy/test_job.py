@@ -43,6 +43,7 @@ def copy_without_reading(source, target, monkeypatch, **how):
         return copy(source, target, **how)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("upgrade", [False, True])
 def test_the_examples_read_the_same_from_every_backend(any_store, upgrade):
     with turnlog.open(EXAMPLES) as examples:

@@ -74,6 +74,7 @@ def test_the_fork_follows_the_source_until_someone_continues_it(laptop, store, d
     assert turnlog.verify(store).ok
 
 
+@pytest.mark.slow
 def test_copying_both_ways_settles_while_both_go_on(laptop, store, diverged):
     for number in (3, 4, 5):
         say(laptop, "s", number, "laptop")
