@@ -49,6 +49,7 @@ def test_fork_prints_the_new_id(filled, location):
     assert objects("fork", location, "hello-v0", "--at", "3", "--id", "b")["b"]["seed_length"] == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [["--at", "9999"], ["--at", "-1"], ["--id", "dinner-v4"], ["--id", ""]])
 def test_a_fork_that_cannot_be_made_changes_nothing(folder, options):
     assert len(run("fork", folder, "hello-v0", *options, status=1).stderr.splitlines()) == 1

@@ -94,6 +94,7 @@ def test_the_progress_bar_is_drawn_on_a_terminal(tmp_path):
     assert "Copying" in sent and "7/7" in sent and "copied" not in sent
 
 
+@pytest.mark.slow
 def test_heavy_libraries_are_not_loaded_for_a_folder_and_a_pipe():
     loaded = set(re.findall(r"\| +(\w+)", run("verify", EXAMPLES, PYTHONPROFILEIMPORTTIME="1").stderr))
     assert "click" in loaded and not loaded & {"rich", "sqlalchemy", "fsspec", "multiprocessing"}
@@ -177,6 +178,7 @@ def test_a_password_is_not_repeated_wherever_it_was_put(arguments, status):
     assert "nope://" in done.stdout + done.stderr
 
 
+@pytest.mark.slow
 def test_the_package_runs_as_a_module_and_tells_its_version():
     def printed(pure_python):
         env = environment() | {"TURNLOG_PURE_PYTHON": pure_python}

@@ -54,11 +54,13 @@ def test_a_refused_session_exits_1_with_its_reason(folder):
     assert run("show", folder, "bad", status=1).stdout == ""
 
 
+@pytest.mark.slow
 def test_event_types_of_ones_own_reach_the_workers(folder):
     write_log(folder, "mine", BROKEN)
     assert statuses("verify", folder, "mine", "--event-type", "acme/note", "--jobs", "2") == {"mine": "ok"}
 
 
+@pytest.mark.slow
 def test_show_tells_turns_calls_and_the_fork():
     text = run("show", EXAMPLES, "dinner-fork").stdout
     expected = [
@@ -75,6 +77,7 @@ def test_show_tells_turns_calls_and_the_fork():
     assert places == sorted(places)
 
 
+@pytest.mark.slow
 def test_show_tells_a_compaction_and_a_torn_tail_and_cuts_nothing(tmp_path):
     long = "word " * 50_000
     span = {"shadowedRange": {"start": 0, "end": 1}, "shadowedSeqs": [0, 1]}
@@ -123,6 +126,7 @@ def test_show_tells_the_sessions_of_both_adapters(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_show_assumes_no_shape_of_an_unchecked_payload(tmp_path):
     odd = [None, 7, "text", [], [[1]], {}, {"type": []}, {"type": "text", "text": 8}, {"role": {}, "content": 9}]
     odd += [{"type": "tool_use", "id": [], "name": {}, "input": None}, {"type": "tool_result", "tool_use_id": []}]
@@ -139,6 +143,7 @@ def test_show_assumes_no_shape_of_an_unchecked_payload(tmp_path):
     assert all(f"\n#{seq} " in text for seq in range(1, len(events) + 1))
 
 
+@pytest.mark.slow
 def test_cat_leaves_the_bytes_of_a_v4_log_as_they_are(tmp_path):
     path = write_log(tmp_path, "s", [("user/message", user_message("\x9b \u202e \ud83d 汤"))])
     assert run("cat", tmp_path, "s", PYTHONIOENCODING="ascii").stdout == path.read_text()

@@ -97,6 +97,7 @@ def test_damaged_rows(tmp_path_factory, log, seed, count):
     assert verdict(bytes(log)) == verdict(respelled(log)) or b"<goal_state>" in bytes(log)  # That text fixes an order.
 
 
+@pytest.mark.slow
 @seeded
 @given(st.sampled_from(STREAMING), splices)
 def test_the_fast_paths_take_exactly_the_bytes_that_the_general_one_takes(stage, changes):

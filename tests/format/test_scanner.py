@@ -116,6 +116,7 @@ def test_the_corpus(on_both_paths, corpus):
     assert len(results) > 300 and {type(result) for result in results} == {str, tuple}
 
 
+@pytest.mark.slow
 def test_what_the_module_says_of_spoilt_rows_is_true():
     assert sum(check_claims(scanner.Scan, block, **options) for block, options in islice(inputs(0), 3000)) > 3000
 

@@ -308,6 +308,7 @@ def test_eight_processes_resume_one_old_session_in_turn(location):
         assert (len(acknowledged), types(events).count("turn/end"), len(store.backups("s"))) == (8, 2, 1)
 
 
+@pytest.mark.slow
 def test_the_lock_dies_with_its_holder_even_if_a_forked_child_lives_on(location):
     def hold(child_id):
         writer = turnlog.open(location).create("s")

@@ -222,6 +222,7 @@ def interruptions(backend, kind, interrupt):
         yield session_id
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["drop", "delete"])
 def test_freeing_space_gets_past_a_full_disk_at_any_call(tmp_path, kind):
     backend = open_backend(f"jsonl://{tmp_path}")
@@ -251,6 +252,7 @@ def test_a_commit_that_a_kill_left_half_done_is_unfinished_until_the_next_claim(
     assert unfinished
 
 
+@pytest.mark.slow
 def test_a_commit_that_is_still_running_is_not_unfinished(tmp_path):
     backend = open_backend(f"jsonl://{tmp_path}")
     seen = []
@@ -339,6 +341,7 @@ def test_what_a_harness_writes_after_a_crash_is_never_overwritten(tmp_path):
     assert all(contents == [log(0), log(1), log(5), log(9)] for contents in written)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("interrupt", [failed_at, killed_at])
 @pytest.mark.parametrize("scheme", ["jsonl", "zstd"])
 def test_an_interrupted_cut_loses_neither_the_tail_nor_its_whole_rows(tmp_path, scheme, interrupt):

@@ -25,6 +25,7 @@ def noisy_rows(count, size):
     return [rows(seq, seq + 1, noise.randbytes(size // 8).hex() * 4) for seq in range(count)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows_in_a_frame", [None, 1, 500])
 @pytest.mark.parametrize("torn", [False, True])
 def test_positions_are_close_together_and_exact(root, rows_in_a_frame, torn):

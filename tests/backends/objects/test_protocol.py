@@ -301,6 +301,7 @@ def test_a_reader_never_gets_a_stray_in_place_of_the_record_that_it_saw_listed(s
         assert (body(reader, "s"), reached) == (ROW * 2, ["get_object"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rival", RIVALS)
 def test_a_reader_with_a_rival_at_any_request_gets_the_old_log_or_the_new(rival):
     for number in count():
@@ -386,6 +387,7 @@ def test_a_label_at_any_request_of_a_write_is_kept_and_does_not_stop_the_write(k
     assert number >= 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stored", [False, True])
 @pytest.mark.parametrize("what", ["labels", "checkpoint"])
 def test_a_death_at_any_request_leaves_the_old_labels_and_checkpoint_or_the_new(what, stored):

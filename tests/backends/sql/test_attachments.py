@@ -28,6 +28,7 @@ class TestPostgres(AttachmentConformance):
         return postgres_url
 
 
+@pytest.mark.slow
 def test_a_deleted_attachment_is_gone_from_the_files(tmp_path):
     order = random.Random(0)
     contents = {f"s{number}": b"secret-%03d;" % number * order.choice([1, 30, 300, 3000]) for number in range(40)}

@@ -272,6 +272,7 @@ def test_reading_after_a_revision_does_not_touch_earlier_blocks(backend, url):
     assert body(backend, "s", after=at) == rows(2, 3)
 
 
+@pytest.mark.slow
 def test_a_large_log_is_staged_in_parts_and_read_in_parts(backend, url):
     blocks = bulky_blocks(10)
 

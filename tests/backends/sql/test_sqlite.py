@@ -329,6 +329,7 @@ def limit_file_size(backend, pages):
     resource.setrlimit(resource.RLIMIT_FSIZE, (pages * 4096 if pages else hard, hard))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", [limit_pages, limit_file_size])
 @pytest.mark.parametrize("write", [append, replace])
 def test_a_full_disk_is_a_clear_error_and_changes_nothing(path, limit, write):

@@ -40,6 +40,7 @@ DISCARDS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("discard", DISCARDS)
 def test_discarded_rows_are_gone_while_the_store_is_open_elsewhere(backend, url, tmp_path, discard):
     create(backend, "keep", rows(0, 1))
@@ -80,6 +81,7 @@ def test_no_stray_copy_is_left_of_sessions_whose_appends_were_interleaved(backen
     assert run_sql(url, "PRAGMA integrity_check") == [("ok",)]
 
 
+@pytest.mark.slow
 def test_no_stray_copy_is_left_of_labels_whose_rows_have_moved(backend, url, tmp_path):
     chance = random.Random(1)  # With labels in an ordinary table, this seed leaves a copy behind.
     names = [f"<{number:02}>" for number in range(40)]

@@ -42,6 +42,7 @@ def listed(adapter, project_key="project"):
     return sorted(session["session_id"] for session in run(adapter.list_sessions(project_key)))
 
 
+@pytest.mark.slow
 def test_the_sdks_conformance_suite_passes_with_nothing_skipped(location):
     # The suite passes over an optional method that is missing.
     assert {name for name in vars(sdk.SessionStore) if not name.startswith("_")} <= set(vars(TurnlogSessionStore))
@@ -156,6 +157,7 @@ def test_ids_never_change():
     assert claude_ids.encode("a" * 1_000_000) == "__cdc76e5c9914fb9281a1c7e284d73e67f1809a48a497200e046d39ccc7112cd0"
 
 
+@pytest.mark.slow
 def test_copy_and_delete_take_subpaths_along_and_a_fork_goes_on_alone(store, tmp_path):
     adapter, branch = TurnlogSessionStore(store), KEY | {"session_id": "branch"}
     run(adapter.append(KEY, entries("a")))
@@ -218,6 +220,7 @@ def test_a_damaged_transcript_hides_no_other_and_can_be_deleted(tmp_path):
         assert listed(adapter) == ["sound"]
 
 
+@pytest.mark.slow
 def test_without_the_sdk_the_error_names_the_extra():
     code = "import sys; sys.modules['claude_agent_sdk'] = None; import turnlog.adapters.claude"
     error = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr.splitlines()[-1]

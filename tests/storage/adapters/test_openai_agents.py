@@ -65,6 +65,7 @@ def test_nothing_but_a_valid_item_creates_anything(store, tmp_path):
     assert [info.id for info in store.list()] == ["s"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("before", [[], ["first"]])
 def test_a_writer_that_missed_anothers_items_must_read_again(store, location, before):
     ours = TurnlogSession(store, "s")

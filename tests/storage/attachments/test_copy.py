@@ -73,6 +73,7 @@ def as_an_earlier_turnlog_left_it(store, session_id):
         claim.commit(Change(expected=entry.live.revision, fork=None, notes=json.dumps(notes).encode()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_ahead", [False, True])
 def test_copying_again_completes_an_earlier_backup(source, any_store, is_ahead):
     add_turn(source, "s", 1, RED)

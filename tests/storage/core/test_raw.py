@@ -89,6 +89,7 @@ def test_opening_cuts_a_torn_tail(tmp_path, events):
         assert stored_rows(store) == rows([*events, note(1)])
 
 
+@pytest.mark.slow
 def test_checkpoints_and_the_time_of_the_last_event_are_kept_current(store):
     with store.create_raw(HEADER) as writer:
         checkpoints = set()

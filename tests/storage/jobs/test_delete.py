@@ -57,6 +57,7 @@ def test_unreadable_sessions_and_circles_of_subagents_can_be_deleted(any_store):
     assert any_store.list() == []
 
 
+@pytest.mark.slow
 def test_moving_takes_the_subagents_and_keeps_the_originals(family):
     before, events = snapshot(family), family.read("parent").events
     assert turnlog.move(family, ["parent"], cwd="D:\\new", dry_run=True).totals == {"moved": 3}

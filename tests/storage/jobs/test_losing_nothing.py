@@ -127,6 +127,7 @@ def test_backups_whose_events_the_live_log_has_are_freed_however_many_rewrites_a
     assert len(turnlog.free_backups(any_store)["s"].backups) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["jsonl", "zstd"])
 @pytest.mark.parametrize("version", [0, 4])
 @pytest.mark.parametrize("ending", [b"", b"\r", b" "])
@@ -194,6 +195,7 @@ def test_a_refused_append_writes_nothing(any_store, version):
     assert snapshot(any_store) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", [0, 4])
 def test_an_untouched_mirror_follows_a_source_that_grew_was_rewritten_and_freed_its_backups(any_store, folder, version):
     plant(folder, "s", version, turn(1, version=version))
@@ -214,6 +216,7 @@ def test_running_out_of_memory_fails_one_session_and_not_the_job(store):
     assert ("a" in report, report["a"] in report, "c" in report) == (True, True, False)
 
 
+@pytest.mark.slow
 def test_the_stores_own_move_and_delete_take_the_subagents_without_listing(store, monkeypatch):
     plant_old(store)
     plant_subagent(store, "kid", "s")

@@ -153,6 +153,7 @@ def test_a_home_that_an_earlier_version_connected_still_opens_and_disconnects(tm
     assert (home / "cordis.patch.yml").read_text() == "# Mine.\n[]\n"
 
 
+@pytest.mark.slow
 def test_a_backup_of_the_folder_that_a_connected_harness_has_left_is_refused(home, connected, tmp_path):
     for source in (home, home / "sessions"):
         assert "is connected to" in run("copy", source, tmp_path / "backup.db", status=2).stderr

@@ -41,6 +41,7 @@ def test_a_backup_that_an_old_harness_wrote_to_is_flagged_and_never_freed_or_lef
         assert len(flagged(target)) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("was_written_to", [False, True])
 def test_without_a_record_a_backup_is_judged_by_its_events_and_the_verdict_lasts(tmp_path, location, was_written_to):
     with turnlog.open(tmp_path / "home") as store, turnlog.open(location) as target:

@@ -139,6 +139,7 @@ def test_a_target_with_no_record_of_the_copy_is_compared(source, tmp_path):
         assert snapshot(twin) == snapshot(source)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("upgrade", [False, True])
 @pytest.mark.parametrize("backups", [False, True])
 def test_a_target_with_writes_of_its_own_is_never_touched(source, store, monkeypatch, upgrade, backups):
@@ -163,6 +164,7 @@ def test_a_different_session_of_the_same_id_is_never_overwritten(source, store):
     assert snapshot(store) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backups", [False, True])
 def test_an_old_log_that_grew_or_got_a_subagent_is_upgraded_afresh(source, any_store, monkeypatch, backups):
     how = {"upgrade": True, "backups": backups}
@@ -176,6 +178,7 @@ def test_an_old_log_that_grew_or_got_a_subagent_is_upgraded_afresh(source, any_s
         assert copy_without_reading(source, any_store, monkeypatch, **how) == "unchanged"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("upgrade", [False, True])
 def test_the_target_follows_a_source_that_is_resumed_moved_and_rolled_back(source, store, upgrade):
     plant_old(source)
