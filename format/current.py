@@ -5,7 +5,7 @@ Code outside `format/` imports them from here and never from a version's folder,
 
 from turnlog.format.v4.closers import closers, fork_rows, resume_rows
 from turnlog.format.v4.codec import V4Codec as CurrentCodec
-from turnlog.format.v4.codec import encode, parse_abridged
+from turnlog.format.v4.codec import abridged_lines, encode, parse_abridged
 from turnlog.format.v4.drafts import Draft, draft_line, is_plain_json
 from turnlog.format.v4.event_types import GROUPS, KNOWN_TYPES, PAUSE, SURFACE_TYPES, UNPAUSE
 from turnlog.format.v4.inbox import Inbox
@@ -26,6 +26,7 @@ __all__ = [
     "Range",
     "Surface",
     "Validator",
+    "abridged_lines",
     "closers",
     "draft_line",
     "encode",

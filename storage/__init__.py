@@ -1,6 +1,8 @@
 """A store for the session logs of agent harnesses. Start with `turnlog.open`."""
 
-from turnlog import providers
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from turnlog.config import settings_of
 from turnlog.conversation import Message
 from turnlog.conversation.stream import Stream
@@ -36,6 +38,17 @@ from turnlog.report import Deletion, Found, Match, Outcome, Progress, Report
 from turnlog.session import Backup, Session, SessionInfo, Summary, TornTail
 from turnlog.store import Store, open
 from turnlog.writer import Writer
+
+if TYPE_CHECKING:
+    from turnlog import providers
+else:
+
+    def __getattr__(name: str) -> object:
+        """`turnlog.providers` is imported at its first use, which most programs never make."""
+        if name == "providers":
+            return import_module("turnlog.providers")
+        raise AttributeError(f"module 'turnlog' has no attribute {name!r}")
+
 
 __version__ = "0.1.0"  # pyproject.toml reads it from here.
 

@@ -4,7 +4,8 @@ Most of a log's bytes are the assistant's streams, of which the rules ask only t
 compiled module leaves out a stream that names no such block, and the row is *abridged*. The line has everything.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 from turnlog.format import jsontext, scanning
@@ -30,6 +31,14 @@ def parse_abridged(line: bytes) -> Any:
     """The row of a line that has been checked before. Its stream may be left empty."""
     [(_, text, _)] = scanning.scan(line, abridge_unless=NOTABLE)
     return jsontext.loads(text or line)
+
+
+def abridged_lines(blocks: Iterable[bytes]) -> Iterator[bytes]:
+    """The text to parse for each row of blocks that have been checked before. Long logs are scanned on a thread."""
+    for scan in scanning.scan_ahead(partial(scanning.scan, abridge_unless=NOTABLE), blocks):
+        for line, text, _ in scan:
+            if text or line.strip(b" \t\r\n"):
+                yield text or line
 
 
 def encode(row: Row) -> bytes:

@@ -96,11 +96,11 @@ def _read(state: LogState, window: Sequence[Range]) -> list[Any]:
     appended = iter([each for each in window if not each.is_replacement])  # These are in the order of their seqs.
     current, offloaded = next(appended, None), state.validator.surface.offloaded
     for first, last in _stretches(state, window):
-        for seq, line in enumerate(state.lines(first, last), first):
+        for seq, line in enumerate(state.lines(first, last, abridged=True), first):
             while current and seq > current.last:
                 current = next(appended, None)
             owner = replacements.get(seq) or (current if current and seq >= current.first else None)
-            if owner and may_be_message(line) and owner.has(row := parse_known_row(line, seq)):
+            if owner and may_be_message(line) and owner.has(row := parse_known_row(line, seq, abridged=True)):
                 message = message_for_model(row, offloaded.get(seq, ()))
                 if message is not None:
                     found[owner].append(message)

@@ -20,9 +20,10 @@ from turnlog.core.age import activity_time
 from turnlog.core.lookback import NearbyLines
 from turnlog.core.read import OpenLog, SessionReader
 from turnlog.core.seek import START, SeekIndex, SeekPoint
+from turnlog.format import jsontext
 from turnlog.format.chain import CHAIN
 from turnlog.format.codec import NotJson
-from turnlog.format.current import Validator, parse_abridged
+from turnlog.format.current import Validator, abridged_lines, parse_abridged
 from turnlog.format.errors import TurnlogError, WriteConflictError, error_context
 from turnlog.format.event import Event
 from turnlog.format.header import CURRENT_VERSION
@@ -146,8 +147,11 @@ class LogState:
                         yield event
                 self._reached_end(log)
 
-    def lines(self, first: int, last: int) -> Generator[bytes, None, None]:
-        """The lines from seq `first` to `last`, which have been checked already. Only their part of the log is read."""
+    def lines(self, first: int, last: int, *, abridged: bool = False) -> Generator[bytes, None, None]:
+        """The lines from seq `first` to `last`, which have been checked already. Only their part of the log is read.
+
+        `abridged` lines may lack the tokens of their stream, and are for `parse_known_row` with the same option.
+        """
         if self.stored_header.version < CURRENT_VERSION:
             yield from (event.line for event in islice(self.events(first), last - first + 1))
             return
@@ -157,7 +161,8 @@ class LogState:
         opened = backend.read_range(self.id, start.position, until) if until else self._open_at(start)
         with opened as reader, error_context(self.id, reader.log.location):
             self._require_same_log(reader)
-            for line in islice(lines_of(reader.blocks()), first - start.seq, last - start.seq + 1):
+            lines = (abridged_lines if abridged else lines_of)(reader.blocks())
+            for line in islice(lines, first - start.seq, last - start.seq + 1):
                 missing -= 1
                 yield line
         if missing:
@@ -289,10 +294,10 @@ class LogState:
         return made.encode(self.stored_header, self.sessions.event_types)
 
 
-def parse_known_row(line: bytes, seq: int) -> Row:
+def parse_known_row(line: bytes, seq: int, *, abridged: bool = False) -> Row:
     """Parse a line that was the row at this seq when it was checked. If it no longer is, the log was changed."""
     try:
-        row: Row = parse_abridged(line)
+        row: Row = jsontext.loads(line) if abridged else parse_abridged(line)
         if row["seq"] == seq:
             return row
     except (ValueError, TypeError, KeyError, NotJson, Violation):

@@ -8,8 +8,6 @@ from itertools import islice
 from typing import TYPE_CHECKING
 
 from turnlog.backends import Entry
-from turnlog.backends.zstd import frames
-from turnlog.backends.zstd.readahead import MAGIC
 from turnlog.core.fingerprints import WholeRows
 from turnlog.core.read import ChildIds, SessionReader
 from turnlog.filter import Filter
@@ -109,7 +107,9 @@ def _matches_in_log(
 
 def _matches_in_tail(tail: bytes, query: _Query) -> list[Match]:
     """A torn tail is no whole row, so it is searched as it is stored."""
-    if tail.startswith(MAGIC):
+    from turnlog.backends.zstd import frames, readahead  # Slow to import, and a store in SQL may never need them.
+
+    if tail.startswith(readahead.MAGIC):
         with suppress(*REFUSALS):
             tail = b"".join(frames.text_of_tail(tail))
     return [Match(None, line) for line in query.lines_in(tail.decode(errors="replace"))] if tail else []
