@@ -56,7 +56,7 @@ def read_rows(clock: Clock, url: str, session_id: str) -> Facts:
 
     finish_start_up(url)
     with clock, open_backend(url).read(session_id) as reader:
-        deque(CHAIN.codec(reader.header).rows(reader.blocks(), ahead=True), maxlen=0)
+        deque(CHAIN.codec(reader.header).rows(reader.blocks()), maxlen=0)
     return {}
 
 

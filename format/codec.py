@@ -53,16 +53,12 @@ class Codec:
         """Begin in mid-log, after rows that are already known."""
         self.next_seq, self.cut, self._line_number = seq, cut, seq + 1
 
-    def rows(self, blocks: Iterable[bytes], *, ahead: bool = False) -> Iterator[tuple[Any, bytes]]:
-        """Each row with its line. Packed rows that were joined have no line.
-
-        `ahead` is faster, but takes blocks before the rows of earlier ones are out.
-        """
-        scans = scanning.scan_ahead(self._scan, blocks) if ahead else map(self._scan, blocks)
+    def rows(self, blocks: Iterable[bytes]) -> Iterator[tuple[Any, bytes]]:
+        """Each row with its line. Packed rows that were joined have no line."""
         take, loads = self._take, jsontext.loads
         try:
-            for scan in scans:
-                for line, text, joined in scan:
+            for block in blocks:
+                for line, text, joined in self._scan(block):
                     if text is None:
                         if found := self._unusual_line(line):
                             yield found

@@ -55,10 +55,10 @@ class Restoration:
         """Yield the log's events. A refusal may come after any of them, even the last.
 
         With `keep_messages`, the decoded messages stay on the validator's surface, which saves decoding them again.
-        That is for a caller that reads the whole log into memory, so the codec also works a few blocks ahead.
+        That is for a caller that reads the whole log into memory, so the steps also take their rows in batches.
         """
         messages = self.validator.surface.messages = {} if keep_messages else None
-        for row, line in self.rows(blocks, ahead=keep_messages):
+        for row, line in self.rows(blocks, batched=keep_messages):
             seq = row["seq"]
             if not line:
                 line = encode(row)
@@ -70,11 +70,11 @@ class Restoration:
         """Read the log without making events. It raises if the log is refused, and brings `validator` up to date."""
         deque(self.rows(blocks), maxlen=0)
 
-    def rows(self, blocks: Iterable[bytes], *, ahead: bool = False) -> Iterator[tuple[Row, bytes]]:
+    def rows(self, blocks: Iterable[bytes], *, batched: bool = False) -> Iterator[tuple[Row, bytes]]:
         """Yield each checked row, whose stream may be left empty, with its line. A converted row has no line."""
-        rows = self.codec.rows(blocks, ahead=ahead)
+        rows = self.codec.rows(blocks)
         if self.codec.version < CURRENT_VERSION:
-            migrated = CHAIN.migrate(self.codec.header, map(itemgetter(0), rows), self._context, batched=ahead)
+            migrated = CHAIN.migrate(self.codec.header, map(itemgetter(0), rows), self._context, batched=batched)
             rows = ((row, b"") for row in migrated)
         check = self.validator.check if self._validate else self._check_type_only
         if self._known_rows:

@@ -4,11 +4,10 @@ The module (`_scanner.c`) is optional. Without it every line counts as unusual, 
 """
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from io import BytesIO
 from os import environ
 
-from turnlog.format.ahead import map_ahead
 from turnlog.format.limits import MAX_NESTING
 
 try:
@@ -33,8 +32,3 @@ def scan(
         return ((line, None, None) for line in BytesIO(block))
     cut = -1 if cut is None else cut
     return _scanner.Scan(bytes(block), MAX_NESTING, abridge_unless=abridge_unless, join=join, cut=cut)
-
-
-def scan_ahead(scan_block: Callable[[bytes], Iterator[Item]], blocks: Iterable[bytes]) -> Iterator[Iterator[Item]]:
-    """Scan the next blocks on another thread, while the caller goes through the lines of one."""
-    return map_ahead(scan_block, blocks, threads=1) if is_compiled else map(scan_block, blocks)

@@ -5,6 +5,7 @@ would only wait for the parser. cramjam decodes any number of frames in one call
 """
 
 import mmap
+import os
 import re
 import threading
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ from typing import Protocol
 import cramjam
 
 from turnlog.backends.reader import BLOCK_BYTES
-from turnlog.format.ahead import map_ahead
+from turnlog.backends.zstd.workers import map_ahead
 from turnlog.format.limits import MIB
 
 MAGIC = b"\x28\xb5\x2f\xfd"
@@ -24,7 +25,6 @@ SKIPPABLE = re.compile(rb"\x2a\x4d\x18(?<=[\x50-\x5f]...)(....)", re.DOTALL)
 _READ_BYTES = 1 * MIB
 _FIRST_RUN_BYTES = 1024
 _MOST_TEXT_BYTES = 16 * MIB  # Of one run.
-_THREADS = 2  # While one waits for the GIL to hand over its text, the other goes on decompressing.
 
 
 class SeekableFile(Protocol):
@@ -41,7 +41,9 @@ def read_ahead(file: SeekableFile, start: int, end: int) -> Iterator[tuple[int, 
     Stops without a word before the first that is anything else, which is the caller's to look into.
     """
     runs = _Runs(file, start, end)
-    with closing(map_ahead(_Decoder().decode, runs, _THREADS)) as texts:
+    # Two keep up with any parser. With only two cores, the second would take time from the caller's thread.
+    threads = 2 if (os.cpu_count() or 1) > 2 else 1
+    with closing(map_ahead(_Decoder().decode, runs, threads)) as texts:
         for size, pieces in texts:
             if not pieces:
                 return

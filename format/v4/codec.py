@@ -5,7 +5,6 @@ compiled module leaves out a stream that names no such block, and the row is *ab
 """
 
 from collections.abc import Iterable, Iterator
-from functools import partial
 from typing import Any
 
 from turnlog.format import jsontext, scanning
@@ -34,9 +33,9 @@ def parse_abridged(line: bytes) -> Any:
 
 
 def abridged_lines(blocks: Iterable[bytes]) -> Iterator[bytes]:
-    """The text to parse for each row of blocks that have been checked before. Long logs are scanned on a thread."""
-    for scan in scanning.scan_ahead(partial(scanning.scan, abridge_unless=NOTABLE), blocks):
-        for line, text, _ in scan:
+    """The text to parse for each row of blocks that have been checked before."""
+    for block in blocks:
+        for line, text, _ in scanning.scan(block, abridge_unless=NOTABLE):
             if text or line.strip(b" \t\r\n"):
                 yield text or line
 

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from turnlog.format.ahead import map_ahead
+from turnlog.backends.zstd.workers import map_ahead
 from turnlog.format.limits import MIB
 
 ITEMS = [bytes([number]) * MIB for number in range(12)]

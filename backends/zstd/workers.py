@@ -1,4 +1,4 @@
-"""Working ahead on other threads, for the parts of reading that release the GIL: decompressing and scanning."""
+"""Working ahead on other threads, which pays for a function that releases the GIL, as decompressing does."""
 
 import logging
 from collections import deque
