@@ -87,7 +87,7 @@ class Codec:
                 and 0 <= seq <= MAX_SAFE_INTEGER
                 and 0 <= time <= MAX_SAFE_INTEGER
                 and "data" in value
-                and (len(value) == 4 or len(value) == 4 + ("surfaceOp" in value) + ("sourceEventSeqs" in value))
+                and (len(value) == 4 or len(value) == 4 + _optional_members(value))
             )
         except (KeyError, TypeError):
             is_usual = False
@@ -151,6 +151,11 @@ class Codec:
                 "events",
                 hint=REPAIR_HINT,
             )
+
+
+def _optional_members(row: Any) -> int:
+    """How many of the envelope's optional members the row has. `ignorable` counts only with its one valid value."""
+    return ("surfaceOp" in row) + ("sourceEventSeqs" in row) + (row.get("ignorable") is True)
 
 
 def _check_citations(stored: Any, seq: int, distinct_and_earlier: bool) -> None:
