@@ -46,15 +46,16 @@ def _select(newest_first: Iterator[Any], last: int | None, before: str | None) -
         return list(newest_first)[::-1]
     taken: list[Any] = []
     enough = last
-    awaited: set[str] = set()  # The calls whose results are among the last messages, and which lie further back.
-    while (len(taken) < enough or awaited) and (message := next(newest_first, None)) is not None:
+    awaited: dict[str, int] = {}  # For each call that has not been met yet, the place of its result in `taken`.
+    while len(taken) < enough or any(place < enough for place in awaited.values()):
+        if (message := next(newest_first, None)) is None:
+            break
         taken.append(message)
-        calls = _call_ids(message)
-        if not awaited.isdisjoint(calls):
-            awaited -= calls
-            enough = max(enough, len(taken))
+        for call_id in _call_ids(message) & awaited.keys():
+            if awaited.pop(call_id) < enough:  # A result that was only passed on the way does not need its call.
+                enough = max(enough, len(taken))
         if message.get("role") == "tool" and type(call_id := message.get("toolCallId")) is str:
-            awaited.add(call_id)
+            awaited.setdefault(call_id, len(taken) - 1)
     # If some call is nowhere to be found, the messages that were read in search of it are left out.
     return taken[:enough][::-1]
 

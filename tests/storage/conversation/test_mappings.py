@@ -196,3 +196,22 @@ print({"agents", "claude_agent_sdk", "openai", "anthropic"} & set(sys.modules))
     assert python("-m", "turnlog", "show", "sessions", "s", "--event-type", "acme/lines").endswith(
         "#0 user\n    Hello\n"
     )
+
+
+@pytest.mark.parametrize(
+    ("history", "last", "count"),
+    [
+        ("call:a result:a call:b result:b result:lost", 1, 1),
+        ("call:a result:a call:b result:b result:lost", 2, 3),
+        ("call:a result:a call:b result:b result:a", 1, 5),
+        ("call:z result:z call:a call:b result:a result:b result:lost", 2, 5),
+    ],
+)
+def test_a_result_without_a_call_does_not_lengthen_the_last_messages(store, history, last, count):
+    kinds = {
+        "call": {"type": "function_call", "name": "f", "arguments": "{}"},
+        "result": {"type": "function_call_output", "output": "done"},
+    }
+    items = [kinds[kind] | {"call_id": call_id} for kind, call_id in (word.split(":") for word in history.split())]
+    messages = messages_after(store, ("openai-agents/items", {"items": items}))
+    assert store.messages(store.list()[0].id, last=last) == messages[-count:]
