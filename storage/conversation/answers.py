@@ -1,5 +1,6 @@
 """A model's answer, from plain content or as the Chat Completions and Messages APIs give it."""
 
+import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, cast
@@ -11,6 +12,8 @@ from turnlog.conversation.types import Block, ToolCallBlock, Usage
 from turnlog.format.errors import InvalidEventError
 from turnlog.format.jsontext import quote
 from turnlog.format.shapes import is_count, is_text, member
+
+logger = logging.getLogger(__name__)
 
 OPENAI = "openai"
 
@@ -54,6 +57,7 @@ def to_usage(usage: Any) -> Usage:
                 "outputTokens": completion,
                 "cacheReadTokens": usage.get("cache_read_input_tokens"),
                 "cacheWriteTokens": usage.get("cache_creation_input_tokens"),
+                "reasoningTokens": member(usage, "output_tokens_details", "thinking_tokens"),
             }
         case _:
             counts = {}
@@ -67,12 +71,13 @@ def to_usage(usage: Any) -> Usage:
 
 
 def _openai_counts(usage: Any, prompt: int, completion: Any, prompt_key: str, completion_key: str) -> dict[str, Any]:
-    """OpenAI counts cached input as input. The log's format, like Anthropic, counts it apart."""
-    cached = member(usage, prompt_key, "cached_tokens")
+    """OpenAI counts as input what is read from a cache or written to one. The log, like Anthropic, counts it apart."""
+    read, written = member(usage, prompt_key, "cached_tokens"), member(usage, prompt_key, "cache_write_tokens")
     return {
-        "inputTokens": max(prompt - cached, 0) if is_count(cached) else prompt,
+        "inputTokens": max(prompt - sum(filter(is_count, (read, written))), 0),
         "outputTokens": completion,
-        "cacheReadTokens": cached,
+        "cacheReadTokens": read,
+        "cacheWriteTokens": written,
         "reasoningTokens": member(usage, completion_key, "reasoning_tokens"),
         "totalTokens": usage.get("total_tokens"),
     }
@@ -100,7 +105,11 @@ def _from_api(response: dict[str, Any]) -> Answer:
     if is_text(response.get("model")):
         answer.model = response["model"]
     if response.get("usage"):
-        answer.usage = to_usage(response["usage"])
+        try:
+            answer.usage = to_usage(response["usage"])
+        except InvalidEventError as error:
+            # Other servers that speak these protocols leave counts out. That must not cost the caller the answer.
+            logger.warning("an answer is stored without its usage: %s", error.finding)
     return answer
 
 

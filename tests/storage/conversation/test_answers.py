@@ -98,3 +98,34 @@ def test_what_is_malformed_is_named_and_nothing_is_written(store, misuse, messag
         with pytest.raises(turnlog.InvalidEventError, match=message):
             misuse(turn)
         assert writer.next_seq == 1
+
+
+@pytest.mark.parametrize(
+    "usage",
+    [
+        {
+            "prompt_tokens": 14,
+            "completion_tokens": 2,
+            "prompt_tokens_details": {"cached_tokens": 3, "cache_write_tokens": 4},
+            "completion_tokens_details": {"reasoning_tokens": 1},
+        },
+        {
+            "input_tokens": 7,
+            "output_tokens": 2,
+            "cache_read_input_tokens": 3,
+            "cache_creation_input_tokens": 4,
+            "output_tokens_details": {"thinking_tokens": 1},
+        },
+    ],
+)
+def test_cache_writes_and_reasoning_are_counted_for_both_apis(store, usage):
+    counts = {"inputTokens": 7, "outputTokens": 2, "cacheReadTokens": 3, "cacheWriteTokens": 4, "reasoningTokens": 1}
+    assert stored(store, "Hi", usage=usage)["usage"] == counts
+
+
+def test_a_response_with_incomplete_usage_is_stored_without_it(store, caplog):
+    usage = {"prompt_tokens": 3, "completion_tokens": None}
+    data = stored(store, {"choices": [{"message": {"role": "assistant", "content": "Hi"}}], "usage": usage})
+    assert data["message"]["content"] == [TEXT]
+    assert "usage" not in data
+    assert "without its usage" in caplog.text
