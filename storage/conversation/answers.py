@@ -5,9 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, cast
 
-from turnlog.conversation import build
 from turnlog.conversation.anthropic_blocks import ANTHROPIC, kept_whole
-from turnlog.conversation.content import as_dict, is_answer_block, to_blocks, to_call
+from turnlog.conversation.content import as_dict, is_answer_block, to_blocks, to_call, to_calls
 from turnlog.conversation.types import Block, ToolCallBlock, Usage
 from turnlog.format.errors import InvalidEventError
 from turnlog.format.jsontext import quote
@@ -36,7 +35,7 @@ def to_answer(content: Any, tool_calls: Iterable[Any] | None = None, usage: Any 
     """Convert the arguments of `Turn.assistant`. Raises `InvalidEventError` for what is malformed."""
     content = as_dict(content)
     answer = _from_api(content) if isinstance(content, dict) else Answer(_blocks_or_none(content))
-    answer.blocks += map(to_call, tool_calls or ())
+    answer.blocks += to_calls(tool_calls)
     if usage is not None:
         answer.usage = to_usage(usage)
     return answer
@@ -119,8 +118,8 @@ def _from_chat_message(message: dict[str, Any]) -> list[Block]:
     if is_text(reasoning := message.get("reasoning_content") or message.get("reasoning")):
         blocks.append({"type": "reasoning", "text": cast(str, reasoning)})
     blocks += _blocks_or_none(message.get("content"))
-    blocks += [build.text_block(it) for it in (message.get("refusal"), member(message, "audio", "transcript")) if it]
-    blocks += map(to_call, message.get("tool_calls") or ())
+    blocks += _blocks_or_none(message.get("refusal")) + _blocks_or_none(member(message, "audio", "transcript"))
+    blocks += to_calls(message.get("tool_calls"))
     if message.get("function_call"):
         blocks.append(to_call(message["function_call"]))
     return blocks

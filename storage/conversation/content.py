@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, cast
 
 from turnlog.conversation import build
@@ -29,6 +29,8 @@ _SHAPES = {
 }
 _INPUT = ("text", "image", "file")
 _ANTHROPIC_ONLY = ("thinking", "redacted_thinking", "tool_use")
+# The other blocks of Anthropic's answers that have no counterpart, beside those of the tools that it runs itself.
+_ANTHROPIC_RECORDS = ("container_upload", "compaction", "fallback", "mcp_tool_listing")
 _TYPES_BY_ROLE = {
     "system": ("text", "image"),
     "user": _INPUT,
@@ -50,6 +52,13 @@ def to_blocks(content: Any, role: str) -> list[Block]:
     return [block for block in blocks if block["type"] != "text" or block["text"]]  # Models refuse an empty text.
 
 
+def to_calls(calls: Any) -> list[ToolCallBlock]:
+    """The tool calls of one answer, from a list of what `to_call` takes, or from None."""
+    if calls and (isinstance(calls, str | Mapping) or not isinstance(calls, Iterable)):
+        raise InvalidEventError(f"tool_calls is a list of calls, not {quote(calls)}")
+    return [to_call(call) for call in calls or ()]
+
+
 def to_call(call: Any) -> ToolCallBlock:
     """A tool call from `{"name", "arguments"}` with an optional `"id"`, or from one of a Chat Completions answer."""
     match call := as_dict(call):
@@ -61,12 +70,15 @@ def to_call(call: Any) -> ToolCallBlock:
             call = {"id": call.get("id"), "name": name, "arguments": arguments}
     if not isinstance(call, dict) or not isinstance(call.get("name"), str) or not call["name"]:
         raise InvalidEventError(f"a tool call needs a name and arguments, which {quote(call)} does not give")
+    # A call may have no arguments. But if they are there under another name, the tool would be run without them.
+    if "arguments" not in call and (others := [key for key in call if key not in ("type", "id", "name")]):
+        raise InvalidEventError(f"the call of {quote(call['name'])} has {quote(others[0])}, but no 'arguments'")
     call_id, arguments = call.get("id") or f"call_{os.urandom(12).hex()}", call.get("arguments", {})
     if not isinstance(call_id, str):
         raise InvalidEventError(f"the id of a tool call is text, not {quote(call_id)}")
     if not isinstance(arguments, str):
         try:
-            arguments = json.dumps(arguments, allow_nan=False, ensure_ascii=False)
+            arguments = json.dumps(as_dict(arguments), allow_nan=False, ensure_ascii=False)
         except (TypeError, ValueError, RecursionError) as error:
             raise InvalidEventError(f"the arguments of {quote(call['name'])} are not JSON: {error}") from None
     return cast(ToolCallBlock, {**call, **build.tool_call_block(call_id, call["name"], arguments)})
@@ -88,7 +100,7 @@ def _to_block(part: Any, index: int, role: str) -> Block:
             f"block {index} is neither text nor a block with a type, but {quote(part)}",
             hint="Pass other values through json.dumps",
         )
-    if role == "assistant" and is_server_block(kind):
+    if role == "assistant" and (is_server_block(kind) or kind in _ANTHROPIC_RECORDS):
         return kept_whole(part)
     hint = _ATTACH_HINT if role != "assistant" and ("image" in kind or "file" in kind) else None
     if kind not in _TYPES_BY_ROLE[role]:

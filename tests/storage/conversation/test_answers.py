@@ -1,5 +1,7 @@
 """What a turn takes as a message: both APIs' answers, their usage, and no malformed block."""
 
+from types import MappingProxyType
+
 import pytest
 
 import turnlog
@@ -9,6 +11,7 @@ FUNCTION = {"id": "c", "type": "function", "function": {"name": "f", "arguments"
 TOOL_USE = {"type": "tool_use", "id": "c", "name": "f", "input": {"n": 1}, "caller": None}
 TEXT = {"type": "text", "text": "Hi"}
 SEARCH = {"type": "web_search_tool_result", "tool_use_id": "s", "content": []}
+UPLOAD = {"type": "container_upload", "file_id": "f"}
 
 
 @pytest.fixture
@@ -39,6 +42,9 @@ def kept(value):
         ({"choices": [{"message": {"role": "assistant", "content": "Hi", "tool_calls": [FUNCTION]}}]}, [TEXT, CALL]),
         ({"role": "assistant", "content": [TEXT | {"citations": None}, TOOL_USE]}, [TEXT, CALL]),
         ([TEXT, TOOL_USE, SEARCH], [TEXT, CALL, kept(SEARCH)]),
+        ([UPLOAD, TEXT], [kept(UPLOAD), TEXT]),
+        ([CALL | {"arguments": MappingProxyType({"n": 1})}], [CALL]),
+        ([{"type": "tool-call", "id": "d", "name": "f"}], [CALL | {"id": "d", "arguments": "{}"}]),
         (
             [{"type": "thinking", "thinking": "Hm", "signature": "s"}, {"type": "redacted_thinking", "data": "x"}],
             [{"type": "reasoning", "text": "Hm", "signature": "s"}, kept({"type": "redacted_thinking", "data": "x"})],
@@ -51,9 +57,8 @@ def kept(value):
 )
 def test_an_answer_is_taken_as_it_comes_and_its_calls_are_tracked(store, answer, blocks):
     assert stored(store, answer)["message"]["content"] == blocks
-    assert [event.data["callId"] for event in store.events("s") if event.type == "tool/call"] == ["c"] * (
-        CALL in blocks
-    )
+    tracked = [event.data["callId"] for event in store.events("s") if event.type == "tool/call"]
+    assert tracked == [block["id"] for block in blocks if block["type"] == "tool-call"]
 
 
 def test_openais_calls_may_be_given_apart(store):
@@ -89,6 +94,11 @@ def test_usage_is_counted_in_one_way(store, usage):
         (lambda turn: turn.assistant([{"type": "thinking", "text": "b"}]), "lacks thinking"),
         (lambda turn: turn.assistant({"role": "user", "content": "a"}), "an answer is"),
         (lambda turn: turn.assistant({"choices": [{"message": {}}] * 2}), "2 choices"),
+        (lambda turn: turn.assistant({"role": "assistant", "refusal": 5}), "a message is text"),
+        (lambda turn: turn.assistant({"role": "assistant", "tool_calls": 5}), "a list of calls"),
+        (lambda turn: turn.assistant(tool_calls=FUNCTION), "a list of calls"),
+        (lambda turn: turn.assistant(tool_calls=[{"name": "f", "input": {"n": 1}}]), "'input', but no 'arguments'"),
+        (lambda turn: turn.assistant([{"type": "tool-call", "name": "f", "args": {}}]), "'args', but no 'arguments'"),
         (lambda turn: turn.assistant("a", usage={"tokens": 3}), "no count of tokens"),
         (lambda turn: turn.assistant("a", usage={"inputTokens": -1, "outputTokens": 0}), "no count of tokens"),
     ],
