@@ -70,7 +70,7 @@ def _blocks(parts: list[Part]) -> Iterator[dict[str, Any]]:
             case Other({"type": "reasoning", "text": str(text), "signature": str(signature)}) if signature:
                 yield {"type": "thinking", "thinking": well_formed(text), "signature": signature}
             case Other({"anthropic": dict(value)} | {"format": "anthropic", "value": dict(value)}):
-                yield {key: each for key, each in value.items() if each is not None}
+                yield _well_formed_object({key: each for key, each in value.items() if each is not None})
 
 
 def _image_source(url: str) -> dict[str, str]:
@@ -85,5 +85,10 @@ def _input(arguments: str) -> dict[str, Any]:
         jsontext.check_nesting(arguments.encode())
         value = jsontext.loads(arguments.encode())
         if isinstance(value, dict):
-            return dict(json.loads(well_formed(json.dumps(value, ensure_ascii=False))))
+            return _well_formed_object(value)
     return {"arguments": arguments}
+
+
+def _well_formed_object(value: dict[str, Any]) -> dict[str, Any]:
+    """A copy that can be sent as UTF-8, however deep in it half of a surrogate pair lies."""
+    return dict(json.loads(well_formed(json.dumps(value, ensure_ascii=False))))

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from turnlog.format import jsontext
-from turnlog.format.errors import ConfigError
+from turnlog.format.errors import ConfigError, InvalidEventError
 from turnlog.format.shapes import member, objects_in
 
 # Gives the bytes of an image block. It is `store.read_attachment`.
@@ -85,6 +85,19 @@ def well_formed(text: str) -> str:
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace") if _SURROGATE.search(text) else text
 
 
+def _require_message(message: Any) -> None:
+    """A caller may add a message of their own. One in an API's shape must not be left out, or sent in another role."""
+    match message:
+        case {"role": "system" | "developer" | "user" | "assistant", "content": list()}:
+            return
+        case {"role": "tool", "content": list(), "toolCallId": _}:
+            return
+    raise InvalidEventError(
+        f"{jsontext.quote(message)} does not have the shape of a session's message",
+        hint="Pass what store.messages gives, and add messages in an API's own shape to the result",
+    )
+
+
 class _Arranger:
     def __init__(self, read_attachment: ReadAttachment | None, images: bool) -> None:
         self._read_attachment, self._images = read_attachment, images
@@ -94,6 +107,7 @@ class _Arranger:
         self._used_ids: set[str] = set()
 
     def add(self, message: Mapping[str, Any]) -> None:
+        _require_message(message)
         role, blocks = message["role"], objects_in(message["content"])
         if role == "assistant":
             self._add_answer(blocks)

@@ -200,3 +200,19 @@ def test_every_session_of_the_corpus_that_opens_passes_both_apis_rules(corpus, g
                 assert sum(each["role"] == "tool" for each in for_openai) == calls, case.name
                 count += 1
     assert count
+
+
+@pytest.mark.parametrize("convert", [to_openai, to_anthropic])
+@pytest.mark.parametrize(
+    "foreign",
+    [{"role": "user", "content": "Hi"}, message("usr", "Hi"), message("tool", "Hi") | {"tool_call_id": "a"}, "Hi"],
+)
+def test_a_message_of_another_shape_is_refused_and_not_left_out(convert, foreign):
+    with pytest.raises(turnlog.InvalidEventError, match="shape of a session's message"):
+        convert([message("user", "Hello"), foreign])
+
+
+def test_a_block_that_is_sent_back_has_no_half_of_a_surrogate_pair():
+    search = {"type": "server_tool_use", "id": "s", "name": "web_search", "input": {"query": "a\ud83d"}}
+    request = to_anthropic([message("assistant", {"type": "reasoning", "text": "", "anthropic": search})])
+    assert request["messages"][-1]["content"] == [search | {"input": {"query": "a\ufffd"}}]
