@@ -299,7 +299,7 @@ class Store:
         self.require_open()
         return roll_back(self.sessions, self._id(session_id), to, force)
 
-    def move(self, session_id: str, cwd: str) -> bool:
+    def move(self, session_id: str, cwd: str | os.PathLike[str]) -> bool:
         """Give the session and its subagents another project, keeping the originals as backups.
 
         Returns False if they were all there already.

@@ -31,6 +31,8 @@ class Appender:
 
     def append(self, session_id: str, events: Iterable[Draft], at: int) -> list[Event]:
         """Add one batch if the log has exactly `at` events."""
+        if not isinstance(at, int):  # Reported as a conflict, it would have the caller try again for ever.
+            raise ValueError(f"at is a number of events, not {at!r}")
         backend, drafts = self._states.sessions.backend, list(events)
         with self._mutex:
             turnstile = self._turnstiles.setdefault(session_id, _Turnstile())

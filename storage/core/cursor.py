@@ -21,6 +21,8 @@ class Cursor:
     """
 
     def __init__(self, states: LogStates, session_id: str, start: int | None) -> None:
+        if start is not None and not isinstance(start, int):
+            raise ValueError(f"start is the seq of an event, not {start!r}")
         entry = states.sessions.entry(session_id)
         with error_context(session_id, entry.live.location):
             if start is None:

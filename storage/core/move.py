@@ -1,6 +1,7 @@
 """Moving a session to another project."""
 
 import ntpath
+import os
 from pathlib import PurePath, PurePosixPath, PureWindowsPath
 
 from turnlog.core.read import ChildIds, SessionReader
@@ -9,8 +10,9 @@ from turnlog.format.errors import ConfigError
 from turnlog.format.header import Header, inspect_header
 
 
-def project_path(cwd: str) -> str:
+def project_path(cwd: str | os.PathLike[str]) -> str:
     """The path as a header should hold it: absolute, and with no separator at its end unless it is a root."""
+    cwd = os.fspath(cwd) if isinstance(cwd, os.PathLike) else cwd
     if not isinstance(cwd, str) or inspect_header(Header(id="s", created_at=0, cwd=cwd).to_line()).header is None:
         raise ConfigError(f"the project {cwd!r} is not an absolute path")
     if cwd.startswith("/"):

@@ -17,6 +17,11 @@ class Selection:
     def __init__(self, where: Filter) -> None:
         if not isinstance(where, Filter):
             raise ConfigError(f"where takes a turnlog.Filter, not a {type(where).__name__}")
+        if not isinstance(where.project, str | None):
+            raise ConfigError(f"a filter's project is a path as text, not {where.project!r}")
+        for age in (where.newer_than, where.older_than):
+            if not isinstance(age, timedelta | None):
+                raise ConfigError(f"an age in a filter is a timedelta, not {age!r}")
         check_labels(where.labels)
         now = time.time_ns() // 1_000_000
         self.query = ActivityQuery(

@@ -104,3 +104,13 @@ with turnlog.open(sys.argv[1]) as store, store.resume("s") as writer:
         store.create("s").close()
     with subprocess.Popen([sys.executable, "-c", writing, any_location]):
         assert asyncio.run(asyncio.wait_for(watch(), 120)) == list(range(5))
+
+
+@pytest.mark.parametrize("seq", ["0", 0.5])
+def test_a_seq_that_is_no_integer_is_named(store, seq):
+    store.create("s").close()
+    for call in (store.events, store.watch, store.cursor):
+        with pytest.raises(ValueError, match="start is"):
+            call("s", seq)
+    with pytest.raises(ValueError, match="at is"):
+        store.append("s", [note(1)], at=seq)

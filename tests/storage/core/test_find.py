@@ -2,6 +2,7 @@
 
 import asyncio
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 
@@ -135,3 +136,16 @@ def test_a_refused_log_with_an_absurd_time_is_copied_and_found(store, folder, ti
     assert turnlog.copy(folder, store).ok
     [found] = store.find()
     assert (found.last_active > 0, store.find(after=found.cursor)) == (time > 0, [])
+
+
+@pytest.mark.parametrize("condition", [{"project": Path("/work")}, {"newer_than": 60}, {"older_than": "1d"}])
+def test_a_condition_of_the_wrong_type_is_named(store, condition):
+    store.create("s", cwd="/work").close()
+    with pytest.raises(turnlog.ConfigError, match="filter"):
+        store.find(Filter(**condition))
+
+
+def test_a_session_is_found_in_the_project_that_it_was_moved_to(store, tmp_path):
+    store.create("s", cwd=tmp_path / "old").close()
+    assert store.move("s", tmp_path / "new")
+    assert ids(store.find(Filter(project=str(tmp_path / "new")))) == ["s"]
