@@ -69,7 +69,7 @@ class OpenAiSqliteBackend(Backend):
         self._sessions = (
             select(cast(sessions.c.session_id, Text), sessions.c.created_at, func.max(messages.c.created_at), *summary)
             .select_from(sessions.outerjoin(messages, messages.c.session_id == sessions.c.session_id))
-            .where(func.length(sessions.c.session_id) > 0)
+            .where(sessions.c.session_id.is_not(None))
             .group_by(sessions.c.session_id)
         )
         self._session = self._sessions.where(sessions.c.session_id == bindparam("session"))

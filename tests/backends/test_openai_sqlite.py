@@ -117,3 +117,9 @@ def test_it_is_never_written_to(path):
                 write("a")
         with pytest.raises(turnlog.SessionNotFoundError):
             source.read("\ud83d")
+
+
+def test_a_session_with_an_empty_id_is_not_left_out_in_silence(path, target):
+    add(path, "", ITEMS[:1])
+    add(path, "a", ITEMS[:1])
+    assert copy(path, target) == {"": "refused", "a": "copied"}
