@@ -48,7 +48,9 @@ class AttachmentTransfer:
             return
         held = {hold.digest for hold in attachments.holds(self._id)} if known else set()
         self._newly_held = [ref for ref in wanted if not (ref in sound and ref in known and ref.digest in held)]
-        self.sent, missing = carry(self._source, self._target, self._id, self._newly_held, recheck=self._recheck)
+        sent, missing = carry(self._source, self._target, self._id, self._newly_held, recheck=self._recheck)
+        # A folder gives a file back its name from the content that it has, so not all that was lacking is sent.
+        self.sent = [ref for ref in dict.fromkeys([*sent, *available]) if ref not in missing]
         self.missing = sorted(missing, key=str)
 
     def confirm(self) -> None:

@@ -366,3 +366,13 @@ def test_a_location_in_place_of_a_store_is_refused(source):
     for job in (lambda: turnlog.copy(source, "target.db"), lambda: turnlog.upgrade("sessions")):
         with pytest.raises(turnlog.ConfigError, match="open returns, not a str"):
             job()
+
+
+def test_recheck_reports_that_it_gave_a_file_back_its_name(tmp_path):
+    with turnlog.open(tmp_path / "a.db") as source, turnlog.open(tmp_path / "sessions") as target:
+        with source.create("s") as writer, writer.turn(system="") as turn:
+            turn.user([writer.attach(b"tea,3", name="prices.csv")])
+        turnlog.copy(source, target)
+        next(tmp_path.rglob("prices.csv")).unlink()
+        assert turnlog.copy(source, target, recheck=True).totals == {"updated": 1}
+        assert turnlog.verify(target).ok
