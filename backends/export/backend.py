@@ -1,5 +1,7 @@
 """A single log or an export as a read-only `Backend`. A session's id comes from its header, never from a path."""
 
+import os
+import shlex
 from collections import defaultdict
 from collections.abc import Collection, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -154,7 +156,8 @@ class ExportBackend(Backend):
 
     def _read_only(self) -> ConfigError:
         if self.bundle.exists():
-            hint = f"To change a session, first copy it to a store: `turnlog copy {self.location} sessions.db`"
+            path = f'"{self.location}"' if os.name == "nt" else shlex.quote(self.location)
+            hint = f"To change a session, first copy it to a store: `turnlog copy {path} sessions.db`"
         else:
             hint = "To write one, run `turnlog copy STORE FILE.zip ID`"
         if isinstance(self.bundle, SingleLog):

@@ -16,12 +16,17 @@ _LOOKS_LIKE_A_STORE = re.compile(r"^[@~]|[/\\]|\.(db|sqlite3?|jsonl|zstd|zip)$",
 _CANDIDATES_SHOWN = 5
 
 
+def is_store(first: str | None) -> bool:
+    """Whether the first argument of a verb that only reads names a store, and not a session."""
+    return first is not None and bool(os.path.lexists(first) or _LOOKS_LIKE_A_STORE.search(first) or not first)
+
+
 def open_to_read(first: str | None, event_types: Iterable[str]) -> tuple[Store, tuple[str, ...]]:
     """Open the store for a verb that only reads. Also returns the verb's first argument, if that is an id.
 
     Without a store, it is the configured default, or else wherever the harness keeps its sessions.
     """
-    if first is not None and (os.path.lexists(first) or _LOOKS_LIKE_A_STORE.search(first) or not first):
+    if is_store(first):
         return turnlog.open(first, event_types=event_types), ()
     ids = () if first is None else (first,)
     try:

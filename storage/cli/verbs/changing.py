@@ -129,16 +129,16 @@ def repair(
             progress=bar,
         )
     all_well = reporting.print_report(report, as_json, not apply, _repair_remarks)
+    chosen = [each.id for each in report] if where else ids
     if not apply and "repairable" in report.totals:
         if store.is_read_only:
-            output.say(
-                f"This store is read-only. To repair it, run `turnlog copy {store.location} sessions.db` and then "
-                "`turnlog repair sessions.db --apply`."
-            )
+            given = ["--apply", *next_steps.ignoring(ignore_types), *(["--salvage"] if salvage else [])]
+            helped = [each.id for each in report if each.status == "repairable"]
+            for line in next_steps.repair_in_a_copy(store, helped, "To write the repairs", given, chosen):
+                output.say(line)
         else:
             output.say("Nothing was changed. Add --apply to write the repairs.")
     if apply and not as_json and not store.is_read_only:
-        chosen = [each.id for each in report] if where else ids
         output.lines(next_steps.after_repair(store, report, chosen))
     return all_well
 
