@@ -98,6 +98,7 @@ def store_to_read(verb: Verb) -> Verb:
 def main_session(opened: turnlog.Store) -> str:
     """The session that is meant when no ID is given. Only a log file or an export has one."""
     if (session_id := opened.main_session()) is None:
+        opened.list()  # If the path is no store at all, that is the mistake to report.
         raise click.UsageError("Missing argument 'ID'. Only a log file or an export needs none.")
     return session_id
 

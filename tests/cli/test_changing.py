@@ -154,3 +154,7 @@ def test_repair_names_what_it_salvaged(tmp_path):
     text = run("repair", tmp_path, "--salvage", "--apply").stdout
     [created] = set(ids_in(tmp_path)) - {"s"}
     assert text.startswith("salvaged  s\n") and f"new session: {created}\n" in text
+
+
+def test_copy_suggests_the_nearest_id(folder, tmp_path):
+    assert "Did you mean 'hello-v0'?" in run("copy", folder, tmp_path / "a.db", "helo-v0", status=1).stderr

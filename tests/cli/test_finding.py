@@ -9,7 +9,7 @@ import pytest
 from rich.cells import cell_len
 
 import turnlog
-from tests.cli.running import EXAMPLES, objects, on_terminal, run, write_log
+from tests.cli.running import EXAMPLES, PATIENCE, objects, on_terminal, run, started, write_log
 from tests.support.logs import plant, turns
 
 pytestmark = pytest.mark.slow
@@ -110,3 +110,13 @@ def test_grep_prints_matches_and_has_greps_exit_statuses(home, tmp_path):
     assert "'future'" in done.stderr
     expected = {"id": "helper", "title": "Count the lentils", "line": "Count the lentils", "seq": 3, "backup": None}
     assert json.loads(done.stdout) == expected
+
+
+def test_an_error_of_grep_never_passes_for_no_match(folder):
+    with open("/dev/full", "wb") as full, started("grep", "lentil", folder, stdout=full) as process:
+        assert process.wait(PATIENCE) == 2
+
+
+@pytest.mark.parametrize("verb", ["show", "cat"])
+def test_a_mistyped_path_is_not_taken_for_a_missing_id(tmp_path, verb):
+    assert "Missing argument" not in run(verb, tmp_path / "log.txt", status=2).stderr

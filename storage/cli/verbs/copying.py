@@ -78,6 +78,8 @@ def copy(
         reporting.processes(jobs) as executor,
     ):
         naming.refuse_abandoned_folder(source, ours)
+        for suggestion in naming.suggestions(ours, ids or ()):
+            output.error(suggestion)
         job: dict[str, Any] = {
             "upgrade": upgrade,
             "backups": not no_backups,

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, wraps
+from typing import Any
 
 import click
 
@@ -19,8 +20,23 @@ class _ReaderLeft(Exception):
     """Nobody reads the output any more, as after `| head`."""
 
 
+def _with_error_status(verb: options.Verb) -> options.Verb:
+    """Any other verb ends with status 1 after an error. Here that would say that nothing matched."""
+
+    @wraps(verb)
+    def guarded(**arguments: Any) -> bool:
+        try:
+            return verb(**arguments)
+        except (TurnlogError, OSError) as error:
+            output.error(str(error))
+            raise click.exceptions.Exit(_ERROR_STATUS) from None
+
+    return guarded
+
+
 @click.command()
 @click.argument("pattern")
+@_with_error_status
 @options.store_to_read
 @click.option("-i", "--ignore-case", is_flag=True, help="Match capital and small letters alike.")
 @click.option("-F", "--fixed-strings", "fixed", is_flag=True, help="PATTERN is plain text. This is the quickest.")
@@ -72,9 +88,6 @@ def grep(
             printer.print(outcome)
     except _ReaderLeft:
         return True
-    except TurnlogError as error:
-        output.error(str(error))
-        raise click.exceptions.Exit(_ERROR_STATUS) from None
     if not report.ok:
         raise click.exceptions.Exit(_ERROR_STATUS)
     return "matched" in report.totals
