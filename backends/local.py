@@ -57,8 +57,18 @@ def _is_home(path: str, names: list[str]) -> bool:
 def _bundle_at(path: str, names: list[str]) -> Bundle | None:
     if os.path.isdir(path):
         # The folder of a session has just one log too. It is refused, with a hint to its sessions folder.
-        is_in_project = is_project(os.path.basename(os.path.dirname(path)))
-        return UnpackedExport(path) if export_layout.is_export(names) and not is_in_project else None
+        if is_project(os.path.basename(os.path.dirname(path))):
+            return None
+        if export_layout.is_export(names):
+            return UnpackedExport(path)
+        # As a sessions folder it would lack the main session, and `repair` would move the subagents out of the export.
+        if export_layout.has_export_with_subagents(names):
+            raise ConfigError(
+                "this looks like an unpacked export, but there are other files in it too",
+                hint="Give its zip, or a folder that has only its main log, `subagents`, `media` and `files`",
+                location=path,
+            )
+        return None
     if os.path.isfile(path):
         is_zip = _first_bytes(path).startswith(_ZIP_MAGIC)
     elif path.lower().endswith((".zip", *_LOG_SUFFIXES)):

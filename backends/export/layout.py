@@ -29,6 +29,11 @@ def is_export(top_names: Collection[str]) -> bool:
     return len(rest) == 1 and parse_generation(rest[0]) is not None
 
 
+def has_export_with_subagents(top_names: Collection[str]) -> bool:
+    """Whether an export with subagents was unpacked into a folder with these names, whatever else is there."""
+    return "subagents" in top_names and any(map(parse_generation, top_names))
+
+
 def is_litter(name: str) -> bool:
     """Whether a file manager or an archiver may have left this name in a folder."""
     return name.startswith(".") or name == "__MACOSX" or is_desktop_litter(name)

@@ -306,7 +306,10 @@ class SessionsRoot:
             hint = f"Try {osfiles.usual_path(os.path.dirname(project))}"
         else:
             finding = "this is not a sessions folder, though there is a log in it"
-            hint = "Give the path of the log file itself"
+            hint = (
+                "Give the path of the log file itself. For an export, which may have subagents and attachments too, "
+                "give its zip, or a folder that has only its main log, `subagents`, `media` and `files`"
+            )
         raise ConfigError(finding, hint=hint, location=self.location)
 
 

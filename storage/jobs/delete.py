@@ -15,7 +15,7 @@ from turnlog.core.history import freeing
 from turnlog.core.read import ChildIds, SessionReader
 from turnlog.filter import Filter
 from turnlog.format.errors import ConfigError, SessionNotFoundError, TurnlogError, WriteConflictError
-from turnlog.jobs.runner import Job, failure
+from turnlog.jobs.runner import Job, failure, require_writable
 from turnlog.report import Deletion, Outcome, Progress, Report
 from turnlog.store import Store
 
@@ -35,6 +35,7 @@ def delete(
     """
     if ids is None and where is None:
         raise ConfigError("name the sessions to delete, or give a filter", hint="An empty Filter() takes them all")
+    require_writable(store)
     job = Job(store, ids, where, progress, with_subagents=False)
     for outcome in () if dry_run else job.report():
         if outcome.id not in job.entries:
@@ -176,6 +177,7 @@ def free_backups(
     named = frozenset([names] if isinstance(names, str) else names)
     if named and ids is None:
         raise ConfigError("a backup's name needs the id of its session")
+    require_writable(store)
     job = Job(store, ids, where, progress, with_subagents=False)
     cleanup = Cleanup(job.sessions.backend)
     return _after_cleanup(job.run(partial(_free, names=named, cleanup=cleanup, dry_run=dry_run), None), cleanup)

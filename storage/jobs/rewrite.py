@@ -10,7 +10,7 @@ from turnlog.core import rewrite
 from turnlog.core.read import ChildIds, SessionReader
 from turnlog.filter import Filter
 from turnlog.format.errors import ConfigError
-from turnlog.jobs.runner import Job, Task, require_stores
+from turnlog.jobs.runner import Job, Task, require_writable
 from turnlog.report import Outcome, Progress, Report
 from turnlog.store import Store
 
@@ -28,6 +28,7 @@ def upgrade(
     progress: Progress | None = None,
 ) -> Report:
     """Store each old session as v4, keeping the original as a backup. Statuses: `upgraded`, `current`."""
+    require_writable(store)
     job = Job(store, ids, where, progress, with_subagents=False)
     return job.run(partial(_upgrade, dry_run=dry_run), executor, job.relations.children_first(job.ids))
 
@@ -53,6 +54,7 @@ def move(
     With `cwd`, they all get that project. With `from_path` and `to_path`, each project at or below the first is moved
     to the same place below the second. Either may be a POSIX or a Windows path.
     """
+    require_writable(store)
     task: Task
     if cwd is not None and from_path is None and to_path is None:
         task = partial(_move, cwd=moving.project_path(cwd), dry_run=dry_run)
@@ -60,7 +62,6 @@ def move(
         old, new = moving.project_path(from_path), moving.project_path(to_path)
         task = partial(_move_below, old=old, new=new, dry_run=dry_run)
         if ids is None:
-            require_stores(store)
             ids = [entry.id for entry in store.backend.list() if _may_need_moving(entry, old)]
     else:
         raise ConfigError("give either cwd, or both from_path and to_path")

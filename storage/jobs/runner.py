@@ -50,6 +50,13 @@ def require_stores(*stores: object) -> None:
             raise ConfigError(f"a job takes the store that turnlog.open returns, not a {type(store).__name__}")
 
 
+def require_writable(store: Store) -> None:
+    """Refuse a read-only store before any work, so that a dry run does not promise what a real one would refuse."""
+    require_stores(store)
+    if store.is_read_only:
+        store.backend.claim("any").release()  # It raises, with the backend's own reason and hint.
+
+
 def as_ids(ids: Iterable[str]) -> list[str]:
     """Each id once, in order. A lone string is one id."""
     return list(dict.fromkeys([ids] if isinstance(ids, str) else ids))

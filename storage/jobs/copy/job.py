@@ -14,7 +14,7 @@ from turnlog.format.errors import BackendError, ConfigError
 from turnlog.jobs.copy.attachments import are_as_recorded
 from turnlog.jobs.copy.decide import Options
 from turnlog.jobs.copy.session import copy_session, source_state
-from turnlog.jobs.runner import Job, as_ids, require_stores
+from turnlog.jobs.runner import Job, as_ids, require_stores, require_writable
 from turnlog.report import Outcome, Progress, Report
 from turnlog.store import Store
 
@@ -101,6 +101,7 @@ class _Copier:
 
             if target_zip := export.zip_of(self._target):
                 return export.export(job, target_zip, dry_run=self._options.dry_run)
+        require_writable(self._target)
         if not self._options.dry_run and (job.ids or ids is None):
             self._target.backend.create()
         present = {entry.id: entry for entry in self._target.backend.list()} if self._target.exists() else {}

@@ -268,3 +268,30 @@ def test_repair_says_how_to_copy_a_file_first_and_that_works(tmp_path):
     assert advice in run("repair", single, "--apply", status=2).stderr
     run("copy", single, "sessions.db", cwd=tmp_path)
     assert "repaired" in run("repair", "sessions.db", "--apply", cwd=tmp_path).stdout
+
+
+def test_a_dry_run_refuses_a_read_only_store_as_a_real_one_does(tmp_path):
+    with turnlog.open(FORMS["unpacked"](tmp_path)) as store, turnlog.open(tmp_path / "a.db") as source:
+        plant_old(source)
+        for job in (
+            lambda: turnlog.copy(source, store, dry_run=True),
+            lambda: turnlog.upgrade(store, dry_run=True),
+            lambda: turnlog.move(store, cwd="/elsewhere", dry_run=True),
+            lambda: turnlog.delete(store, ["top/1"], dry_run=True),
+            lambda: turnlog.free_backups(store, dry_run=True),
+        ):
+            with pytest.raises(turnlog.ConfigError, match="read-only"):
+                job()
+
+
+def test_a_folder_around_an_export_is_refused_with_a_hint_that_keeps_its_subagents(tmp_path):
+    export = FORMS["unpacked"](tmp_path)
+    with pytest.raises(turnlog.ConfigError, match=r"For an export.*give its zip"):
+        turnlog.open(export.parent).list()
+
+
+def test_an_export_among_other_files_does_not_pass_for_a_folder_of_its_subagents(tmp_path):
+    export = FORMS["unpacked"](tmp_path)
+    (export / "notes.txt").touch()
+    with pytest.raises(turnlog.ConfigError, match="unpacked export, but there are other files"):
+        turnlog.open(export).list()
