@@ -5,17 +5,18 @@ Each session is presented as the log that turnlog's own adapter would have writt
 
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 from sqlalchemy import LargeBinary, Text, bindparam, cast, column, func, select, table
+from sqlalchemy.sql.expression import ColumnClause, ColumnElement, TableClause
 
 from turnlog.backends.contract import Backend, Claim
 from turnlog.backends.reader import BLOCK_BYTES, LogReader, whole_rows
 from turnlog.backends.records import Entry, StoredLog
-from turnlog.backends.sql.database import Row
+from turnlog.backends.sql.database import Row, Statement
 from turnlog.backends.sql.sqlite_file import SqliteConnection, connect_read_only
 from turnlog.format import jsontext
 from turnlog.format.errors import (
@@ -56,25 +57,43 @@ def find_tables(path: str) -> Tables | None:
     return Tables(sessions[0][0], messages[0][0]) if len(sessions) == len(messages) == 1 else None
 
 
+def _messages(tables: Tables) -> TableClause:
+    return table(tables.messages, *map(column, ("id", "session_id", "message_data", "created_at")))
+
+
+def _summaries(tables: Tables, is_wanted: Callable[[ColumnClause[Any]], ColumnElement[bool]]) -> Statement:
+    """A row for each session whose id is wanted, with what `_entry` needs."""
+    sessions, messages = table(tables.sessions, column("session_id"), column("created_at")), _messages(tables)
+    size = func.total(func.length(cast(messages.c.message_data, LargeBinary)))
+    summary = func.max(messages.c.created_at), func.count(messages.c.id), func.max(messages.c.id), size
+    belongs = messages.c.session_id == sessions.c.session_id
+    listed = (
+        select(cast(sessions.c.session_id, Text), sessions.c.created_at, *summary)
+        .select_from(sessions.outerjoin(messages, belongs))
+        .where(is_wanted(sessions.c.session_id))
+        .group_by(sessions.c.session_id)
+    )
+    # The SDK reads only the table of messages, so it still serves a session whose own row was deleted.
+    unlisted = (
+        select(cast(messages.c.session_id, Text), func.min(messages.c.created_at), *summary)
+        .select_from(messages.outerjoin(sessions, belongs))
+        .where(is_wanted(messages.c.session_id), sessions.c.session_id.is_(None))
+        .group_by(messages.c.session_id)
+    )
+    return listed.union_all(unlisted)
+
+
 class OpenAiSqliteBackend(Backend):
     """It holds no connection between calls, since the file is not ours."""
 
     def __init__(self, path: str, location: str, tables: Tables) -> None:
         self.location = location
         self._path = path
-        sessions = table(tables.sessions, column("session_id"), column("created_at"))
-        messages = table(tables.messages, *map(column, ("id", "session_id", "message_data", "created_at")))
-        data = cast(messages.c.message_data, LargeBinary)
-        summary = func.count(messages.c.id), func.max(messages.c.id), func.total(func.length(data))
-        self._sessions = (
-            select(cast(sessions.c.session_id, Text), sessions.c.created_at, func.max(messages.c.created_at), *summary)
-            .select_from(sessions.outerjoin(messages, messages.c.session_id == sessions.c.session_id))
-            .where(sessions.c.session_id.is_not(None))
-            .group_by(sessions.c.session_id)
-        )
-        self._session = self._sessions.where(sessions.c.session_id == bindparam("session"))
+        self._sessions = _summaries(tables, lambda session_id: session_id.is_not(None))
+        self._session = _summaries(tables, lambda session_id: session_id == bindparam("session"))
+        messages = _messages(tables)
         self._items = (
-            select(messages.c.id, data, messages.c.created_at)
+            select(messages.c.id, cast(messages.c.message_data, LargeBinary), messages.c.created_at)
             .where(messages.c.session_id == bindparam("session"), messages.c.id > bindparam("after"))
             .order_by(messages.c.id)
             .limit(_ROWS_A_FETCH)
@@ -196,10 +215,13 @@ def _event(seq: int, time: int, stored: bytes) -> dict[str, Any]:
         return {"type": ITEMS, "seq": seq, "time": time, "data": {"items": [item]}}
     text = stored.decode(errors="replace")
     try:
-        json.loads(text)
+        item = json.loads(text)
     except ValueError:  # The SDK passes over such an item too. Its text is kept, out of the conversation.
         return {"type": UNREADABLE_ITEM, "seq": seq, "time": time, "data": {"text": text}, "ignorable": True}
-    raise UnsupportedFormatError(f"item {seq} is not an object, or holds NaN or Infinity, which a log cannot")
+    if not isinstance(item, dict) or text.encode() != stored:
+        raise UnsupportedFormatError(f"item {seq} is not a JSON object in UTF-8")
+    # It holds NaN or Infinity, which a row cannot. The adapter stores such a payload as JSON text too.
+    return {"type": ITEMS, "seq": seq, "time": time, "data": {"json": f'{{"items":[{text}]}}'}}
 
 
 def _refuse_branches(connection: SqliteConnection, session_id: str) -> None:

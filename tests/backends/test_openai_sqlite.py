@@ -104,9 +104,26 @@ def test_a_session_that_would_read_differently_is_refused(path, target):
             await session.add_items([{"role": "user", "content": "Two"}])
 
     asyncio.run(branch())
-    add(path, "nan", [{"role": "user", "content": float("nan")}])
+    add(path, "list", [["no", "object"]])
     add(path, "sound", ITEMS[:1])
-    assert copy(path, target) == {"branched": "refused", "nan": "refused", "sound": "copied"}
+    assert copy(path, target) == {"branched": "refused", "list": "refused", "sound": "copied"}
+
+
+def test_an_item_with_a_number_that_json_lacks_is_copied(path, target):
+    items = [ITEMS[0], {"role": "user", "content": "How far?", "distance": float("inf")}]
+    add(path, "a", items)
+    assert copy(path, target) == {"a": "copied"}
+    assert items_of(target, "a") == items
+
+
+def test_items_whose_session_has_lost_its_row_are_copied(path, target):
+    add(path, "a", ITEMS[:2])
+    add(path, "b", ITEMS[:1])
+    change(path, "DELETE FROM agent_sessions WHERE session_id = 'a'")
+    assert copy(path, target) == {"a": "copied", "b": "copied"}
+    with closing(agents.SQLiteSession("a", path)) as session:
+        assert items_of(target, "a") == asyncio.run(session.get_items()) == ITEMS[:2]
+    assert copy(path, target) == {"a": "unchanged", "b": "unchanged"}
 
 
 def test_it_is_never_written_to(path):
