@@ -45,7 +45,7 @@ def _label(text: str) -> tuple[str, str]:
 
 ids = click.argument("ids", nargs=-1, metavar="[ID]...", callback=lambda _context, _parameter, named: named or None)
 one_id = click.argument("session_id", metavar="ID")
-as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object a session.")
+as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object on each line.")
 dry_run = click.option("--dry-run", is_flag=True, help="Say what would happen, and change nothing.")
 exclude = click.option("--exclude", multiple=True, metavar="ID", help="Pass over this session. Repeatable.")
 jobs = click.option("-j", "--jobs", type=click.IntRange(1, 61), default=1, metavar="N", help="Use N processes.")

@@ -23,7 +23,7 @@ def upgrade(
 ) -> bool:
     """Store old logs as format v4.
 
-    Each original stays as a backup, so rollback undoes it.
+    Each original stays as a backup, so rollback undoes it. A current log gains a checkpoint if it lacks one.
 
     \b
     Example:

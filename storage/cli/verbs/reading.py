@@ -26,9 +26,9 @@ def verify(
     jobs: int | None,
     as_json: bool,
 ) -> bool:
-    """Read sessions and their attachments through with every check on.
+    """Say of each session whether it can be continued.
 
-    Says of each session whether it can be continued, and if not, why. The last line is the command that helps.
+    It reads the logs and their attachments through, with every check on. The last line is the command that helps.
 
     \b
     Example:

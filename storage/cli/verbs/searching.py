@@ -61,7 +61,7 @@ def grep(
     """Search what was said.
 
     PATTERN is a Python regular expression. Each matching line is printed with its session, title and seq. The exit
-    status is 0 if a line matched, 1 if none did, and 2 if a session could not be searched.
+    status is 0 if a line matched, 1 if none did, and 2 after any error.
 
     \b
     Examples:
