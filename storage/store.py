@@ -3,7 +3,6 @@
 import logging
 import os
 import threading
-import time
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
@@ -18,7 +17,8 @@ from turnlog.conversation.mappings import registered_types
 from turnlog.core import attachments, delete, find, fork, messages, move, rewrite
 from turnlog.core.append import AppendState, make_appendable, now
 from turnlog.core.appender import Appender
-from turnlog.core.cursor import Cursor, poll_intervals
+from turnlog.core.cursor import Cursor, follow
+from turnlog.core.headers import header_from_dict, new_header
 from turnlog.core.history.backups import Backups
 from turnlog.core.history.rollback import roll_back
 from turnlog.core.labels import check_labels
@@ -33,13 +33,11 @@ from turnlog.format.current import Draft, encode, resume_rows
 from turnlog.format.errors import (
     BackendError,
     ConfigError,
-    InvalidEventError,
     SessionExistsError,
     SessionNotFoundError,
     error_context,
 )
 from turnlog.format.event import Event
-from turnlog.format.header import CURRENT_VERSION, inspect_header
 from turnlog.session import Backup, Recovery, Session, SessionInfo, Summary, Validation
 from turnlog.writer import Writer
 
@@ -134,7 +132,7 @@ class Store:
 
         Raises `WriteConflictError` if the log is replaced, and `SessionNotFoundError` if the session is deleted.
         """
-        return _watch(self.cursor(session_id, start))
+        return follow(self.cursor(session_id, start))
 
     def cursor(self, session_id: str, start: int | None = None) -> Cursor:
         """A place in the session's events, at seq `start` or else at the end, from which to read on or look back."""
@@ -179,7 +177,8 @@ class Store:
         """
         self.require_open()
         check_labels({} if labels is None else labels)
-        header = self._new_header(
+        header = new_header(
+            self.location,
             session_id,
             cwd=os.fspath(cwd) if isinstance(cwd, os.PathLike) else cwd,
             parent_session=parent_session,
@@ -239,7 +238,7 @@ class Store:
         `header` is shaped like `Header.to_dict()`, and may leave out `delegationDepth`.
         """
         self.require_open()
-        checked = self._checked_header(lambda: encode({"type": "session", "delegationDepth": 0, **header}))
+        checked = header_from_dict(self.location, header)
         with error_context(checked.id, self.location):
             return self._adopt(RawWriter(self.states, self.backend.claim(checked.id, creating=checked), checked))
 
@@ -269,7 +268,7 @@ class Store:
         self.require_open()
         source = self.read(session_id)
         members = {"cwd": source.header.cwd, "parent_session": session_id, "is_seeded": True, "created_at": now()}
-        header = self._new_header(child_id, **members)
+        header = new_header(self.location, child_id, **members)
         return fork.fork(self.sessions, source, at, before, header)
 
     def upgrade(self, session_id: str) -> bool:
@@ -390,32 +389,3 @@ class Store:
         if not isinstance(session_id, str) or not session_id:
             raise SessionNotFoundError(f"{session_id!r} is not a session's id", location=self.location)
         return session_id
-
-    def _new_header(self, session_id: str | None, **members: Any) -> Header:
-        if session_id is None:
-            from uuid import uuid4
-
-            session_id = f"session-{uuid4()}"
-        return self._checked_header(lambda: Header(id=session_id, **members).to_line())
-
-    def _checked_header(self, make_line: Callable[[], bytes]) -> Header:
-        try:
-            found = inspect_header(make_line())
-        except TypeError as error:
-            raise InvalidEventError(f"no session was created: {error}", location=self.location) from None
-        if found.header is None:
-            raise InvalidEventError(f"no session was created: {found.finding}", location=self.location)
-        if found.version != CURRENT_VERSION:
-            raise InvalidEventError(
-                f"no session was created: its version is not {CURRENT_VERSION}", location=self.location
-            )
-        return found.header
-
-
-def _watch(cursor: Cursor) -> Iterator[Event]:
-    intervals = poll_intervals()
-    while True:
-        for event in cursor.read():
-            intervals = poll_intervals()
-            yield event
-        time.sleep(next(intervals))

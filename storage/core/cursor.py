@@ -1,5 +1,6 @@
 """Following a session's events as they come, and looking back from there."""
 
+import time
 from collections.abc import Iterator
 from itertools import repeat
 
@@ -81,6 +82,16 @@ class Cursor:
 
     def __repr__(self) -> str:
         return f"Cursor(id={self._state.id!r}, next_seq={self.next_seq})"
+
+
+def follow(cursor: Cursor) -> Iterator[Event]:
+    """The events from the cursor on, waiting for new ones without end."""
+    intervals = poll_intervals()
+    while True:
+        for event in cursor.read():
+            intervals = poll_intervals()
+            yield event
+        time.sleep(next(intervals))
 
 
 def poll_intervals() -> Iterator[float]:
