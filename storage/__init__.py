@@ -50,7 +50,7 @@ else:
         raise AttributeError(f"module 'turnlog' has no attribute {name!r}")
 
 
-__version__ = "0.1.0"  # pyproject.toml reads it from here.
+__version__ = "0.3.0"  # pyproject.toml reads it from here.
 
 __all__ = [
     "AttachmentNotFoundError",

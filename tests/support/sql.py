@@ -9,8 +9,18 @@ from contextlib import closing
 from pathlib import Path
 
 from tests.support import postgres
+from turnlog.backends.sql.sqlite_file import SqliteConnection
 
 TABLES = ("sessions", "logs", "headers", "blocks", "tails", "checkpoints", "labels")
+
+
+def connection_class(url):
+    """The backend's class of connections. PostgreSQL's needs psycopg, so it is imported only for its own tests."""
+    if url.startswith("postgres"):
+        from turnlog.backends.sql.postgres_connection import PostgresConnection
+
+        return PostgresConnection
+    return SqliteConnection
 
 
 def run_sql(url, statement, *parameters):

@@ -12,12 +12,10 @@ from contextlib import ExitStack, closing
 import pytest
 import zstandard
 
-from tests.support.sql import row_counts, run_sql, save_checkpoint
+from tests.support.sql import connection_class, row_counts, run_sql, save_checkpoint
 from turnlog.backends.records import ForkPoint, tail_name
 from turnlog.backends.registry import open_backend
-from turnlog.backends.sql.postgres_connection import PostgresConnection
 from turnlog.backends.sql.sqlite_erase import TextRemainsError
-from turnlog.backends.sql.sqlite_file import SqliteConnection
 from turnlog.backends.testing.logs import (
     append,
     backup_bodies,
@@ -58,7 +56,7 @@ class Statements:
 
 
 @pytest.fixture
-def statements(monkeypatch):
+def statements(monkeypatch, url):
     spy = Statements()
 
     def spying(method):
@@ -70,7 +68,8 @@ def statements(monkeypatch):
 
         return call
 
-    for kind, name in ((SqliteConnection, "run"), (PostgresConnection, "run"), (PostgresConnection, "commit")):
+    kind = connection_class(url)
+    for name in ("run", "commit") if url.startswith("postgres") else ("run",):
         monkeypatch.setattr(kind, name, spying(getattr(kind, name)))
     return spy
 

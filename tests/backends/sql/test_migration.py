@@ -13,11 +13,9 @@ import sqlalchemy
 
 import turnlog
 from tests.support import postgres
-from tests.support.sql import in_child, run_sql, save_checkpoint
+from tests.support.sql import connection_class, in_child, run_sql, save_checkpoint
 from turnlog.backends.records import ActivityQuery
 from turnlog.backends.registry import open_backend
-from turnlog.backends.sql.postgres_connection import PostgresConnection
-from turnlog.backends.sql.sqlite_file import SqliteConnection
 from turnlog.backends.testing.logs import append, backup_bodies, body, create, delete, ids, rows
 from turnlog.format.errors import BackendError
 
@@ -124,8 +122,8 @@ def test_the_writes_of_an_earlier_turnlog_that_has_the_store_open_leave_nothing_
 def test_a_kill_at_any_statement_leaves_schema_1_or_schema_2(backend, url):
     def migrate_until(fatal):
         calls = itertools.count()
-        for kind in (SqliteConnection, PostgresConnection):
-            kind.run = lambda *arguments, run=kind.run: os._exit(9) if next(calls) == fatal else run(*arguments)
+        kind = connection_class(url)
+        kind.run = lambda *arguments, run=kind.run: os._exit(9) if next(calls) == fatal else run(*arguments)
         open_backend(url).claim("s").release()
 
     load_schema_1(url)
