@@ -7,9 +7,9 @@ from turnlog.config import settings_of
 from turnlog.conversation import Message
 from turnlog.conversation.stream import Stream
 from turnlog.conversation.turn import Turn
-from turnlog.core.cursor import Cursor
-from turnlog.core.raw import RawWriter
+from turnlog.core.follow.cursor import Cursor
 from turnlog.core.repair import Repair
+from turnlog.core.write.raw import RawWriter
 from turnlog.filter import Filter
 from turnlog.format.errors import (
     AttachmentNotFoundError,

@@ -14,20 +14,23 @@ from turnlog.backends import Header, open_backend
 from turnlog.config import Location, Settings, resolve
 from turnlog.conversation import Message
 from turnlog.conversation.mappings import registered_types
-from turnlog.core import attachments, delete, find, fork, messages, move, rewrite
-from turnlog.core.append import AppendState, make_appendable, now
-from turnlog.core.appender import Appender
-from turnlog.core.cursor import Cursor, follow
-from turnlog.core.headers import header_from_dict, new_header
+from turnlog.core import attachments
+from turnlog.core.find import summaries
+from turnlog.core.follow import messages
+from turnlog.core.follow.cursor import Cursor, follow
+from turnlog.core.follow.states import LogStates
 from turnlog.core.history.backups import Backups
-from turnlog.core.history.rollback import roll_back
 from turnlog.core.labels import check_labels
-from turnlog.core.raw import RawWriter
 from turnlog.core.read import SessionReader
 from turnlog.core.repair import Repair, Request
-from turnlog.core.staging import create_session
-from turnlog.core.states import LogStates
 from turnlog.core.subagents import descendants
+from turnlog.core.write import delete, fork, move, rewrite
+from turnlog.core.write.append import AppendState, make_appendable, now
+from turnlog.core.write.appender import Appender
+from turnlog.core.write.headers import header_from_dict, new_header
+from turnlog.core.write.raw import RawWriter
+from turnlog.core.write.rollback import roll_back
+from turnlog.core.write.staging import create_session
 from turnlog.filter import Filter
 from turnlog.format.current import Draft, encode, resume_rows
 from turnlog.format.errors import (
@@ -64,10 +67,10 @@ class Store:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.backend = open_backend(settings.url, settings.options)
-        self.sessions = SessionReader(self.backend, settings.event_types | registered_types())
-        self.states = LogStates(self.sessions)
-        self._appender = Appender(self.states)
+        self._backend = open_backend(settings.url, settings.options)
+        self._sessions = SessionReader(self._backend, settings.event_types | registered_types())
+        self._states = LogStates(self._sessions)
+        self._appender = Appender(self._states)
         self._writers: weakref.WeakSet[Writer | RawWriter] = weakref.WeakSet()
         self._mutex = threading.Lock()
         self._is_closed = False
@@ -75,37 +78,37 @@ class Store:
     @property
     def location(self) -> str:
         """Where the store is, without any password."""
-        return self.backend.location
+        return self._backend.location
 
     @property
     def is_read_only(self) -> bool:
         """Whether it is a kind of store that can only be read, such as a single log file or an export zip."""
-        return self.backend.is_read_only
+        return self._backend.is_read_only
 
     def main_session(self) -> str | None:
         """The id of the session in a single log file, or of the main one in an export. None for any other store."""
-        return self.backend.main_session()
+        return self._backend.main_session()
 
     @property
     def is_sessions_folder(self) -> bool:
         """Whether the store is a folder that the harness can open as it is."""
-        return self.backend.is_sessions_folder
+        return self._backend.is_sessions_folder
 
     def exists(self) -> bool:
         """Whether anything has been written here yet. Until then, reading from it is a `ConfigError`."""
-        return self.backend.exists()
+        return self._backend.exists()
 
     def list(self) -> _List[SessionInfo]:
         """Every session by id, the unreadable ones too. Reads header lines only."""
-        return sorted(map(SessionInfo.of, self.backend.list()), key=lambda info: info.id)
+        return sorted(map(SessionInfo.of, self._backend.list()), key=lambda info: info.id)
 
     def stat(self, session_id: str) -> SessionInfo:
         """What `list` gives for one session."""
-        return SessionInfo.of(self.backend.stat(self._id(session_id)))
+        return SessionInfo.of(self._backend.stat(self._id(session_id)))
 
     def subagents(self, session_id: str) -> _List[SessionInfo]:
         """What `list` gives for the direct subagents of a session, which need not exist itself."""
-        return sorted(map(SessionInfo.of, self.backend.children(self._id(session_id))), key=lambda info: info.id)
+        return sorted(map(SessionInfo.of, self._backend.children(self._id(session_id))), key=lambda info: info.id)
 
     def read(
         self, session_id: str, *, recovery: Recovery = "recoverable", validation: Validation = "current"
@@ -114,14 +117,14 @@ class Store:
 
         `strict` also refuses a torn tail. `transformed` leaves out the v4 rules, to look into a log that breaks one.
         """
-        return self.sessions.read(self._id(session_id), recovery, validation)
+        return self._sessions.read(self._id(session_id), recovery, validation)
 
     def messages(self, session_id: str, *, last: int | None = None, before: str | None = None) -> _List[Message]:
         """What the model sees: all of it, or the `last` messages, counted back from the one whose id is `before`.
 
         It gives a few more than `last` where a tool result would otherwise be cut off from its call.
         """
-        return messages.messages(self.states, self._id(session_id), last, before)
+        return messages.messages(self._states, self._id(session_id), last, before)
 
     def events(self, session_id: str, start: int = 0) -> Iterator[Event]:
         """The events of `read` from seq `start` on, without holding the log. A refusal may come at any point."""
@@ -136,7 +139,7 @@ class Store:
 
     def cursor(self, session_id: str, start: int | None = None) -> Cursor:
         """A place in the session's events, at seq `start` or else at the end, from which to read on or look back."""
-        return Cursor(self.states, self._id(session_id), start)
+        return Cursor(self._states, self._id(session_id), start)
 
     def find(
         self, where: Filter | None = None, *, limit: int | None = None, after: str | None = None
@@ -145,18 +148,18 @@ class Store:
 
         For the next page, pass the last one's `cursor` as `after`.
         """
-        return find.find(self.states, where, limit, after)
+        return summaries.find(self._states, where, limit, after)
 
     def summary(self, session_id: str) -> Summary:
         """What `find` gives for one session."""
-        return find.summary(self.states, self._id(session_id))
+        return summaries.summary(self._states, self._id(session_id))
 
     def label(self, session_id: str, labels: Mapping[str, str | None]) -> None:
         """Set labels on a session, and remove those whose value is None. It works while a writer has the session."""
         self.require_open()
         check_labels(labels)
         with error_context(self._id(session_id), self.location):
-            self.backend.label(session_id, labels)
+            self._backend.label(session_id, labels)
 
     def create(
         self,
@@ -199,33 +202,33 @@ class Store:
         """Resume a session. If it is empty and has no labels, a crash may have come just before they were stored."""
         with ExitStack() as on_error:
             writer = on_error.enter_context(self.resume(session_id))
-            if labels and writer.next_seq <= 1 and not self.backend.stat(session_id).labels:
-                self.backend.label(session_id, labels)
+            if labels and writer.next_seq <= 1 and not self._backend.stat(session_id).labels:
+                self._backend.label(session_id, labels)
             on_error.pop_all()
         return writer
 
     def _create(self, header: Header, labels: Mapping[str, str] | None) -> Writer:
         with error_context(header.id, self.location), ExitStack() as on_error:
-            claim = on_error.enter_context(self.backend.claim(header.id, creating=header))
-            state = create_session(self.sessions, claim, header, ())
+            claim = on_error.enter_context(self._backend.claim(header.id, creating=header))
+            state = create_session(self._sessions, claim, header, ())
             if labels:
-                self.backend.label(header.id, labels)
+                self._backend.label(header.id, labels)
             on_error.pop_all()
-        return self._adopt(Writer(self.states, claim, AppendState(state)))
+        return self._adopt(Writer(self._states, claim, AppendState(state)))
 
     def resume(self, session_id: str) -> Writer:
         """Go on with a session: upgrade it if it is old, cut off a torn tail, and close an interrupted turn."""
         self.require_open()
-        if not self.states.remembers(self._id(session_id)):
-            self.sessions.entry(session_id)  # A foreign log is refused before even a lock is left beside it.
+        if not self._states.remembers(self._id(session_id)):
+            self._sessions.entry(session_id)  # A foreign log is refused before even a lock is left beside it.
         with error_context(session_id, self.location), ExitStack() as on_error:
-            claim = on_error.enter_context(self.backend.claim(session_id))
-            state = make_appendable(self.states, claim, self.sessions.entry(session_id))
+            claim = on_error.enter_context(self._backend.claim(session_id))
+            state = make_appendable(self._states, claim, self._sessions.entry(session_id))
             end = AppendState(state)
             end.append_lines(claim, [encode(row) for row in resume_rows(state.validator, now())])
-            self.states.give_back(state.copy())  # For `messages`, which usually comes next.
+            self._states.give_back(state.copy())  # For `messages`, which usually comes next.
             on_error.pop_all()
-        return self._adopt(Writer(self.states, claim, end))
+        return self._adopt(Writer(self._states, claim, end))
 
     def append(self, session_id: str, events: Iterable[Draft], *, at: int) -> _List[Event]:
         """Add one batch if the log has exactly `at` events, or raise `WriteConflictError`. Holds no lock afterwards."""
@@ -240,7 +243,7 @@ class Store:
         self.require_open()
         checked = header_from_dict(self.location, header)
         with error_context(checked.id, self.location):
-            return self._adopt(RawWriter(self.states, self.backend.claim(checked.id, creating=checked), checked))
+            return self._adopt(RawWriter(self._states, self._backend.claim(checked.id, creating=checked), checked))
 
     def open_raw(
         self, session_id: str, *, on_event: Callable[[Event], object] | None = None, strict: bool = True
@@ -251,10 +254,10 @@ class Store:
         rule is opened too, so that the harness that wrote it can go on after losing its writer.
         """
         self.require_open()
-        self.sessions.entry(self._id(session_id))  # A foreign log is refused before even a lock is left beside it.
+        self._sessions.entry(self._id(session_id))  # A foreign log is refused before even a lock is left beside it.
         with error_context(session_id, self.location), ExitStack() as on_error:
-            claim = on_error.enter_context(self.backend.claim(session_id))
-            writer = RawWriter.open(self.states, claim, session_id, on_event, strict)
+            claim = on_error.enter_context(self._backend.claim(session_id))
+            writer = RawWriter.open(self._states, claim, session_id, on_event, strict)
             on_error.pop_all()
         return self._adopt(writer)
 
@@ -269,12 +272,12 @@ class Store:
         source = self.read(session_id)
         members = {"cwd": source.header.cwd, "parent_session": session_id, "is_seeded": True, "created_at": now()}
         header = new_header(self.location, child_id, **members)
-        return fork.fork(self.sessions, source, at, before, header)
+        return fork.fork(self._sessions, source, at, before, header)
 
     def upgrade(self, session_id: str) -> bool:
         """Store an old log as v4, keeping the original as a backup. False if there was nothing to do."""
         self.require_open()
-        return rewrite.upgrade(self.sessions, self._id(session_id))
+        return rewrite.upgrade(self._sessions, self._id(session_id))
 
     def repair(
         self, session_id: str, *, apply: bool = False, ignore_types: Iterable[str] = (), salvage: bool = False
@@ -287,16 +290,16 @@ class Store:
         from turnlog.core.repair.apply import repair
 
         self.require_open()
-        return repair(self.sessions, self._id(session_id), None, Request.of(apply, ignore_types, salvage))
+        return repair(self._sessions, self._id(session_id), None, Request.of(apply, ignore_types, salvage))
 
     def backups(self, session_id: str) -> _List[Backup]:
         """The logs that the live one has replaced, oldest first."""
-        return Backups(self.sessions, self.backend.stat(self._id(session_id))).described()
+        return Backups(self._sessions, self._backend.stat(self._id(session_id))).described()
 
     def rollback(self, session_id: str, to: str | None = None, *, force: bool = False) -> Backup:
         """Make a backup live again, the latest unless one is named. The log that it displaces becomes a backup."""
         self.require_open()
-        return roll_back(self.sessions, self._id(session_id), to, force)
+        return roll_back(self._sessions, self._id(session_id), to, force)
 
     def move(self, session_id: str, cwd: str | os.PathLike[str]) -> bool:
         """Give the session and its subagents another project, keeping the originals as backups.
@@ -305,16 +308,16 @@ class Store:
         """
         self.require_open()
         cwd = move.project_path(cwd)
-        self.sessions.entry(self._id(session_id))
-        children_first = reversed([session_id, *descendants(self.backend, session_id)])
-        moved = [move.move(self.sessions, each, None, cwd) for each in children_first]
+        self._sessions.entry(self._id(session_id))
+        children_first = reversed([session_id, *descendants(self._backend, session_id)])
+        moved = [move.move(self._sessions, each, None, cwd) for each in children_first]
         return any(moved)
 
     def delete(self, session_id: str) -> _List[str]:
         """Destroy a session, its backups, subagents and unshared attachments, but not its forks. Returns the ids."""
         self.require_open()
-        cleanup = attachments.Cleanup(self.backend)
-        gone = delete.delete(self.backend, self._id(session_id), descendants(self.backend, session_id), cleanup)
+        cleanup = attachments.Cleanup(self._backend)
+        gone = delete.delete(self._backend, self._id(session_id), descendants(self._backend, session_id), cleanup)
         try:
             notes = dict(gone)
         finally:
@@ -332,9 +335,9 @@ class Store:
         `content` is bytes, a `Path` or a binary file. PNG, JPEG, WebP and GIF make an image block, unless `as_file`.
         """
         self.require_open()
-        self.sessions.entry(self._id(session_id))
+        self._sessions.entry(self._id(session_id))
         with error_context(session_id, self.location):
-            return attachments.attach(self.backend, session_id, content, name, as_file)
+            return attachments.attach(self._backend, session_id, content, name, as_file)
 
     def read_attachment(self, block: Mapping[str, Any]) -> bytes:
         """The content that an image or file block refers to, checked against its hash."""
@@ -343,7 +346,7 @@ class Store:
     def stream_attachment(self, block: Mapping[str, Any]) -> Generator[bytes, None, None]:
         """The same in chunks. If the content is damaged, `CorruptLogError` comes after the last of them."""
         with error_context(None, self.location):
-            yield from attachments.read_checked(self.backend, attachments.require_reference(block))
+            yield from attachments.read_checked(self._backend, attachments.require_reference(block))
 
     def fetch_attachments(
         self, session_id: str, rows: bytes, *, source: "Store", only_missing: bool = False
@@ -355,7 +358,7 @@ class Store:
         """
         self.require_open()
         with error_context(self._id(session_id), self.location):
-            return attachments.fetch(source.backend, self.backend, session_id, rows, only_missing=only_missing)
+            return attachments.fetch(source._backend, self._backend, session_id, rows, only_missing=only_missing)
 
     def close(self) -> None:
         """Let go of the backend's connections, and close the writers that are still open."""
@@ -364,7 +367,7 @@ class Store:
             writers = _List(self._writers)
         for writer in writers:
             writer.close()
-        self.backend.close()
+        self._backend.close()
 
     def require_open(self) -> None:
         """Raise if the store has been closed. Whatever writes asks first."""

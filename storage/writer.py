@@ -9,9 +9,9 @@ from turnlog.conversation import Content
 from turnlog.conversation.compact import compaction_rows
 from turnlog.conversation.turn import Turn, paused_turn
 from turnlog.core import attachments
-from turnlog.core.append import AppendState
-from turnlog.core.state import parse_known_row
-from turnlog.core.states import LogStates
+from turnlog.core.follow.state import parse_known_row
+from turnlog.core.follow.states import LogStates
+from turnlog.core.write.append import AppendState
 from turnlog.format.current import Draft, Validator
 from turnlog.format.errors import BackendError, InvalidEventError, TurnlogError, error_context
 from turnlog.format.event import Event

@@ -90,7 +90,7 @@ def test_a_log_is_rewritten_beside_a_reader(folder_store):
     log = Path(folder_store.stat("s").location)
     original = log.read_bytes()
     log.write_bytes(b"\xef\xbb\xbf" + original)  # The harness refuses a byte-order mark, so `upgrade` rewrites it.
-    with folder_store.backend.read("s") as reader:
+    with folder_store._backend.read("s") as reader:
         assert turnlog.upgrade(folder_store)["s"].status == "upgraded"
         assert b"".join(reader.blocks()) == original.partition(b"\n")[2]
     assert log.read_bytes() == original and len(folder_store.backups("s")) == 1
@@ -98,7 +98,7 @@ def test_a_log_is_rewritten_beside_a_reader(folder_store):
 
 def test_a_session_is_deleted_beside_a_reader_and_its_id_used_again(store, tmp_path):
     say(store.create("s"), "first")
-    with store.backend.read("s"):
+    with store._backend.read("s"):
         store.delete("s")
         assert ids(store) == []
         say(store.create("s"), "second")
@@ -110,7 +110,7 @@ def test_a_session_is_deleted_beside_a_reader_and_its_id_used_again(store, tmp_p
 def test_a_move_beside_a_reader_is_refused_before_anything_changes(folder_store):
     say(folder_store.create("s", cwd="/old"), "hello")
     before = folder_store.stat("s")
-    with folder_store.backend.read("s"), pytest.raises(turnlog.BackendError, match=r"session\.v4\.jsonl"):
+    with folder_store._backend.read("s"), pytest.raises(turnlog.BackendError, match=r"session\.v4\.jsonl"):
         folder_store.move("s", "/new")
     assert folder_store.stat("s") == before
     folder_store.move("s", "/new")

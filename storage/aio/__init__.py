@@ -14,7 +14,7 @@ from turnlog.backends.reader import BLOCK_BYTES
 from turnlog.config import Location
 from turnlog.conversation.stream import Stream
 from turnlog.conversation.turn import Turn
-from turnlog.core.cursor import poll_intervals
+from turnlog.core.follow.cursor import poll_intervals
 from turnlog.format.errors import TurnlogError
 from turnlog.format.event import Event
 from turnlog.format.header import Header

@@ -32,7 +32,7 @@ def worthwhile_processes(store: Store, ids: Sequence[str] | None) -> int:
     if not store.settings.url.startswith(_FOLDER_SCHEMES) or (ids is not None and len(ids) < 2):
         return 1
     named = set(ids or ())
-    sizes = [entry.live.size for entry in store.backend.list() if ids is None or entry.id in named]
+    sizes = [info.size for info in store.list() if ids is None or info.id in named]
     # One process reads the largest log in any case, so only the others can be shared out.
     shareable = sum(sizes) - max(sizes, default=0)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -8,11 +8,11 @@ from msgspec.structs import replace
 
 from turnlog.backends import Entry
 from turnlog.backends.records import UNOPENED
-from turnlog.core import delete as deleting
 from turnlog.core.age import latest_in_any_log
 from turnlog.core.attachments import Cleanup
 from turnlog.core.history import freeing
 from turnlog.core.read import ChildIds, SessionReader
+from turnlog.core.write import delete as deleting
 from turnlog.filter import Filter
 from turnlog.format.errors import ConfigError, SessionNotFoundError, TurnlogError, WriteConflictError
 from turnlog.jobs.runner import Job, failure, require_writable

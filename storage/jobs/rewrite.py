@@ -5,9 +5,9 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from turnlog.backends import Entry
-from turnlog.core import move as moving
-from turnlog.core import rewrite
 from turnlog.core.read import ChildIds, SessionReader
+from turnlog.core.write import move as moving
+from turnlog.core.write import rewrite
 from turnlog.filter import Filter
 from turnlog.format.errors import ConfigError
 from turnlog.jobs.runner import Job, Task, require_writable
@@ -62,7 +62,7 @@ def move(
         old, new = moving.project_path(from_path), moving.project_path(to_path)
         task = partial(_move_below, old=old, new=new, dry_run=dry_run)
         if ids is None:
-            ids = [entry.id for entry in store.backend.list() if _may_need_moving(entry, old)]
+            ids = [entry.id for entry in store._backend.list() if _may_need_moving(entry, old)]
     else:
         raise ConfigError("give either cwd, or both from_path and to_path")
     job = Job(store, ids, where, progress, with_subagents=True)

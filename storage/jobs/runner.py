@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from turnlog.backends import Entry
 from turnlog.config import Settings
+from turnlog.core.find.select import Selection
 from turnlog.core.read import ChildIds, SessionReader
-from turnlog.core.select import Selection
 from turnlog.core.subagents import Relations
 from turnlog.filter import Filter
 from turnlog.format.chain import CHAIN
@@ -54,7 +54,7 @@ def require_writable(store: Store) -> None:
     """Refuse a read-only store before any work, so that a dry run does not promise what a real one would refuse."""
     require_stores(store)
     if store.is_read_only:
-        store.backend.claim("any").release()  # It raises, with the backend's own reason and hint.
+        store._backend.claim("any").release()  # It raises, with the backend's own reason and hint.
 
 
 def as_ids(ids: Iterable[str]) -> list[str]:
@@ -86,7 +86,7 @@ class Job:
         self._settings: list[Settings] = []
         self._locations: list[dict[str, str]] = []
         self._readers: list[SessionReader] = []
-        listing = store.backend.list()
+        listing = store._backend.list()
         self.sessions = self.add_store(store, listing)
         self.entries = {entry.id: entry for entry in listing}
         self.relations = Relations(listing)
@@ -181,7 +181,7 @@ class Job:
 
 
 def _reader_of(store: Store, locations: Mapping[str, str]) -> SessionReader:
-    return SessionReader(store.backend.with_known_locations(locations), store.sessions.event_types)
+    return SessionReader(store._backend.with_known_locations(locations), store._sessions.event_types)
 
 
 def _perform_batch(

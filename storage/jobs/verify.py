@@ -13,7 +13,7 @@ from turnlog.core.history.backups import Backups
 from turnlog.core.read import ChildIds, SessionReader
 from turnlog.core.repair import Request, private_blocks_note
 from turnlog.core.repair.survey import Survey
-from turnlog.core.staging import fork_point
+from turnlog.core.write.staging import fork_point
 from turnlog.filter import Filter
 from turnlog.format.current import KNOWN_TYPES
 from turnlog.format.errors import REFUSALS
@@ -60,7 +60,7 @@ def verify(
     """
     job = Job(store, ids, where, progress, with_subagents=False, exclude=exclude)
     request = Request().with_listing(job.entries.values())
-    folder_fault = _folder_fault(store.backend, job.entries.values())
+    folder_fault = _folder_fault(store._backend, job.entries.values())
     return job.run(partial(_verify, request=request, folder_fault=folder_fault), executor)
 
 

@@ -259,4 +259,4 @@ def content_of(answer):
 
 def keep(store, log):
     """Store a log in any backend, with no check of its rows."""
-    create(store.backend, log.header["id"], b"".join(map(line, log.rows)), header=line(log.header))
+    create(store._backend, log.header["id"], b"".join(map(line, log.rows)), header=line(log.header))

@@ -75,6 +75,6 @@ def test_what_an_editor_does_to_a_log_changes_nothing(tmp_path, version, form):
     put(tmp_path, log, save(bytes(log)))
     with turnlog.open(tmp_path) as store:
         assert content_of(answer(store.read("s", recovery="strict"))) == expected(version)
-        with store.sessions.open("s") as opened:
+        with store._sessions.open("s") as opened:
             opened.restoration.check(opened.reader.blocks())
             assert opened.departures == departures

@@ -39,7 +39,7 @@ def read_capped(location, *ids, mib=300):
 
 def keep_bytes(store, session_id, pieces=(), header=None):
     usual = bytes(Log(4, session_id))
-    with claimed(store.backend, session_id, usual) as claim:
+    with claimed(store._backend, session_id, usual) as claim:
         claim.commit(change(None, live=claim.stage(header or usual, pieces)))
 
 

@@ -8,14 +8,14 @@ def whole_reads(monkeypatch):
     """`whole_reads(store)` is a list that gains a session's id whenever the store reads its log from the start."""
 
     def watch(store):
-        ids, read = [], store.backend.read
+        ids, read = [], store._backend.read
 
         def watched(session_id, **options):
             if options.get("after") is None:
                 ids.append(session_id)
             return read(session_id, **options)
 
-        monkeypatch.setattr(store.backend, "read", watched)
+        monkeypatch.setattr(store._backend, "read", watched)
         return ids
 
     return watch

@@ -123,7 +123,7 @@ def test_a_cancelled_opening_leaks_no_lock(store, monkeypatch, verb):
     monkeypatch.setattr(store, "_adopt", lambda writer: leaked.append(writer) or writer)
 
     async def main():
-        gate = Gate(monkeypatch, store.backend, "claim")
+        gate = Gate(monkeypatch, store._backend, "claim")
         await gate.cancel_meanwhile(asyncio.create_task(getattr(aio.AsyncStore(store), verb)("s")))
 
     asyncio.run(main())

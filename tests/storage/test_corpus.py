@@ -81,7 +81,7 @@ def test_the_corpus_goes_through_every_backend_and_back_unchanged(corpus, tmp_pa
     for source, target in pairwise(stores):
         assert turnlog.copy(source, target).totals == {"copied": len(first.list()) - lacking, "incomplete": lacking}
     assert snapshot(last) == snapshot(first)
-    forks = [{entry.id: entry.fork for entry in store.backend.list()} for store in (first, last)]
+    forks = [{entry.id: entry.fork for entry in store._backend.list()} for store in (first, last)]
     assert forks[0] == forks[1]
     assert sum(map(bool, forks[0].values())) > 10
     for store in stores:

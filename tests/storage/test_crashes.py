@@ -62,7 +62,7 @@ def with_checkpoint(store):
     plant_old(store, count=TURNS)
     store.upgrade("s")
     store.label("s", {"user": "7", "old": "1"})
-    assert store.backend.read_checkpoint("s")
+    assert store._backend.read_checkpoint("s")
 
 
 def add_turns(store):
@@ -91,7 +91,7 @@ def assert_partial_reads_equal(store, session):
     assert store.messages(session.id) == session.messages()
     assert tuple(store.events(session.id, 3)) == session.events[3:]
     assert tuple(store.cursor(session.id).earlier()) == session.events[::-1]
-    labels = store.backend.stat(session.id).labels
+    labels = store._backend.stat(session.id).labels
     found = {each.id: each.last_active for each in store.find(turnlog.Filter(labels=labels))}
     assert found[session.id] == max(session.events[-1].time, session.header.created_at)
 
@@ -101,7 +101,7 @@ def state(store):
         session, backups = store.read(session_id, recovery="strict"), store.backups(session_id)
         kept = [(stored(store, session_id, backup.name), backup.changed) for backup in backups]
         assert_partial_reads_equal(store, session)
-        labels = store.backend.stat(session_id).labels
+        labels = store._backend.stat(session_id).labels
         return session.stored_version, session.header.cwd, [e.data for e in session.events], kept, labels
 
     return {info.id: describe(info.id) for info in store.list()}
@@ -255,7 +255,7 @@ def wait_until_free(store):
     """A server takes a moment to notice that its client has died."""
     for _ in range(500):
         with suppress(turnlog.SessionLockedError):
-            return store.backend.claim("s").release()
+            return store._backend.claim("s").release()
         time.sleep(0.01)
     pytest.fail("the lock outlived its holder")
 

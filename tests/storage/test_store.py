@@ -256,9 +256,9 @@ def test_damaged_bytes_are_refused_by_their_offset_with_a_pointer_to_repair(tmp_
 
 
 def test_the_first_log_in_a_folder_decides_its_encoding_whoever_writes_it(folder, tmp_path):
-    folder.backend.create()
+    folder._backend.create()
     with turnlog.open(tmp_path / "mirror") as mirror, turnlog.open(f"jsonl://{tmp_path}/mirror") as other:
-        mirror.backend.create()
+        mirror._backend.create()
         turnlog.copy(folder, mirror)
         other.create("theirs").close()
         mirror.create("ours").close()

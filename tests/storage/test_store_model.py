@@ -46,7 +46,7 @@ class Sessions(RuleBasedStateMachine):
     def __init__(self, location):
         super().__init__()
         self.location, self.store = location, turnlog.open(location)
-        self.store.backend.create()
+        self.store._backend.create()
         self.logs = {}  # By id: the backups, oldest first, and then the live log.
 
     def teardown(self):

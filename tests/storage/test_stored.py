@@ -49,7 +49,7 @@ def test_sessions_backups_tails_and_metadata_are_all_there(old):
     assert [(backup.version, backup.changed) for backup in old.backups("s")] == [(0, False), (4, False)]
     assert stored(old, "s", old.backups("s")[0].name) == header_line("s", 0) + rows(turn(1, version=0))
     assert saved_tails(old, "s") == [b'{"type":"tu']
-    assert old.backend.stat("fork").fork == ForkPoint("s", 5)
+    assert old._backend.stat("fork").fork == ForkPoint("s", 5)
 
 
 def test_the_records_still_tell_which_rollback_is_safe(old):
@@ -84,7 +84,7 @@ def test_a_session_with_a_checkpoint_and_labels_is_found_read_and_continued(labe
 def test_the_checkpoint_is_used_for_as_long_as_the_rules_are_the_same(tmp_path, whole_reads):
     # Only in a database: a folder's checkpoint is tied to the very file, and so does not apply to a copy.
     with open_sample("checkpoints-and-labels", "sqlite", tmp_path) as store:
-        store.sessions.event_types = ITS_EVENT_TYPES
+        store._sessions.event_types = ITS_EVENT_TYPES
         read_whole = whole_reads(store)
         assert store.cursor("long").next_seq == 150
         assert read_whole == ([] if RULES_VERSION == ITS_RULES else ["long"])
@@ -101,4 +101,4 @@ def test_the_manifest_still_tells_which_labels_came_from_the_source(labelled, fo
     folder.label("long", {"user": None})
     labelled.label("long", {"own": "1"})
     turnlog.copy(folder, labelled)
-    assert labelled.backend.stat("long").labels == {"title": "Café", "own": "1"}
+    assert labelled._backend.stat("long").labels == {"title": "Café", "own": "1"}

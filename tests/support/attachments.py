@@ -39,7 +39,7 @@ def add_turn(store, session_id, number, *contents):
 
 def put_unheld(store, content, stored_as=None):
     """Store a content without a hold, as the harness does. With `stored_as`, those bytes are stored in its place."""
-    attachments, ref = attachments_of(store.backend), ref_to(content)
+    attachments, ref = attachments_of(store._backend), ref_to(content)
     attachments.hold("nobody", [ref])
     attachments.put(ref, io.BytesIO(content if stored_as is None else stored_as))
     attachments.release(attachments.holds("nobody"), keep=[ref.digest])
@@ -47,4 +47,4 @@ def put_unheld(store, content, stored_as=None):
 
 def has(store, *contents):
     """Whether the store has each of these images, whole."""
-    return [content_of(store.backend.attachments(), ref_to(content)) == content for content in contents]
+    return [content_of(store._backend.attachments(), ref_to(content)) == content for content in contents]

@@ -74,7 +74,7 @@ def plant(store, session_id, version, events, **members):
     """Store a log as another program would have, unchecked. `events` may be bytes."""
     line = header_line(session_id, version, **members)
     body = events if isinstance(events, bytes) else rows(events)
-    with store.backend.claim(session_id, creating=inspect_header(line).header) as claim:
+    with store._backend.claim(session_id, creating=inspect_header(line).header) as claim:
         claim.commit(Change(expected=None, live=claim.stage(line, [body] if body else []), fork=None, notes=b""))
 
 
@@ -89,8 +89,8 @@ def plant_subagent(store, session_id, parent):
 
 def grow(store, session_id, body):
     """Append as a harness of the log's own version would."""
-    with store.backend.claim(session_id) as claim:
-        claim.append(body, store.backend.stat(session_id).live.revision)
+    with store._backend.claim(session_id) as claim:
+        claim.append(body, store._backend.stat(session_id).live.revision)
 
 
 def grow_old(store, session_id, number, **how):
@@ -99,7 +99,7 @@ def grow_old(store, session_id, number, **how):
 
 def stored(store, session_id, backup=None):
     """A log's header line and rows."""
-    with store.backend.read(session_id, backup=backup) as reader:
+    with store._backend.read(session_id, backup=backup) as reader:
         return reader.header_line + b"".join(reader.blocks())
 
 
@@ -113,7 +113,7 @@ def snapshot(store):
 
 
 def saved_tails(store, session_id):
-    return [store.backend.read_tail(session_id, name) for name in store.backend.stat(session_id).tails]
+    return [store._backend.read_tail(session_id, name) for name in store._backend.stat(session_id).tails]
 
 
 def types(events):

@@ -30,6 +30,6 @@ def counting_rows(store):
         return block
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(store.backend, "read", watched(store.backend.read))
-        patch.setattr(store.backend, "read_range", watched(store.backend.read_range))
+        patch.setattr(store._backend, "read", watched(store._backend.read))
+        patch.setattr(store._backend, "read_range", watched(store._backend.read_range))
         yield reads

@@ -8,8 +8,8 @@ from turnlog.core.attachments import hold_references
 from turnlog.core.read import ChildIds, SessionReader
 from turnlog.core.repair import Repair, Request, private_blocks_note
 from turnlog.core.repair.diagnose import Offshoot, Plan, unfinished_change
-from turnlog.core.rewrite import replace_live, require_same_children, rewrite
-from turnlog.core.staging import create_session, stage_current
+from turnlog.core.write.rewrite import replace_live, require_same_children, rewrite
+from turnlog.core.write.staging import create_session, stage_current
 from turnlog.format.chain import CHAIN
 from turnlog.format.errors import SessionExistsError, WriteConflictError, error_context
 from turnlog.format.repairs.fault import Fault

@@ -7,12 +7,12 @@ import msgspec
 
 from turnlog.backends import Change, Claim, Entry, ForkPoint, StoredLog, tail_name
 from turnlog.core.fingerprints import Digest, Fingerprint, WholeRows
+from turnlog.core.follow.refresh import refresh_checkpoint
+from turnlog.core.follow.state import LogState
 from turnlog.core.history.backups import describe
 from turnlog.core.manifest import BackupRecord, LastCopy, Manifest
 from turnlog.core.read import SessionReader
-from turnlog.core.refresh import refresh_checkpoint
-from turnlog.core.staging import require_intact, stage_current, stage_verbatim
-from turnlog.core.state import LogState
+from turnlog.core.write.staging import require_intact, stage_current, stage_verbatim
 from turnlog.format.attachments import AttachmentRef
 from turnlog.format.errors import REFUSALS, SessionLockedError, WriteConflictError
 from turnlog.jobs.copy.attachments import AttachmentTransfer

@@ -19,7 +19,7 @@ from turnlog.store import Store
 
 def zip_of(target: Store) -> ExportZip | None:
     """The zip that a store stands for, if it does. It need not exist yet."""
-    backend = target.backend
+    backend = target._backend
     return backend.bundle if isinstance(backend, ExportBackend) and isinstance(backend.bundle, ExportZip) else None
 
 

@@ -103,13 +103,13 @@ class _Copier:
                 return export.export(job, target_zip, dry_run=self._options.dry_run)
         require_writable(self._target)
         if not self._options.dry_run and (job.ids or ids is None):
-            self._target.backend.create()
-        present = {entry.id: entry for entry in self._target.backend.list()} if self._target.exists() else {}
+            self._target._backend.create()
+        present = {entry.id: entry for entry in self._target._backend.list()} if self._target.exists() else {}
         job.add_store(self._target, present.values())
         pending: dict[str, _States] = {}
         for session_id in job.ids:
             children = [job.entries[child] for child in job.relations.children(session_id)]
-            ours = source_state(job.entries[session_id], children, self._options, self._source.sessions.event_types)
+            ours = source_state(job.entries[session_id], children, self._options, self._source._sessions.event_types)
             there = present.get(session_id)
             if outcome := self._known_outcome(session_id, (ours, there)):
                 job.record(outcome)
@@ -133,7 +133,7 @@ class _Copier:
         if there is None or last is None or last.source_state != ours or not there.labels.keys() >= last.labels.keys():
             return None
         try:
-            if not are_as_recorded(self._source.backend, self._target.backend, session_id, last):
+            if not are_as_recorded(self._source._backend, self._target._backend, session_id, last):
                 return None
         except BackendError as error:  # Copying it meets the same error, and reports it for this session alone.
             logger.debug("cannot look for the attachments of %r: %s", session_id, error)

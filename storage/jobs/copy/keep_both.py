@@ -8,10 +8,10 @@ import msgspec
 
 from turnlog.backends import Change, Entry, Header
 from turnlog.core.fingerprints import Fingerprint, digested
-from turnlog.core.fork import first_own_events
 from turnlog.core.manifest import Manifest
 from turnlog.core.read import SessionReader
-from turnlog.core.staging import create_session, stage_current
+from turnlog.core.write.fork import first_own_events
+from turnlog.core.write.staging import create_session, stage_current
 from turnlog.format import jsontext
 from turnlog.format.attachments import find_references
 from turnlog.format.errors import SessionNotFoundError

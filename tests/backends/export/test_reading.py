@@ -65,7 +65,7 @@ FORMS = {
 def test_an_export_is_copied_whole_with_ids_from_its_headers(tmp_path, form):
     with turnlog.open(FORMS[form](tmp_path)) as export, turnlog.open(tmp_path / "a.db") as target:
         assert (export.is_read_only, export.main_session()) == (True, "top/1")
-        assert [child.id for child in export.backend.children("top/1")] == ["kid.1"]
+        assert [child.id for child in export._backend.children("top/1")] == ["kid.1"]
         assert turnlog.copy(export, target).totals == {"copied": 3}
         assert snapshot(target) == {id: [data] for id, data in zip(["top/1", "kid.1", "fork"], EXPORT.values())}  # noqa: B905
         assert turnlog.copy(export, target).totals == {"unchanged": 3}
@@ -76,7 +76,7 @@ def test_an_export_is_copied_whole_with_ids_from_its_headers(tmp_path, form):
 @pytest.mark.parametrize("form", FORMS)
 def test_an_export_serves_its_attachments(tmp_path, form):
     with turnlog.open(FORMS[form](tmp_path)) as export:
-        attachments = export.backend.attachments()
+        attachments = export._backend.attachments()
         image, table, absent = AttachmentRef(sha(IMAGE)), AttachmentRef(sha(TABLE), "t.csv"), AttachmentRef("0" * 64)
         assert [b"".join(attachments.read(ref)) for ref in (image, table)] == [IMAGE, TABLE]
         assert attachments.stored([image, absent]) == {image.digest}

@@ -46,16 +46,16 @@ def test_a_log_from_schema_1_keeps_an_image_that_another_session_brings(tmp_path
     with closing(sqlite3.connect(path := tmp_path / "old.db")) as database:
         database.executescript(SCHEMA_1.read_text())
     with turnlog.open(path) as store:
-        assert store.backend.attachments().is_empty()
+        assert store._backend.attachments().is_empty()
         with pytest.raises(turnlog.AttachmentNotFoundError):
             store.read_attachment(image_block(RED))
         # The sample has no image, so one of its logs is given one in the way of that turnlog, without a hold.
-        with store.backend.claim("s") as claim:
-            claim.append(rows(turn_with(2, image_block(RED)), 11), store.backend.stat("s").live.revision)
+        with store._backend.claim("s") as claim:
+            claim.append(rows(turn_with(2, image_block(RED)), 11), store._backend.stat("s").live.revision)
         for session_id in ("a", "b"):
             add_turn(store, session_id, 1, RED)
             store.delete(session_id)
             assert has(store, RED) == [True]
-            assert store.backend.attachments().unindexed() == []
+            assert store._backend.attachments().unindexed() == []
         store.delete("s")
         assert has(store, RED) == [False]

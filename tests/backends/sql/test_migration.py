@@ -184,7 +184,7 @@ def test_the_pinned_store_of_schema_2_opens_whole_and_can_be_continued(url):
     with turnlog.open(url) as store:
         assert turnlog.verify(store).totals == {"ok": 3}
         assert [(found.id, found.title) for found in store.find(of_user_7)] == [("b", "b 0"), ("a", "Grüße")]
-        assert store.backend.read_checkpoint("a") is not None
+        assert store._backend.read_checkpoint("a") is not None
         assert (len(store.messages("a")), store.messages("a", last=2)) == (28, store.read("a").messages()[-2:])
         assert store.read_attachment(notes) == b"notes"
         with store.resume("a") as writer, writer.turn() as turn:

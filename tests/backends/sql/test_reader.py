@@ -56,12 +56,12 @@ def test_a_rewrite_does_not_disturb_a_reader_in_the_middle_of_a_long_log(url, re
         logs.plant(store, "s", 0, events)
         if rewrite == "rollback":
             store.upgrade("s")
-        whole = body(store.backend, "s")
-        with store.backend.read("s") as reader:
+        whole = body(store._backend, "s")
+        with store._backend.read("s") as reader:
             blocks = reader.blocks()
             first = next(blocks)
             REWRITES[rewrite](store)
-            assert store.backend.stat("s").live.name != reader.log.name
+            assert store._backend.stat("s").live.name != reader.log.name
             assert first + b"".join(blocks) == whole
 
 

@@ -116,7 +116,7 @@ def test_a_checkpoint_has_no_text_that_a_stray_copy_could_keep(url):
                 with writer.turn(system="SECRET") as turn:
                     turn.user("SECRET")
                     turn.assistant("SECRET")
-        body_of_checkpoint = store.backend.read_checkpoint("s").partition(b"\n")[2][16:]
+        body_of_checkpoint = store._backend.read_checkpoint("s").partition(b"\n")[2][16:]
         assert b"SECRET" not in zlib.decompress(body_of_checkpoint)
 
 

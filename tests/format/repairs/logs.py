@@ -238,7 +238,7 @@ def put(store, log):
     """Store a log, or its rows, without any check. Returns its id."""
     header_line, *rest = lines(log.rows() if isinstance(log, Log) else log)
     header = inspect_header(header_line).require()
-    with store.backend.claim(header.id, creating=header) as claim:
+    with store._backend.claim(header.id, creating=header) as claim:
         staged = claim.stage(header_line, [b"".join(rest)] if rest else [])
         claim.commit(Change(expected=None, live=staged, fork=None, notes=b""))
     return header.id

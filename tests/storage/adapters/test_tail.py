@@ -50,7 +50,7 @@ def count_rows(store, monkeypatch):
         return open_counting
 
     for name in ("read", "read_range"):
-        monkeypatch.setattr(store.backend, name, counting(getattr(store.backend, name)))
+        monkeypatch.setattr(store._backend, name, counting(getattr(store._backend, name)))
     return counts
 
 

@@ -101,7 +101,7 @@ def test_a_log_that_the_harness_writes_during_the_search_counts(home):
     add_turn(home, "a", 1, RED)
     plant(home, "b", 4, turn(1))
     harness_writes = lambda: plant(home, "c", 4, turn_with(1, image_block(RED)))  # noqa: E731
-    with just_before(type(home.backend), "read", harness_writes, when=lambda _, session_id: session_id == "b"):
+    with just_before(type(home._backend), "read", harness_writes, when=lambda _, session_id: session_id == "b"):
         home.delete("a")
     assert has(home, RED) == [True]
 
@@ -109,7 +109,7 @@ def test_a_log_that_the_harness_writes_during_the_search_counts(home):
 def test_an_unreadable_log_keeps_everything_until_a_later_delete(home, monkeypatch):
     add_turn(home, "a", 1, RED)
     plant(home, "newer", 4, turn(1))
-    log = Path(home.backend.stat("newer").live.location)
+    log = Path(home._backend.stat("newer").live.location)
     log.write_bytes(log.read_bytes().replace(b'"version": 4', b'"version": 9'))
     outcome = turnlog.delete(home, ["a"])["a"]
     assert (outcome.status, outcome.ok) == ("incomplete", False)
@@ -121,7 +121,7 @@ def test_an_unreadable_log_keeps_everything_until_a_later_delete(home, monkeypat
 
 
 def test_what_a_killed_copy_left_is_freed_a_day_later(any_store, monkeypatch):
-    add(attachments_of(any_store.backend), "never-committed", RED)
+    add(attachments_of(any_store._backend), "never-committed", RED)
     add_turn(any_store, "kept", 1, BLUE)
     turnlog.delete(any_store, [])
     assert has(any_store, RED, BLUE) == [True, True]
@@ -135,7 +135,7 @@ def test_what_a_killed_copy_left_is_freed_a_day_later(any_store, monkeypatch):
 def test_a_copy_at_any_step_of_a_delete_keeps_its_image(any_store, home, step, copied):
     add_turn(any_store, "old", 1, RED)
     add_turn(home, copied, 1, RED)
-    with just_before(type(any_store.backend.attachments()), step, lambda: turnlog.copy(home, any_store)):
+    with just_before(type(any_store._backend.attachments()), step, lambda: turnlog.copy(home, any_store)):
         any_store.delete("old")
     # A copy of the same id that comes before the session is gone finds it diverged, and writes nothing.
     assert turnlog.verify(any_store).totals == ({} if (step, copied) == ("holds", "old") else {"ok": 1})
@@ -145,8 +145,8 @@ def test_a_copy_at_any_step_of_a_delete_keeps_its_image(any_store, home, step, c
 def test_a_delete_at_any_step_of_a_copy_leaves_the_copy_whole(any_store, home, step):
     add_turn(any_store, "old", 1, RED)
     add_turn(home, "new", 1, RED)
-    with any_store.backend.claim("old") as claim:
-        owner = type(claim if step == "commit" else any_store.backend.attachments())
+    with any_store._backend.claim("old") as claim:
+        owner = type(claim if step == "commit" else any_store._backend.attachments())
     with just_before(owner, step, lambda: any_store.delete("old")):
         assert turnlog.copy(home, any_store).totals == {"copied": 1}
     assert turnlog.verify(any_store).totals == {"ok": 1}
@@ -155,7 +155,7 @@ def test_a_delete_at_any_step_of_a_copy_leaves_the_copy_whole(any_store, home, s
 def test_a_fork_is_refused_if_its_parents_image_is_deleted_meanwhile(store):
     add_turn(store, "s", 1, RED)
     with (
-        just_before(type(store.backend.attachments()), "hold", lambda: store.delete("s")),
+        just_before(type(store._backend.attachments()), "hold", lambda: store.delete("s")),
         pytest.raises(turnlog.SessionNotFoundError),
     ):
         store.fork("s")

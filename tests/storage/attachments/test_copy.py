@@ -30,15 +30,15 @@ def spying(owner, name):
 def test_each_content_is_sent_once_and_an_unchanged_session_is_not_read(source, any_store):
     add_turn(source, "a", 1, RED, b"a file")
     add_turn(source, "b", 1, RED)
-    any_store.backend.create()
-    with spying(any_store.backend.attachments(), "put") as put:
+    any_store._backend.create()
+    with spying(any_store._backend.attachments(), "put") as put:
         assert statuses(source, any_store) == {"a": "copied", "b": "copied"}
         assert put.call_count == 2
         add_turn(source, "a", 2, RED, BLUE)
         put.reset_mock()
         assert statuses(source, any_store) == {"a": "updated", "b": "unchanged"}
         assert put.call_count == 1
-    with spying(source.backend, "read") as read_log, spying(source.backend.attachments(), "read") as read_content:
+    with spying(source._backend, "read") as read_log, spying(source._backend.attachments(), "read") as read_content:
         assert statuses(source, any_store) == {"a": "unchanged", "b": "unchanged"}
     assert read_log.call_count == read_content.call_count == 0
     assert turnlog.verify(any_store).totals == {"ok": 2}
@@ -65,11 +65,11 @@ def test_what_only_a_backup_refers_to_goes_with_that_backup(source, store, backu
 
 def as_an_earlier_turnlog_left_it(store, session_id):
     """It carried no attachments, and its record of the copy had no word of them."""
-    entry, attachments = store.backend.stat(session_id), store.backend.attachments()
+    entry, attachments = store._backend.stat(session_id), store._backend.attachments()
     attachments.release(attachments.holds(session_id))
     notes = json.loads(entry.notes)
     del notes["copy"]["attachments"]
-    with store.backend.claim(session_id) as claim:
+    with store._backend.claim(session_id) as claim:
         claim.commit(Change(expected=entry.live.revision, fork=None, notes=json.dumps(notes).encode()))
 
 
@@ -92,7 +92,7 @@ def test_copying_again_completes_an_earlier_backup(source, any_store, is_ahead):
 def test_copying_again_brings_back_one_that_the_target_has_lost(source, store):
     add_turn(source, "s", 1, RED)
     turnlog.copy(source, store)
-    store.backend.attachments().release(store.backend.attachments().holds("s"))
+    store._backend.attachments().release(store._backend.attachments().holds("s"))
     assert statuses(source, store) == {"s": "updated"}
     assert has(store, RED) == [True]
 
@@ -113,7 +113,7 @@ def test_a_session_whose_image_is_missing_is_copied_and_fails_until_the_image_tu
     assert (first.status, first.ok) == ("incomplete", False)
     assert f"{image_block(RED)['attachment']['attachmentId']} is missing from the source" in first.reason
     assert store.read("s").events == source.read("s").events
-    with spying(source.backend, "read") as read_log:
+    with spying(source._backend, "read") as read_log:
         assert planned == first == turnlog.copy(source, store)["s"]
     assert read_log.call_count == 0
     put_unheld(source, RED)
@@ -128,7 +128,7 @@ def test_nothing_of_a_session_is_written_if_an_attachment_is_damaged_in_the_sour
     assert outcome.status == "refused"
     assert f"{image_block(BLUE)['attachment']['attachmentId']} is damaged" in outcome.reason
     assert store.list() == []
-    assert store.backend.attachments().is_empty()
+    assert store._backend.attachments().is_empty()
 
 
 def test_a_backend_without_attachments_takes_only_sessions_without(source, tmp_path):
@@ -136,7 +136,7 @@ def test_a_backend_without_attachments_takes_only_sessions_without(source, tmp_p
     plant(source, "text", 4, turn(1))
     with (
         turnlog.open(tmp_path / "plain.db") as target,
-        patch.object(type(target.backend), "attachments", lambda _: None),
+        patch.object(type(target._backend), "attachments", lambda _: None),
     ):
         report = turnlog.copy(source, target)
         assert (report["image"].status, report["text"].status) == ("failed", "copied")
@@ -150,7 +150,7 @@ def test_a_store_without_attachments_gets_no_trace_of_them(source, tmp_path):
     with turnlog.open(tmp_path / "home" / "sessions") as target:
         turnlog.copy(source, target)
         target.fork("s")
-        with spying(target.backend, "read") as read_log:
+        with spying(target._backend, "read") as read_log:
             assert turnlog.delete(target, ["s"]).ok
     assert read_log.call_count == 0
     assert [path.name for path in (tmp_path / "home").iterdir()] == ["sessions"]

@@ -43,7 +43,7 @@ def is_killed_at(number, location, operation):
             return lambda *args, **kwargs: os._exit(KILLED) if next(calls) == number else function(*args, **kwargs)
 
         with turnlog.open(location) as store:
-            store.backend.create()
+            store._backend.create()
             for owner, name in CHANGING_CALLS:
                 setattr(owner, name, fatal(getattr(owner, name)))
             operation(store)

@@ -22,7 +22,7 @@ def test_exist_ok_creates_and_then_resumes(any_store):
 
 
 def test_exist_ok_resumes_a_session_that_a_rival_has_just_created(store, location):
-    with turnlog.open(location) as other, just_before(store.backend, "claim", lambda: say(other.create("s"), "One")):
+    with turnlog.open(location) as other, just_before(store._backend, "claim", lambda: say(other.create("s"), "One")):
         say(store.create("s", exist_ok=True), "Two")
     assert len(store.read("s").messages()) == 7
 

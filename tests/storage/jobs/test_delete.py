@@ -21,7 +21,7 @@ from tests.support.meanwhile import just_before
 from turnlog.backends import osfiles
 from turnlog.backends.folder import snapshot as folder_snapshot
 from turnlog.backends.folder.claim import FolderClaim
-from turnlog.core import delete as deleting
+from turnlog.core.write import delete as deleting
 
 
 @pytest.fixture

@@ -230,7 +230,7 @@ def test_the_stores_own_move_and_delete_take_the_subagents_without_listing(store
         True,
     ]
     if store.location.startswith("sqlite"):
-        monkeypatch.setattr(store.backend, "list", None)
+        monkeypatch.setattr(store._backend, "list", None)
     assert store.delete("s") == ["s", "kid"]
 
 
@@ -263,7 +263,7 @@ class TwoStores:
         self.young = set()  # The words of today's events.
         self.count = 0
         for store in stores:
-            store.backend.create()
+            store._backend.create()
 
     def word(self):
         self.count += 1

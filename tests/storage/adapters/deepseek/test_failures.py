@@ -53,7 +53,7 @@ def in_tool_call(tmp_path):
 
 def is_locked(store, session_id):
     try:
-        store.backend.claim(session_id).release()
+        store._backend.claim(session_id).release()
     except turnlog.SessionLockedError:
         return True
     return False

@@ -61,7 +61,7 @@ def test_subagents_and_forks_are_stored(home, connected):
     assert spawned.header.subagent_of == forked.header.subagent_of == "s"
     assert (spawned.seed_length, spawned.messages()[-1]["content"][0]["text"]) == (0, "Noted.")
     assert forked.inherited_events == connected.read("s").events[: forked.seed_length] != ()
-    assert connected.backend.stat(forked.id).fork.seed_length == forked.seed_length
+    assert connected._backend.stat(forked.id).fork.seed_length == forked.seed_length
 
 
 def test_a_compacted_session_is_continued_from_its_summary(home, connected):

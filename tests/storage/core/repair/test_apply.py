@@ -47,7 +47,7 @@ def said(store, id="s"):
 
 
 def stored(store, id="s"):
-    with store.backend.read(id) as reader:
+    with store._backend.read(id) as reader:
         return reader.header_line + b"".join(reader.blocks())
 
 
@@ -120,7 +120,7 @@ def test_the_other_branch_is_made_once_even_if_the_first_run_dies(store, monkeyp
     assert (said(store), said(store, fork_id)) == (CLEAN, ["q1", "a1", "first", "one"])
     header = store.read(fork_id).header
     assert (header.parent_session, header.origin, header.is_seeded) == ("s", None, True)
-    assert store.backend.stat(fork_id).fork.seed_length == store.read(fork_id).seed_length
+    assert store._backend.stat(fork_id).fork.seed_length == store.read(fork_id).seed_length
 
 
 def test_a_salvage_is_a_new_session_and_leaves_the_damaged_one_alone(store):
@@ -150,14 +150,14 @@ def test_a_salvage_stops_at_a_damaged_frame(tmp_path):
 
 def test_a_session_in_use_is_not_repaired(store):
     put(store, two_writers())
-    with store.backend.claim("s"), turnlog.open(store.settings.url) as other:
+    with store._backend.claim("s"), turnlog.open(store.settings.url) as other:
         assert turnlog.repair(other, apply=True)["s"].status == "failed"
     assert len(store.list()) == 1
 
 
 def test_rows_appended_during_the_examination_are_not_lost(folder, monkeypatch):
     put(folder, log := unclosed())
-    claim, count = folder.backend.claim, len(log.rows())
+    claim, count = folder._backend.claim, len(log.rows())
 
     def append_then_claim(id):
         with path_of(folder).open("ab") as file:
@@ -165,7 +165,7 @@ def test_rows_appended_during_the_examination_are_not_lost(folder, monkeypatch):
         return claim(id)
 
     with monkeypatch.context() as patch, pytest.raises(turnlog.WriteConflictError):
-        patch.setattr(folder.backend, "claim", append_then_claim)
+        patch.setattr(folder._backend, "claim", append_then_claim)
         folder.repair("s", apply=True)
     folder.repair("s", apply=True)
     assert said(folder) == [*CLEAN, "q3", "a3"]
@@ -195,7 +195,7 @@ def test_a_backup_that_was_written_to_becomes_a_session(folder, is_faulty):
     [new_id] = folder.repair("s", apply=True).created
 
     assert (said(folder, new_id), stored(folder)) == ([*CLEAN, "q3", "a3"], live)
-    assert [entry.id for entry in folder.backend.children("boss")] == ["s"]
+    assert [entry.id for entry in folder._backend.children("boss")] == ["s"]
     assert [backup.changed for backup in folder.backups("s")] == [False]
     assert turnlog.repair(folder, apply=True).totals == {"sound": 2}
     with pytest.raises(turnlog.WriteConflictError):

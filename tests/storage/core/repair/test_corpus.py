@@ -16,7 +16,7 @@ MESSAGES = ("user/message", "assistant/message", "tool/result")
 
 
 def stored_rows(store, id):
-    with store.backend.read(id) as reader:
+    with store._backend.read(id) as reader:
         return [json.loads(line) for line in (reader.header_line + b"".join(reader.blocks())).splitlines()]
 
 

@@ -39,7 +39,7 @@ def copy(source, target, **how):
 def copy_without_reading(source, target, monkeypatch, **how):
     with monkeypatch.context() as patch:
         for store in (source, target):
-            patch.setattr(store.backend, "read", None)
+            patch.setattr(store._backend, "read", None)
         return copy(source, target, **how)
 
 
@@ -62,7 +62,7 @@ def test_every_generation_and_the_fork_metadata_go_along(source, store):
     source.move("s", "/new")
     turnlog.copy(source, store)
     assert snapshot(store) == snapshot(source)
-    assert store.backend.stat("s").fork == source.backend.stat("s").fork
+    assert store._backend.stat("s").fork == source._backend.stat("s").fork
     store.rollback("s")
     assert store.stat("s").header.cwd == "/work"
 
@@ -276,7 +276,7 @@ def test_a_target_in_use_is_reported_and_caught_up_with_later(source, store):
     plant(source, "s", 4, turn(1))
     copy(source, store)
     grow(source, "s", rows(turn(2), 10))
-    with store.backend.claim("s"):
+    with store._backend.claim("s"):
         assert copy(source, store) == "failed"
     assert copy(source, store) == "updated"
 

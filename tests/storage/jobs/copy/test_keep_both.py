@@ -51,9 +51,9 @@ def test_the_sources_side_becomes_a_fork_and_a_second_run_changes_nothing(laptop
     assert (outcome.status, outcome.ok, fork.header.parent_session) == ("forked", True, "s")
     assert repr(fork.id) in outcome.reason
     assert said(store) == [["hi 1", "desktop 2"], ["hi 1", "laptop 2"]]
-    before = store.backend.list()
+    before = store._backend.list()
     assert keep_both(laptop, store) == "unchanged"
-    assert sorted(store.backend.list(), key=str) == sorted(before, key=str)
+    assert sorted(store._backend.list(), key=str) == sorted(before, key=str)
     assert said(laptop) == [["hi 1", "laptop 2"]]
 
 
@@ -130,7 +130,7 @@ def test_copy_says_when_it_gives_a_session_another_project(laptop, store):
 def test_following_does_not_read_a_forked_session_again_until_it_changes(laptop, store, diverged):
     rounds = turnlog.follow(laptop, store, keep_both=True, interval=0)
     assert [next(rounds)["s"].status for _ in range(2)] == ["forked", "unchanged"]
-    with patch.object(type(laptop.backend), "read", side_effect=AssertionError("it was read")):
+    with patch.object(type(laptop._backend), "read", side_effect=AssertionError("it was read")):
         assert next(rounds)["s"].status == "unchanged"
     say(laptop, "s", 3, "laptop")
     assert next(rounds)["s"].status == "forked"

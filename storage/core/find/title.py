@@ -9,9 +9,9 @@ from typing import Any
 
 from turnlog.backends import Entry
 from turnlog.conversation.mappings import mapping_for
+from turnlog.core.follow.state import LogState
+from turnlog.core.follow.states import LogStates
 from turnlog.core.labels import TITLE
-from turnlog.core.state import LogState
-from turnlog.core.states import LogStates
 from turnlog.format.errors import REFUSALS, WriteConflictError
 from turnlog.format.event import Event
 from turnlog.format.peek import loads_or_none, type_of

@@ -9,7 +9,7 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from turnlog.backends import Header
-from turnlog.core.seek import SeekPoint
+from turnlog.core.follow.seek import SeekPoint
 from turnlog.format import jsontext
 from turnlog.format.current import RULES_VERSION
 

@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from turnlog.backends import Change, Claim, Entry
 from turnlog.conversation.rules import check_writable
 from turnlog.core.attachments import hold_references
+from turnlog.core.follow.state import LogState, replaced
+from turnlog.core.follow.states import LogStates
 from turnlog.core.history.backups import Backups
 from turnlog.core.manifest import Manifest
-from turnlog.core.rewrite import rewrite
-from turnlog.core.state import LogState, replaced
-from turnlog.core.states import LogStates
+from turnlog.core.write.rewrite import rewrite
 from turnlog.format import jsontext
 from turnlog.format.current import KNOWN_TYPES, CurrentCodec, Draft, Validator, draft_line
 from turnlog.format.errors import InvalidEventError

@@ -7,7 +7,7 @@ from turnlog.conversation.locate import seq_of_message
 from turnlog.core.attachments import hold_references
 from turnlog.core.labels import TITLE
 from turnlog.core.read import SessionReader
-from turnlog.core.staging import create_session
+from turnlog.core.write.staging import create_session
 from turnlog.format.current import encode, fork_rows
 from turnlog.format.errors import InvalidEventError, error_context
 from turnlog.format.event import Event

@@ -17,7 +17,7 @@ def test_a_fork_of_an_old_log_leaves_it_untouched_and_records_the_boundary_twice
     assert [(e.type, e.data) for e in child.own_events] == [("session/end-seed", {"inherited": True})]
     header = child.header
     assert (header.parent_session, header.cwd, header.is_seeded, header.agent_preset) == ("s", "/work", True, None)
-    assert any_store.backend.stat("child").fork == ForkPoint("s", 10)
+    assert any_store._backend.stat("child").fork == ForkPoint("s", 10)
     with any_store.resume("child") as writer:
         writer.extend(turn(2))
     assert any_store.read("child").seed_length == 10
@@ -74,4 +74,4 @@ def test_the_metadata_of_an_old_fork_is_the_v4_cut(store):
     plant_old(store, count=2, parentSession="p", seedLength=9)
     for change in (store.upgrade, store.rollback):
         change("s")
-        assert store.backend.stat("s").fork == ForkPoint("p", 10)
+        assert store._backend.stat("s").fork == ForkPoint("p", 10)

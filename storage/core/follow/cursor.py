@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from itertools import repeat
 
 from turnlog.backends import Header
-from turnlog.core.state import LogState, parse_known_row
-from turnlog.core.states import LogStates
+from turnlog.core.follow.state import LogState, parse_known_row
+from turnlog.core.follow.states import LogStates
 from turnlog.format.errors import error_context
 from turnlog.format.event import Event
 from turnlog.session import TornTail

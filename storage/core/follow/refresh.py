@@ -4,8 +4,8 @@ import logging
 
 from turnlog.backends import Claim
 from turnlog.core.age import last_active
+from turnlog.core.follow.states import load_checkpoint, read_through
 from turnlog.core.read import SessionReader
-from turnlog.core.states import load_checkpoint, read_through
 from turnlog.format.errors import REFUSALS, TurnlogError
 from turnlog.format.header import CURRENT_VERSION
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from turnlog.conversation import Message
 from turnlog.conversation.mappings import mapping_among
-from turnlog.core.cursor import events_backwards
-from turnlog.core.state import LogState, parse_known_row
-from turnlog.core.states import LogStates
+from turnlog.core.follow.cursor import events_backwards
+from turnlog.core.follow.state import LogState, parse_known_row
+from turnlog.core.follow.states import LogStates
 from turnlog.format.current import Range, may_be_message, message_for_model
 from turnlog.format.errors import REFUSALS, SessionNotFoundError, WriteConflictError, error_context
 from turnlog.format.jsontext import quote

@@ -7,8 +7,8 @@ import msgspec
 from turnlog.backends import Change, Claim, ForkPoint, Header, StoredLog
 from turnlog.backends.reader import BLOCK_BYTES
 from turnlog.core.fingerprints import Digest, Fingerprint, WholeRows
+from turnlog.core.follow.state import LogState
 from turnlog.core.read import SessionReader
-from turnlog.core.state import LogState
 from turnlog.format.errors import BackendError
 from turnlog.format.restore import Restoration
 

@@ -7,11 +7,11 @@ import msgspec
 
 from turnlog.backends import Change, Claim, Entry, StoredLog
 from turnlog.core.fingerprints import WholeRows
+from turnlog.core.follow.state import LogState
+from turnlog.core.follow.states import load_checkpoint, read_through
 from turnlog.core.history.backups import Backups
 from turnlog.core.read import ChildIds, SessionReader
-from turnlog.core.staging import Staged, stage_current
-from turnlog.core.state import LogState
-from turnlog.core.states import load_checkpoint, read_through
+from turnlog.core.write.staging import Staged, stage_current
 from turnlog.format.chain import CHAIN
 from turnlog.format.errors import SessionLockedError, WriteConflictError
 from turnlog.format.header import CURRENT_VERSION

@@ -7,9 +7,9 @@ import msgspec
 
 from turnlog.backends import Entry
 from turnlog.core.age import last_active
-from turnlog.core.select import Selection
-from turnlog.core.states import LogStates
-from turnlog.core.title import title_of
+from turnlog.core.find.select import Selection
+from turnlog.core.find.title import title_of
+from turnlog.core.follow.states import LogStates
 from turnlog.filter import Filter
 from turnlog.format.errors import BackendError, SessionNotFoundError
 from turnlog.session import SessionInfo, Summary

@@ -5,7 +5,7 @@ import os
 from pathlib import PurePath, PurePosixPath, PureWindowsPath
 
 from turnlog.core.read import ChildIds, SessionReader
-from turnlog.core.rewrite import rewrite
+from turnlog.core.write.rewrite import rewrite
 from turnlog.format.errors import ConfigError
 from turnlog.format.header import Header, inspect_header
 

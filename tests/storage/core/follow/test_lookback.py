@@ -7,7 +7,7 @@ import pytest
 import turnlog
 from tests.support.logs import grow, plant, rows, turn, turns
 from tests.support.reads import counting_rows
-from turnlog.core import lookback
+from turnlog.core.follow import lookback
 
 TURNS = 200
 LENGTH = len(turns(TURNS))

@@ -4,11 +4,11 @@ from contextlib import suppress
 
 from turnlog.backends import Change, Claim, Entry, ForkPoint, StoredLog
 from turnlog.core.fingerprints import digested
+from turnlog.core.follow.refresh import refresh_checkpoint
 from turnlog.core.history.backups import Backups, describe
 from turnlog.core.manifest import LiveRecord, Manifest, vanished_live_log
 from turnlog.core.read import SessionReader
-from turnlog.core.refresh import refresh_checkpoint
-from turnlog.core.staging import fork_point
+from turnlog.core.write.staging import fork_point
 from turnlog.format.errors import REFUSALS, SessionNotFoundError, WriteConflictError, error_context
 from turnlog.session import Backup
 

@@ -5,8 +5,8 @@ import threading
 from collections import OrderedDict
 
 from turnlog.backends import Entry
+from turnlog.core.follow.state import LogState
 from turnlog.core.read import SessionReader
-from turnlog.core.state import LogState
 from turnlog.format.errors import REFUSALS, BackendError, WriteConflictError
 from turnlog.format.header import CURRENT_VERSION
 

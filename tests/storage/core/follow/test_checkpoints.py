@@ -13,7 +13,7 @@ from tests.support.logs import grow, note, plant, rows, text, turn, turns
 from tests.support.reads import counting_rows
 from turnlog.adapters.openai_agents import TurnlogSession
 from turnlog.backends import Backend, Claim
-from turnlog.core import seek, state
+from turnlog.core.follow import seek, state
 
 
 @pytest.fixture
@@ -142,7 +142,7 @@ class World:
             self.store.rollback(self.id, force=True)
 
     def spoil_the_checkpoint(self):
-        backend = self.store.backend
+        backend = self.store._backend
         stored = backend.read_checkpoint(self.id) or b"?"
         place = self.chance.randrange(len(stored))
         garbled = stored[:place] + bytes([stored[place] ^ 1]) + stored[place + 1 :]
@@ -175,7 +175,7 @@ def test_the_harness_goes_on_past_a_checkpoint_and_is_followed(tmp_path, frequen
         store.create("s", cwd=tmp_path, labels={"user": "7"}).close()
         for number in range(3):
             say(store, "s", number, calls=1)
-        assert store.backend.read_checkpoint("s")
+        assert store._backend.read_checkpoint("s")
         harness.resume(tmp_path / "sessions", "s", "From the harness")
         with turnlog.open(tmp_path / "sessions") as fresh:
             for each in (store, fresh):
@@ -222,7 +222,7 @@ def test_a_fork_reads_its_parent_once(store):
 
 @pytest.mark.slow
 def test_the_checkpoint_stays_small_and_has_no_text(store, long_session):
-    stored = store.backend.read_checkpoint("s")
+    stored = store._backend.read_checkpoint("s")
     assert len(stored) < 4000
     assert b"hi 1" not in state.checkpoint.zlib.decompress(stored[stored.index(b"\n") + 17 :])
 
@@ -230,12 +230,12 @@ def test_the_checkpoint_stays_small_and_has_no_text(store, long_session):
 def test_only_upgrade_and_writers_add_a_checkpoint(any_store):
     plant(any_store, "s", 4, turns(20))
     any_store.messages("s", last=2), list(any_store.events("s", 5)), any_store.find(), turnlog.verify(any_store)
-    assert any_store.backend.read_checkpoint("s") is None
+    assert any_store._backend.read_checkpoint("s") is None
     assert any_store.upgrade("s") is False
-    assert any_store.backend.read_checkpoint("s")
+    assert any_store._backend.read_checkpoint("s")
     any_store.delete("s")
     any_store.create("s").close()
-    assert any_store.backend.read_checkpoint("s") is None
+    assert any_store._backend.read_checkpoint("s") is None
 
 
 @pytest.mark.parametrize("version", [0, 4])
@@ -243,7 +243,7 @@ def test_a_copy_gives_the_target_a_checkpoint(store, tmp_path, version):
     with turnlog.open(tmp_path / "source") as source:
         plant(source, "s", version, turns(20, version=version))
         turnlog.copy(source, store, upgrade=True)
-    assert store.backend.read_checkpoint("s")
+    assert store._backend.read_checkpoint("s")
 
 
 def test_a_checkpoint_made_with_other_event_types_hides_no_refusal(location):
@@ -285,8 +285,8 @@ def test_a_file_that_is_edited_in_place_is_read_again(tmp_path, is_new_process):
 
 def test_a_backend_without_the_optional_methods_gives_the_same_answers(store, frequent, monkeypatch):
     for name in ("read_range", "last_row", "read_checkpoint", "label", "candidates"):
-        monkeypatch.setattr(type(store.backend), name, getattr(Backend, name))
-    with store.backend.claim("t", creating=turnlog.Header(id="t", created_at=0)) as claim:
+        monkeypatch.setattr(type(store._backend), name, getattr(Backend, name))
+    with store._backend.claim("t", creating=turnlog.Header(id="t", created_at=0)) as claim:
         monkeypatch.setattr(type(claim), "save_checkpoint", Claim.save_checkpoint)
     store.create("s").close()
     for number in range(6):

@@ -15,11 +15,11 @@ from itertools import islice
 from typing import Self, TypeVar
 
 from turnlog.backends import Claim, Header, LogReader
-from turnlog.core import checkpoint
 from turnlog.core.age import activity_time
-from turnlog.core.lookback import NearbyLines
+from turnlog.core.follow import checkpoint
+from turnlog.core.follow.lookback import NearbyLines
+from turnlog.core.follow.seek import START, SeekIndex, SeekPoint
 from turnlog.core.read import OpenLog, SessionReader
-from turnlog.core.seek import START, SeekIndex, SeekPoint
 from turnlog.format import jsontext
 from turnlog.format.chain import CHAIN
 from turnlog.format.codec import NotJson

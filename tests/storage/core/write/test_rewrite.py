@@ -17,7 +17,7 @@ def test_an_upgrade_gives_up_if_an_old_harness_writes_meanwhile(tmp_path, monkey
     with turnlog.open(f"jsonl://{tmp_path}") as store:
         plant_old(store)
         plant_subagent(store, "kid", "s")
-        stage = turnlog.core.rewrite.stage_current
+        stage = turnlog.core.write.rewrite.stage_current
 
         def stage_and_be_overtaken(*arguments):
             staged = stage(*arguments)
@@ -25,7 +25,7 @@ def test_an_upgrade_gives_up_if_an_old_harness_writes_meanwhile(tmp_path, monkey
                 file.write(rows([note(1)], 9 if changed == "s" else 10))
             return staged
 
-        monkeypatch.setattr(turnlog.core.rewrite, "stage_current", stage_and_be_overtaken)
+        monkeypatch.setattr(turnlog.core.write.rewrite, "stage_current", stage_and_be_overtaken)
         with pytest.raises(turnlog.WriteConflictError):
             store.upgrade("s")
         assert (store.stat("s").stored_version, store.backups("s")) == (0, [])
@@ -35,7 +35,7 @@ def test_an_upgrade_that_a_rival_overtakes_leaves_the_original_as_the_one_backup
     with turnlog.open(s3_url) as store, turnlog.open(s3_url) as rival:
         plant_old(store)
         with (
-            just_before(store.sessions, "open_log", lambda: rival.upgrade("s")),
+            just_before(store._sessions, "open_log", lambda: rival.upgrade("s")),
             pytest.raises(turnlog.WriteConflictError),
         ):
             store.upgrade("s")

@@ -13,11 +13,11 @@ from itertools import islice
 from typing import Self
 
 from turnlog.backends import Change, Claim, Header
-from turnlog.core.append import make_appendable
 from turnlog.core.attachments import hold_references
-from turnlog.core.staging import create_session, stage_unchecked
-from turnlog.core.state import LogState, lines_of, replaced
-from turnlog.core.states import LogStates
+from turnlog.core.follow.state import LogState, lines_of, replaced
+from turnlog.core.follow.states import LogStates
+from turnlog.core.write.append import make_appendable
+from turnlog.core.write.staging import create_session, stage_unchecked
 from turnlog.format import jsontext
 from turnlog.format.codec import NotJson, parse_line
 from turnlog.format.current import CurrentCodec

@@ -5,7 +5,7 @@ import pytest
 import turnlog
 from tests.support.logs import plant
 from tests.support.reads import counting_rows
-from turnlog.core import states
+from turnlog.core.follow import states
 
 NOTE = {"type": "plugin:test/note", "data": {}, "ignorable": True}
 

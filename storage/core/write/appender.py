@@ -5,9 +5,9 @@ import weakref
 from collections.abc import Iterable
 
 from turnlog.backends import Claim
-from turnlog.core.append import AppendState, make_appendable
-from turnlog.core.state import LogState
-from turnlog.core.states import LogStates
+from turnlog.core.follow.state import LogState
+from turnlog.core.follow.states import LogStates
+from turnlog.core.write.append import AppendState, make_appendable
 from turnlog.format.current import Draft
 from turnlog.format.errors import InvalidEventError, WriteConflictError, error_context
 from turnlog.format.event import Event

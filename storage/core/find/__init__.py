@@ -1,0 +1,1 @@
+"""Finding sessions: filters, titles and summaries."""

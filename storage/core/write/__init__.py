@@ -1,0 +1,1 @@
+"""Changing a session: appending to it, making or replacing its log, and deleting it."""
