@@ -3,7 +3,7 @@
 from turnlog.backends.attachments import Attachments, Hold, WritableAttachments, not_stored
 from turnlog.backends.contract import Backend, Claim
 from turnlog.backends.reader import BLOCK_BYTES, LogReader, regroup, slices, whole_rows
-from turnlog.backends.records import ActivityQuery, Change, Entry, ForkPoint, StoredLog, tail_name
+from turnlog.backends.records import ActivityQuery, Change, Entry, ForkPoint, StoredLog, merge_labels, tail_name
 from turnlog.backends.registry import open_backend, without_password
 from turnlog.format.attachments import AttachmentRef
 from turnlog.format.errors import (
@@ -50,6 +50,7 @@ __all__ = [
     "error_context",
     "inspect_header",
     "malformed",
+    "merge_labels",
     "not_stored",
     "open_backend",
     "regroup",

@@ -31,6 +31,7 @@ from turnlog.backends import (
     WriteConflictError,
     error_context,
     inspect_header,
+    merge_labels,
     not_stored,
     slices,
     tail_name,
@@ -196,7 +197,7 @@ class MemoryBackend(Backend):
     def label(self, session_id: str, changes: Mapping[str, str | None]) -> None:
         with self._store.mutex:
             session = self._store.session(session_id)
-            session.labels = {key: value for key, value in {**session.labels, **changes}.items() if value is not None}
+            session.labels = merge_labels(session.labels, changes)
 
     def attachments(self) -> WritableAttachments:
         return _Attachments(self._store)
@@ -260,6 +261,8 @@ class _Claim(Claim):
                     backups[session.live.name] = session.live
                 session.live, session.checkpoint = live, None
             session.backups, session.fork, session.notes = backups, change.fork, change.notes
+            session.labels = merge_labels(session.labels, change.labels)
+            session.tails = {name: tail for name, tail in session.tails.items() if name not in change.drop_tails}
             session.tails.update((tail_name(tail), tail) for tail in change.tails)
             self._staged = staged
 

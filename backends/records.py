@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
+from typing import Any
 
 import msgspec
 
@@ -79,6 +80,19 @@ class Change(msgspec.Struct, frozen=True, kw_only=True):
     add: tuple[StoredLog, ...] = ()  # Staged logs to keep as backups, oldest first.
     drop: tuple[StoredLog, ...] = ()  # Backups to destroy. One whose revision has changed is a conflict.
     tails: tuple[bytes, ...] = ()  # Torn tails to save. One that is already there is not saved twice.
+    drop_tails: tuple[str, ...] = ()  # The names of saved tails to destroy, before `tails` are saved.
+    # Labels to set, or to remove if the value is None. The others stay. It is empty for a backend without labels.
+    labels: Mapping[str, str | None] = {}
+
+    @staticmethod
+    def of(entry: Entry, **members: Any) -> "Change":
+        """A change to the session that `entry` describes. Its fork point and notes stay, unless they are given."""
+        return Change(**{"expected": entry.live.revision, "fork": entry.fork, "notes": entry.notes, **members})
+
+
+def merge_labels(labels: Mapping[str, str], changes: Mapping[str, str | None]) -> dict[str, str]:
+    """The labels after these changes, in which a value of None removes its label."""
+    return {key: value for key, value in {**labels, **changes}.items() if value is not None}
 
 
 def tail_name(tail: bytes) -> str:

@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from itertools import chain
 
 from turnlog.backends import osfiles
@@ -97,7 +97,7 @@ class FolderClaim(Claim):
             return self._open_staged(log.name).reader(self._session_id, log.name)
 
     def commit(self, change: Change) -> None:
-        with self._writing("commit to the session"):
+        with self._writing("commit to the session"), self._folder.locking_labels() if change.labels else nullcontext():
             self._close_live()
             snapshot = self._snapshot()
             self._require_one_encoding(snapshot)
@@ -362,4 +362,4 @@ class FolderClaim(Claim):
 
 
 def _only_frees_space(change: Change) -> bool:
-    return bool(change.drop) and not (change.live or change.add or change.tails)
+    return bool(change.drop) and not (change.live or change.add or change.tails or change.drop_tails or change.labels)

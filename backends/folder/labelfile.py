@@ -10,6 +10,7 @@ import msgspec
 from turnlog.backends import osfiles
 from turnlog.backends.folder import layout
 from turnlog.backends.folder.snapshot import DiskSnapshot, Snapshot
+from turnlog.backends.records import merge_labels
 from turnlog.format.errors import CorruptLogError, SessionLockedError
 from turnlog.format.header import BYTE_ORDER_MARK
 
@@ -36,24 +37,31 @@ def read_labels(snapshot: Snapshot) -> dict[str, str]:
         ) from None
 
 
-def change_labels(snapshot: DiskSnapshot, changes: Mapping[str, str | None]) -> None:
-    """Replace the file durably. The caller holds `labels_lock`. `FileNotFoundError` if the folder has moved."""
+def changed_labels(snapshot: DiskSnapshot, changes: Mapping[str, str | None]) -> bytes:
+    """The file's content after these changes. `FileNotFoundError` if the folder has moved."""
     try:
-        merged = {**read_labels(snapshot), **changes}
+        labels = merge_labels(read_labels(snapshot), changes)
     except CorruptLogError:
         os.stat(snapshot.path)  # If the folder has moved, the file is not to blame.
         raise
-    labels = {key: value for key, value in merged.items() if value is not None}
+    return msgspec.json.encode(_LabelFile(labels), order="sorted") + b"\n"
+
+
+def change_labels(snapshot: DiskSnapshot, changes: Mapping[str, str | None]) -> None:
+    """Replace the file durably. The caller holds `labels_lock`. `FileNotFoundError` if the folder has moved."""
+    content = changed_labels(snapshot, changes)
     # This is no temporary name of the usual kind, because the session's writer removes those.
     new_path = os.path.join(snapshot.path, layout.NEW_LABELS_FILE)
     osfiles.remove(new_path)
     descriptor = osfiles.open_file(new_path, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
     try:
-        osfiles.write_all(descriptor, msgspec.json.encode(_LabelFile(labels), order="sorted") + b"\n")
+        osfiles.write_all(descriptor, content)
         osfiles.sync(descriptor)
     finally:
         os.close(descriptor)
-    osfiles.rename(new_path, os.path.join(snapshot.path, layout.LABELS_FILE))
+    # After an interrupted commit the labels are still under a temporary name, which the next writer will rename.
+    stored_name = snapshot.files.get(layout.LABELS_FILE, layout.LABELS_FILE)
+    osfiles.rename(new_path, os.path.join(snapshot.path, stored_name))
     osfiles.sync_folder(snapshot.path)
 
 
@@ -68,7 +76,7 @@ def tidy_up_labels(folder: str) -> None:
 
 
 @contextmanager
-def labels_lock(folder: str) -> Iterator[None]:
+def labels_lock(folder: str) -> Iterator[osfiles.Lock]:
     """Wait for the right to change or delete the labels in a session folder."""
     deadline = time.monotonic() + _MAX_WAIT_SECONDS
     while True:
@@ -80,6 +88,6 @@ def labels_lock(folder: str) -> Iterator[None]:
                 raise SessionLockedError("another process is changing its labels", hint="Try again") from None
             time.sleep(_PAUSE_SECONDS)
     try:
-        yield
+        yield lock
     finally:
         osfiles.remove_and_release(lock)

@@ -20,12 +20,12 @@ ATTACHMENTS_INSIDE = ".turnlog-attachments"
 FORK_FILE = "meta.json"
 NOTES_FILE = "turnlog.json"
 BACKUP_ORDER_FILE = "turnlog.backups"
-METADATA_FILES = (FORK_FILE, NOTES_FILE, BACKUP_ORDER_FILE)
 JOURNAL_FILE = "turnlog.commit"
 CHECKPOINT_FILE = "turnlog.checkpoint"
 LABELS_FILE = "turnlog.labels"
 NEW_LABELS_FILE = "turnlog.labels.new"
 LABELS_LOCK_FILE = "turnlog.labels.lock"
+METADATA_FILES = (FORK_FILE, NOTES_FILE, BACKUP_ORDER_FILE, LABELS_FILE)  # Those that a commit may replace.
 
 _UNSAFE = re.compile(r"[^A-Za-z0-9._-]")
 _ESCAPE = re.compile(r"~([0-9A-F]{4})")

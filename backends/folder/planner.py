@@ -12,6 +12,7 @@ from turnlog.backends.folder import layout
 from turnlog.backends.folder.commitfile import Rename, RenameJournal
 from turnlog.backends.folder.entries import foreign_folder_hint
 from turnlog.backends.folder.forkfile import encode_fork
+from turnlog.backends.folder.labelfile import changed_labels
 from turnlog.backends.folder.layout import Generation
 from turnlog.backends.folder.logfile import LogFile
 from turnlog.backends.folder.session_dir import SessionDir
@@ -174,6 +175,8 @@ class RenamePlanner:
             layout.NOTES_FILE: self._change.notes,
             layout.BACKUP_ORDER_FILE: _encode_order(backups),
         }
+        if self._change.labels:
+            contents[layout.LABELS_FILE] = changed_labels(self._snapshot, self._change.labels)
         for name, content in contents.items():
             if content and content != self._snapshot.metadata(name):
                 self._after.append((self._folder.write_temporary([content]), name))
@@ -182,6 +185,8 @@ class RenamePlanner:
 
     def _plan_tails(self) -> None:
         tails = {layout.tail_file(tail_name(tail)): tail for tail in self._change.tails}
+        for name in {*map(layout.tail_file, self._change.drop_tails)}.intersection(self._snapshot.files) - tails.keys():
+            self._after.append((name, self._folder.temporary_name()))
         for name, tail in tails.items():
             if name not in self._snapshot.files:
                 self._after.append((self._folder.write_temporary([tail]), name))

@@ -4,8 +4,8 @@ import errno
 import logging
 import os
 import time
-from collections.abc import Iterable, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 
 import msgspec
 
@@ -33,6 +33,7 @@ class SessionDir:
         self.place = place
         self.path = root.path_of(place)
         self._lock = osfiles.Lock(self.path_of(layout.LOCK_FILE))
+        self._labels_lock: osfiles.Lock | None = None
         self._id_locks: dict[str, osfiles.Lock] = {}
         self._temporaries: set[str] = set()  # The names that we have reserved, and that may still be in use.
         self._is_unsettled = False  # A commit of ours has begun and not ended.
@@ -140,7 +141,9 @@ class SessionDir:
                 # Its place has been taken since a crash. It stays here, and is listed as doubled or misplaced.
                 logger.warning("cannot finish moving %r: %s", self.path, error)
         if snapshot.journal:
-            self._rename(snapshot.journal.outstanding(snapshot.names))
+            renames = snapshot.journal.outstanding(snapshot.names)
+            with self.locking_labels() if any(new == layout.LABELS_FILE for _, new in renames) else nullcontext():
+                self._rename(renames)
         if layout.JOURNAL_FILE in snapshot.names:
             os.unlink(self.path_of(layout.JOURNAL_FILE))
             # After a power cut the journal must not come back without its temporary files: it would be misread.
@@ -233,6 +236,8 @@ class SessionDir:
             osfiles.rename(self.path, self.root.path_of(home))
             self.place, self.path = home, self.root.path_of(home)
             self._lock.follow(self.path_of(layout.LOCK_FILE))
+            if self._labels_lock:
+                self._labels_lock.follow(self.path_of(layout.LABELS_LOCK_FILE))
             osfiles.sync_folder(old_project)
         osfiles.sync_folder(os.path.dirname(self.path))
 
@@ -253,7 +258,7 @@ class SessionDir:
 
         with ExitStack() as locks:
             try:
-                locks.enter_context(labels_lock(self.path))  # Or labels could appear after the session has gone.
+                locks.enter_context(self.locking_labels())  # Or labels could appear after the session has gone.
             except OSError as error:
                 if not is_disk_full(error):  # Then nobody else can take that lock either.
                     raise
@@ -322,6 +327,16 @@ class SessionDir:
         return True
 
     # Locks
+
+    @contextmanager
+    def locking_labels(self) -> Iterator[None]:
+        """Keep others from changing the labels during the block. Such blocks may be nested."""
+        outer = self._labels_lock
+        with nullcontext(outer) if outer else labels_lock(self.path) as self._labels_lock:
+            try:
+                yield
+            finally:
+                self._labels_lock = outer
 
     def hold_id(self, session_id: str, lock: osfiles.Lock) -> None:
         """Take over the lock on an id, until `release_ids`."""

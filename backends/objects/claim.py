@@ -27,7 +27,7 @@ from turnlog.backends.objects.segments import (
     last_row_of,
 )
 from turnlog.backends.reader import LogReader, regroup
-from turnlog.backends.records import Change, StoredLog, tail_name
+from turnlog.backends.records import Change, StoredLog, merge_labels, tail_name
 from turnlog.backends.zstd.codec import compress
 from turnlog.format.errors import (
     BackendError,
@@ -61,12 +61,13 @@ class _Staged(NamedTuple):
 class ObjectClaim(Claim):
     """A writer of one session. It holds no lock: a write counts only if it directly follows the journal's head."""
 
-    def __init__(self, bucket: WritableFiles, session_id: str, head: Head) -> None:
+    def __init__(self, bucket: WritableFiles, session_id: str, head: Head, allow_labels: Callable[[], None]) -> None:
         key = layout.key_of(session_id)
         self._bucket = bucket
         self._session_id = session_id
         self._journal = Journal(bucket, key)
         self._segments = Segments(bucket, key)
+        self._allow_labels = allow_labels  # Raises the store's layout, before the first label is stored.
         self._process = os.getpid()
         self._head = head
         self._staged: dict[str, _Staged] = {}
@@ -113,12 +114,16 @@ class ObjectClaim(Claim):
                 state = replace(state, gc_token=layout.fresh_name())
             return _Update(state, orphans if change.live else orphans - {layout.CHECKPOINT})
 
-        destroys_a_log = bool(change.drop or (change.live and change.discard_displaced and change.expected))
+        erases = bool(
+            change.drop or change.drop_tails or (change.live and change.discard_displaced and change.expected)
+        )
         with self._writing():
-            if destroys_a_log:
+            if erases:
                 self._bucket.check_can_remove_versions()
+            if merge_labels({}, change.labels):
+                self._allow_labels()
             self._write(committed)
-            if destroys_a_log:
+            if erases:
                 self._erase(hint="Once that is put right, it goes with the next log of the session that is freed")
         if self._garbage:
             with self._best_effort("remove outdated objects"):
@@ -144,10 +149,11 @@ class ObjectClaim(Claim):
         def labelled(head: Head) -> _Update:
             if head.state.live is None:
                 raise SessionNotFoundError("there is no such session")
-            labels = {key: value for key, value in {**head.state.labels, **changes}.items() if value is not None}
-            return _Update(replace(head.state, labels=labels))
+            return _Update(replace(head.state, labels=merge_labels(head.state.labels, changes)))
 
         with self._writing():
+            if merge_labels({}, changes):
+                self._allow_labels()
             if labelled(self._head).state != self._head.state:
                 self._write(labelled)
 
@@ -263,13 +269,20 @@ class ObjectClaim(Claim):
                 # Its recent rows would otherwise be written again with every record.
                 backups[state.live.name] = self._move_recent_to_segments(state.live, len(state.live.segments))
 
-        tails = dict(state.tails)
+        tails = {name: segments for name, segments in state.tails.items() if name not in change.drop_tails}
         for tail in change.tails:
             if tail_name(tail) not in tails:
                 tails[tail_name(tail)] = self._store([tail])
 
-        fork = layout.encode_fork(change.fork)
-        return replace(state, live=live, backups=tuple(backups.values()), tails=tails, fork=fork, notes=change.notes)
+        return replace(
+            state,
+            live=live,
+            backups=tuple(backups.values()),
+            tails=tails,
+            fork=layout.encode_fork(change.fork),
+            notes=change.notes,
+            labels=merge_labels(state.labels, change.labels),
+        )
 
     def _still_staged(self, wanted: StoredLog, state: State) -> Log:
         staged = self._staged.get(wanted.name)

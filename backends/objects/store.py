@@ -82,9 +82,7 @@ class ObjectStore(Backend):
 
     def label(self, session_id: str, changes: Mapping[str, str | None]) -> None:
         bucket = require_writable(self._files)
-        with ObjectClaim(bucket, session_id, self._existing(session_id)) as claim:
-            if any(value is not None for value in changes.values()):
-                self._require_layout(bucket, layout.LAYOUT_WITH_LABELS)
+        with ObjectClaim(bucket, session_id, self._existing(session_id), self._allow_labels) as claim:
             claim.label(changes)
 
     def read_tail(self, session_id: str, name: str) -> bytes:
@@ -102,7 +100,7 @@ class ObjectStore(Backend):
     def claim(self, session_id: str, *, creating: Header | None = None) -> Claim:
         with error_context(session_id, self.location):
             head = Journal(self._files, layout.key_of(session_id)).head()
-            claim = ObjectClaim(require_writable(self._files), session_id, head)
+            claim = ObjectClaim(require_writable(self._files), session_id, head, self._allow_labels)
             if creating and head.holds_session:
                 raise SessionExistsError("it exists already")
             if creating or head.holds_session:
@@ -134,8 +132,9 @@ class ObjectStore(Backend):
         segments = Segments(self._files, key)
         return SegmentReader(session_id, segments, log, reload=reload, start=start, end=end, record_size=size)
 
-    def _require_layout(self, bucket: WritableFiles, version: int) -> None:
+    def _allow_labels(self) -> None:
         """Raise the store's layout, so that a turnlog that knows only an earlier one refuses the store."""
+        bucket, version = require_writable(self._files), layout.LAYOUT_WITH_LABELS
         if self._layout < version:
             if layout.check_marker(bucket.get(layout.MARKER) or b"", self.location) < version:
                 bucket.put(layout.MARKER, layout.marker(version))

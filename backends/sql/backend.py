@@ -113,8 +113,8 @@ class SqlBackend(Backend):
             raise SessionNotFoundError(f"there is no saved tail {jsontext.quote(name)}")
 
     def label(self, session_id: str, changes: Mapping[str, str | None]) -> None:
-        with error_context(session_id, self.location), self._database.borrowed(write=True) as connection:
-            labels.change_labels(connection, session_id, changes)
+        with error_context(session_id, self.location), self._database.borrowed(write=True) as db, db.writing():
+            labels.change_labels(db, session_id, changes)
 
     def attachments(self) -> SqlAttachments:
         return SqlAttachments(self._database, self)

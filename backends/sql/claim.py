@@ -17,6 +17,7 @@ from turnlog.backends.sql import statements
 from turnlog.backends.sql.attachments import MARK_INDEXED
 from turnlog.backends.sql.blocks import Block, Position, pack
 from turnlog.backends.sql.database import Connection, Database, DuplicateKeyError, UnknownOutcomeError
+from turnlog.backends.sql.labels import change_labels
 from turnlog.backends.sql.reader import LogRow, open_log
 from turnlog.backends.sql.schema import optional_text, to_key, to_sort_id, to_text
 from turnlog.format.errors import (
@@ -128,17 +129,19 @@ class SqlClaim(Claim):
             raise WriteConflictError("the staged log is gone", hint="Open the session again")
 
     def commit(self, change: Change) -> None:
-        with self._operation(), self._database.room_to_delete() if change.drop else nullcontext():
+        with self._operation(), self._database.room_to_delete() if change.drop or change.drop_tails else nullcontext():
             with self._locks.writing() as connection:
                 self._store_metadata(connection, change)  # First, since it locks the session's row.
                 kept, destroyed = self._switch_logs(connection, change)
-                self._store_tails(connection, change.tails)
+                self._store_tails(connection, change)
+                if change.labels:
+                    change_labels(connection, self._session_id, change.labels)
             self._last_seen = Position.parse(change.live.revision if change.live else change.expected or "")
             self._staged -= kept
             if self._stager and not self._staged:  # A server has room for only so many locks.
                 self._locks.release(_staging_lock(self._stager))
                 self._stager = None
-            if destroyed:
+            if destroyed or change.drop_tails:
                 self._database.erase_deleted()
 
     def delete(self) -> None:
@@ -331,13 +334,18 @@ class SqlClaim(Claim):
             connection.execute(statements.SET_STATE, log=log_id, new_state="live", place=None)
         return {*live, *backups}, destroyed
 
-    def _store_tails(self, connection: Connection, tails: Sequence[bytes]) -> None:
-        if not tails:
+    def _store_tails(self, connection: Connection, change: Change) -> None:
+        if not (change.tails or change.drop_tails):
             return
+        tails = {tail_name(tail): tail for tail in change.tails}
         saved = {name for (name,) in connection.rows(statements.TAIL_NAMES, key=self._key)}
-        for name, tail in {tail_name(tail): tail for tail in tails}.items():
-            if name not in saved:
-                connection.execute(statements.ADD_TAIL, session_key=self._key, name=name, data=tail)
+        if saved.intersection(change.drop_tails):  # A session's tails are erased together, so the others are put back.
+            for name in saved.difference(change.drop_tails):
+                tails[name] = connection.rows(statements.TAIL, key=self._key, tail=name)[0][0]
+            connection.destroy_tails(self._key)
+            saved.clear()
+        for name in tails.keys() - saved:
+            connection.execute(statements.ADD_TAIL, session_key=self._key, name=name, data=tails[name])
 
 
 def _destroy(connection: Connection, log_ids: Iterable[int]) -> None:

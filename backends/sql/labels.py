@@ -61,25 +61,24 @@ _ENTRIES_OF_KEYS = statements.FEW_ENTRIES[SCHEMA_VERSION].where(
 
 
 def change_labels(connection: Connection, session_id: str, changes: Mapping[str, str | None]) -> None:
-    """Set labels, and remove those whose value is None, in one transaction."""
+    """Set labels, and remove those whose value is None, within the caller's transaction."""
     key = to_key(session_id)
-    with connection.writing():
-        if not connection.rows(statements.LOCK_SESSION, key=key):
-            raise SessionNotFoundError("there is no such session")
-        # Locked, so that it cannot change before the trigger that copies it can see the new labels.
-        live_log = connection.rows(_LOCK_LIVE_LOG, key=key)
-        for name, value in changes.items():
-            connection.execute(_DELETE_LABEL, key=key, label=name)
-            if value is not None:
-                connection.execute(
-                    _ADD_LABEL,
-                    session_key=key,
-                    name=name,
-                    value=value,
-                    digest=_digest(name, value),
-                    last_active=live_log[0][0] if live_log else None,
-                    sort_id=to_sort_id(session_id),
-                )
+    if not connection.rows(statements.LOCK_SESSION, key=key):
+        raise SessionNotFoundError("there is no such session")
+    # Locked, so that it cannot change before the trigger that copies it can see the new labels.
+    live_log = connection.rows(_LOCK_LIVE_LOG, key=key)
+    for name, value in changes.items():
+        connection.execute(_DELETE_LABEL, key=key, label=name)
+        if value is not None:
+            connection.execute(
+                _ADD_LABEL,
+                session_key=key,
+                name=name,
+                value=value,
+                digest=_digest(name, value),
+                last_active=live_log[0][0] if live_log else None,
+                sort_id=to_sort_id(session_id),
+            )
 
 
 def candidate_rows(connection: Connection, query: ActivityQuery) -> Iterator[Row]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import pytest
 
 from turnlog.backends.contract import Backend
-from turnlog.backends.records import ForkPoint, tail_name
+from turnlog.backends.records import Change, ForkPoint, tail_name
 from turnlog.backends.testing.logs import (
     append,
     backup_bodies,
@@ -218,6 +218,23 @@ class CommitChecks(Subject):
         assert sorted(backend.stat("s").tails) == sorted(map(tail_name, tails))
         assert tuple(backend.read_tail("s", tail_name(tail)) for tail in tails) == tails
         assert backup_bodies(backend, "s") == [FIRST]
+
+    def test_tails_are_dropped_by_name(self, backend: Backend, other: Backend) -> None:
+        create(backend, "neighbour", tails=(b"one",))
+        create(backend, "s", FIRST, tails=(b"one", b"two", b"three"))
+        commit(backend, "s", drop_tails=tuple(map(tail_name, (b"one", b"three", b"absent"))), tails=(b"three", b"four"))
+        assert sorted(other.read_tail("s", name) for name in other.stat("s").tails) == [b"four", b"three", b"two"]
+        with pytest.raises(SessionNotFoundError):
+            other.read_tail("s", tail_name(b"one"))
+        replace(backend, "s", SECOND, drop_tails=other.stat("s").tails)
+        assert (other.stat("s").tails, other.read_tail("neighbour", tail_name(b"one"))) == ((), b"one")
+
+    def test_a_change_of_an_entry_keeps_what_it_does_not_name(self, backend: Backend) -> None:
+        create(backend, "s", FIRST, fork=ForkPoint("p", 1), notes=b"old")
+        with claimed(backend, "s") as claim:
+            claim.commit(Change.of(backend.stat("s"), notes=b"new"))
+            claim.commit(Change.of(backend.stat("s"), live=claim.stage(header_line("s"), [SECOND])))
+        assert (backend.stat("s").fork, backend.stat("s").notes) == (ForkPoint("p", 1), b"new")
 
     def test_delete_takes_everything_of_one_session(self, backend: Backend, other: Backend) -> None:
         create(backend, "s2", THIRD)

@@ -22,7 +22,7 @@ from turnlog.backends.testing.logs import (
     save_checkpoint,
 )
 from turnlog.backends.testing.subject import Subject
-from turnlog.format.errors import SessionNotFoundError
+from turnlog.format.errors import SessionNotFoundError, WriteConflictError
 
 # Many of these come out alike if a label is used as a path or a pattern, or is trimmed, folded or normalised.
 AWKWARD_TEXTS = ["a", "A", "a ", "a\n", "a=b", "%", "_", "../x", "'; --", '"\\', "1", "01", "\xe9", "e\u0301", "😀"]
@@ -42,6 +42,19 @@ class LabelConformance(Subject):
         assert (backend.stat("s").labels, backend.stat("s").live.revision) == (expected, at)
         backend.label("s", dict.fromkeys(expected))
         assert (other.stat("s").labels, body(other, "s")) == ({}, rows(0, 1))
+
+    def test_a_commit_changes_labels_with_the_log_or_not_at_all(self, backend: Backend, other: Backend) -> None:
+        stale = create(backend, "s", rows(0, 1), labels={"user": "7", "pinned": "1", "absent": None})
+        assert other.stat("s").labels == {"user": "7", "pinned": "1"}
+        with claimed(backend, "s") as claim:
+            staged = claim.stage(header_line("s", cwd="/moved"), [rows(0, 2)])
+            other.label("s", {"meanwhile": "1"})
+            claim.commit(change(stale, live=staged, labels={"user": "8", "pinned": None}))
+            with pytest.raises(WriteConflictError):
+                claim.commit(change(stale, labels={"user": "9"}))
+        assert (other.stat("s").labels, body(other, "s")) == ({"user": "8", "meanwhile": "1"}, rows(0, 2))
+        commit(backend, "s", labels={"user": None, "meanwhile": None})
+        assert other.stat("s").labels == {}
 
     def test_a_label_is_only_ever_text(self, backend: Backend, other: Backend) -> None:
         labels = {text: text for text in AWKWARD_TEXTS} | {"😀" * 128: "😀" * 1024}

@@ -31,7 +31,7 @@ from turnlog.backends.zstd import frames
 from turnlog.format.errors import BackendError, SessionNotFoundError
 
 CHANGING_CALLS = ("write", "fsync", "fdatasync", "link", "replace", "unlink", "ftruncate", "mkdir", "rmdir")
-METADATA = {"fork": ForkPoint("parent", 3), "notes": b"new", "tails": (b"torn",)}
+METADATA = {"fork": ForkPoint("parent", 3), "notes": b"new", "tails": (b"torn",), "labels": {"user": "7"}}
 
 
 def log(mark):
@@ -102,6 +102,7 @@ def nothing(backend, session_id):
 COMMITS = {
     "create": (nothing, lambda backend, id: create(backend, id, log(9), header=header(id))),
     "create-with-backups": (nothing, arriving_with_backups),
+    "create-with-labels": (nothing, lambda backend, id: create(backend, id, log(9), header=header(id), **METADATA)),
     "append": (with_versions(4), lambda backend, id: append(backend, id, log(9).replace(b"turn/start", b"x"))),
     "upgrade": (with_versions(0), replacing()),
     "upgrade-discarding": (with_versions(0), replacing(discard_displaced=True)),
@@ -240,7 +241,7 @@ def test_a_commit_that_a_kill_left_half_done_is_unfinished_until_the_next_claim(
     unfinished = 0
     for session_id in interruptions(backend, kind, killed_at):
         has_taken_effect = state(backend, session_id) != old[0]
-        named = [file[:2] for file in files(backend, session_id) if not re.search(r"\.(tmp|commit)$", file[1])]
+        named = [file[:2] for file in files(backend, session_id) if not re.search(r"\.(tmp|commit|lock)$", file[1])]
         has_temporaries = any(name.endswith(".tmp") for _, name, _ in files(backend, session_id))
         if backend.stat(session_id).unfinished:
             unfinished += 1
@@ -310,6 +311,19 @@ def test_an_interrupted_labelling_leaves_the_old_labels_or_the_new(tmp_path, int
         backend.label(session_id, {"c": "3"})
         assert backend.stat(session_id).labels == {**seen[-1], "c": "3"}
     assert {tuple(labels.items()) for labels in seen} == {(("a", "1"),), (("b", "2"),)}
+
+
+def test_labelling_after_an_interrupted_commit_of_labels_outlasts_the_recovery(tmp_path):
+    backend = open_backend(str(tmp_path))
+    seen = set()
+    for session_id in interruptions(backend, "replace-with-side-files", killed_at):
+        expected = {**backend.stat(session_id).labels, "later": "1"}
+        backend.label(session_id, {"later": "1"})
+        assert backend.stat(session_id).labels == expected
+        backend.claim(session_id).release()
+        assert backend.stat(session_id).labels == expected
+        seen.add("user" in expected)
+    assert seen == {False, True}
 
 
 @pytest.mark.parametrize("interrupt", [failed_at, killed_at])
