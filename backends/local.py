@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from turnlog.backends.contract import Backend
-from turnlog.backends.export import layout as export_layout
-from turnlog.backends.export.backend import ExportBackend
-from turnlog.backends.export.bundle import Bundle, SingleLog, UnpackedExport
 from turnlog.backends.folder import open_folder
 from turnlog.backends.folder.layout import is_project
+from turnlog.backends.sources.export import layout as export_layout
+from turnlog.backends.sources.export.backend import ExportBackend
+from turnlog.backends.sources.export.bundle import Bundle, SingleLog, UnpackedExport
 from turnlog.format.errors import ConfigError
 
 # A new path with one of these is meant as a file, so it must not become a folder.
@@ -76,7 +76,7 @@ def _bundle_at(path: str, names: list[str]) -> Bundle | None:
     else:
         return None
     if is_zip:
-        from turnlog.backends.export.archive import ExportZip  # Importing zipfile takes a while.
+        from turnlog.backends.sources.export.archive import ExportZip  # Importing zipfile takes a while.
 
         return ExportZip(path)
     return SingleLog(path)

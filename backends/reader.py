@@ -99,3 +99,8 @@ def regroup(batches: Iterable[bytes], size: int) -> Iterator[bytes]:
         pending += rest
     if pending:
         yield bytes(pending)
+
+
+def blocks_of(lines: Iterable[bytes]) -> Iterator[bytes]:
+    """Gather lines, each ended by LF, into blocks."""
+    return whole_rows(regroup(lines, BLOCK_BYTES))

@@ -16,12 +16,12 @@ ENTRY_POINT_GROUP = "turnlog.backends"
 SQLITE_SUFFIXES = (".db", ".sqlite", ".sqlite3")
 
 _LOCAL = "turnlog.backends.local:open_local"
-_FSSPEC = "turnlog.backends.objects:open_fsspec"
+_FSSPEC = "turnlog.backends.remote:open_fsspec"
 _BUILT_IN = {
     "file": _LOCAL,
     "jsonl": _LOCAL,
     "zstd": _LOCAL,
-    "sqlite": "turnlog.backends.sql.sqlite:open_sqlite",
+    "sqlite": "turnlog.backends.sqlite:open_sqlite",
     "postgresql": "turnlog.backends.sql.postgres:open_postgres",
     "postgres": "turnlog.backends.sql.postgres:open_postgres",
     "s3": _FSSPEC,

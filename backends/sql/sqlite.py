@@ -2,16 +2,13 @@
 
 import logging
 import os
-import re
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
-from turnlog.backends import harness_sqlite, openai_sqlite, osfiles
-from turnlog.backends.contract import Backend
+from turnlog.backends import osfiles
 from turnlog.backends.sql import migration, schema, sqlite_erase, statements
-from turnlog.backends.sql.backend import SqlBackend
 from turnlog.backends.sql.database import (
     INHERITED_WRITER,
     Connection,
@@ -19,7 +16,6 @@ from turnlog.backends.sql.database import (
     Locks,
     MissingStoreError,
     Row,
-    refuse_options,
 )
 from turnlog.backends.sql.sqlite_file import (
     DIALECT,
@@ -32,13 +28,12 @@ from turnlog.backends.sql.sqlite_file import (
     files_lock,
 )
 from turnlog.backends.sql.sqlite_reserve import Reserve
-from turnlog.format.errors import BackendError, ConfigError, SessionLockedError, TurnlogError, error_context
+from turnlog.format.errors import BackendError, ConfigError, SessionLockedError, error_context
 from turnlog.format.limits import MIB
 
 logger = logging.getLogger(__name__)
 
 APPLICATION_ID = 0x544C4F47  # "TLOG"
-_URL = re.compile(r"sqlite(?:\+pysqlite)?:///([^\0]+)", re.IGNORECASE)
 _MOST_IDLE_CONNECTIONS = 4
 
 # The database itself forgets `last_active` when a log changes, so that it holds for every writer, even an older one.
@@ -48,39 +43,7 @@ _TRIGGER = """
     BEGIN UPDATE turnlog_logs SET last_active = NULL WHERE log_id = new.log_id; END"""
 
 
-def open_sqlite(url: str, options: Mapping[str, Any]) -> Backend:
-    """Open an SQLite store. The path is taken literally: `?`, `#` and `%` mean nothing special in it."""
-    match = _URL.fullmatch(url)
-    if match is None or match[1] == ":memory:":
-        raise ConfigError(
-            f"{url!r} names no file", hint="Write sqlite:///relative/path.db or sqlite:////absolute/path.db"
-        )
-    path = os.path.abspath(os.path.expanduser(match[1]))
-    location = f"sqlite:///{path}"
-    refuse_options(options, location)
-    # As SQLite does, so that every name of the file leads to the same -wal file and the same locks.
-    path = os.path.realpath(path)
-    # Whatever is wrong with the file comes up again at its first use.
-    with suppress(TurnlogError):
-        application_id = _identify(path).application_id
-        if application_id == harness_sqlite.APPLICATION_ID:
-            return harness_sqlite.HarnessSqliteBackend(path, location)
-        if application_id != APPLICATION_ID and (tables := openai_sqlite.find_tables(path)):
-            return openai_sqlite.OpenAiSqliteBackend(path, location, tables)
-    return SqlBackend(_SqliteDatabase(path, location))
-
-
-def _identify(path: str) -> Identity:
-    """Ask whose database it is, without changing its files."""
-    try:
-        with closing(connect_read_only(path)) as connection:
-            return connection.identify()
-    except DiskFullError:
-        with closing(connect_without_locks(path)) as connection:
-            return connection.identify()
-
-
-class _SqliteDatabase(Database):
+class SqliteDatabase(Database):
     """Keeps a few idle connections, and opens another when none is idle, so that no reader waits for a writer."""
 
     def __init__(self, path: str, location: str) -> None:
@@ -252,7 +215,7 @@ class _SqliteDatabase(Database):
 class _FileLocks(Locks):
     """A locked file for each name."""
 
-    def __init__(self, database: _SqliteDatabase, folder: str) -> None:
+    def __init__(self, database: SqliteDatabase, folder: str) -> None:
         self._database = database
         self._folder = folder
         self._held: dict[str, osfiles.Lock] = {}

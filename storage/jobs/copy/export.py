@@ -5,9 +5,9 @@ from contextlib import closing
 from itertools import chain
 
 from turnlog.backends import Entry
-from turnlog.backends.export import layout
-from turnlog.backends.export.archive import ExportZip, ZipWriter
-from turnlog.backends.export.backend import ExportBackend
+from turnlog.backends.sources.export import layout
+from turnlog.backends.sources.export.archive import ExportZip, ZipWriter
+from turnlog.backends.sources.export.backend import ExportBackend
 from turnlog.core.attachments import read_checked, summarize
 from turnlog.format.attachments import AttachmentRef, find_references
 from turnlog.format.errors import AttachmentNotFoundError, ConfigError, TurnlogError

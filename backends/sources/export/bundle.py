@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from typing import NamedTuple
 
 from turnlog.backends import osfiles
-from turnlog.backends.export import layout
+from turnlog.backends.sources.export import layout
 from turnlog.backends.zstd.readahead import SeekableFile
 
 
@@ -28,9 +28,6 @@ class Bundle(ABC):
 
     def __init__(self, location: str) -> None:
         self.location = location
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.location!r})"
 
     def exists(self) -> bool:
         """Whether there is anything at the location."""

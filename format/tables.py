@@ -1,14 +1,17 @@
-"""From the tables of the harness's retired SQLite store to the lines of a v0 log."""
+"""Log lines for sessions that other programs keep in tables: the harness's retired SQLite store, and the OpenAI SDK."""
 
+import json
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
-import zstandard
 
 from turnlog.format import jsontext
 from turnlog.format.errors import UnsupportedFormatError
-from turnlog.format.limits import MAX_ROW_BYTES, MAX_ZSTD_WINDOW_BYTES, MIB
+from turnlog.format.limits import MAX_ROW_BYTES, MIB
+
+_ITEMS = "openai-agents/items"
+_UNREADABLE_ITEM = "openai-agents/unreadable-item"
 
 # The members of the header line in their order, each with its column.
 HEADER_COLUMNS = {
@@ -23,13 +26,11 @@ HEADER_COLUMNS = {
     "agentPreset": "agent_preset",
 }
 
-# Zstandard expands at most 32,768 times, so this much input gives no more than 32 MiB.
-_INFLATE_STEP_BYTES = 1024
 _skim_json = msgspec.json.Decoder(msgspec.Raw).decode
 
 
 class EventRow(NamedTuple):
-    """A row of the table `events`. Text comes as bytes, so that it is carried over exactly."""
+    """A row of the harness's table `events`. Text comes as bytes, so that it is carried over exactly."""
 
     seq: int
     type: str
@@ -46,7 +47,7 @@ class EventRow(NamedTuple):
         return jsontext.dumps(small) + b"\n" + (self.data or b"")
 
 
-def header_line(values: Sequence[Any]) -> bytes:
+def harness_header_line(values: Sequence[Any]) -> bytes:
     """The header line for the values of `HEADER_COLUMNS`."""
     members = {"type": "session", **dict(zip(HEADER_COLUMNS, values, strict=True))}
     if members["delegationDepth"] is None:
@@ -54,15 +55,14 @@ def header_line(values: Sequence[Any]) -> bytes:
     return jsontext.dumps({key: value for key, value in members.items() if value is not None}) + b"\n"
 
 
-def event_line(row: EventRow, schema_version: int) -> bytes:
-    """The log's line for a row. Raises ValueError if the row cannot be decoded."""
+def harness_event_line(row: EventRow, data: bytes | None, schema_version: int) -> bytes:
+    """The v0 line for a row, given its `data` decompressed. Raises ValueError if the row cannot be decoded."""
     compact = schema_version >= 17
-    data = _one_json_value(_inflate(row.data) if row.data_storage == "blob" else row.data)
     if compact and row.ignorable == 0:
         envelope = {"type": row.type, "seq0": row.seq, "time0": row.time}
     else:
         envelope = {"type": row.type, "seq": row.seq, "time": row.time}
-    parts = [jsontext.dumps(envelope)[:-1], b',"data":', data]
+    parts = [jsontext.dumps(envelope)[:-1], b',"data":', _one_json_value(data)]
     if row.sources is not None:
         sources = jsontext.dumps(list(_source_seqs(row.sources))) if compact else _one_json_value(row.sources)
         parts += b',"sourceEventSeqs":', sources
@@ -71,15 +71,39 @@ def event_line(row: EventRow, schema_version: int) -> bytes:
     if row.ignorable == 1:
         parts.append(b',"ignorable":true')
     line = b"".join([*parts, b"}\n"])
-    _require_within_limit(len(line) - 1)
+    require_row_within_limit(len(line) - 1)
     return line
+
+
+def openai_item_line(seq: int, time: int, stored: bytes) -> bytes:
+    """The line that turnlog's adapter would have written for an item, as the SDK's `SQLiteSession` stored it."""
+    return jsontext.dumps(_item_event(seq, time, stored)) + b"\n"
+
+
+def _item_event(seq: int, time: int, stored: bytes) -> dict[str, Any]:
+    jsontext.check_nesting(stored)
+    try:
+        item = jsontext.loads(stored)
+    except ValueError:
+        item = None
+    if isinstance(item, dict):
+        return {"type": _ITEMS, "seq": seq, "time": time, "data": {"items": [item]}}
+    text = stored.decode(errors="replace")
+    try:
+        item = json.loads(text)
+    except ValueError:  # The SDK passes over such an item too. Its text is kept, out of the conversation.
+        return {"type": _UNREADABLE_ITEM, "seq": seq, "time": time, "data": {"text": text}, "ignorable": True}
+    if not isinstance(item, dict) or text.encode() != stored:
+        raise UnsupportedFormatError(f"item {seq} is not a JSON object in UTF-8")
+    # It holds NaN or Infinity, which a row cannot. The adapter stores such a payload as JSON text too.
+    return {"type": _ITEMS, "seq": seq, "time": time, "data": {"json": f'{{"items":[{text}]}}'}}
 
 
 def _one_json_value(text: bytes | None) -> bytes:
     """Check text that is to be pasted into a line, where anything else could pass for more members or more rows."""
     if text is None:
         raise ValueError("it has no data")
-    _require_within_limit(len(text))
+    require_row_within_limit(len(text))
     jsontext.check_nesting(text)
     try:
         _skim_json(text)
@@ -89,20 +113,6 @@ def _one_json_value(text: bytes | None) -> bytes:
         except ValueError:
             raise ValueError("it is not JSON") from None
     return text.replace(b"\n", b" ")
-
-
-def _inflate(frame: bytes) -> bytes:
-    decompressor = zstandard.ZstdDecompressor(max_window_size=MAX_ZSTD_WINDOW_BYTES).decompressobj()
-    plain = bytearray()
-    try:
-        for start in range(0, len(frame), _INFLATE_STEP_BYTES):
-            plain += decompressor.decompress(frame[start : start + _INFLATE_STEP_BYTES])
-            _require_within_limit(len(plain))
-    except zstandard.ZstdError:
-        raise ValueError("its data cannot be decompressed") from None
-    if not decompressor.eof or decompressor.unused_data:
-        raise ValueError("its data is not one whole zstd frame")
-    return bytes(plain)
 
 
 def _source_seqs(encoded: bytes) -> Iterator[int]:
@@ -122,6 +132,7 @@ def _source_seqs(encoded: bytes) -> Iterator[int]:
         raise ValueError("its list of source events is malformed")
 
 
-def _require_within_limit(size: int) -> None:
+def require_row_within_limit(size: int) -> None:
+    """Refuse a row, or a part of one, that has more bytes than a row may."""
     if size > MAX_ROW_BYTES:
         raise UnsupportedFormatError(f"a row is longer than the limit of {MAX_ROW_BYTES // MIB} MiB")

@@ -11,12 +11,12 @@ from msgspec.structs import replace
 
 from turnlog.backends import osfiles
 from turnlog.backends.attachments import CHUNK_BYTES, Attachments, not_stored
-from turnlog.backends.contract import Backend, Claim
-from turnlog.backends.export import layout
-from turnlog.backends.export.bundle import Bundle, OpenFile, SingleLog
 from turnlog.backends.filereader import FileReader, inspect_file
 from turnlog.backends.reader import LogReader
 from turnlog.backends.records import UNOPENED, Entry, StoredLog
+from turnlog.backends.sources.base import ReadOnlyBackend
+from turnlog.backends.sources.export import layout
+from turnlog.backends.sources.export.bundle import Bundle, OpenFile, SingleLog
 from turnlog.backends.zstd.readahead import MAGIC, SKIPPABLE
 from turnlog.format.attachments import AttachmentRef
 from turnlog.format.errors import (
@@ -26,7 +26,7 @@ from turnlog.format.errors import (
     WriteConflictError,
     error_context,
 )
-from turnlog.format.header import Header, malformed
+from turnlog.format.header import malformed
 
 
 class _Index(NamedTuple):
@@ -37,7 +37,7 @@ class _Index(NamedTuple):
     attachments: dict[str, str]  # Paths by digest.
 
 
-class ExportBackend(Backend):
+class ExportBackend(ReadOnlyBackend):
     """The sessions and attachments in a `Bundle`. They have no backups, labels or checkpoints."""
 
     def __init__(self, bundle: Bundle) -> None:
@@ -45,18 +45,8 @@ class ExportBackend(Backend):
         self.location = bundle.location
         self._index: _Index | None = None
 
-    def __repr__(self) -> str:
-        return f"ExportBackend({self.bundle!r})"
-
-    @property
-    def is_read_only(self) -> bool:
-        return True
-
     def exists(self) -> bool:
         return self.bundle.exists()
-
-    def create(self) -> None:
-        raise self._read_only()
 
     def list(self) -> Sequence[Entry]:
         with self._errors(None):
@@ -72,11 +62,9 @@ class ExportBackend(Backend):
     def main_session(self) -> str:
         return next(iter(self.index().logs))
 
-    def read(self, session_id: str, *, backup: str | None = None, after: str | None = None) -> LogReader:
+    def read_live(self, session_id: str, after: str | None) -> LogReader:
         with self._errors(session_id), ExitStack() as on_error:
             entry, path = self._find(session_id)
-            if backup is not None:
-                raise SessionNotFoundError(f"it has no backup named {backup!r}")
             opened = self.bundle.open(path)
             on_error.callback(opened.file.close)
             log = _stored_log(opened, entry.live.version)
@@ -90,14 +78,16 @@ class ExportBackend(Backend):
     def attachments(self) -> Attachments:
         return _ExportAttachments(self)
 
-    def read_tail(self, session_id: str, name: str) -> bytes:
-        raise SessionNotFoundError(f"it has no saved tail named {name!r}", session_id=session_id)
-
-    def label(self, session_id: str, changes: object) -> None:
-        raise self._read_only()
-
-    def claim(self, session_id: str, *, creating: Header | None = None) -> Claim:
-        raise self._read_only()
+    def refusal(self) -> ConfigError:
+        if self.bundle.exists():
+            path = f'"{self.location}"' if os.name == "nt" else shlex.quote(self.location)
+            hint = f"To change a session, first copy it to a store: `turnlog copy {path} sessions.db`"
+        else:
+            hint = "To write one, run `turnlog copy STORE FILE.zip ID`"
+        if isinstance(self.bundle, SingleLog):
+            to_file = "To write a session to a file, run `turnlog cat STORE ID > FILE`"
+            hint = f"{hint}. {to_file}" if self.bundle.exists() else to_file
+        return ConfigError(f"{self.bundle.kind} is read-only", hint=hint, location=self.location)
 
     def close(self) -> None:
         self.bundle.close()
@@ -153,17 +143,6 @@ class ExportBackend(Backend):
                 f"this file is not a session log: {inspection.reason}", hint="Check the path", location=self.location
             )
         return Entry(inspection.header.id if inspection.header else path, inspection, log)
-
-    def _read_only(self) -> ConfigError:
-        if self.bundle.exists():
-            path = f'"{self.location}"' if os.name == "nt" else shlex.quote(self.location)
-            hint = f"To change a session, first copy it to a store: `turnlog copy {path} sessions.db`"
-        else:
-            hint = "To write one, run `turnlog copy STORE FILE.zip ID`"
-        if isinstance(self.bundle, SingleLog):
-            to_file = "To write a session to a file, run `turnlog cat STORE ID > FILE`"
-            hint = f"{hint}. {to_file}" if self.bundle.exists() else to_file
-        return ConfigError(f"{self.bundle.kind} is read-only", hint=hint, location=self.location)
 
     @contextmanager
     def _errors(self, session_id: str | None) -> Iterator[None]:

@@ -1,7 +1,7 @@
 """The harness's export behind an fsspec URL, such as `zip://::export.zip` or a prefix of a bucket."""
 
-from turnlog.backends.export.bundle import Bundle, OpenFile
 from turnlog.backends.objects.files import FileInfo, Files
+from turnlog.backends.sources.export.bundle import Bundle, OpenFile
 
 _DEPTH = 4  # That of files/HH/HASH/NAME.
 

@@ -12,7 +12,7 @@ import turnlog
 from tests.cli.running import run
 from tests.support.logs import files, header_line, plant, plant_old, rows, snapshot, statuses, stored, turn, turns
 from turnlog.backends import AttachmentRef
-from turnlog.backends.export import archive
+from turnlog.backends.sources.export import archive
 from turnlog.backends.zstd import frames
 
 IMAGE, TABLE = b"not really an image", b"a, b\n"

@@ -129,7 +129,12 @@ def test_items_whose_session_has_lost_its_row_are_copied(path, target):
 def test_it_is_never_written_to(path):
     add(path, "a", ITEMS[:1])
     with turnlog.open(path) as source:
-        for write in (source.resume, source.delete, lambda _: source.create("b")):
+        for write in (
+            source.resume,
+            source.delete,
+            lambda _: source.create("b"),
+            lambda _: source.label("a", {"k": "v"}),
+        ):
             with pytest.raises(turnlog.ConfigError, match="only ever read"):
                 write("a")
         with pytest.raises(turnlog.SessionNotFoundError):

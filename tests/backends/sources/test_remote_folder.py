@@ -14,7 +14,8 @@ from fsspec.implementations.memory import MemoryFileSystem
 from msgspec.structs import replace
 
 from tests.support.s3 import raw_s3, record_requests
-from turnlog.backends import ForkPoint, open_backend
+from turnlog.backends import Backend, ForkPoint, open_backend
+from turnlog.backends.remote import RemoteBackend
 from turnlog.backends.testing import logs
 from turnlog.backends.testing.logs import body, header_line, rows
 from turnlog.format.errors import ConfigError, CorruptLogError, SessionNotFoundError, TurnlogError, WriteConflictError
@@ -248,3 +249,8 @@ def test_a_log_above_the_session_folders_is_listed_as_unreadable(tmp_path):
         archive.writestr("_no-cwd/here/session.v4.jsonl", header_line("here"))
         archive.writestr("loose/session.v4.jsonl", header_line("loose"))
     assert statuses(f"zip://::{tmp_path}/a.zip") == {"here": "current", "session.v4.jsonl": "malformed"}
+
+
+def test_the_backend_for_a_url_leaves_no_member_of_the_contract_at_its_default():
+    members = {name for name in vars(Backend) if not name.startswith("_")}
+    assert {"read", "claim"} <= members <= vars(RemoteBackend).keys()

@@ -7,7 +7,6 @@ from contextlib import closing, suppress
 from typing import NamedTuple
 
 from turnlog.backends.attachments import CHUNK_BYTES, Attachments, not_stored
-from turnlog.backends.contract import Backend, Claim
 from turnlog.backends.filereader import FileReader, inspect_file
 from turnlog.backends.folder import layout
 from turnlog.backends.folder.attachments import content_paths
@@ -18,6 +17,7 @@ from turnlog.backends.objects.files import FileInfo, Files
 from turnlog.backends.objects.ranges import CHANGED
 from turnlog.backends.reader import LogReader
 from turnlog.backends.records import Entry, StoredLog
+from turnlog.backends.sources.base import ReadOnlyBackend
 from turnlog.format.attachments import AttachmentRef
 from turnlog.format.errors import (
     BackendError,
@@ -28,7 +28,7 @@ from turnlog.format.errors import (
     WriteConflictError,
     error_context,
 )
-from turnlog.format.header import Header, Inspection
+from turnlog.format.header import Inspection
 
 _MAX_ATTEMPTS = 3
 
@@ -105,7 +105,7 @@ class _FolderAttachments(Attachments):
             yield from iter(lambda: file.read(CHUNK_BYTES), b"")
 
 
-class RemoteSessionsFolder(Backend):
+class RemoteSessionsFolder(ReadOnlyBackend):
     """A read-only view of a sessions folder in an archive, a bucket or any other fsspec filesystem."""
 
     def __init__(self, files: Files) -> None:
@@ -140,24 +140,27 @@ class RemoteSessionsFolder(Backend):
     def stat(self, session_id: str) -> Entry:
         return self._find(session_id)[0]
 
-    def read(self, session_id: str, *, backup: str | None = None, after: str | None = None) -> LogReader:
+    def read_live(self, session_id: str, after: str | None) -> LogReader:
         entry, snapshot = self._find(session_id)
-        with error_context(session_id, self.location):
-            if backup is not None and backup not in (log.name for log in entry.backups):
-                raise SessionNotFoundError(f"it has no backup named {backup!r}")
-            if backup is None and not has_log(entry):
-                raise CorruptLogError(str(entry.inspection.reason))
-            return snapshot.reader(session_id, entry.live.name if backup is None else backup, after)
+        if not has_log(entry):
+            raise CorruptLogError(str(entry.inspection.reason))
+        return snapshot.reader(session_id, entry.live.name, after)
+
+    def read_backup(self, session_id: str, name: str, after: str | None) -> LogReader:
+        entry, snapshot = self._find(session_id)
+        if name not in (log.name for log in entry.backups):
+            return super().read_backup(session_id, name, after)
+        return snapshot.reader(session_id, name, after)
 
     def read_tail(self, session_id: str, name: str) -> bytes:
         entry, snapshot = self._find(session_id)
+        if name not in entry.tails:
+            return super().read_tail(session_id, name)
         with error_context(session_id, self.location):
-            if name not in entry.tails:
-                raise SessionNotFoundError(f"it has no saved tail named {name!r}")
             return snapshot.read(layout.tail_file(name))
 
-    def claim(self, session_id: str, *, creating: Header | None = None) -> Claim:
-        raise foreign_files_error(self.location)
+    def refusal(self) -> ConfigError:
+        return foreign_files_error(self.location)
 
     def attachments(self) -> Attachments:
         return self._attachments

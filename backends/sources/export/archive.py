@@ -15,9 +15,9 @@ from typing import IO, NamedTuple, Self
 
 from turnlog.backends import osfiles
 from turnlog.backends.attachments import CHUNK_BYTES
-from turnlog.backends.export import layout
-from turnlog.backends.export.bundle import Bundle, OpenFile
 from turnlog.backends.folder.layout import is_project
+from turnlog.backends.sources.export import layout
+from turnlog.backends.sources.export.bundle import Bundle, OpenFile
 from turnlog.format import jsontext
 from turnlog.format.errors import ConfigError, CorruptLogError, UnsupportedFormatError
 from turnlog.format.limits import MAX_ZIP_ENTRY_BYTES, MIB

@@ -12,7 +12,7 @@ import turnlog
 from tests.support.attachments import add_turn, has, image_block, png, put_unheld, turn_with
 from tests.support.logs import grow, plant, plant_old, plant_subagent, statuses, stored, turns
 from turnlog.backends import osfiles
-from turnlog.backends.export import archive, layout
+from turnlog.backends.sources.export import archive, layout
 
 PICTURE, TABLE = png(1), b"a, b\n"
 

@@ -3,25 +3,42 @@
 import os
 import threading
 from collections.abc import Mapping, Sequence
+from typing import Any, Self
 
 from turnlog.backends.attachments import Attachments
 from turnlog.backends.contract import Backend, Claim
-from turnlog.backends.export.backend import ExportBackend
-from turnlog.backends.export.layout import is_export
 from turnlog.backends.objects import layout
-from turnlog.backends.objects.export import RemoteExport
 from turnlog.backends.objects.files import Files, WritableFiles, require_writable
 from turnlog.backends.objects.probe import check_server
-from turnlog.backends.objects.sessions_folder import RemoteSessionsFolder, foreign_files_error
 from turnlog.backends.objects.store import ObjectStore
 from turnlog.backends.reader import LogReader
-from turnlog.backends.records import Entry
+from turnlog.backends.records import ActivityQuery, Entry
+from turnlog.backends.registry import without_password
+from turnlog.backends.sources.export.backend import ExportBackend
+from turnlog.backends.sources.export.layout import is_export
+from turnlog.backends.sources.export.remote import RemoteExport
+from turnlog.backends.sources.remote_folder import RemoteSessionsFolder, foreign_files_error
 from turnlog.format.errors import ConfigError, CorruptLogError
 from turnlog.format.header import Header
 
 
+def open_fsspec(url: str, options: Mapping[str, Any]) -> Backend:
+    """Open the store at an fsspec URL. `options` are the filesystem's storage options."""
+    if url.partition("://")[0].lower() not in ("s3", "s3a"):
+        return RemoteBackend(Files(url, options))
+    try:
+        from turnlog.backends.objects.s3 import Bucket
+    except ImportError as error:
+        raise ConfigError(
+            "s3:// needs s3fs", hint="Run: pip install 'turnlog[s3]'", location=without_password(url)
+        ) from error
+    return RemoteBackend(Bucket(url, options))
+
+
 class RemoteBackend(Backend):
     """An `ObjectStore`, a `RemoteSessionsFolder` or an export. Where there is nothing, a write makes the first."""
+
+    is_process_local = is_sessions_folder = False  # As in all three.
 
     def __init__(self, files: Files) -> None:
         self._files = files
@@ -35,6 +52,13 @@ class RemoteBackend(Backend):
     def is_read_only(self) -> bool:
         return not (isinstance(self._files, WritableFiles) and isinstance(self._detect(), ObjectStore | None))
 
+    @property
+    def has_activity_index(self) -> bool:
+        return (store := self._detect()) is not None and store.has_activity_index
+
+    def create(self) -> None:
+        (self._detect() or self._store_to_write(may_create=True)).create()
+
     def exists(self) -> bool:
         return (store := self._detect()) is not None and store.exists()
 
@@ -46,6 +70,21 @@ class RemoteBackend(Backend):
 
     def main_session(self) -> str | None:
         return self._store().main_session()
+
+    def with_known_locations(self, locations: Mapping[str, str]) -> Self:
+        return self  # Each of the three finds a listed session without a search.
+
+    def children(self, session_id: str) -> Sequence[Entry]:
+        return self._store().children(session_id)
+
+    def candidates(self, query: ActivityQuery) -> Sequence[Entry]:
+        return self._store().candidates(query)
+
+    def stray_logs(self) -> Sequence[str]:
+        return self._store().stray_logs()
+
+    def is_claimed(self, session_id: str) -> bool:
+        return self._store().is_claimed(session_id)
 
     def read(self, session_id: str, *, backup: str | None = None, after: str | None = None) -> LogReader:
         return self._store().read(session_id, backup=backup, after=after)
