@@ -290,7 +290,7 @@ class Store:
         from turnlog.core.repair.apply import repair
 
         self.require_open()
-        return repair(self._sessions, self._id(session_id), None, Request.of(apply, ignore_types, salvage))
+        return repair(self._sessions, self._id(session_id), Request.of(apply, ignore_types, salvage))
 
     def backups(self, session_id: str) -> _List[Backup]:
         """The logs that the live one has replaced, oldest first."""
@@ -309,9 +309,8 @@ class Store:
         self.require_open()
         cwd = move.project_path(cwd)
         self._sessions.entry(self._id(session_id))
-        children_first = reversed([session_id, *descendants(self._backend, session_id)])
-        moved = [move.move(self._sessions, each, None, cwd) for each in children_first]
-        return any(moved)
+        family = [session_id, *descendants(self._backend, session_id)]
+        return any(dict(move.move(self._sessions, family, lambda _: cwd)).values())
 
     def delete(self, session_id: str) -> _List[str]:
         """Destroy a session, its backups, subagents and unshared attachments, but not its forks. Returns the ids."""

@@ -1,7 +1,7 @@
 """Reading a whole log. Every full read in turnlog goes through `SessionReader.open`."""
 
 import logging
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
 from turnlog.backends import Backend, Entry, Header, LogReader
@@ -17,8 +17,8 @@ from turnlog.session import Recovery, Session, TornTail, Validation
 
 logger = logging.getLogger(__name__)
 
-# The ids of a session's subagents, where a job has looked them up for all its sessions at once. None: look them up.
-ChildIds = Sequence[str] | None
+# What a job's listing showed: for an old log's session id and revision, the ids of its subagents.
+ListedSubagents = Mapping[tuple[str, str], Sequence[str]]
 
 
 class OpenLog:
@@ -72,9 +72,10 @@ def stored_departures(reader: LogReader) -> Iterator[str]:
 class SessionReader:
     """Reads the sessions of one backend, for a caller that knows these event types of its own."""
 
-    def __init__(self, backend: Backend, event_types: Collection[str]) -> None:
+    def __init__(self, backend: Backend, event_types: Collection[str], listed: ListedSubagents | None = None) -> None:
         self.backend = backend
         self.event_types = event_types
+        self._listed = listed or {}
 
     def entry(self, session_id: str) -> Entry:
         """Look a session up, and refuse it if that alone shows that it cannot be read."""
@@ -97,24 +98,27 @@ class SessionReader:
         return is_unfinished
 
     @contextmanager
-    def open(self, session_id: str, child_ids: ChildIds = None, *, validate: bool = True) -> Iterator[OpenLog]:
+    def open(self, session_id: str, *, validate: bool = True) -> Iterator[OpenLog]:
         """Open the live log, unless `entry` refuses the session."""
-        with self.open_log(self.entry(session_id), None, child_ids, validate=validate) as log:
+        with self.open_log(self.entry(session_id), None, validate=validate) as log:
             yield log
 
     @contextmanager
     def open_log(
-        self, entry: Entry, backup: str | None, child_ids: ChildIds = None, *, validate: bool = True
+        self, entry: Entry, backup: str | None, *, validate: bool = True, with_subagents: bool = True
     ) -> Iterator[OpenLog]:
-        """Open a backup by name, or with None the live log, of a session that the caller has looked up."""
+        """Open a backup by name, or with None the live log, of a session that the caller has looked up.
+
+        Converting an old log adds a list of its subagents at the end, unless `with_subagents` is false.
+        """
         with self.backend.read(entry.id, backup=backup) as reader, error_context(entry.id, reader.log.location):
             header = inspect_header(reader.header_line).require()  # The backend has too, if it keeps the contract.
-            children = self.children(entry.id, child_ids) if CHAIN.needs_children(header.version) else ()
+            children = self.children(entry) if with_subagents and CHAIN.needs_children(header.version) else ()
             yield OpenLog(reader, self.restoration(header, children, validate=validate), children)
 
-    def check(self, session_id: str, child_ids: ChildIds = None) -> OpenLog:
+    def check(self, session_id: str) -> OpenLog:
         """Read the live log through with every rule on, for the verdict and for what is known of it afterwards."""
-        with self.open(session_id, child_ids) as log:
+        with self.open(session_id) as log:
             log.check()
         return log
 
@@ -154,12 +158,15 @@ class SessionReader:
         # In this order, since a writer may finish and leave between the two.
         return self.backend.is_claimed(session_id) or self.backend.stat(session_id).live.revision != revision
 
-    def children(self, session_id: str, child_ids: ChildIds = None) -> Sequence[Entry]:
-        """The session's subagents as they are now."""
-        if child_ids is None:
-            return self.backend.children(session_id)
+    def children(self, entry: Entry) -> Sequence[Entry]:
+        """The session's subagents as they are now. They name it by the id in its header."""
+        parent = entry.inspection.header.id if entry.inspection.header else entry.id
+        # A log that has grown since a job's listing may have started more.
+        listed = self._listed.get((parent, entry.live.revision))
+        if listed is None:
+            return self.backend.children(parent)
         entries = []
-        for child_id in child_ids:
+        for child_id in listed:
             with suppress(SessionNotFoundError):
                 entries.append(self.backend.stat(child_id))
         return entries

@@ -1,7 +1,8 @@
 """Who is whose subagent, and who is whose fork."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 
 from turnlog.backends import Backend, Entry
 
@@ -43,6 +44,15 @@ class Relations:
             return (*self.children(member), parent) if parent and parent in self._ids else self.children(member)
 
         return _reachable([session_id], next_of_kin)
+
+    def families(self, session_ids: Iterable[str]) -> Iterator[list[str]]:
+        """The sessions in groups: each that has no parent among them, followed by its descendants."""
+        done: set[str] = set()
+        for session_id in chain.from_iterable(reversed(self.children_first(session_ids))):
+            if session_id not in done:
+                members = [each for each in self.with_descendants([session_id]) if each not in done]
+                done.update(members)
+                yield members
 
     def forks(self, session_id: str) -> list[str]:
         """The sessions that have inherited events from this one, directly or through another fork."""

@@ -1,6 +1,6 @@
 """The two jobs that destroy: deleting sessions, and freeing their backups."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -11,11 +11,11 @@ from turnlog.backends.records import UNOPENED
 from turnlog.core.age import latest_in_any_log
 from turnlog.core.attachments import Cleanup
 from turnlog.core.history import freeing
-from turnlog.core.read import ChildIds, SessionReader
+from turnlog.core.read import SessionReader
 from turnlog.core.write import delete as deleting
 from turnlog.filter import Filter
 from turnlog.format.errors import ConfigError, SessionNotFoundError, TurnlogError, WriteConflictError
-from turnlog.jobs.runner import Job, failure, require_writable
+from turnlog.jobs.runner import Job, require_condition, require_writable
 from turnlog.report import Deletion, Outcome, Progress, Report
 from turnlog.store import Store
 
@@ -34,7 +34,8 @@ def delete(
     With `older_than`, a session goes only if no log of its family, backups included, has a younger event.
     """
     if ids is None and where is None:
-        raise ConfigError("name the sessions to delete, or give a filter", hint="An empty Filter() takes them all")
+        raise ConfigError("name the sessions to delete, or give a filter")
+    require_condition(ids, where)
     require_writable(store)
     job = Job(store, ids, where, progress, with_subagents=False)
     for outcome in () if dry_run else job.report():
@@ -47,14 +48,9 @@ def delete(
     cleanup = Cleanup(job.sessions.backend)
     if not dry_run:
         cleanup.include_abandoned(job.entries)
-    doomed, done = set(job.ids), set[str]()
-    # Parents go first, so that a subagent is spared if its parent is in use.
-    for wave in reversed(job.relations.children_first(job.ids)):
-        for session_id in wave:
-            if session_id not in done:
-                members = [each for each in job.relations.with_descendants([session_id]) if each not in done]
-                done.update(members)
-                _delete_together(job, ages, {each: _deletion(job, each, doomed) for each in members}, cleanup, dry_run)
+    doomed = set(job.ids)
+    for family in job.relations.families(job.ids):
+        job.record_family(family, _delete_family(job, ages, family, doomed, cleanup, dry_run))
     return _after_cleanup(job.report(), cleanup)
 
 
@@ -142,22 +138,14 @@ def _deletion(job: Job, session_id: str, doomed: Collection[str]) -> Deletion:
     )
 
 
-def _delete_together(
-    job: Job, ages: _FamilyAges, pending: dict[str, Deletion], cleanup: Cleanup, dry_run: bool
-) -> None:
-    """Delete the first of these sessions and the others, its descendants. If one fails, those that are left do too."""
-    top, *descendants = pending
+def _delete_family(
+    job: Job, ages: _FamilyAges, family: Sequence[str], doomed: Collection[str], cleanup: Cleanup, dry_run: bool
+) -> Iterator[Deletion]:
+    top, *descendants = family
     gone = deleting.delete(job.sessions.backend, top, descendants, cleanup, partial(ages.confirm, top))
-    try:
-        for session_id, note in [(each, None) for each in pending] if dry_run else gone:
-            outcome = pending.pop(session_id)
-            job.record(replace(outcome, notes=(*outcome.notes, note)) if note else outcome)
-    except ConfigError:
-        raise
-    except (TurnlogError, MemoryError) as error:
-        reason = str(error) if isinstance(error, TurnlogError) else failure(top, error).reason
-        for session_id in pending:
-            job.record(Outcome(session_id, "failed", reason))
+    for session_id, note in [(each, None) for each in family] if dry_run else gone:
+        outcome = _deletion(job, session_id, doomed)
+        yield replace(outcome, notes=(*outcome.notes, note)) if note else outcome
 
 
 def free_backups(
@@ -177,6 +165,7 @@ def free_backups(
     named = frozenset([names] if isinstance(names, str) else names)
     if named and ids is None:
         raise ConfigError("a backup's name needs the id of its session")
+    require_condition(ids, where)
     require_writable(store)
     job = Job(store, ids, where, progress, with_subagents=False)
     cleanup = Cleanup(job.sessions.backend)
@@ -186,7 +175,6 @@ def free_backups(
 def _free(
     sessions: SessionReader,
     session_id: str,
-    child_ids: ChildIds,
     *,
     names: Collection[str],
     cleanup: Cleanup,
@@ -198,7 +186,7 @@ def _free(
         if entry.live.revision == UNOPENED:
             return Outcome(session_id, "failed", entry.inspection.reason)
         return Deletion(session_id, "unchanged")
-    result = freeing.free_backups(sessions, session_id, child_ids, names, cleanup, dry_run=dry_run)
+    result = freeing.free_backups(sessions, session_id, names, cleanup, dry_run=dry_run)
     return Deletion(
         session_id,
         "freed" if result.freed else "unchanged",

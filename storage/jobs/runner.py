@@ -1,14 +1,15 @@
 """Choosing a job's sessions, and running its task on each: here, or on any `concurrent.futures.Executor`."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from itertools import chain
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
-from turnlog.backends import Entry
+from turnlog.backends import ActivityQuery, Entry
 from turnlog.config import Settings
 from turnlog.core.find.select import Selection
-from turnlog.core.read import ChildIds, SessionReader
+from turnlog.core.read import ListedSubagents, SessionReader
 from turnlog.core.subagents import Relations
 from turnlog.filter import Filter
 from turnlog.format.chain import CHAIN
@@ -19,7 +20,7 @@ from turnlog.store import Store
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
-# Takes a `SessionReader` for each of the job's stores, a session's id, and its `ChildIds`. It must pickle.
+# Takes a `SessionReader` for each of the job's stores, and a session's id. It must pickle.
 Task = Callable[..., Outcome]
 _Outcome = TypeVar("_Outcome", bound=Outcome)
 
@@ -30,18 +31,24 @@ _SMALLEST_LATER_WAVE = 8
 _ATTEMPTS = 3
 
 
-class _WorkItem(NamedTuple):
-    """One session, as the job's listing showed it."""
+class _Listing(NamedTuple):
+    """What a job knows of one store, which saves its task from searching for a session and its subagents."""
 
-    id: str
-    child_ids: Sequence[str]
-    old_revision: str | None  # Only for an old log, whose events depend on its subagents.
+    settings: Settings
+    locations: Mapping[str, str]
+    subagents: ListedSubagents
 
-    def children_now(self, sessions: SessionReader) -> ChildIds:
-        """Its subagents, unless the log has grown since the listing and so may have started more."""
-        if self.old_revision is not None and sessions.backend.stat(self.id).live.revision != self.old_revision:
-            return None
-        return self.child_ids
+    def part_for(self, ids: Collection[str]) -> "_Listing":
+        """As much of it as a worker needs for these sessions."""
+        subagents = {key: children for key, children in self.subagents.items() if key[0] in ids}
+        needed = chain(ids, *subagents.values())
+        return _Listing(
+            self.settings, {each: self.locations[each] for each in needed if each in self.locations}, subagents
+        )
+
+    def reader(self, store: Store) -> SessionReader:
+        backend = store._backend.with_known_locations(self.locations)
+        return SessionReader(backend, store._sessions.event_types, self.subagents)
 
 
 def require_stores(*stores: object) -> None:
@@ -55,6 +62,12 @@ def require_writable(store: Store) -> None:
     require_stores(store)
     if store.is_read_only:
         store._backend.claim("any").release()  # It raises, with the backend's own reason and hint.
+
+
+def require_condition(ids: Iterable[str] | None, where: Filter | None) -> None:
+    """Refuse a filter that would take a whole store by accident, as when its project comes from a failed lookup."""
+    if ids is None and where is not None and Selection(where).query in (ActivityQuery(), ActivityQuery(project="")):
+        raise ConfigError("the filter has no condition", hint="To take every session, name them all")
 
 
 def as_ids(ids: Iterable[str]) -> list[str]:
@@ -83,13 +96,17 @@ class Job:
         self._progress = progress
         self._outcomes: dict[str, Outcome] = {}
         self._left_out = 0  # How many sessions have an outcome without being among `ids`.
-        self._settings: list[Settings] = []
-        self._locations: list[dict[str, str]] = []
+        self._listings: list[_Listing] = []
         self._readers: list[SessionReader] = []
         listing = store._backend.list()
-        self.sessions = self.add_store(store, listing)
         self.entries = {entry.id: entry for entry in listing}
         self.relations = Relations(listing)
+        # Only the events of an old log depend on its subagents.
+        old = [
+            each for each in listing if each.inspection.header and CHAIN.needs_children(each.inspection.header.version)
+        ]
+        subagents = {(each.id, each.live.revision): self.relations.children(each.id) for each in old}
+        self.sessions = self.add_store(store, listing, subagents)
 
         named = sorted(self.entries) if ids is None else as_ids(ids)
         verdicts = {session_id: self._verdict(session_id) for session_id in named}
@@ -104,13 +121,14 @@ class Job:
         for outcome in left_out.values():
             self.record(outcome)
 
-    def add_store(self, store: Store, listing: Iterable[Entry]) -> SessionReader:
+    def add_store(
+        self, store: Store, listing: Iterable[Entry], subagents: ListedSubagents | None = None
+    ) -> SessionReader:
         """Have the task work on a further store."""
         store.require_open()
         locations = {entry.id: entry.live.location for entry in listing if not entry.is_doubled}
-        self._settings.append(store.settings)
-        self._locations.append(locations)
-        self._readers.append(_reader_of(store, locations))
+        self._listings.append(_Listing(store.settings, locations, subagents or {}))
+        self._readers.append(self._listings[-1].reader(store))
         return self._readers[-1]
 
     def record(self, outcome: Outcome) -> None:
@@ -118,16 +136,31 @@ class Job:
         if self._progress:
             self._progress(outcome, len(self.ids) + self._left_out)
 
+    def record_family(self, family: Iterable[str], outcomes: Iterable[Outcome]) -> None:
+        """Record the outcomes of work on several sessions at once. If the work raises, those that are left fail."""
+        pending = dict.fromkeys(family)
+        try:
+            for outcome in outcomes:
+                del pending[outcome.id]
+                self.record(outcome)
+        except ConfigError:
+            raise
+        except (TurnlogError, MemoryError) as error:
+            for session_id in pending:
+                is_about_another = isinstance(error, TurnlogError) and error.session_id not in (None, session_id)
+                self.record(
+                    Outcome(session_id, "failed", str(error)) if is_about_another else failure(session_id, error)
+                )
+
     def run(self, task: Task, executor: "Executor | None", waves: Iterable[Sequence[str]] | None = None) -> Report:
         """Run the task on each session. A wave starts when the one before it is done; by default there is only one."""
         if any(reader.backend.is_process_local for reader in self._readers):
             executor = None  # A worker would open a store of its own.
         for number, wave in enumerate([self.ids] if waves is None else waves):
-            work = [self._work_item(self.entries[session_id]) for session_id in wave]
-            if executor and (number == 0 or len(work) >= _SMALLEST_LATER_WAVE):
-                outcomes = self._on_executor(task, work, executor)
+            if executor and (number == 0 or len(wave) >= _SMALLEST_LATER_WAVE):
+                outcomes = self._on_executor(task, wave, executor)
             else:
-                outcomes = _perform(task, self._readers, work)
+                outcomes = _perform(task, self._readers, wave)
             for outcome in outcomes:
                 self.record(outcome)
         return self.report()
@@ -153,19 +186,14 @@ class Job:
             return f"the filter cannot be applied to it, so it was left out: {cause}"
         return verdict
 
-    def _work_item(self, entry: Entry) -> _WorkItem:
-        header = entry.inspection.header
-        is_old = header is not None and CHAIN.needs_children(header.version)
-        return _WorkItem(entry.id, self.relations.children(entry.id), entry.live.revision if is_old else None)
-
-    def _on_executor(self, task: Task, work: Sequence[_WorkItem], executor: "Executor") -> Iterator[Outcome]:
+    def _on_executor(self, task: Task, ids: Sequence[str], executor: "Executor") -> Iterator[Outcome]:
         from concurrent.futures import as_completed
 
         # Dask would take a call that it has seen before for the same work, and give the old result.
         nonce = os.urandom(8)
-        batches = filter(None, (work[start::_BATCHES] for start in range(_BATCHES)))
+        batches = filter(None, (ids[start::_BATCHES] for start in range(_BATCHES)))
         futures = [
-            executor.submit(_perform_batch, task, self._settings, self._locations_in(batch), batch, nonce)
+            executor.submit(_perform_batch, task, [each.part_for(set(batch)) for each in self._listings], batch, nonce)
             for batch in batches
         ]
         try:
@@ -175,35 +203,21 @@ class Job:
             for future in futures:
                 future.cancel()
 
-    def _locations_in(self, work: Sequence[_WorkItem]) -> list[dict[str, str]]:
-        ids = [each for item in work for each in (item.id, *item.child_ids)]
-        return [{each: listed[each] for each in ids if each in listed} for listed in self._locations]
 
-
-def _reader_of(store: Store, locations: Mapping[str, str]) -> SessionReader:
-    return SessionReader(store._backend.with_known_locations(locations), store._sessions.event_types)
-
-
-def _perform_batch(
-    task: Task,
-    settings: Sequence[Settings],
-    locations: Sequence[Mapping[str, str]],
-    work: Sequence[_WorkItem],
-    nonce: bytes,
-) -> list[Outcome]:
+def _perform_batch(task: Task, listings: Sequence[_Listing], ids: Sequence[str], nonce: bytes) -> list[Outcome]:
     with ExitStack() as stack:
-        stores = [stack.enter_context(Store(each)) for each in settings]
-        return list(_perform(task, list(map(_reader_of, stores, locations)), work))
+        readers = [each.reader(stack.enter_context(Store(each.settings))) for each in listings]
+        return list(_perform(task, readers, ids))
 
 
-def _perform(task: Task, readers: Sequence[SessionReader], work: Sequence[_WorkItem]) -> Iterator[Outcome]:
-    for item in work:
+def _perform(task: Task, readers: Sequence[SessionReader], ids: Sequence[str]) -> Iterator[Outcome]:
+    for session_id in ids:
         try:
-            outcome = task(*readers, item.id, item.children_now(readers[0]))
+            outcome = task(*readers, session_id)
         except ConfigError:
             raise  # It is about a store, and would be the same for every session.
         except (TurnlogError, MemoryError) as error:
-            outcome = failure(item.id, error)
+            outcome = failure(session_id, error)
         yield outcome
 
 

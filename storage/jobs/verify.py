@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from turnlog.backends import Backend, Entry
 from turnlog.core.attachments import find_fault, references_of, summarize
 from turnlog.core.history.backups import Backups
-from turnlog.core.read import ChildIds, SessionReader
+from turnlog.core.read import SessionReader
 from turnlog.core.repair import Request, private_blocks_note
 from turnlog.core.repair.survey import Survey
 from turnlog.core.write.staging import fork_point
@@ -80,11 +80,9 @@ def _folder_fault(backend: Backend, entries: Collection[Entry]) -> _FolderFault 
     return None
 
 
-def _verify(
-    sessions: SessionReader, session_id: str, child_ids: ChildIds, request: Request, folder_fault: _FolderFault | None
-) -> Verdict:
+def _verify(sessions: SessionReader, session_id: str, request: Request, folder_fault: _FolderFault | None) -> Verdict:
     def attempt(entry: Entry) -> Verdict:
-        verdict = _verdict(sessions, entry, child_ids, request)
+        verdict = _verdict(sessions, entry, request)
         if not (verdict.ok and folder_fault):
             return verdict
         if folder_fault.only_old_logs and entry.inspection.version == CURRENT_VERSION:
@@ -95,17 +93,17 @@ def _verify(
     return retry_if_replaced(sessions, session_id, attempt)
 
 
-def _verdict(sessions: SessionReader, entry: Entry, child_ids: ChildIds, request: Request) -> Verdict:
+def _verdict(sessions: SessionReader, entry: Entry, request: Request) -> Verdict:
     session_id = entry.id
 
     def failure(status: str, reason: str, notes: Iterable[str] = ()) -> Verdict:
         from turnlog.core.repair.advice import advice
 
-        note, repairable, unknown_types, salvageable = advice(sessions, session_id, child_ids, request)
+        note, repairable, unknown_types, salvageable = advice(sessions, session_id, request)
         return Verdict(session_id, status, reason, (*notes, note), repairable, unknown_types, salvageable)
 
     try:
-        with sessions.open_log(sessions.require_readable(entry), None, child_ids) as log:
+        with sessions.open_log(sessions.require_readable(entry), None) as log:
             survey = Survey(log)
     except REFUSALS as error:
         return failure("refused", error.reason)

@@ -50,7 +50,7 @@ class Sessions(RuleBasedStateMachine):
         self.logs = {}  # By id: the backups, oldest first, and then the live log.
 
     def teardown(self):
-        turnlog.delete(self.store, None, where=turnlog.Filter())
+        turnlog.delete(self.store, [info.id for info in self.store.list()])
         self.store.close()
 
     def some(self, data):

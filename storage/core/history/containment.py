@@ -14,10 +14,9 @@ def is_prefix(shorter: OpenLog, longer: OpenLog) -> bool:
 def is_within(sessions: SessionReader, entry: Entry, backup: str, other: str | None = None) -> bool | None:
     """Whether all of a backup's events are in another backup, or in the live log. None if either cannot be read."""
     try:
-        # The entries for its subagents, which converting an old log adds at the end, are no events of the backup.
         with (
-            sessions.open_log(entry, backup, (), validate=False) as shorter,
-            sessions.open_log(entry, other, (), validate=False) as longer,
+            sessions.open_log(entry, backup, validate=False, with_subagents=False) as shorter,
+            sessions.open_log(entry, other, validate=False, with_subagents=False) as longer,
         ):
             return is_prefix(shorter, longer)
     except REFUSALS:

@@ -9,7 +9,7 @@ from turnlog.core.attachments import Cleanup
 from turnlog.core.fingerprints import WholeRows
 from turnlog.core.history.backups import Backups, irreplaceable
 from turnlog.core.manifest import Manifest
-from turnlog.core.read import ChildIds, SessionReader
+from turnlog.core.read import SessionReader
 from turnlog.format.errors import CorruptLogError, SessionNotFoundError, WriteConflictError
 
 
@@ -23,7 +23,6 @@ class Freeing(msgspec.Struct, frozen=True):
 def free_backups(
     sessions: SessionReader,
     session_id: str,
-    child_ids: ChildIds,
     names: Collection[str],
     cleanup: Cleanup,
     *,
@@ -33,7 +32,7 @@ def free_backups(
     entry = sessions.entry(session_id)
     if unknown := set(names) - {log.name for log in entry.backups}:
         raise SessionNotFoundError(f"it has no backup {min(unknown)!r}")
-    if not _live_log_begins_as_recorded(sessions, entry, child_ids) and not names:
+    if not _live_log_begins_as_recorded(sessions, entry) and not names:
         # A log that has lost its end is still valid, and then the backups are all that is left of those rows.
         raise CorruptLogError(
             "the live log has been cut short or rewritten since it replaced its backup, so the backups are kept",
@@ -59,10 +58,10 @@ def free_backups(
     return freeing
 
 
-def _live_log_begins_as_recorded(sessions: SessionReader, entry: Entry, child_ids: ChildIds) -> bool:
+def _live_log_begins_as_recorded(sessions: SessionReader, entry: Entry) -> bool:
     """Read the live log through with every rule on, and compare its beginning with the manifest's record."""
     recorded = Manifest.of(entry).live
-    with sessions.open_log(entry, None, child_ids) as log:
+    with sessions.open_log(entry, None) as log:
         rows = WholeRows(log.reader, [recorded.fingerprint.size] if recorded else [])
         log.restoration.check(rows)
         if log.reader.log.revision != entry.live.revision:

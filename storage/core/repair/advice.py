@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from turnlog.core.read import ChildIds, SessionReader
+from turnlog.core.read import SessionReader
 from turnlog.core.repair import Request
 from turnlog.core.repair.diagnose import Plan
 
@@ -16,9 +16,9 @@ class Advice(NamedTuple):
     salvageable: bool = False
 
 
-def advice(sessions: SessionReader, session_id: str, child_ids: ChildIds, request: Request) -> Advice:
+def advice(sessions: SessionReader, session_id: str, request: Request) -> Advice:
     """Plan a repair, and say what it would come to."""
-    plan = Plan(sessions, session_id, child_ids, request)
+    plan = Plan(sessions, session_id, request)
     if not plan.obstacles:
         return Advice("`turnlog repair` can bring it back", True, plan.unknown_types)
     if plan.only_needs_types_named:

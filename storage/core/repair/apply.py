@@ -5,7 +5,7 @@ from functools import partial
 
 from turnlog.backends import Change, Claim
 from turnlog.core.attachments import hold_references
-from turnlog.core.read import ChildIds, SessionReader
+from turnlog.core.read import SessionReader
 from turnlog.core.repair import Repair, Request, private_blocks_note
 from turnlog.core.repair.diagnose import Offshoot, Plan, unfinished_change
 from turnlog.core.write.rewrite import replace_live, require_same_children, rewrite
@@ -15,13 +15,13 @@ from turnlog.format.errors import SessionExistsError, WriteConflictError, error_
 from turnlog.format.repairs.fault import Fault
 
 
-def repair(sessions: SessionReader, session_id: str, child_ids: ChildIds, request: Request) -> Repair:
+def repair(sessions: SessionReader, session_id: str, request: Request) -> Repair:
     """Find the session's faults and, if the request says so, mend them."""
     finished: list[Fault] = []
     if request.apply and (unfinished := sessions.backend.stat(session_id).unfinished):
         sessions.finish_interrupted_change(session_id)
         finished.append(unfinished_change(unfinished))
-    plan = Plan(sessions, session_id, child_ids, request)
+    plan = Plan(sessions, session_id, request)
     faults = (*finished, *plan.faults)
     notes = (private_blocks_note(plan.private_types),) if plan.private_types else ()
     outcome = partial(Repair, session_id, notes=notes, faults=faults, unknown_types=plan.unknown_types)
@@ -47,12 +47,12 @@ def _carry_out(sessions: SessionReader, claim: Claim, plan: Plan) -> tuple[str, 
     if plan.notes is not None:
         claim.commit(Change(expected=entry.live.revision, fork=entry.fork, notes=plan.notes))
     if plan.needs_rewriting:
-        rewrite(sessions, claim, session_id, plan.child_ids)
+        rewrite(sessions, claim, session_id)
     elif plan.mended:
         mended, original = plan.mended
         staged = stage_current(sessions, claim, mended.header, mended.lines)
         if CHAIN.needs_children(entry.inspection.version):
-            require_same_children(sessions, mended.header.id, plan.child_ids, plan.children)
+            require_same_children(sessions, entry, plan.children)
         replace_live(sessions, claim, sessions.backend.stat(session_id), original, staged)
     return created
 

@@ -11,7 +11,7 @@ from turnlog.backends.records import UNOPENED
 from turnlog.core.fingerprints import WholeRows
 from turnlog.core.history.backups import Backups, describe
 from turnlog.core.manifest import vanished_live_log
-from turnlog.core.read import ChildIds, SessionReader, stored_departures
+from turnlog.core.read import SessionReader, stored_departures
 from turnlog.core.repair import Request
 from turnlog.core.repair.survey import Survey
 from turnlog.format.chain import CHAIN
@@ -47,11 +47,10 @@ class Offshoot:
 class Plan:
     """A session's faults, and the logs that would mend them."""
 
-    def __init__(self, sessions: SessionReader, session_id: str, child_ids: ChildIds, request: Request) -> None:
+    def __init__(self, sessions: SessionReader, session_id: str, request: Request) -> None:
         self._sessions = sessions
         self._options = Options(event_types=sessions.event_types, ignore_types=request.ignore_types)
         self.entry = sessions.backend.stat(session_id)
-        self.child_ids = child_ids
         self.children: Sequence[Entry] = ()
         self.faults: list[Fault] = []
         self.offshoots: list[Offshoot] = []
@@ -141,7 +140,7 @@ class Plan:
     def _needs_the_rules(self) -> bool:
         """The rules hold the whole log in memory. So a log that is sound, or only needs rewriting, is spared them."""
         try:
-            with self._sessions.open_log(self.entry, None, self.child_ids) as log:
+            with self._sessions.open_log(self.entry, None) as log:
                 survey = Survey(log)
         except REFUSALS:
             return True
@@ -159,10 +158,8 @@ class Plan:
         return False
 
     def _mend_live(self, header: Header) -> None:
-        if header.id != self.entry.id:
-            self.child_ids = None  # They name it by its header's id.
         if CHAIN.needs_children(header.version):
-            self.children = self._sessions.children(header.id, self.child_ids)
+            self.children = self._sessions.children(self.entry)
         options = replace(self._options, children=self._sessions.evidence(self.children))
         with self._sessions.backend.read(self.entry.id) as reader:
             rows = WholeRows(reader)

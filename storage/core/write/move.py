@@ -1,13 +1,18 @@
-"""Moving a session to another project."""
+"""Moving a session and its subagents to another project."""
 
 import ntpath
 import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from pathlib import PurePath, PurePosixPath, PureWindowsPath
 
-from turnlog.core.read import ChildIds, SessionReader
+from turnlog.core.read import SessionReader
 from turnlog.core.write.rewrite import rewrite
 from turnlog.format.errors import ConfigError
 from turnlog.format.header import Header, inspect_header
+
+# Gives a session's new project for its present one.
+Destination = Callable[[str | None], str | None]
 
 
 def project_path(cwd: str | os.PathLike[str]) -> str:
@@ -21,18 +26,37 @@ def project_path(cwd: str | os.PathLike[str]) -> str:
     return drive + (path.rstrip("/\\") or path[:1])
 
 
-def move(sessions: SessionReader, session_id: str, child_ids: ChildIds, cwd: str, *, dry_run: bool = False) -> bool:
-    """Give one session another project. Returns False if it was there already, with nothing left to do."""
-    was_unfinished = not dry_run and sessions.finish_interrupted_change(session_id)
-    entry = sessions.entry(session_id)
-    if entry.inspection.require().cwd == cwd:
-        return was_unfinished or entry.unfinished is not None
-    if dry_run:
-        sessions.check(session_id, child_ids)
-    else:
-        with sessions.backend.claim(session_id) as claim:
-            rewrite(sessions, claim, session_id, child_ids, cwd)
-    return True
+def move(
+    sessions: SessionReader, family: Sequence[str], destination: Destination, *, dry_run: bool = False
+) -> Iterator[tuple[str, bool]]:
+    """Move a session and its descendants, given parents first. Yields each id when done, and whether it had to move.
+
+    Nothing is moved if one that has to move is in use or cannot be read. The deepest go first, so an interrupted run
+    can be repeated.
+    """
+    projects: dict[str, str] = {}  # Of those that have to move.
+    unfinished = set()
+    for member in family:
+        if not dry_run and sessions.finish_interrupted_change(member):
+            unfinished.add(member)
+        entry = sessions.entry(member)
+        if entry.unfinished:
+            unfinished.add(member)
+        cwd = entry.inspection.require().cwd
+        if (project := destination(cwd)) is not None and project != cwd:
+            projects[member] = project
+    top = next(iter(projects), None)
+    # The top stays locked throughout. Locking them all at once would take an open file for each.
+    with nullcontext() if dry_run or top is None else sessions.backend.claim(top) as top_claim:
+        for member in projects if dry_run or len(projects) > 1 else ():
+            if top_claim and member != top:
+                sessions.backend.claim(member).release()
+            sessions.check(member)
+        for member in reversed(family):
+            if top_claim and member in projects:
+                with nullcontext(top_claim) if member == top else sessions.backend.claim(member) as claim:
+                    rewrite(sessions, claim, member, projects[member])
+            yield member, member in projects or member in unfinished
 
 
 def is_within(cwd: str | None, folder: str) -> bool:

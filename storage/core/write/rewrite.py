@@ -10,20 +10,20 @@ from turnlog.core.fingerprints import WholeRows
 from turnlog.core.follow.state import LogState
 from turnlog.core.follow.states import load_checkpoint, read_through
 from turnlog.core.history.backups import Backups
-from turnlog.core.read import ChildIds, SessionReader
+from turnlog.core.read import SessionReader
 from turnlog.core.write.staging import Staged, stage_current
 from turnlog.format.chain import CHAIN
 from turnlog.format.errors import SessionLockedError, WriteConflictError
 from turnlog.format.header import CURRENT_VERSION
 
 
-def upgrade(sessions: SessionReader, session_id: str, child_ids: ChildIds = None, *, dry_run: bool = False) -> bool:
+def upgrade(sessions: SessionReader, session_id: str, *, dry_run: bool = False) -> bool:
     """Rewrite a log that is old, or is in a form that the harness would refuse. Returns whether it needed that.
 
     Any other log gets a checkpoint if it lacks one.
     """
     if dry_run:
-        return sessions.check(session_id, child_ids).needs_rewriting
+        return sessions.check(session_id).needs_rewriting
     sessions.finish_interrupted_change(session_id)
     entry = sessions.entry(session_id)
     is_old = entry.inspection.version != CURRENT_VERSION
@@ -33,7 +33,7 @@ def upgrade(sessions: SessionReader, session_id: str, child_ids: ChildIds = None
     with sessions.backend.claim(session_id) as claim:
         if is_old and sessions.entry(session_id).inspection.version == CURRENT_VERSION:
             return False  # Someone else has just done it.
-        rewrite(sessions, claim, session_id, child_ids)
+        rewrite(sessions, claim, session_id)
     return True
 
 
@@ -48,19 +48,17 @@ def _add_checkpoint(sessions: SessionReader, entry: Entry, state: LogState) -> N
             state.save(claim)
 
 
-def rewrite(
-    sessions: SessionReader, claim: Claim, session_id: str, child_ids: ChildIds = None, cwd: str | None = None
-) -> LogState:
+def rewrite(sessions: SessionReader, claim: Claim, session_id: str, cwd: str | None = None) -> LogState:
     """Store the session as the events that it reads as, in another project if `cwd` is given."""
     entry = sessions.entry(session_id)
-    with sessions.open_log(entry, None, child_ids) as log:
+    with sessions.open_log(entry, None) as log:
         header = msgspec.structs.replace(log.restoration.header, cwd=cwd or log.restoration.header.cwd)
         original = WholeRows(log.reader)
         lines = (event.line for event in log.restoration.events(original))
         staged = stage_current(sessions, claim, header, lines)
     # The original is closed by now, since Windows does not rename a file that is open.
     if CHAIN.needs_children(log.reader.header.version):
-        require_same_children(sessions, session_id, child_ids, log.children)
+        require_same_children(sessions, entry, log.children)
     replace_live(sessions, claim, entry, original, staged, is_upgrade=cwd is None)
     return staged.state
 
@@ -89,11 +87,9 @@ def replace_live(
     staged.state.save(claim)
 
 
-def require_same_children(
-    sessions: SessionReader, session_id: str, child_ids: ChildIds, before: Sequence[Entry]
-) -> None:
+def require_same_children(sessions: SessionReader, entry: Entry, before: Sequence[Entry]) -> None:
     """Refuse a conversion whose evidence about subagents is out of date."""
-    now = sessions.children(session_id, child_ids)
+    now = sessions.children(entry)
     if {(child.id, child.live.revision) for child in before} != {(child.id, child.live.revision) for child in now}:
         raise WriteConflictError(
             "its subagents changed while it was being converted", hint="Try again once they are done"

@@ -72,7 +72,7 @@ def _choose(backups: Backups, name: str | None) -> StoredLog:
 
 def _fork_point_of(sessions: SessionReader, entry: Entry, backup: StoredLog) -> ForkPoint | None:
     # Subagents are listed after the inherited part, so they cannot change its length.
-    with suppress(*REFUSALS), sessions.open_log(entry, backup.name, (), validate=False) as log:
+    with suppress(*REFUSALS), sessions.open_log(entry, backup.name, validate=False, with_subagents=False) as log:
         if log.reader.header.is_seeded:
             log.check()
             return fork_point(log.restoration)

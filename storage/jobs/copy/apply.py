@@ -51,43 +51,43 @@ class Transfer:
         options: Options,
         state: str,
     ) -> None:
-        self._source, self._target = source, target
+        self._source_store, self._target_store = source, target
         self._children, self._options, self._state = children, options, state
-        self._ours, self._theirs = comparison.source, comparison.target
-        self._entry = self._ours.entry
+        self._source, self._target = comparison.source, comparison.target
+        self._entry = self._source.entry
         self._id = self._entry.id
         self._header = self._entry.inspection.require()
         self._tails = {source.backend.read_tail(self._id, name) for name in self._entry.tails}
-        self._tails.update(self._ours.tails[log] for log in self._entry.backups)
+        self._tails.update(self._source.tails[log] for log in self._entry.backups)
         self._wanted = comparison.wanted
         self._attachments = AttachmentTransfer(source.backend, target.backend, self._id, options)
 
     def apply(self, plan: Plan) -> Outcome:
         """Do what the plan says."""
         # Before the record of this copy is stored, if there is a session to put them on.
-        if plan.labels and self._theirs:
-            self._target.backend.label(self._id, plan.labels)
+        if plan.labels and self._target:
+            self._target_store.backend.label(self._id, plan.labels)
         outcome = self._write_logs(plan)
         self._attachments.confirm()
-        if plan.labels and not self._theirs:
-            self._target.backend.label(self._id, plan.labels)
+        if plan.labels and not self._target:
+            self._target_store.backend.label(self._id, plan.labels)
         return self._counting_extras(outcome, plan)
 
     def _write_logs(self, plan: Plan) -> Outcome:
-        theirs = self._theirs
-        if theirs is None or plan.live == "replace":
-            with self._target.backend.claim(self._id, creating=None if theirs else self._header) as claim:
+        target = self._target
+        if target is None or plan.live == "replace":
+            with self._target_store.backend.claim(self._id, creating=None if target else self._header) as claim:
                 return self._replace(claim, plan)
 
-        self._keep_live_tail(self._ours.tails[self._entry.live], self._ours.live_revision)
+        self._keep_live_tail(self._source.tails[self._entry.live], self._source.live_revision)
         has_work = plan.live == "extend" or bool(plan.add)
         if not has_work:  # They need no claim if no row is written, so a target that is in use gets them too.
-            self._bring_attachments(self._ours.references[self._entry.live])
+            self._bring_attachments(self._source.references[self._entry.live])
         try:
-            with self._target.backend.claim(self._id) as claim:
+            with self._target_store.backend.claim(self._id) as claim:
                 if has_work:
-                    self._bring_attachments(self._ours.references[self._entry.live])
-                self._add_to(claim, theirs, plan)
+                    self._bring_attachments(self._source.references[self._entry.live])
+                self._add_to(claim, target, plan)
         except (SessionLockedError, WriteConflictError):
             if has_work:
                 raise
@@ -100,26 +100,26 @@ class Transfer:
         return self._counting_extras(self._rehearse_logs(plan), plan)
 
     def _rehearse_logs(self, plan: Plan) -> Outcome:
-        ours, theirs = self._ours, self._theirs
-        if theirs is None:
-            ours = Inventory(self._source, self._entry)  # Damaged bytes would stop the copy.
-        self._bring_attachments(ours.references[self._entry.live])
+        source, target = self._source, self._target
+        if target is None:
+            source = Inventory(self._source_store, self._entry)  # Damaged bytes would stop the copy.
+        self._bring_attachments(source.references[self._entry.live])
         if plan.live != "replace":
             return self._outcome("updated" if plan.add else plan.status)
-        live, backups, refusal = ours.live, [ours[log] for log in plan.add], None
+        live, backups, refusal = source.live, [source[log] for log in plan.add], None
         if plan.upgrade:
             try:
-                with self._source.open_log(self._entry, None, [child.id for child in self._children]) as log:
+                with self._source_store.open_log(self._entry, None) as log:
                     live = Digest(log.restoration.header.to_line()).finish(event.line for event in log.events())
-                backups += [ours.live] if self._options.backups else []
+                backups += [source.live] if self._options.backups else []
             except REFUSALS as error:
                 refusal = error.reason
         status = "unchanged" if self._target_has(live, backups) else plan.status
         return self._outcome(status, refusal)
 
     def _bring_attachments(self, of_live_log: Collection[AttachmentRef]) -> None:
-        of_backups = [ref for log in self._wanted for ref in self._ours.references[log]]
-        known = {ref for refs in self._theirs.references.values() for ref in refs} if self._theirs else set()
+        of_backups = [ref for log in self._wanted for ref in self._source.references[log]]
+        known = {ref for refs in self._target.references.values() for ref in refs} if self._target else set()
         self._attachments.bring([*of_live_log, *of_backups], known)
 
     def _counting_extras(self, outcome: Outcome, plan: Plan) -> Outcome:
@@ -127,40 +127,42 @@ class Transfer:
         has_extras = plan.labels or self._attachments.sent
         return self._outcome("updated") if has_extras and outcome.status in ("unchanged", "ahead") else outcome
 
-    def _add_to(self, claim: Claim, theirs: Inventory, plan: Plan) -> None:
+    def _add_to(self, claim: Claim, target: Inventory, plan: Plan) -> None:
         """Append the rows and add the backups that the target lacks."""
-        revision, manifest = theirs.entry.live.revision, theirs.current_manifest
+        revision, manifest = target.entry.live.revision, target.current_manifest
         if plan.live == "extend":
-            if manifest.backups != theirs.manifest.backups:
-                # A backup without a record is judged by the live log, which is about to change.
-                claim.commit(Change(expected=revision, fork=theirs.entry.fork, notes=manifest.encode()))
-            revision = self._append(claim, self._rows_between(theirs.live, self._ours.live), revision)
+            # A backup without a record is judged by the live log, which is about to change. And if this run is
+            # killed, the next must be able to tell that the new rows are the source's.
+            if manifest.backups != target.manifest.backups or not target.is_mirror:
+                begun = LastCopy("", revision, "unchanged", labels=dict(self._entry.labels))
+                claim.commit(Change.of(target.entry, notes=msgspec.structs.replace(manifest, copy=begun).encode()))
+            revision = self._append(claim, self._rows_between(target.live, self._source.live), revision)
         staged, records = self._stage_backups(claim, plan)
         # They count as the oldest, so that a rollback in the target still goes to its own latest backup.
         manifest = Manifest((*records, *manifest.backups), manifest.live)
-        fork = theirs.entry.fork if plan.status == "ahead" else self._entry.fork
+        fork = target.entry.fork if plan.status == "ahead" else self._entry.fork
         change = Change(expected=revision, add=staged, fork=fork, notes=b"")
         self._commit(claim, change, manifest, self._outcome(plan.status))
         if plan.live == "extend":
-            refresh_checkpoint(self._target, claim, self._id)
+            refresh_checkpoint(self._target_store, claim, self._id)
 
     def _replace(self, claim: Claim, plan: Plan) -> Outcome:
         """Put the source's logs in place of the target's live log, if it has one."""
-        new, theirs = self._stage(claim, plan), self._theirs
+        new, target = self._stage(claim, plan), self._target
         change = Change(expected=None, live=new.live, add=new.backups, fork=new.fork, notes=b"")
         manifest, status = new.manifest, str(plan.status)
-        if theirs is not None:
-            records = [record for log, record in theirs.backups.items() if log not in plan.drop]
+        if target is not None:
+            records = [record for log, record in target.backups.items() if log not in plan.drop]
             if plan.keep_displaced:
-                records.append(theirs.manifest.record_of_displaced(theirs.entry.inspection.version, theirs.live))
+                records.append(target.manifest.record_of_displaced(target.entry.inspection.version, target.live))
             manifest = Manifest((*records, *manifest.backups), manifest.live)
-            expected = theirs.entry.live.revision
+            expected = target.entry.live.revision
             if self._target_has(new.fingerprint, [record.fingerprint for record in manifest.backups]):
                 # Only converting the source could show that the target has its upgrade already.
                 change = Change(expected=expected, fork=new.fork, notes=b"")
-                manifest, status = theirs.current_manifest, "unchanged"
+                manifest, status = target.current_manifest, "unchanged"
             else:
-                self._tails.update(theirs.tails.values())
+                self._tails.update(target.tails.values())
                 change = msgspec.structs.replace(
                     change, expected=expected, drop=plan.drop, discard_displaced=not plan.keep_displaced
                 )
@@ -169,7 +171,7 @@ class Transfer:
         if new.state and change.live:
             new.state.save(claim)
         elif change.live:
-            refresh_checkpoint(self._target, claim, self._id)
+            refresh_checkpoint(self._target_store, claim, self._id)
         return outcome
 
     def _commit(self, claim: Claim, change: Change, manifest: Manifest, outcome: Outcome) -> None:
@@ -180,24 +182,24 @@ class Transfer:
         labels = dict(self._entry.labels)
         last = LastCopy(self._state, revision, status_next_time, outcome.reason, labels, *counts, outcome.notes)
         manifest = msgspec.structs.replace(manifest, copy=last)
-        saved = self._theirs.entry.tails if self._theirs else ()
+        saved = self._target.entry.tails if self._target else ()
         tails = tuple(sorted(tail for tail in self._tails if tail and tail_name(tail) not in saved))
         claim.commit(msgspec.structs.replace(change, tails=tails, notes=manifest.encode()))
 
     def _target_has(self, live: Fingerprint, backups: Sequence[Fingerprint]) -> bool:
-        theirs = self._theirs
-        return theirs is not None and theirs.live == live and {theirs[log] for log in theirs.backups} >= set(backups)
+        target = self._target
+        return target is not None and target.live == live and {target[log] for log in target.backups} >= set(backups)
 
     def _stage(self, claim: Claim, plan: Plan) -> _Replacement:
-        compared = self._ours.live if self._theirs else None
-        with reading(self._source.backend, self._entry, self._entry.live) as reader:
+        compared = self._source.live if self._target else None
+        with reading(self._source_store.backend, self._entry, self._entry.live) as reader:
             rows = SearchedRows(reader, [compared.size] if compared else [])
             live = stage_verbatim(claim, rows)
         _require_same_source(reader.header == self._header and (compared is None or compared in rows.digest.prefixes))
         self._keep_live_tail(rows.tail, reader.log.revision)
         backups, records = self._stage_backups(claim, plan)
         self._bring_attachments(rows.references)
-        manifest = Manifest(records, self._ours.manifest.live)
+        manifest = Manifest(records, self._source.manifest.live)
         verbatim = _Replacement(live, rows.digest.fingerprint, backups, manifest, self._entry.fork)
         try:
             return self._upgraded(claim, verbatim) if plan.upgrade else verbatim
@@ -207,18 +209,18 @@ class Transfer:
     def _stage_backups(self, claim: Claim, plan: Plan) -> tuple[tuple[StoredLog, ...], tuple[BackupRecord, ...]]:
         staged = []
         for log in plan.add:
-            with reading(self._source.backend, self._entry, log) as reader:
+            with reading(self._source_store.backend, self._entry, log) as reader:
                 rows = WholeRows(reader)
                 staged.append(stage_verbatim(claim, rows))
-            _require_same_source(rows.digest.fingerprint == self._ours[log])
-        return tuple(staged), tuple(self._ours.backups[log] for log in plan.add)
+            _require_same_source(rows.digest.fingerprint == self._source[log])
+        return tuple(staged), tuple(self._source.backups[log] for log in plan.add)
 
     def _upgraded(self, claim: Claim, verbatim: _Replacement) -> _Replacement:
         # From the staged original, so that the two agree even if the source has grown since.
-        restoration = self._source.restoration(self._header, self._children)
+        restoration = self._source_store.restoration(self._header, self._children)
         with claim.read_staged(verbatim.live) as original:
             lines = (event.line for event in restoration.events(original.blocks()))
-            staged = stage_current(self._source, claim, restoration.header, lines)
+            staged = stage_current(self._source_store, claim, restoration.header, lines)
         displaced = verbatim.manifest.record_of_displaced(self._header.version, verbatim.fingerprint)
         manifest = verbatim.manifest.after_replacing(displaced, staged.fingerprint, is_upgrade=True)
         backups = (*verbatim.backups, verbatim.live)
@@ -227,7 +229,7 @@ class Transfer:
         return _Replacement(staged.log, staged.fingerprint, backups, manifest, staged.fork, state=staged.state)
 
     def _rows_between(self, start: Fingerprint, end: Fingerprint) -> Iterator[bytes]:
-        with self._source.backend.read(self._id) as reader:
+        with self._source_store.backend.read(self._id) as reader:
             rows, offset = WholeRows(reader, [start.size, end.size]), len(reader.header_line)
             for block in rows:
                 is_last = offset + len(block) >= end.size
@@ -244,13 +246,13 @@ class Transfer:
         written, revision = Digest(b""), start
         for block in written.over(blocks):
             revision = claim.append(block, revision)
-        with self._target.backend.read(self._id, after=start) as reader:
+        with self._target_store.backend.read(self._id, after=start) as reader:
             read_back = Digest(b"").finish(reader.blocks())
         require_intact(read_back == written.fingerprint)
         return revision
 
     def _keep_live_tail(self, tail: bytes, revision: str) -> None:
-        if tail and self._source.is_being_written(self._id, revision):
+        if tail and self._source_store.is_being_written(self._id, revision):
             self._state = ""  # Its writer may die just there, so the next run looks again though nothing has changed.
         else:
             self._tails.add(tail)
@@ -261,7 +263,7 @@ class Transfer:
         # The target gets such a log as a backup, where nothing shows its events until it has been repaired.
         notes = tuple(
             f"{describe(log, changed=True).concern}; `turnlog repair` on the source makes it a session of its own"
-            for log, record in self._ours.backups.items()
+            for log, record in self._source.backups.items()
             if record.changed
         )
         if refusal:

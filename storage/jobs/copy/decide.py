@@ -41,60 +41,60 @@ def decide(comparison: Comparison, options: Options) -> Plan:
     return msgspec.structs.replace(plan, labels=_label_changes(comparison.source, comparison.target))
 
 
-def _label_changes(ours: Inventory, theirs: Inventory | None) -> dict[str, str | None]:
+def _label_changes(source: Inventory, target: Inventory | None) -> dict[str, str | None]:
     """The target gets the labels that it lacks, and the source's changes since the last copy. It keeps its own."""
-    there = theirs.entry.labels if theirs else {}
-    copied = theirs.manifest.copy.labels if theirs and theirs.manifest.copy else {}
+    there = target.entry.labels if target else {}
+    copied = target.manifest.copy.labels if target and target.manifest.copy else {}
     changes: dict[str, str | None] = {
         key: value
-        for key, value in ours.entry.labels.items()
+        for key, value in source.entry.labels.items()
         if key not in there or value not in (there[key], copied.get(key))
     }
-    removed = [key for key, value in copied.items() if key not in ours.entry.labels and there.get(key) == value]
+    removed = [key for key, value in copied.items() if key not in source.entry.labels and there.get(key) == value]
     return changes | dict.fromkeys(removed)
 
 
 def _plan_for_logs(comparison: Comparison, options: Options) -> Plan:
     """From the usual case to the rarest."""
-    ours, theirs, wanted = comparison.source, comparison.target, comparison.wanted
-    is_old = ours.entry.inspection.version != CURRENT_VERSION
+    source, target, wanted = comparison.source, comparison.target, comparison.wanted
+    is_old = source.entry.inspection.version != CURRENT_VERSION
     upgrade = options.upgrade and is_old
-    if theirs is None:
+    if target is None:
         return Plan("copied", "replace", upgrade, add=wanted)
 
     def replacing(upgrade: bool, keep_displaced: bool) -> Plan:
-        copied = [*wanted, ours.entry.live] if options.backups or not upgrade else wanted
-        drop = tuple(log for log in theirs.backups if any(ours.begins_with(each, theirs[log]) for each in copied))
+        copied = [*wanted, source.entry.live] if options.backups or not upgrade else wanted
+        drop = tuple(log for log in target.backups if any(source.begins_with(each, target[log]) for each in copied))
         return Plan("updated", "replace", upgrade, keep_displaced, add=wanted, drop=drop)
 
-    has_backups = {theirs[log] for log in theirs.backups}.issuperset(ours[log] for log in wanted)
-    if ours.begins_with(ours.entry.live, theirs.live) and has_backups and not upgrade:
-        if ours.live == theirs.live and not theirs.tails[theirs.entry.live]:
+    has_backups = {target[log] for log in target.backups}.issuperset(source[log] for log in wanted)
+    if source.begins_with(source.entry.live, target.live) and has_backups and not upgrade:
+        if source.live == target.live and not target.tails[target.entry.live]:
             return Plan("unchanged")
-        if theirs.can_be_appended_to:
+        if target.can_be_appended_to:
             return Plan("updated", "extend")
 
     # An old log's events are not stable as it grows, so an upgraded copy is compared by its original.
-    original = theirs.untouched_original
-    if ours.contains(theirs.live) or ours.contains(original):
-        stays_upgraded = is_old and original is not None and ours.begins_with(ours.entry.live, original)
+    original = target.untouched_original
+    if source.contains(target.live) or source.contains(original):
+        stays_upgraded = is_old and original is not None and source.begins_with(source.entry.live, original)
         return replacing(upgrade or stays_upgraded, keep_displaced=False)
     # From here on the source has freed the log that the target has, so the target keeps it.
-    if ours.has_replaced(theirs.live):
+    if source.has_replaced(target.live):
         return replacing(upgrade, keep_displaced=True)
-    if _is_ahead(theirs, ours):
+    if _is_ahead(target, source):
         # After a rollback by force, a backup is all that holds the rows that were taken back.
-        return Plan("ahead", add=tuple(log for log in wanted if not theirs.contains(ours[log])))
-    if comparison.source_has_targets_events or (theirs.is_as_copied and ours.shares_lineage_with(theirs)):
+        return Plan("ahead", add=tuple(log for log in wanted if not target.contains(source[log])))
+    if comparison.source_has_targets_events or (target.is_as_copied and source.shares_lineage_with(target)):
         return replacing(upgrade, keep_displaced=True)
     return Plan("diverged")
 
 
-def _is_ahead(theirs: Inventory, ours: Inventory) -> bool:
-    has_live = theirs.contains(ours.live) or theirs.has_replaced(ours.live)
-    return has_live and has_changed_backups(theirs, ours)
+def _is_ahead(target: Inventory, source: Inventory) -> bool:
+    has_live = target.contains(source.live) or target.has_replaced(source.live)
+    return has_live and has_changed_backups(target, source)
 
 
-def has_changed_backups(theirs: Inventory, ours: Inventory) -> bool:
+def has_changed_backups(target: Inventory, source: Inventory) -> bool:
     """Whether the target has each backup that was written to in the source."""
-    return all(theirs.contains(record.fingerprint) for record in ours.backups.values() if record.changed)
+    return all(target.contains(record.fingerprint) for record in source.backups.values() if record.changed)

@@ -99,10 +99,15 @@ class Inventory:
         return self.original if self._live_record and self._live_record.fingerprint == self.live else None
 
     @property
+    def is_mirror(self) -> bool:
+        """Whether the live log was following a source at the last copy, and has at most been appended to since."""
+        return self.manifest.copy is not None and self.manifest.copy.status != "ahead"
+
+    @property
     def is_as_copied(self) -> bool:
         """Whether the live log is as the last copy into this store left it, with no rows of its own."""
         last = self.manifest.copy
-        return last is not None and last.status != "ahead" and last.target_revision == self.live_revision
+        return last is not None and self.is_mirror and last.target_revision == self.live_revision
 
     @property
     def current_manifest(self) -> Manifest:
@@ -121,10 +126,10 @@ class Inventory:
 
     def shares_lineage_with(self, other: "Inventory") -> bool:
         """Whether that live log came by replacing alone from where this one began."""
-        theirs = other.manifest.live
-        if theirs is None or theirs.fingerprint != other.live:
+        record = other.manifest.live
+        if record is None or record.fingerprint != other.live:
             return False
-        return self._live_record is not None and self._live_record.lineage == theirs.lineage
+        return self._live_record is not None and self._live_record.lineage == record.lineage
 
     def begins_with(self, log: StoredLog, prefix: Fingerprint) -> bool:
         return prefix == self[log] or prefix in self._digests[log].prefixes
@@ -140,31 +145,38 @@ class Comparison(msgspec.Struct, frozen=True):
     source: Inventory
     wanted: tuple[StoredLog, ...]  # The source's backups that the target should have.
     target: Inventory | None = None
-    # The target is an untouched copy and the source has all its events, though no longer in a log with the same bytes.
+    # The target is a mirror and the source has all its events, though no longer in a log with the same bytes.
     source_has_targets_events: bool = False
 
 
 def compare(
-    source: SessionReader, target: SessionReader, entry: Entry, there: Inventory | None, *, all_backups: bool
+    source_store: SessionReader,
+    target_store: SessionReader,
+    entry: Entry,
+    there: Inventory | None,
+    *,
+    all_backups: bool,
 ) -> Comparison:
     """Read what `decide` needs to know. The costlier comparisons are made only where the cheaper ones tell nothing."""
     needs_live = there is not None or (bool(entry.backups) and not all_backups)
-    ours = Inventory(source, entry, there.sizes if there else (), with_live=needs_live)
-    needed = ours.backups.keys() if all_backups else ours.irreplaceable_backups()
-    wanted = tuple(log for log in ours.backups if log in needed)
-    if there is None or ours.contains(there.live) or ours.contains(there.untouched_original):
-        return Comparison(ours, wanted, there)
-    if source.backend.stat(entry.id).notes != entry.notes:
+    source = Inventory(source_store, entry, there.sizes if there else (), with_live=needs_live)
+    needed = source.backups.keys() if all_backups else source.irreplaceable_backups()
+    wanted = tuple(log for log in source.backups if log in needed)
+    if there is None or source.contains(there.live) or source.contains(there.untouched_original):
+        return Comparison(source, wanted, there)
+    if source_store.backend.stat(entry.id).notes != entry.notes:
         raise WriteConflictError("it was rewritten while it was being compared", hint="Copy it again")
-    theirs = Inventory(target, there.entry, ours.sizes)
-    return Comparison(ours, wanted, theirs, theirs.is_as_copied and _has_events_of(source, entry, target, theirs.entry))
+    target = Inventory(target_store, there.entry, source.sizes)
+    return Comparison(
+        source, wanted, target, target.is_mirror and _has_events_of(source_store, entry, target_store, target.entry)
+    )
 
 
-def _has_events_of(source: SessionReader, entry: Entry, target: SessionReader, there: Entry) -> bool:
+def _has_events_of(source_store: SessionReader, entry: Entry, target_store: SessionReader, there: Entry) -> bool:
     try:
         with (
-            target.open_log(there, None, (), validate=False) as shorter,
-            source.open_log(entry, None, (), validate=False) as longer,
+            target_store.open_log(there, None, validate=False, with_subagents=False) as shorter,
+            source_store.open_log(entry, None, validate=False, with_subagents=False) as longer,
         ):
             is_same_session = shorter.reader.header.created_at == longer.reader.header.created_at
             return is_same_session and is_prefix(shorter, longer)

@@ -109,12 +109,12 @@ class _Copier:
         pending: dict[str, _States] = {}
         for session_id in job.ids:
             children = [job.entries[child] for child in job.relations.children(session_id)]
-            ours = source_state(job.entries[session_id], children, self._options, self._source._sessions.event_types)
+            state = source_state(job.entries[session_id], children, self._options, self._source._sessions.event_types)
             there = present.get(session_id)
-            if outcome := self._known_outcome(session_id, (ours, there)):
+            if outcome := self._known_outcome(session_id, (state, there)):
                 job.record(outcome)
             else:
-                pending[session_id] = ours, there
+                pending[session_id] = state, there
         report = job.run(partial(copy_session, options=self._options), executor, job.relations.children_first(pending))
         for session_id, states in pending.items():
             status, there = report[session_id].status, states[1]
@@ -128,9 +128,9 @@ class _Copier:
         """What copying the session would come to, if that can be told without reading it."""
         if (earlier := self._settled.get(session_id)) and earlier[0] == states:
             return earlier[1]
-        ours, there = states
+        state, there = states
         last = _last_copy(there) if there and not self._options.recheck else None
-        if there is None or last is None or last.source_state != ours or not there.labels.keys() >= last.labels.keys():
+        if there is None or last is None or last.source_state != state or not there.labels.keys() >= last.labels.keys():
             return None
         try:
             if not are_as_recorded(self._source._backend, self._target._backend, session_id, last):

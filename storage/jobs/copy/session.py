@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 
 from turnlog.backends import Entry
 from turnlog.core.manifest import Manifest, vanished_live_log
-from turnlog.core.read import ChildIds, SessionReader
+from turnlog.core.read import SessionReader
 from turnlog.format import jsontext
 from turnlog.format.errors import REFUSALS, CorruptLogError, SessionNotFoundError
 from turnlog.format.header import CURRENT_VERSION
@@ -34,31 +34,29 @@ def source_state(entry: Entry, children: Sequence[Entry], options: Options, even
     return hashlib.sha256(jsontext.dumps(state)).hexdigest()[:24]
 
 
-def copy_session(
-    source: SessionReader, target: SessionReader, session_id: str, child_ids: ChildIds, *, options: Options
-) -> Outcome:
+def copy_session(source: SessionReader, target: SessionReader, session_id: str, *, options: Options) -> Outcome:
     """The task of the copy job."""
-    return retry_if_replaced(source, session_id, lambda entry: _copy(source, target, entry, child_ids, options))
+    return retry_if_replaced(source, session_id, lambda entry: _copy(source, target, entry, options))
 
 
-def _copy(source: SessionReader, target: SessionReader, entry: Entry, child_ids: ChildIds, options: Options) -> Outcome:
+def _copy(source: SessionReader, target: SessionReader, entry: Entry, options: Options) -> Outcome:
     header = entry.inspection.require()
     if header.id != entry.id or entry.is_doubled:
         raise CorruptLogError(str(entry.misplaced))
     if error := vanished_live_log(source.backend, entry):
         raise error
-    children = source.children(entry.id, child_ids) if header.version != CURRENT_VERSION else ()
+    children = source.children(entry) if header.version != CURRENT_VERSION else ()
     state = source_state(entry, children, options, source.event_types)
 
     there = _entry_in(target, entry.id)
     if there and there.misplaced:
         return Outcome(entry.id, "diverged", f"the target's copy was left alone, since {there.misplaced}")
     try:
-        theirs = Inventory(target, there) if there else None
+        inventory = Inventory(target, there) if there else None
     except REFUSALS as error:
         return Outcome(entry.id, "diverged", f"the target's copy cannot be read, and was left alone: {error.reason}")
 
-    comparison = compare(source, target, entry, theirs, all_backups=options.backups)
+    comparison = compare(source, target, entry, inventory, all_backups=options.backups)
     plan = decide(comparison, options)
     if comparison.target and plan.status == "diverged":
         if not has_changed_backups(comparison.target, comparison.source):

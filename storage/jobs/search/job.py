@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from turnlog.backends import Entry
 from turnlog.core.fingerprints import WholeRows
-from turnlog.core.read import ChildIds, SessionReader
+from turnlog.core.read import SessionReader
 from turnlog.filter import Filter
 from turnlog.format.errors import REFUSALS, ConfigError
 from turnlog.jobs.runner import Job
@@ -59,9 +59,7 @@ class _Query:
         return list(filter(self._regex.search, text.replace("\r\n", "\n").split("\n")))
 
 
-def _search(
-    sessions: SessionReader, session_id: str, child_ids: ChildIds, *, query: _Query, backups: bool, most: int | None
-) -> Found:
+def _search(sessions: SessionReader, session_id: str, *, query: _Query, backups: bool, most: int | None) -> Found:
     entry = sessions.entry(session_id)
     matches: list[Match] = []
     refusal = None
@@ -88,7 +86,7 @@ def _matches_in_log(
             if not any(map(prefilter.may_match, reader.blocks())):
                 return
     # Subagents add no text to their parent, and a log that breaks a rule is still worth searching.
-    with sessions.open_log(entry, backup, (), validate=False) as log:
+    with sessions.open_log(entry, backup, validate=False, with_subagents=False) as log:
         rows, queued = WholeRows(log.reader), set()
         for event in log.restoration.events(rows):
             if prefilter and not prefilter.may_match(event.line):

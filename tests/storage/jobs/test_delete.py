@@ -1,5 +1,6 @@
 import errno
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -53,7 +54,7 @@ def test_unreadable_sessions_and_circles_of_subagents_can_be_deleted(any_store):
     plant(any_store, "bad", 4, b"garbage\n{}\n")
     plant_subagent(any_store, "a", "b")
     plant_subagent(any_store, "b", "a")
-    assert turnlog.delete(any_store, None, where=turnlog.Filter()).totals == {"deleted": 3}
+    assert turnlog.delete(any_store, ["bad", "a"]).totals == {"deleted": 3}
     assert any_store.list() == []
 
 
@@ -147,3 +148,15 @@ def test_a_file_that_is_not_the_sessions_stays_and_is_mentioned(folder, caplog):
     assert folder.delete("single") == ["single"]
     assert str(strangers["single"].parent) in caplog.text
     assert [path.read_text() for path in strangers.values()] == ["mine", "mine"]
+
+
+@pytest.mark.parametrize("job", [turnlog.delete, turnlog.free_backups, partial(turnlog.move, cwd="/new")])
+def test_a_filter_without_a_condition_is_refused(any_store, job):
+    plant_old(any_store, cwd="/")
+    any_store.upgrade("s")
+    before = snapshot(any_store)
+    for where in (turnlog.Filter(), turnlog.Filter(project=""), turnlog.Filter(project=None, labels={})):
+        with pytest.raises(turnlog.ConfigError, match="no condition"):
+            job(any_store, None, where=where)
+    assert len(job(any_store, None, where=turnlog.Filter(labels={"user": None}))) == 0
+    assert snapshot(any_store) == before

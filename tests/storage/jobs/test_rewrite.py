@@ -5,10 +5,12 @@ import pytest
 import turnlog
 from tests.cli.running import run
 from tests.support.logs import (
+    grow,
     grow_old,
     plant,
     plant_old,
     plant_subagent,
+    rows,
     snapshot,
     statuses,
     turn,
@@ -52,6 +54,36 @@ def test_each_subagent_goes_by_its_own_project_and_a_second_run_moves_nothing(st
     for totals in ({"moved": 2, "unchanged": 1}, {"unchanged": 3}):
         assert turnlog.move(store, from_path="/a", to_path="/a/old").totals == totals
         assert projects(store) == {"s": "/a/old/app", "inside": "/a/old/lib", "outside": "/tmp", "nowhere": None}
+
+
+@pytest.fixture
+def family(any_store):
+    plant(any_store, "s", 4, turn(1), cwd="/old")
+    for child, parent in (("kid", "s"), ("sibling", "s"), ("grandkid", "kid")):
+        plant(any_store, child, 4, turn(1), cwd="/old", parentSession=parent, origin="subagent", delegationDepth=1)
+    plant(any_store, "other", 4, turn(1), cwd="/old")
+    return any_store
+
+
+@pytest.mark.parametrize("in_use", ["s", "kid", "grandkid"])
+def test_nothing_of_a_family_is_moved_while_one_of_it_is_in_use(family, in_use):
+    if family.location.startswith("s3:"):
+        pytest.skip("an object store has no locks")
+    with family.resume(in_use):
+        with pytest.raises(turnlog.SessionLockedError):
+            family.move("s", "/new")
+        assert turnlog.move(family, from_path="/old", to_path="/new").totals == {"failed": 4, "moved": 1}
+    assert [each for each, cwd in projects(family).items() if cwd == "/new"] == ["other"]
+    assert turnlog.move(family, ["s"], cwd="/new").totals == {"moved": 4}
+
+
+@pytest.mark.parametrize("dry_run", [False, True])
+def test_nothing_of_a_family_is_moved_if_one_of_it_cannot_be_read(family, dry_run):
+    grow(family, "kid", b"garbage\n" + rows(turn(2), 11))
+    report = turnlog.move(family, ["s"], cwd="/new", dry_run=dry_run)
+    assert statuses(report) == {"s": "failed", "kid": "refused", "sibling": "failed", "grandkid": "failed"}
+    assert "'kid'" in report["s"].reason
+    assert set(projects(family).values()) == {"/old"}
 
 
 @pytest.mark.parametrize(

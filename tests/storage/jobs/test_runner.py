@@ -69,7 +69,7 @@ def test_a_job_goes_through_a_folders_projects_only_to_list_them(tmp_path, monke
                 assert turnlog.upgrade(one, executor=executor).totals == {"upgraded": 2 * count}
                 assert turnlog.verify(one, executor=executor).totals == {"ok": 2 * count}
                 assert turnlog.copy(one, other, executor=executor).totals == {"updated": 2 * count}
-                assert turnlog.delete(one, None, where=turnlog.Filter()).totals == {"deleted": 2 * count}
+                assert turnlog.delete(one, [info.id for info in one.list()]).totals == {"deleted": 2 * count}
             return len(searches)
 
     assert 0 < searches_with(2) == searches_with(6)

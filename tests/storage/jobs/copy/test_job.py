@@ -24,6 +24,8 @@ from tests.support.logs import (
     turn,
     turns,
 )
+from tests.support.meanwhile import just_before
+from turnlog.jobs.copy.apply import Transfer
 
 
 @pytest.fixture
@@ -322,7 +324,8 @@ def test_an_upgraded_copy_that_has_lost_its_end_is_not_ahead(source, store):
     copy(store, source, upgrade=True, backups=False)
     path = Path(source.stat("s").location)
     path.write_bytes(b"".join(path.read_bytes().splitlines(keepends=True)[:-3]))
-    assert copy(store, source, upgrade=True, backups=False) == "diverged"
+    assert copy(store, source, upgrade=True, backups=False) == "updated"
+    assert source.read("s").events == store.read("s").events
 
 
 def test_a_backup_that_the_target_has_lost_is_copied_again(source, store):
@@ -376,3 +379,18 @@ def test_recheck_reports_that_it_gave_a_file_back_its_name(tmp_path):
         next(tmp_path.rglob("prices.csv")).unlink()
         assert turnlog.copy(source, target, recheck=True).totals == {"updated": 1}
         assert turnlog.verify(target).ok
+
+
+@pytest.mark.parametrize("was_copied", [True, False], ids=["copied", "planted"])
+def test_a_mirror_follows_its_rewritten_source_after_a_copy_died_while_appending(any_store, folder, was_copied):
+    plant(folder, "s", 4, turn(1))
+    turnlog.copy(folder, any_store) if was_copied else plant(any_store, "s", 4, turn(1))
+    folder.append("s", turn(2), at=len(turn(1)))
+    with just_before(Transfer, "_commit", KeyboardInterrupt()), pytest.raises(KeyboardInterrupt):
+        turnlog.copy(folder, any_store)
+    assert stored(any_store, "s") == stored(folder, "s")
+    folder.append("s", turn(3), at=len(turns(2)))
+    folder.move("s", "/new")
+    turnlog.free_backups(folder)
+    assert turnlog.copy(folder, any_store).totals == {"updated": 1}
+    assert stored(any_store, "s") == stored(folder, "s")
