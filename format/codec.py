@@ -5,10 +5,22 @@ from typing import Any, ClassVar
 
 from turnlog.format import jsontext, scanning
 from turnlog.format.errors import REPAIR_HINT, CorruptLogError
-from turnlog.format.header import Header
+from turnlog.format.header import CURRENT_VERSION, Header
 from turnlog.format.limits import MAX_SAFE_INTEGER
 from turnlog.format.rows import END_SEED, Run, is_inherited_marker
-from turnlog.format.shapes import ANY, COUNT, STRING, TRUE, Scope, Violation, exactly, integer, require
+from turnlog.format.shapes import (
+    ANY,
+    COUNT,
+    STRING,
+    TRUE,
+    NewerOrFaulty,
+    Scope,
+    Violation,
+    exactly,
+    integer,
+    refusal,
+    require,
+)
 
 _ENVELOPE = exactly(
     {"type": STRING, "seq": COUNT, "time": integer(), "data": ANY}
@@ -68,9 +80,8 @@ class Codec:
                     else:
                         yield self._joined_rows(text, joined), line
         except Violation as violation:
-            raise CorruptLogError(
-                f"the row on line {self._line_number} is damaged: {violation}", hint=REPAIR_HINT
-            ) from None
+            subject, is_current = f"the row on line {self._line_number}", self.version == CURRENT_VERSION
+            raise refusal(violation, subject, "is damaged", is_current=is_current) from None
         except jsontext.NestingError as error:
             raise jsontext.NestingError(f"on line {self._line_number}, {error}") from None
         self._check_cut()
@@ -168,7 +179,8 @@ def _check_citations(stored: Any, seq: int, distinct_and_earlier: bool) -> None:
         is_pair = type(entry) is list and len(entry) == 2
         first, last = entry if is_pair else (entry, entry)
         if not (type(first) is int and type(last) is int and 0 <= first <= last <= MAX_SAFE_INTEGER):
-            raise Violation("sourceEventSeqs has an entry that is no seq")
+            kind = NewerOrFaulty if type(entry) in (dict, list, str) and not is_pair else Violation
+            raise kind(f"sourceEventSeqs has an entry that is no seq: {jsontext.quote(entry)}")
         count += last - first + 1
         rising, paired, highest = rising and first > highest, paired or is_pair, max(highest, last)
     require(rising or not paired, "sourceEventSeqs has ranges, but does not rise")

@@ -11,6 +11,7 @@ from turnlog.format.v4.event_types import GROUPS, KNOWN_TYPES, PAUSE, SURFACE_TY
 from turnlog.format.v4.inbox import Inbox
 from turnlog.format.v4.messages import may_be_message, message_for_model, surface_of, visible_messages
 from turnlog.format.v4.surface import Range, Surface
+from turnlog.format.v4.unlisted import unlisted_values
 from turnlog.format.v4.validator import RULES_VERSION, Validator, is_known
 
 __all__ = [
@@ -38,5 +39,6 @@ __all__ = [
     "parse_abridged",
     "resume_rows",
     "surface_of",
+    "unlisted_values",
     "visible_messages",
 ]

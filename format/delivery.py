@@ -1,4 +1,4 @@
-"""Delivery markers, which record how much of a log was uploaded. Their rules are alike in every version."""
+"""Delivery markers, which record how much of a log was uploaded."""
 
 from turnlog.format.header import Header
 from turnlog.format.rows import Row
@@ -11,7 +11,7 @@ _THIS_VERSION = having({"sessionId": TEXT, "throughSeq": EARLIER})
 
 
 class Deliveries:
-    """A marker of the log's own version names this session, unless it was inherited from a parent."""
+    """A marker of the log's own version names this session, unless it was inherited."""
 
     def __init__(self, header: Header) -> None:
         self._header = header
@@ -29,5 +29,6 @@ class Deliveries:
         return version
 
     def finish(self, cut: int) -> None:
-        if self.last_foreign is not None and (self._header.parent_session is None or self.last_foreign >= cut):
+        may_inherit = self._header.version >= 4 or self._header.parent_session is not None  # Old forks name a parent.
+        if self.last_foreign is not None and not (may_inherit and self.last_foreign < cut):
             raise Violation(f"the delivery marker at seq {self.last_foreign} names another session")

@@ -9,12 +9,12 @@ from typing import Any
 
 from turnlog.format.chain import CHAIN
 from turnlog.format.current import Validator, encode, is_known
-from turnlog.format.errors import REPAIR_HINT, CorruptLogError, TurnlogError, UnsupportedFormatError
+from turnlog.format.errors import TurnlogError
 from turnlog.format.event import Event
 from turnlog.format.header import CURRENT_VERSION, Header
 from turnlog.format.jsontext import quote
 from turnlog.format.rows import END_SEED, Row, is_inherited_marker
-from turnlog.format.shapes import NotUnderstood, Violation, member, objects_in
+from turnlog.format.shapes import Violation, member, objects_in, refusal
 from turnlog.format.step import Child, StepContext
 
 
@@ -100,12 +100,13 @@ class Restoration:
         is_known(row, self.validator.event_types)
 
     def _refusal(self, row: Row | None, violation: Violation) -> TurnlogError:
+        if newer := self.validator.catalog.newer:  # It came first, and may explain whatever followed.
+            row, violation = None, newer
         subject = f"the event at seq {row['seq']} ({quote(row['type'])})" if row else "the log"
-        if self.codec.version < CURRENT_VERSION:
+        is_current = self.codec.version == CURRENT_VERSION
+        if not is_current:
             subject = f"taken from v{self.codec.version} to v{CURRENT_VERSION}, {subject}"
-        if isinstance(violation, NotUnderstood):
-            return UnsupportedFormatError(f"{subject} cannot be read: {violation}", hint=violation.hint)
-        return CorruptLogError(f"{subject} breaks a rule of format v{CURRENT_VERSION}: {violation}", hint=REPAIR_HINT)
+        return refusal(violation, subject, f"breaks a rule of format v{CURRENT_VERSION}", is_current=is_current)
 
 
 def _copy_texts(message: dict[str, Any]) -> None:

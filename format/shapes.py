@@ -1,12 +1,16 @@
 """The vocabulary in which payload rules are written down as tables.
 
 A shape is a function that returns if a value fits and raises `Violation` if it does not.
+
+The harness extends the current format without a new version number. So a closed list (`one_of`, `exactly`, `only`,
+`so_far`) raises `Unlisted` for an unknown value of the right type, and `refusal` never calls that log corrupt.
 """
 
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from turnlog.format.errors import REPAIR_HINT, CorruptLogError, TurnlogError, UnsupportedFormatError
 from turnlog.format.jsontext import quote
 from turnlog.format.limits import MAX_SAFE_INTEGER
 
@@ -28,6 +32,40 @@ class NotUnderstood(Violation):
     """The log may be sound, but holds something whose meaning this build does not know."""
 
 
+class Unlisted(Violation):
+    """A value of the right type is outside a closed list, which a later release may have extended."""
+
+    cause: str
+    advice: str
+
+
+class Newer(Unlisted):
+    """Only a newer harness leaves this trace, so repair leaves the log alone."""
+
+    cause = "it was written by a newer harness"
+    advice = "Upgrade turnlog"
+
+
+class NewerOrFaulty(Unlisted):
+    """A faulty plugin or importer leaves the same trace, so repair may mend it."""
+
+    cause = "either a newer harness or a faulty plugin wrote it"
+    advice = f"Upgrade turnlog. If no newer harness has had this session, {REPAIR_HINT}"
+
+
+def refusal(violation: Violation, subject: str, verdict: str, *, is_current: bool) -> TurnlogError:
+    """The public error for a violation in a stored log. `verdict` says what `subject` is if this is damage.
+
+    `is_current` says that the log is stored in the current version, which is the only one that still grows.
+    """
+    if isinstance(violation, NotUnderstood):
+        return UnsupportedFormatError(f"{subject} cannot be read: {violation}", hint=violation.hint)
+    if isinstance(violation, Unlisted) and is_current:
+        finding = f"{subject} cannot be read: {violation}, so {violation.cause}"
+        return UnsupportedFormatError(finding, hint=violation.advice)
+    return CorruptLogError(f"{subject} {verdict}: {violation}", hint=REPAIR_HINT)
+
+
 class Scope:
     """What a shape may know besides its value."""
 
@@ -47,8 +85,8 @@ def require(condition: object, rule: str) -> None:
         raise Violation(rule)
 
 
-def mismatch(value: Any, expected: str) -> Violation:
-    return Violation(f"is {quote(value)}, not {expected}")
+def mismatch(value: Any, expected: str, kind: type[Violation] = Violation) -> Violation:
+    return kind(f"is {quote(value)}, not {expected}")
 
 
 def is_count(value: Any) -> bool:
@@ -94,11 +132,31 @@ def number(test: Callable[[float], bool], expected: str) -> Shape:
 
 
 def one_of(*choices: str | int | bool) -> Shape:
+    """A closed list of values, which only a newer harness extends."""
+    return _closed_list(choices, Newer)
+
+
+def only(choice: str | bool, *, retired: str | None = None) -> Shape:
+    """The one value allowed so far, which plugins get wrong too. The `retired` one is plainly wrong."""
+    return _closed_list((choice,), NewerOrFaulty, retired)
+
+
+def so_far(holds: Callable[[Any], object], demand: str) -> Shape:
+    """A limit that a later release may lift, and that plugins overstep too."""
+
+    def check(value: Any, scope: Scope) -> None:
+        if not holds(value):
+            raise NewerOrFaulty(demand)
+
+    return check
+
+
+def _closed_list(choices: tuple[str | int | bool, ...], unlisted: type[Unlisted], retired: str | None = None) -> Shape:
     kind, expected = type(choices[0]), " or ".join(map(repr, choices))
 
     def check(value: Any, scope: Scope) -> None:
         if type(value) is not kind or value not in choices:
-            raise mismatch(value, expected)
+            raise mismatch(value, expected, unlisted if type(value) is kind and value != retired else Violation)
 
     return check
 
@@ -132,7 +190,7 @@ STRING = _of_type(str, "a string")
 BOOLEAN = _of_type(bool, "a boolean")
 OBJECT = _of_type(dict, "an object")
 ARRAY = _of_type(list, "an array")
-TRUE = one_of(True)
+TRUE = only(True)
 COUNT = integer(0)
 POSITIVE = integer(1)
 
@@ -184,10 +242,10 @@ def listed(members: Mapping[str, Shape], *relations: Relation) -> Shape:
 
 
 def exactly(members: Mapping[str, Shape], *relations: Relation) -> Shape:
-    """An object with no other members."""
+    """An object with a closed list of members, which only a newer harness extends."""
 
     def refuse(key: str, scope: Scope) -> None:
-        raise Violation(f"has the unknown member {quote(key)}")
+        raise Newer(f"has the unknown member {quote(key)}")
 
     return _object(members, relations, refuse)
 

@@ -9,10 +9,10 @@ from turnlog.conversation import Message
 from turnlog.conversation.mappings import mapping_among
 from turnlog.format.chain import CHAIN
 from turnlog.format.current import Surface, surface_of, visible_messages
-from turnlog.format.errors import CorruptLogError, error_context
+from turnlog.format.errors import error_context
 from turnlog.format.event import Event
-from turnlog.format.header import Header, Status
-from turnlog.format.shapes import Violation
+from turnlog.format.header import CURRENT_VERSION, Header, Status
+from turnlog.format.shapes import Violation, refusal
 
 Recovery = Literal["recoverable", "strict"]
 Validation = Literal["current", "transformed"]
@@ -127,8 +127,9 @@ class Session(msgspec.Struct, frozen=True):
         try:
             surface = surface_of(self.events) if self._surface is None else self._surface
         except Violation as violation:
-            reason = f"its messages break a rule of the format: {violation}"
-            raise CorruptLogError(reason, session_id=self.id, location=self.location) from None
+            is_current = self.stored_version == CURRENT_VERSION
+            with error_context(self.id, self.location):
+                raise refusal(violation, "its messages", "break a rule of the format", is_current=is_current) from None
         if not surface and (mapping := mapping_among(event.type for event in self.events)):
             with error_context(self.id, self.location):
                 return mapping.messages(self.events)

@@ -74,6 +74,7 @@ class V3ToV4(Step):
     def finish(self) -> Sequence[Row]:
         self._deliveries.finish(self._old_cut)
         self._catalog.finish()
+        require(not self._catalog.names, "its catalog has an entry of a version that only v4 has")
         unlisted = []
         # JavaScript compares strings by UTF-16 code units.
         for child in sorted(self._children, key=lambda it: (it.created_at, it.id.encode("utf-16-be", "surrogatepass"))):

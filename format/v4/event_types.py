@@ -1,7 +1,7 @@
 """The event types that this build knows, declared here and nowhere else. `docs/event-types.md` is made from them."""
 
 SURFACE = {
-    "system/message": "The system prompt.",
+    "system/message": "The system prompt or, after the first, a change to it.",
     "developer/message": "Instructions from the harness, such as tools added or removed.",
     "user/message": "Input for the model, from a person or from a plugin.",
     "assistant/message": "The model's answer, with the stream that it arrived as.",
@@ -38,7 +38,9 @@ OTHER_CHECKED = {
     "session-log-deepseek/delivery-accepted": "How much of the log has been uploaded.",
 }
 UNCHECKED = {
+    "action-cards/decision": "What became of an offer that an answer made.",
     "agent-preset/selected": "The agent preset in use.",
+    "agent/retry": "A failed turn goes on, with no new input.",
     "approval/asked": "The user was asked to approve a call.",
     "approval/decided": "The answer to that.",
     "approval/policy": "When the user is asked.",
@@ -56,10 +58,12 @@ UNCHECKED = {
     "plan/mode": "Plan mode was switched on or off.",
     "sandbox/mode": "What the sandbox allows.",
     "schedule/change": "A scheduled prompt was made, removed or sent.",
+    "subagent-name/bound": "A subagent was given a name.",
     "subagent/descriptor": "How this subagent was started.",
     "subagent/model-selection-policy": "The models that subagents may use.",
     "team/member": "The state of a team's member.",
     "team/message/delivered": "A team message arrived.",
+    "team/mode": "Teamwork was switched on or off.",
     "team/task": "The state of a team's task.",
     "todo/write": "The agent's list of things to do.",
     "tool-workflow/agent-end": "An agent of a workflow ended.",
@@ -67,7 +71,8 @@ UNCHECKED = {
     "tool-workflow/run-end": "A workflow ended.",
     "tool-workflow/run-start": "A workflow began.",
     "web/deepseek-search-llm-request": "The request behind a web search.",
-    "working-directory/change": "The working directory changed.",
+    "working-directory/change": "The working directory changed. Later releases disregard it.",
+    "workspace-root/change": "The session works in `cwd` from here on. Its project stays that of the header.",
     "workspace/changes": "Changes to the workspace's files.",
 }
 # turnlog's own ignorable events. The first leaves a turn open on purpose, and the second takes it up again.

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from turnlog.format import jsontext
 from turnlog.format.jsontext import quote
 from turnlog.format.rows import Row
-from turnlog.format.shapes import objects_in, require
+from turnlog.format.shapes import NewerOrFaulty, objects_in, require
 from turnlog.format.v4.earlier import EarlierRows
 from turnlog.format.v4.payloads import added_tools
 from turnlog.format.v4.turns import ABSENT, Turns, same
@@ -192,7 +192,8 @@ class Titles:
         for seq in row["data"]["messageSeqs"]:
             if seq not in self._human_seqs and (message := self._earlier.find(seq, "user/message")):
                 self.note_message(message)
-            require(seq in self._human_seqs, "it cites an event that is no human's message")
+            if seq not in self._human_seqs:
+                raise NewerOrFaulty("it cites an event that is no human's message")
         if row["type"] == "session/title":
             self.latest = row["seq"]
 

@@ -28,7 +28,9 @@ from turnlog.format.shapes import (
     member,
     objects_in,
     one_of,
+    only,
     satisfying,
+    so_far,
     tagged,
     when,
 )
@@ -78,7 +80,23 @@ _QUEUED_MESSAGE = having(
 
 
 def _message(role: str, source: Shape, content: Shape, more: dict[str, Shape] | None = None) -> Shape:
-    return having({"id": TEXT, "role": one_of(role), "source": source, "content": content, **(more or {})})
+    return having({"id": TEXT, "role": only(role), "source": source, "content": content, **(more or {})})
+
+
+def _kind(name: str) -> Shape:
+    return only(name, retired="plugin")
+
+
+def _single(item: Shape) -> Shape:
+    return all_of(array(item, least=1), so_far(lambda items: len(items) == 1, "has more than one member"))
+
+
+def _if_object(members: dict[str, Shape]) -> Shape:
+    return when(lambda value: type(value) is dict, having(members))
+
+
+def _is_users(title: dict[str, Any]) -> bool:
+    return bool(title["source"].get("kind") == "user")
 
 
 _SIZE = {"width": POSITIVE, "height": POSITIVE}
@@ -119,34 +137,33 @@ _REQUEST = having(
     {
         "config": having(_MODEL | {"reasoningEffort?": TEXT}),
         "adapterDefaults?": exactly({"reasoningEffort?": TRUE, "maxTokens?": TRUE}, (bool, "is empty")),
+        "tools?": when(lambda tools: type(tools) is list, array(_if_object({"deferLoading?": TRUE}))),
     },
     (lambda it: "system" not in it, "has a system prompt, which belongs in a system/message"),
     (lambda it: it.get("tools") != [], "has an empty list of tools"),
     (lambda it: it.get("adapterDefaults", {}).keys() <= it["config"].keys(), "has a default that its config lacks"),
-    (
-        lambda it: all(tool.get("deferLoading", True) is True for tool in objects_in(it.get("tools"))),
-        "has a tool whose deferLoading is not true",
-    ),
 )
 _DISPATCH = {"subCallId": TEXT, "rootCallId": TEXT, "parentCallId": TEXT}
 _RETRY = having({"retryId": TEXT, "retry": COUNT})
 _SPAN = {"shadowedRange": having({"start": EARLIER, "end": EARLIER}), "shadowedSeqs": array(EARLIER)}
 _TITLE_PROMPT = having(
     {
-        "role": one_of("user"),
-        "source": having({"kind": one_of("dsh-session-title-llm")}),
-        "content": array(having({"type": one_of("text")}), least=1, most=1),
+        "role": only("user"),
+        "source": having({"kind": _kind("dsh-session-title-llm")}),
+        "content": _single(having({"type": only("text")})),
     }
 )
 _OFFLOAD_TARGET = exactly(
     {"seq": EARLIER, "imageIndexes": array(COUNT, least=1)},
     (lambda it: sorted(set(it["imageIndexes"])) == it["imageIndexes"], "has imageIndexes that do not rise"),
 )
-
-
-def _if_object(members: dict[str, Shape]) -> Shape:
-    return when(lambda value: type(value) is dict, having(members))
-
+_TITLE = all_of(
+    having(
+        {"messageSeqs": SEQS, "source": OBJECT},
+        (lambda it: not (it["messageSeqs"] and _is_users(it)), "cites messages, though the user set the title"),
+    ),
+    so_far(lambda it: it["messageSeqs"] or _is_users(it), "cites no messages, though the user did not set the title"),
+)
 
 PAYLOADS: dict[str, Shape] = dict.fromkeys([*LIFECYCLE, DELIVERY], OBJECT) | {
     "user/message": _message("user", _SOURCE, all_of(ARRAY, _BLOCKS)),
@@ -154,7 +171,7 @@ PAYLOADS: dict[str, Shape] = dict.fromkeys([*LIFECYCLE, DELIVERY], OBJECT) | {
         _NUMBERED
         | {
             "message": _message(
-                "system", having({"kind": one_of("system-prompt")}), all_of(array(_SYSTEM_BLOCK), _BLOCKS)
+                "system", having({"kind": _kind("system-prompt")}), all_of(array(_SYSTEM_BLOCK), _BLOCKS)
             )
         }
     ),
@@ -165,9 +182,7 @@ PAYLOADS: dict[str, Shape] = dict.fromkeys([*LIFECYCLE, DELIVERY], OBJECT) | {
     ),
     "assistant/message": having(
         {
-            "message": _message(
-                "assistant", having({"kind": one_of("model")} | _MODEL), all_of(array(OBJECT), _BLOCKS)
-            ),
+            "message": _message("assistant", having({"kind": _kind("model")} | _MODEL), all_of(array(OBJECT), _BLOCKS)),
             "stream": _stream,
         }
     ),
@@ -175,7 +190,7 @@ PAYLOADS: dict[str, Shape] = dict.fromkeys([*LIFECYCLE, DELIVERY], OBJECT) | {
         {
             "message": _message(
                 "tool",
-                having({"kind": one_of("tool"), "callId": ANY}),
+                having({"kind": _kind("tool"), "callId": ANY}),
                 all_of(ARRAY, _BLOCKS),
                 {"toolCallId": TEXT, "isError?": BOOLEAN},
             )
@@ -191,18 +206,12 @@ PAYLOADS: dict[str, Shape] = dict.fromkeys([*LIFECYCLE, DELIVERY], OBJECT) | {
     "tool/ptc-dispatch": having(_DISPATCH | {"content?": _without(_RESULT_ONLY)}),
     "llm/retry": _RETRY,
     "llm/retry-started": _RETRY,
-    "session/title": having(
-        {"messageSeqs": SEQS, "source": OBJECT},
-        (
-            lambda it: (it["source"].get("kind") == "user") == (not it["messageSeqs"]),
-            "cites messages exactly if the user did not set the title",
-        ),
-    ),
-    "session/title-llm-request": having({"messageSeqs": SOME_SEQS, "messages": array(_TITLE_PROMPT, least=1, most=1)}),
+    "session/title": _TITLE,
+    "session/title-llm-request": having({"messageSeqs": SOME_SEQS, "messages": _single(_TITLE_PROMPT)}),
     "command/run": having({"commandId": TEXT}),
-    "command/done": having(
-        {"commandId": TEXT, "sourceEventSeq?": EARLIER},
-        (lambda it: "sourceEventSeq" not in it or it.get("kind") == "success", "cites an event, but did not succeed"),
+    "command/done": all_of(
+        having({"commandId": TEXT, "sourceEventSeq?": EARLIER}),
+        when(lambda it: "sourceEventSeq" in it, having({"kind": only("success")})),
     ),
     "compaction/start": having({"compactionId": TEXT, "turn": ANY}),
     "compaction/summary": having(_SPAN | {"summary?": _BLOCKS, "rawOutput?": _BLOCKS}),

@@ -1,12 +1,13 @@
 """The surface: which messages the model sees, and in what order."""
 
 from bisect import bisect_left, bisect_right, insort
+from collections import deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from turnlog.format import jsontext
 from turnlog.format.rows import Row, cites_all
-from turnlog.format.shapes import Violation, require
+from turnlog.format.shapes import NewerOrFaulty, Violation, require
 from turnlog.format.v4.earlier import EarlierRows
 from turnlog.format.v4.event_types import SURFACE_TYPES
 
@@ -40,6 +41,8 @@ class Surface:
         self.messages: dict[int, Any] | None = None
         self._earlier = earlier or EarlierRows()
         self._count = 0
+        self._prompt_changes: set[int] = set()
+        self._knows_prompt_changes = True  # A checkpoint may lack them.
         self._reset([])
 
     def _reset(self, ranges: list[Range]) -> None:
@@ -53,6 +56,7 @@ class Surface:
         self.answers: dict[int, str] = {}  # By seq, the id of the call that a tool result answers.
         self._replacements: set[int] = set()
         self._images: dict[int, list[bool]] = {}  # By seq, whether each image is offloaded.
+        self._inputs: set[int] = set()  # The user messages and tool results, whose images may be offloaded.
         self._results: dict[int, bytes] = {}  # By seq, what a replacement of the tool result must keep.
         for folded in ranges:
             self._link_range(folded, _EDGE)
@@ -87,6 +91,13 @@ class Surface:
                 width *= 2
             else:
                 yield (seq := node)
+
+    def prompt_changes(self) -> list[int]:
+        """The visible system messages besides the head that are not empty, in the order of the log."""
+        if not self._knows_prompt_changes:
+            deque(self, maxlen=0)  # Unfolding a message notes it.
+            self._knows_prompt_changes = True
+        return sorted(self._prompt_changes)
 
     def call_of(self, result: int) -> int | None:
         """The visible message with the call that this message is the result of, if it is one and there is one."""
@@ -132,7 +143,8 @@ class Surface:
             images = self._images.get(seq, []) if self._is_visible(seq) else []
             for index in target["imageIndexes"]:
                 if index >= len(images) or images[index]:
-                    raise Violation(f"no visible message at seq {seq} has an image {index} left to offload")
+                    kind = NewerOrFaulty if seq in self._after and seq not in self._inputs else Violation
+                    raise kind(f"no visible message at seq {seq} has an image {index} left to offload")
                 images[index] = True
             self.offloaded.setdefault(seq, set()).update(target["imageIndexes"])
 
@@ -155,8 +167,13 @@ class Surface:
         offloaded = [[seq, sorted(indexes)] for seq, indexes in self.offloaded.items()]
         return [list(map(list, ranges)), self._count, self.head, offloaded]
 
-    def restore(self, saved: Any) -> None:
+    def fold_prompt_changes(self) -> list[int] | None:
+        """The rest of what `restore` takes."""
+        return sorted(self._prompt_changes) if self._knows_prompt_changes else None
+
+    def restore(self, saved: Any, prompt_changes: list[int] | None) -> None:
         ranges, self._count, self.head, offloaded = saved
+        self._prompt_changes, self._knows_prompt_changes = set(prompt_changes or ()), prompt_changes is not None
         self._reset([Range(*each) for each in ranges])
         self.offloaded = {seq: set(indexes) for seq, indexes in offloaded}
 
@@ -211,6 +228,7 @@ class Surface:
             self._results[seq] = _without_content(row)
             self.answers[seq] = message["toolCallId"]
         if kind in ("user/message", "tool/result"):
+            self._inputs.add(seq)
             self._note_images(seq, message["content"])
         elif not message["content"]:
             self.empty.add(seq)
@@ -218,6 +236,8 @@ class Surface:
             calls = [block.get("id") for block in message["content"] if block.get("type") == "tool-call"]
             if calls:
                 self.calls[seq] = calls
+        elif kind == "system/message" and seq != self.head:
+            self._prompt_changes.add(seq)
 
     def _make_room(self, row: Row) -> int:
         """Take out what the row replaces, and return the node after the gap."""
@@ -237,8 +257,8 @@ class Surface:
         for table in (*tables, self.messages or {}):
             for seq in removed:
                 table.pop(seq, None)
-        self.empty.difference_update(removed)
-        self._replacements.difference_update(removed)
+        for seqs in (self.empty, self._replacements, self._inputs, self._prompt_changes):
+            seqs.difference_update(removed)
         self._count -= len(removed)
         return after
 

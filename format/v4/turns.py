@@ -7,7 +7,7 @@ import msgspec
 
 from turnlog.format.jsontext import quote
 from turnlog.format.rows import Row
-from turnlog.format.shapes import Violation, is_count, is_text, member, require
+from turnlog.format.shapes import NewerOrFaulty, Violation, is_count, is_text, member, require
 from turnlog.format.v4.earlier import EarlierRows
 from turnlog.format.v4.event_types import PAUSE
 
@@ -111,7 +111,8 @@ class Turns:
         self.require_in_step(row)
         call_id = row["data"]["message"]["toolCallId"]
         if self._pending(call_id).started_at is None and not is_fork_result and not _is_interrupted_result(row):
-            raise Violation(f"the tool call {quote(call_id)} never started")
+            kind = NewerOrFaulty if "error" in row["data"] else Violation  # It may be a new kind of stand-in.
+            raise kind(f"the tool call {quote(call_id)} never started")
         del self.pending[call_id]
 
     def fold(self) -> Any:
@@ -178,5 +179,7 @@ def _check_fork_result(row: Row) -> bool:
         is_valid = seq == row["seq"] and "sourceEventSeqs" not in row
     else:
         is_valid = row.get("sourceEventSeqs") == [seq]
-    require(is_valid, "it is not the result that a fork writes for a call which never started")
+    if not is_valid:
+        kind = NewerOrFaulty if seq is None else Violation
+        raise kind("it is not the result that a fork writes for a call which never started")
     return True

@@ -18,7 +18,8 @@ from turnlog.format.v4.payloads import PAYLOADS
 from turnlog.format.v4.surface import Surface
 from turnlog.format.v4.turns import Turns
 
-# Raise it whenever a rule or the shape of `Validator.fold` changes, so that older checkpoints are ignored.
+# Raise it whenever a rule gets stricter, or `Validator.restore` can no longer take what an earlier `fold` returned.
+# Older checkpoints are then ignored.
 RULES_VERSION = "v4.2"
 
 _SURFACE_FIELDS = SurfaceFields(SURFACE_TYPES, "startSeq", "endSeq")
@@ -66,7 +67,7 @@ class Validator:
         self.surface = surface = Surface(earlier)
         self.compaction = compaction = Compaction(turns, surface)
         self._scope = Scope()
-        self._catalog = Catalog()
+        self.catalog = Catalog()
         self._deliveries = Deliveries(header)
         self.titles = titles = Titles(earlier)
         requests, dispatches, commands = Requests(earlier), Dispatches(earlier), Commands()
@@ -122,7 +123,7 @@ class Validator:
         """The rules that a later event could still have met. Changes nothing, so a writer asks after each event."""
         require(self.cut is not None or not self.header.is_seeded, "no event marks the end of the inherited part")
         self.compaction.finish()
-        self._catalog.finish()
+        self.catalog.finish()
         self._deliveries.finish(self.cut or 0)
 
     def fold(self, rows: RowSource) -> Any:
@@ -137,8 +138,10 @@ class Validator:
             "end": [self.cut, self.last_type, self.last_time, self.own_types, self._deliveries.last_foreign],
             "turns": self.turns.fold(),
             "surface": self.surface.fold(),
+            "prompt_changes": self.surface.fold_prompt_changes(),
             "compaction": self.compaction.fold(),
-            "catalog": self._catalog.fold(),
+            "catalog": list(self.catalog.entries),
+            "subagent_names": list(self.catalog.names),
             "ledgers": [ledger.fold() for ledger in self._ledgers],
         }
 
@@ -153,9 +156,9 @@ class Validator:
         self._earlier.between = rows
         self.cut, self.last_type, self.last_time, self.own_types, self._deliveries.last_foreign = saved["end"]
         self.turns.restore(saved["turns"], self._earlier)
-        self.surface.restore(saved["surface"])
+        self.surface.restore(saved["surface"], saved.get("prompt_changes"))
         self.compaction.restore(saved["compaction"], self._earlier)
-        self._catalog.restore(saved["catalog"])
+        self.catalog.restore(saved["catalog"], saved.get("subagent_names", ()))
         for ledger, state in zip(self._ledgers, saved["ledgers"], strict=True):
             ledger.restore(state)
 
@@ -165,9 +168,9 @@ class Validator:
 
     def _check_against_cut(self, row: Row) -> None:
         if row["type"] == CATALOG:
-            self._catalog.add(row)
+            self.catalog.add(row)
         elif row["type"] == DELIVERY:
             self._deliveries.check(row, self._scope)
         elif is_inherited_marker(row):
             require(self.header.is_seeded, "it marks an inherited part, but the header says that there is none")
-            self.cut, self._catalog = row["seq"], Catalog()
+            self.cut, self.catalog = row["seq"], Catalog()

@@ -13,6 +13,8 @@ from turnlog.format.v4.messages import visible_messages
 VERSIONS = range(5)
 REFUSALS = (turnlog.UnsupportedFormatError, turnlog.CorruptLogError)
 GONE = object()  # As a value: the member is left out.
+# What v4 gained after the release of the harness that the tests can run.
+LATER_TYPES = {"team/mode", "workspace-root/change", "action-cards/decision", "agent/retry", "subagent-name/bound"}
 ROUTE = {"provider": "p", "model": "m"}
 
 

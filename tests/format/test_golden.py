@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import turnlog
-from tests.format.logs import Log, answer, content_of, keep, put
+from tests.format.logs import LATER_TYPES, Log, answer, content_of, keep, put
 from tests.support import harness
 from turnlog.format.header import CURRENT_VERSION
 from turnlog.format.v0.payloads import PAYLOADS as V0_PAYLOADS
@@ -15,7 +15,7 @@ from turnlog.format.v3.codec import VOCABULARY as V3_TYPES
 from turnlog.format.v4.event_types import KNOWN_TYPES
 
 GOLDEN = Path(__file__).with_name("golden")
-TYPES = [set(V0_PAYLOADS), set(V0_PAYLOADS), set(V2_PAYLOADS), V3_TYPES, KNOWN_TYPES]
+TYPES = [set(V0_PAYLOADS), set(V0_PAYLOADS), set(V2_PAYLOADS), V3_TYPES, KNOWN_TYPES - LATER_TYPES]
 
 each_version = pytest.mark.parametrize("version", range(CURRENT_VERSION + 1))
 

@@ -63,9 +63,7 @@ RETRY_STARTED = do("add", "llm/retry-started", {"turn": 1, "step": 1, "retryId":
 
 BROKEN = {
     # The envelope
-    "an unknown key": (v4(USER, edit("note", 1), closed), "unknown member 'note'"),
     "no data": (v4(USER, edit("data", GONE), closed), "lacks data"),
-    "ignorable false": (v4(USER, edit("ignorable", False), closed), "ignorable is False"),
     "a time that is true": (v4(USER, edit("time", True), closed), "time is True"),
     "a gap": (v4(USER, edit("seq", 4), closed), "rows are missing"),
     "a repeated seq": (v4(USER, edit("seq", 2), closed), "seqs repeat"),
@@ -75,14 +73,16 @@ BROKEN = {
     "a vast range": (v4(do("user", sourceEventSeqs=[[0, 2**53 - 1]]), closed), "more events than there are"),
     "citing nothing": (v4(do("user", sourceEventSeqs=[])), "sourceEventSeqs is empty"),
     "an answer that cites": (v4(do("assistant", sourceEventSeqs=[0])), "may not have sourceEventSeqs"),
+    "a surfaceOp as v2 had it": (
+        v4(USER, do("user", surfaceOp={"op": "replace", "start": 3, "end": 3})),
+        "lacks endSeq",
+    ),
     "no surfaceOp": (v4(do("user", surfaceOp=GONE)), "lacks surfaceOp"),
-    "more in a surfaceOp": (v4(USER, replace("user", 3), edit("surfaceOp.start", 3)), "unknown member 'start'"),
-    "a surfaceOp on no message": (v4(do("say", "plan/mode", {})), "is no message"),
     "a packed row": (v4(do("packed", "a"), closed), "lacks seq, time"),
     # Messages
     "no id": (v4(USER, edit("data.id", "")), "data.id is ''"),
-    "the wrong role": (v4(USER, edit("data.role", "assistant")), "data.role"),
     "the retired plugin source": (v4(do("user", source={"kind": "plugin"})), "data.source.kind"),
+    "a system message from a plugin": (v4(edit("data.message.source.kind", "plugin")), "data.message.source.kind"),
     "content that is no list": (v4(USER, edit("data.content", "hello")), "data.content"),
     "a result block in a message": (v4(do("user", [RESULT_BLOCK])), "tool-result block"),
     "a tool change by a user": (v4(do("user", [ADDITION])), "tool-addition block"),
@@ -91,7 +91,6 @@ BROKEN = {
         v4(do("add", "team/message/queued", {"message": {"content": [RESULT_BLOCK]}})),
         "tool-result",
     ),
-    "a system message from elsewhere": (v4(edit("data.message.source.kind", "user")), "system-prompt"),
     "a system image of no size": (v4(do("system", [image(width=0)])), "width is 0"),
     "an answer without a model": (v4(ANSWER, edit("data.message.source.model", GONE)), "lacks model"),
     "an answer with a bare string": (v4(do("assistant", ["hello"])), "not an object"),
@@ -109,7 +108,6 @@ BROKEN = {
     "no defaults": (v4(do("request", adapterDefaults={})), "is empty"),
     "a default for nothing": (v4(do("request", adapterDefaults={"maxTokens": True})), "its config lacks"),
     "deferLoading 1": (v4(do("request", tools=[TOOL | {"deferLoading": 1}])), "deferLoading"),
-    "an unknown request reason": (v4(do("request", "whim")), "data.reason"),
     "a request between turns": (v4(END_STEP, END_TURN, REQUEST), "no turn is open"),
     "an addition without a header": (v4(do("developer", [ADDITION])), "headerSeq exactly if"),
     "a header without an addition": (v4(REQUEST, do("developer", headerSeq=3)), "headerSeq exactly if"),
@@ -150,8 +148,6 @@ BROKEN = {
     "a call started twice": (v4(ASKS, do("start_call"), do("start_call")), "already started"),
     "a call with other arguments": (v4(ASKS, do("start_call"), edit("data.arguments", "[]")), "name or arguments"),
     "a result of an unstarted call": (v4(ASKS, do("result")), "never started"),
-    "a stand-in with other words": (v4(ASKS, not_started("interrupted-tool-result-c1-4", "Sorry.")), "never started"),
-    "a stand-in with a leading zero": (v4(ASKS, not_started("interrupted-tool-result-c1-04")), "never started"),
     "a fork result with another seq": (v4(ASKS, not_started("forked-tool-result-c1-5")), "that a fork writes"),
     "a fork result citing by a pair": (after("fork_results", edit("sourceEventSeqs", [[4, 4]])), "that a fork writes"),
     # Dispatches, retries, titles and commands
@@ -165,17 +161,10 @@ BROKEN = {
     "a chain with two ids": (v4(REQUEST, do("retry"), do("retry", 2, retryId="r2")), "retries before it"),
     "two chains with one id": (v4(REQUEST, do("retry"), do("retry", policyKey="j")), "other retries"),
     "a retry started twice": (v4(REQUEST, do("retry"), RETRY_STARTED, RETRY_STARTED), "no such retry"),
-    "a title from an answer": (v4(ANSWER, title([3])), "no human's message"),
-    "a title from nothing": (v4(title([])), "cites messages exactly if"),
-    "a user's title from a message": (v4(USER, title([3], "user")), "cites messages exactly if"),
-    "a title request by a user": (
-        after("titles", edit("data.messages.0.source.kind", "user", -3)),
-        "dsh-session-title-llm",
-    ),
+    "a user's title from a message": (v4(USER, title([3], "user")), "the user set the title"),
     "a command id used twice": (v4(RUN, RUN), "used before"),
     "a command never run": (v4(done()), "no such command"),
     "a command citing a command": (v4(RUN, done(sourceEventSeq=3)), "another command event"),
-    "a failed command that cites": (v4(RUN, done(kind="error", sourceEventSeq=0)), "did not succeed"),
     # Compaction
     "two compactions": (v4(COMPACT, COMPACT), "another compaction"),
     "a compaction of no turn": (v4(do("compaction", "start", turn=None)), "not the open turn"),
@@ -195,7 +184,6 @@ BROKEN = {
     "offloading a missing image": (v4(PICTURES, offload((3, [2]))), "left to offload"),
     "offloading twice": (v4(PICTURES, offload((3, [0])), offload((3, [0]))), "left to offload"),
     "offloading out of order": (v4(PICTURES, offload((3, [1, 0]))), "do not rise"),
-    "offloading from an answer": (v4(do("assistant", [image()]), offload((3, [0]))), "left to offload"),
     "offloading from what is gone": (v4(PICTURES, replace("user", 3), offload((3, [0]))), "left to offload"),
     "naming a message twice": (v4(PICTURES, offload((3, [0]), (3, [1]))), "names a message twice"),
     # The cut, the catalog and deliveries
@@ -230,6 +218,23 @@ SOUND = {
 }
 
 NOT_UNDERSTOOD = {
+    "an unknown key": (v4(USER, edit("note", 1), closed), "unknown member 'note'"),
+    "more in a surfaceOp": (v4(USER, replace("user", 3), edit("surfaceOp.keep", 3)), "unknown member 'keep'"),
+    "an unknown request reason": (v4(do("request", "whim")), "data.reason"),
+    "ignorable false": (v4(USER, edit("ignorable", False), closed), "ignorable is False"),
+    "a surfaceOp on no message": (v4(do("say", "plan/mode", {})), "is no message"),
+    "the wrong role": (v4(USER, edit("data.role", "assistant")), "data.role"),
+    "a system message from elsewhere": (v4(edit("data.message.source.kind", "user")), "system-prompt"),
+    "a stand-in with other words": (v4(ASKS, not_started("interrupted-tool-result-c1-4", "Sorry.")), "never started"),
+    "a stand-in with a leading zero": (v4(ASKS, not_started("interrupted-tool-result-c1-04")), "never started"),
+    "a title from an answer": (v4(ANSWER, title([3])), "no human's message"),
+    "a title from nothing": (v4(title([])), "cites no messages"),
+    "a title request by a user": (
+        after("titles", edit("data.messages.0.source.kind", "user", -3)),
+        "dsh-session-title-llm",
+    ),
+    "a failed command that cites": (v4(RUN, done(kind="error", sourceEventSeq=0)), "not 'success'"),
+    "offloading from an answer": (v4(do("assistant", [image()]), offload((3, [0]))), "left to offload"),
     "an unknown required type": (v4(do("add", "acme/x", {})), "seq 3 .*'acme/x'.*newer harness or a plugin"),
     "a required plugin record": (v4(do("add", "plugin:acme/x", {})), "'plugin:acme/x' is unknown"),
     "a retired type": (v4(do("add", "tool/code-dispatch", {})), "'tool/code-dispatch' is unknown"),
