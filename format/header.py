@@ -108,26 +108,35 @@ _REQUIRED = frozenset({"type", "version", "id", "createdAt", "delegationDepth"})
 _WITH_SEED_LENGTH = (_COMMON | {"seedLength": (is_count, "a whole number")}, _REQUIRED)
 _WITH_SEED_FLAG = (_COMMON | {"isSeeded": (lambda value: type(value) is bool, "a boolean")}, _REQUIRED | {"isSeeded"})
 
+_EVENT_KEYS, _PACKED_KEYS = {"type", "seq", "time", "data"}, {"type", "seq0", "time0", "data"}
+
+_INCOMPLETE = "the log has no complete header line"
+_FOREIGN = "the first line is not a session header of DeepSeek Harness or turnlog"
+
 
 def inspect_header(line: bytes) -> Inspection:
     """Parse and check a header line. It never raises. Of a newer version's header, it reads only the version."""
     if len(line) > MAX_HEADER_BYTES:
-        return malformed(f"the header line is longer than the limit of {MAX_HEADER_BYTES // MIB} MiB")
+        return Inspection("malformed", f"the header line is longer than the limit of {MAX_HEADER_BYTES // MIB} MiB")
     if line.startswith((b"\xff\xfe", b"\xfe\xff")):
         return malformed("the log was saved as UTF-16; save it as UTF-8")
     if b"}\r{" in line:
         return malformed("the log was saved with CR alone at the ends of its lines; save it with LF")
-    if not line.endswith(b"\n"):
-        return malformed("the log has no complete header line")
     try:
         jsontext.check_nesting(line)
         members = jsontext.loads(line.removeprefix(BYTE_ORDER_MARK))
     except jsontext.NestingError as error:
         return malformed(f"the header line's {error}")
     except ValueError:
-        return malformed("the header line is not JSON in UTF-8")
-    if type(members) is not dict or not is_count(version := members.get("version")):
-        return malformed("the first line is not a session header: it has no format version")
+        return malformed("the header line is not JSON in UTF-8" if line.endswith(b"\n") else _INCOMPLETE)
+    if type(members) is dict and (members.keys() >= _EVENT_KEYS or members.keys() >= _PACKED_KEYS):
+        return malformed("the log has lost its header: the first line is an event")
+    if not _is_meant_as_header(members):
+        return Inspection("malformed", _FOREIGN, hint="turnlog does not read other programs' transcripts")
+    if not line.endswith(b"\n"):
+        return malformed(_INCOMPLETE)
+    if not is_count(version := members.get("version")):
+        return malformed("the header has no format version")
     if members["version"] > CURRENT_VERSION:
         return unsupported_version(members["version"])
     if fault := _fault(members):
@@ -159,6 +168,18 @@ def unsupported_version(version: int, current: int = CURRENT_VERSION) -> Inspect
     else:
         cause, hint = f"has no upgrade path from there to v{current}", "Upgrade it with an older build first"
     return Inspection("unsupported", f"it is stored as format v{version}, and this build {cause}", version, hint=hint)
+
+
+def _is_meant_as_header(first_line: Any) -> bool:
+    """Tell one of our headers, however damaged or new, from the first line of another program's file."""
+    if type(first_line) is not dict:
+        return False
+    is_session = first_line.get("type") == "session"
+    if is_session + len(first_line.keys() & {"createdAt", "delegationDepth", "isSeeded", "seedLength"}) >= 2:
+        return True
+    if is_session and is_count(first_line.get("version")):
+        return "timestamp" not in first_line  # pi's transcripts begin with such a line too, and have this key.
+    return (is_session or "version" in first_line) and first_line.keys() <= _COMMON.keys()
 
 
 def _fault(members: dict[str, Any]) -> str | None:
