@@ -1,6 +1,7 @@
 """The events of one call on a turn. This is where steps are opened and numbered, and the system prompt is placed."""
 
 import time
+from collections.abc import Iterable
 from typing import Any
 
 from turnlog.conversation import build
@@ -25,6 +26,7 @@ class Batch:
         self.step = log.turns.step  # The open one, as it will be after these events.
         self.pending = log.turns.pending  # The calls without a result, as they were before these events.
         self.head = log.surface.head  # The seq of the system prompt.
+        self.surface = log.surface  # As it was before these events.
         self.is_first_message = not log.surface
         self.has_answer = False
         self.has_result = False
@@ -53,14 +55,22 @@ class Batch:
         if self.is_first_message:
             self.place_head([])
 
-    def place_head(self, blocks: list[Block]) -> None:
-        """Write the system prompt, in place of the previous one if there is one."""
-        data = {"message": build.system_message(build.new_id(), blocks)}
-        if self.head is None:
+    def place_head(self, blocks: list[Block], changes: Iterable[int] = (), **members: Any) -> None:
+        """Write the system prompt, in place of the previous one and of the later system messages at `changes`.
+
+        The prompt comes last, because the harness takes the latest system message for the one in force.
+        """
+        for seq in changes:
+            self._add_system_message([], seq)
+        self._add_system_message(blocks, self.head, **members)
+
+    def _add_system_message(self, blocks: list[Block], replaced: int | None, **members: Any) -> None:
+        data = {"message": {**build.system_message(build.new_id(), blocks), **members}}
+        if replaced is None:
             self.add_in_step("system/message", data)
         else:
-            replace = {"op": "replace", "startSeq": self.head, "endSeq": self.head}
-            self.add_in_step("system/message", data, surfaceOp=replace, sourceEventSeqs=[self.head])
+            replace = {"op": "replace", "startSeq": replaced, "endSeq": replaced}
+            self.add_in_step("system/message", data, surfaceOp=replace, sourceEventSeqs=[replaced])
 
     def require_no_pending_call(self, hint: str = "Record that first") -> None:
         """The format allows a message between a call and its result, but models refuse such a history for good."""

@@ -43,7 +43,7 @@ class Turn:
         self._step_with_result: int | None = None  # The latest step in which a call has had its result.
 
     def system(self, content: Content) -> None:
-        """Set the system prompt. It stays the first message, and one that has not changed is not written again."""
+        """Set the whole system prompt. It stays the first message, and is not written again if it is in force."""
         self._write(partial(self._set_prompt, content))
 
     def user(self, content: Content) -> None:
@@ -220,9 +220,10 @@ class Turn:
                 "the conversation began without a system message, and the format allows none later",
                 hint="Go on without a system prompt, or start a new session",
             )
-        if head is None or self._writer.system_prompt(head) != blocks:
+        changes = batch.surface.prompt_changes()
+        if head is None or changes or self._writer.system_prompt(head) != blocks:
             batch.enter_step(fresh=batch.step == self._step_with_answer and not batch.pending)
-            batch.place_head(blocks)
+            batch.place_head(blocks, changes)
 
     def _store_answer(self, provider: str | None, model: str | None, answer: Answer, stream: list[Row]) -> None:
         # A response names the model exactly. It only hints at the provider, since others speak the same protocols.
