@@ -14,6 +14,7 @@ from turnlog.format.repairs.converting import Conversion
 from turnlog.format.repairs.fault import Fault
 from turnlog.format.repairs.loading import arrange, load
 from turnlog.format.repairs.log import GAP, MESSAGES, Item, Log, Options
+from turnlog.format.repairs.newer import Signs
 from turnlog.format.repairs.renumbering import renumber
 from turnlog.format.rows import END_SEED
 
@@ -79,6 +80,9 @@ class Salvage(msgspec.Struct, frozen=True):
 def mend(header: Header, blocks: Iterable[bytes], options: Options) -> Mended:
     """Find every fault of a log, given as blocks of whole rows, and mend those that have a safe repair."""
     branches = load(header, blocks)
+    signs = Signs(header, branches, options)
+    if signs.obstacle:  # By our rules, whatever else is new in the log would look like damage.
+        return Mended(header, [], [signs.obstacle])
     faults = list(branches.faults)
     forks: list[Mended] = []
     for branch, first, is_kept in branches.others():
@@ -103,12 +107,14 @@ def mend(header: Header, blocks: Iterable[bytes], options: Options) -> Mended:
     faults += [fault for fault in main.faults if fault.seq is not None or not branches.is_cut_short]
     if all(fault.action for fault in faults):  # Otherwise what the forks inherit has been reported.
         faults += [fault for fork in forks for fault in fork.obstacles]
-    return replace(main, faults=_in_order(faults), forks=tuple(forks))
+    return replace(main, faults=_in_order(map(signs.with_assumption, faults)), forks=tuple(forks))
 
 
 def salvage(header: Header, blocks: Iterable[bytes], options: Options) -> Salvage | None:
     """The events before the first fault that has no repair, mended. None if there is no message among them."""
     branches = load(header, blocks)
+    if Signs(header, branches, options).obstacle:
+        return None
     options = replace(options, children=(), is_offshoot=True)
     path = branches.main.path()
     path = list(takewhile(lambda item: item.kind != GAP and (branches.tie is None or item.seq < branches.tie), path))
