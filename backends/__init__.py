@@ -1,5 +1,6 @@
 """Where logs are kept. These names, and `turnlog.backends.testing`, are all that a backend's author needs."""
 
+from turnlog.backends.abilities import Access, Checkpoints, Index, Labels
 from turnlog.backends.attachments import Attachments, Hold, WritableAttachments, not_stored
 from turnlog.backends.contract import Backend, Claim
 from turnlog.backends.reader import BLOCK_BYTES, LogReader, regroup, slices, whole_rows
@@ -23,6 +24,7 @@ from turnlog.format.header import Header, Inspection, inspect_header, malformed
 
 __all__ = [
     "BLOCK_BYTES",
+    "Access",
     "ActivityQuery",
     "AttachmentNotFoundError",
     "AttachmentRef",
@@ -30,6 +32,7 @@ __all__ = [
     "Backend",
     "BackendError",
     "Change",
+    "Checkpoints",
     "Claim",
     "ConfigError",
     "CorruptLogError",
@@ -37,7 +40,9 @@ __all__ = [
     "ForkPoint",
     "Header",
     "Hold",
+    "Index",
     "Inspection",
+    "Labels",
     "LogReader",
     "SessionExistsError",
     "SessionLockedError",

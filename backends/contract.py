@@ -11,6 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Self
 
+from turnlog.backends.abilities import Access, Checkpoints, Index, Labels, SessionsFolder
 from turnlog.backends.attachments import Attachments
 from turnlog.backends.reader import LogReader
 from turnlog.backends.records import ActivityQuery, Change, Entry, StoredLog
@@ -77,20 +78,28 @@ class Backend(ABC):
     """Opening one touches nothing. Reading never writes or waits for a writer: `ConfigError` if there is no store."""
 
     location: str  # For messages, and never with a password.
-    # True if opening the store's URL again, as a job's workers do, may not reach it. Jobs then use no workers.
-    is_process_local = False
-    # True if the harness can open the store. `verify` then judges it as the harness would.
-    is_sessions_folder = False
+    access: Access = Access()
+    labels: Labels | None = None
+    checkpoints: Checkpoints | None = None
+    index: Index | None = None
+    folder: SessionsFolder | None = None
+
+    @property
+    def is_process_local(self) -> bool:
+        return self.access.is_process_local
+
+    @property
+    def is_sessions_folder(self) -> bool:
+        return self.folder is not None
 
     @property
     def is_read_only(self) -> bool:
-        """Whether it is a kind of store that turnlog never writes to. Its `claim` then raises a `ConfigError`."""
-        return False
+        return self.access.is_read_only
 
     @property
     def has_activity_index(self) -> bool:
         """Whether it keeps `Entry.last_active`, which it does if it has a `candidates` of its own."""
-        return type(self).candidates is not Backend.candidates
+        return bool(self.index and self.index.keeps_last_active)
 
     @abstractmethod
     def exists(self) -> bool:
@@ -98,7 +107,9 @@ class Backend(ABC):
 
     def create(self) -> None:
         """Bring the store into being, if it has not yet."""
-        if not self.exists():
+        if self.folder:
+            self.folder.create()
+        elif not self.exists():
             header = Header(id=os.urandom(8).hex(), created_at=0)
             self.claim(header.id, creating=header).release()
 
@@ -114,13 +125,15 @@ class Backend(ABC):
         """The id of the session that the store is about, if it is a single log or an export of one session."""
         return None
 
-    def with_known_locations(self, locations: Mapping[str, str]) -> Self:
+    def with_known_locations(self, locations: Mapping[str, str]) -> "Backend":
         """The same store, for a job that has just listed these ids, each once, with their live logs' locations.
         Override it if finding a session by its id is a search. What it returns is never closed."""
-        return self
+        return self.folder.with_known_locations(locations) if self.folder else self
 
     def children(self, session_id: str) -> Sequence[Entry]:
         """The sessions whose header makes them subagents of this one. Override it if there is an index."""
+        if self.index:
+            return self.index.children(session_id)
         return [e for e in self.list() if e.inspection.header and e.inspection.header.subagent_of == session_id]
 
     @abstractmethod
@@ -130,6 +143,8 @@ class Backend(ABC):
 
     def read_range(self, session_id: str, after: str | None, until: str) -> LogReader:
         """Read a part of the live log: as `read`, but free to stop at `until`, a later position or revision."""
+        if self.checkpoints:
+            return self.checkpoints.read_range(session_id, after, until)
         return self.read(session_id, after=after)
 
     def last_row(self, entry: Entry) -> bytes | None:
@@ -137,18 +152,20 @@ class Backend(ABC):
 
         It is empty if the log has only its header. None means that the coordinator must read the log to find out.
         """
-        return None
+        return self.checkpoints.last_row(entry) if self.checkpoints else None
 
     def read_checkpoint(self, session_id: str) -> bytes | None:
         """The latest bytes given to `Claim.save_checkpoint`, or None. The coordinator checks that they still apply."""
-        return None
+        return self.checkpoints.load(session_id) if self.checkpoints else None
 
     def label(self, session_id: str, changes: Mapping[str, str | None]) -> None:
         """Set labels, and remove those whose value is None, durably and atomically. It needs no claim.
 
         Concurrent calls lose none of each other's changes. Raises `SessionNotFoundError` if there is no such session.
         """
-        raise BackendError("this backend cannot keep labels", session_id=session_id, location=self.location)
+        if self.labels is None:
+            raise BackendError("this backend cannot keep labels", session_id=session_id, location=self.location)
+        self.labels.change(session_id, changes)
 
     def candidates(self, query: ActivityQuery) -> Sequence[Entry]:
         """The sessions that may be on a page of `find`, in any order. Override it if there is an index.
@@ -156,7 +173,8 @@ class Backend(ABC):
         It must include the page's sessions among those whose `last_active` is known, and every session with the
         query's labels whose `last_active` is not. The coordinator filters and sorts, so more does no harm.
         """
-        return self.list()
+        found = self.index.candidates(query) if self.index else None
+        return self.list() if found is None else found
 
     def attachments(self) -> Attachments | None:
         """The store's images and files, or None if this backend keeps none. See `turnlog.backends.attachments`."""
@@ -164,11 +182,11 @@ class Backend(ABC):
 
     def stray_logs(self) -> Sequence[str]:
         """In a sessions folder, the paths of logs outside any session's folder. The harness refuses those."""
-        return ()
+        return self.folder.stray_logs() if self.folder else ()
 
     def is_claimed(self, session_id: str) -> bool:
         """Whether a writer has it now, so that a torn tail may yet be finished. Only for backends that can tear."""
-        return False
+        return bool(self.folder and self.folder.is_claimed(session_id))
 
     @abstractmethod
     def read_tail(self, session_id: str, name: str) -> bytes:

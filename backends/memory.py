@@ -13,15 +13,18 @@ from dataclasses import dataclass, field
 from typing import IO, Any
 
 from turnlog.backends import (
+    Access,
     AttachmentRef,
     Backend,
     Change,
+    Checkpoints,
     Claim,
     ConfigError,
     Entry,
     ForkPoint,
     Header,
     Hold,
+    Labels,
     LogReader,
     SessionExistsError,
     SessionLockedError,
@@ -106,6 +109,14 @@ class _Store:
             raise SessionNotFoundError("there is no such session", session_id=session_id, location=self.location)
         return self.sessions[session_id]
 
+    def read(self, session_id: str, backup: str | None, after: str | None) -> LogReader:
+        with self.mutex, error_context(session_id, self.location):
+            session = self.session(session_id)
+            log = session.live if backup is None else session.backups.get(backup)
+            if log is None:
+                raise SessionNotFoundError(f"it has no backup named {backup!r}")
+            return _Reader(session_id, log, self.location, 0 if after is None else log.blocks_before(after))
+
 
 _named_stores: dict[str, _Store] = {}
 
@@ -124,11 +135,14 @@ def open_memory(url: str, options: Mapping[str, Any]) -> Backend:
 class MemoryBackend(Backend):
     """The backend of a `memory://` store."""
 
-    is_process_local = True
+    access = Access(is_process_local=True)
 
     def __init__(self, store: _Store) -> None:
         self.location = store.location
         self._store = store
+        # These are optional.
+        self.labels = _Labels(store)
+        self.checkpoints = _Checkpoints(store)
 
     def exists(self) -> bool:
         return self._store.exists
@@ -153,12 +167,7 @@ class MemoryBackend(Backend):
             )
 
     def read(self, session_id: str, *, backup: str | None = None, after: str | None = None) -> LogReader:
-        with self._store.mutex, error_context(session_id, self.location):
-            session = self._store.session(session_id)
-            log = session.live if backup is None else session.backups.get(backup)
-            if log is None:
-                raise SessionNotFoundError(f"it has no backup named {backup!r}")
-            return _Reader(session_id, log, self.location, 0 if after is None else log.blocks_before(after))
+        return self._store.read(session_id, backup, after)
 
     def read_tail(self, session_id: str, name: str) -> bytes:
         with self._store.mutex, error_context(session_id, self.location):
@@ -181,23 +190,6 @@ class MemoryBackend(Backend):
 
     def close(self) -> None:
         """There is no connection to let go of."""
-
-    # The rest is optional.
-
-    def last_row(self, entry: Entry) -> bytes | None:
-        with self._store.mutex:
-            blocks = self._store.session(entry.id).live.blocks
-            block = blocks[-1] if blocks else b""
-        return block[block.rfind(b"\n", 0, -1) + 1 :]
-
-    def read_checkpoint(self, session_id: str) -> bytes | None:
-        session = self._store.sessions.get(session_id)
-        return session.checkpoint if session else None
-
-    def label(self, session_id: str, changes: Mapping[str, str | None]) -> None:
-        with self._store.mutex:
-            session = self._store.session(session_id)
-            session.labels = merge_labels(session.labels, changes)
 
     def attachments(self) -> WritableAttachments:
         return _Attachments(self._store)
@@ -287,6 +279,38 @@ class _Claim(Claim):
         if session is None or session.live.revision != revision:
             raise WriteConflictError("its log has changed", hint="Read it again before writing")
         return session
+
+
+class _Labels(Labels):
+    def __init__(self, store: _Store) -> None:
+        self._store = store
+
+    def change(self, session_id: str, changes: Mapping[str, str | None]) -> None:
+        with self._store.mutex:
+            session = self._store.session(session_id)
+            session.labels = merge_labels(session.labels, changes)
+
+
+class _Checkpoints(Checkpoints):
+    def __init__(self, store: _Store) -> None:
+        self._store = store
+
+    def save(self, claim: Claim, at: str, last_active: int, checkpoint: bytes | None) -> None:
+        assert isinstance(claim, _Claim)
+        claim.save_checkpoint(at, last_active, checkpoint)
+
+    def load(self, session_id: str) -> bytes | None:
+        session = self._store.sessions.get(session_id)
+        return session.checkpoint if session else None
+
+    def read_range(self, session_id: str, after: str | None, until: str) -> LogReader:
+        return self._store.read(session_id, None, after)  # Blocks that nobody asks for cost nothing here.
+
+    def last_row(self, entry: Entry) -> bytes | None:
+        with self._store.mutex:
+            blocks = self._store.session(entry.id).live.blocks
+            block = blocks[-1] if blocks else b""
+        return block[block.rfind(b"\n", 0, -1) + 1 :]
 
 
 class _Attachments(WritableAttachments):

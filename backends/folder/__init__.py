@@ -1,8 +1,9 @@
 """The backend for a sessions folder as the harness keeps it, plain or compressed. See docs/folder-layout.md.
 
-`backend` is the entry point. Reading goes through `root` (where an id is), `snapshot` (what its folder holds) and
-`entries` (what to report). Writing goes through `acquire` (take the lock), `claim` (the operations), `planner` (plan
-the renames) and `session_dir` (make them). `layout` has all the names, and each `*file` module has one kind of file.
+`backend` is the entry point. Reading goes through `lookup` (find a session), `root` (where an id is), `snapshot` (what
+its folder holds) and `entries` (what to report). Writing goes through `acquire` (take the lock), `claim` (the
+operations), `planner` (plan the renames) and `session_dir` (make them). `layout` has all the names, and each `*file`
+module has one kind of file.
 """
 
 from collections.abc import Mapping
@@ -10,6 +11,8 @@ from typing import Any
 
 from turnlog.backends.contract import Backend
 from turnlog.backends.folder.backend import FolderBackend
+from turnlog.backends.folder.root import SessionsRoot
+from turnlog.backends.folder.subagents import SubagentIndex
 from turnlog.format.errors import ConfigError
 
 _COMPRESSED = {"jsonl": False, "zstd": True, "file": None}
@@ -20,4 +23,5 @@ def open_folder(url: str, options: Mapping[str, Any]) -> Backend:
     scheme, _, path = url.partition("://")
     if options:
         raise ConfigError(f"a sessions folder takes no options, so not {', '.join(map(repr, options))}", location=path)
-    return FolderBackend(path, _COMPRESSED[scheme])
+    root = SessionsRoot(path, _COMPRESSED[scheme])
+    return FolderBackend(root, SubagentIndex(root))

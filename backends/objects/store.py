@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
+from turnlog.backends.abilities import Checkpoints, Labels
 from turnlog.backends.contract import Backend, Claim
 from turnlog.backends.objects import layout
 from turnlog.backends.objects.attachments import ObjectAttachments, WritableObjectAttachments
@@ -34,9 +35,8 @@ class ObjectStore(Backend):
     def __init__(self, files: Files, layout_version: int) -> None:
         self._files = files
         self.location = files.location
-        self._layout = layout_version
-        # By revision, the last rows that the latest listing came across. They spare `last_row` its requests.
-        self._listed_last_rows: dict[str, bytes] = {}
+        self._labels = self.labels = _Labels(files, layout_version)
+        self._checkpoints = self.checkpoints = _Checkpoints(files)
 
     def exists(self) -> bool:
         return True
@@ -50,7 +50,7 @@ class ObjectStore(Backend):
             return self._entry(key, head) if head.holds_session else None
 
         last_rows: dict[str, bytes] = {}
-        self._listed_last_rows = last_rows
+        self._checkpoints.listed_last_rows = last_rows
         journals: dict[str, list[FileInfo]] = defaultdict(list)
         for found in self._files.below(layout.JOURNALS):
             journals[found.path.split("/")[1]].append(found)
@@ -59,35 +59,14 @@ class ObjectStore(Backend):
         return [entry for entry in self._files.concurrently(entry_of, [*journals]) if entry]
 
     def stat(self, session_id: str) -> Entry:
-        return self._entry(layout.key_of(session_id), self._existing(session_id), session_id)
+        return self._entry(layout.key_of(session_id), _existing(self._files, session_id), session_id)
 
     def read(self, session_id: str, *, backup: str | None = None, after: str | None = None) -> LogReader:
-        return self._reader(session_id, backup, after, None)
-
-    def read_range(self, session_id: str, after: str | None, until: str) -> LogReader:
-        return self._reader(session_id, None, after, until)
-
-    def last_row(self, entry: Entry) -> bytes | None:
-        if (row := self._listed_last_rows.get(entry.live.revision)) is not None:
-            return row
-        try:
-            live = self._existing(entry.id).state.live
-            return Segments(self._files, layout.key_of(entry.id)).last_row(live) if live else None
-        except CorruptLogError as error:  # A segment may just have been merged. A full read tells that from damage.
-            logger.debug("session %r: cannot read the last row alone: %s", entry.id, error)
-            return None
-
-    def read_checkpoint(self, session_id: str) -> bytes | None:
-        return self._files.get(Segments(self._files, layout.key_of(session_id)).path(layout.CHECKPOINT))
-
-    def label(self, session_id: str, changes: Mapping[str, str | None]) -> None:
-        bucket = require_writable(self._files)
-        with ObjectClaim(bucket, session_id, self._existing(session_id), self._allow_labels) as claim:
-            claim.label(changes)
+        return _reader(self._files, session_id, backup, after, None)
 
     def read_tail(self, session_id: str, name: str) -> bytes:
         with error_context(session_id, self.location):
-            segments = self._existing(session_id).state.tails.get(name)
+            segments = _existing(self._files, session_id).state.tails.get(name)
             if segments is None:
                 raise SessionNotFoundError(f"it has no saved tail {name!r}")
             return b"".join(map(Segments(self._files, layout.key_of(session_id)).read, segments))
@@ -100,7 +79,7 @@ class ObjectStore(Backend):
     def claim(self, session_id: str, *, creating: Header | None = None) -> Claim:
         with error_context(session_id, self.location):
             head = Journal(self._files, layout.key_of(session_id)).head()
-            claim = ObjectClaim(require_writable(self._files), session_id, head, self._allow_labels)
+            claim = ObjectClaim(require_writable(self._files), session_id, head, self._labels.raise_layout)
             if creating and head.holds_session:
                 raise SessionExistsError("it exists already")
             if creating or head.holds_session:
@@ -113,39 +92,6 @@ class ObjectStore(Backend):
 
     def close(self) -> None:
         self._files.close()
-
-    def _reader(self, session_id: str, backup: str | None, after: str | None, until: str | None) -> LogReader:
-        key, head = layout.key_of(session_id), self._existing(session_id)
-        with error_context(session_id, self.location):
-            log = head.state.live if backup is None else _named(head.state.backups, backup)
-            if log is None:
-                raise SessionNotFoundError(f"it has no backup {backup!r}")
-            start = 0 if after is None else log.offset_of(after)
-            end = None if until is None else log.offset_of(until)
-
-        def reload() -> Log:
-            if current := _named(Journal(self._files, key).head().state.logs, log.name):
-                return current
-            raise WriteConflictError("another writer destroyed the log while it was being read")
-
-        size = head.listed.size if head.listed and backup is None else None
-        segments = Segments(self._files, key)
-        return SegmentReader(session_id, segments, log, reload=reload, start=start, end=end, record_size=size)
-
-    def _allow_labels(self) -> None:
-        """Raise the store's layout, so that a turnlog that knows only an earlier one refuses the store."""
-        bucket, version = require_writable(self._files), layout.LAYOUT_WITH_LABELS
-        if self._layout < version:
-            if layout.check_marker(bucket.get(layout.MARKER) or b"", self.location) < version:
-                bucket.put(layout.MARKER, layout.marker(version))
-            self._layout = version
-
-    def _existing(self, session_id: str) -> Head:
-        with error_context(session_id, self.location):
-            head = Journal(self._files, layout.key_of(session_id)).head()
-            if not head.holds_session:
-                raise SessionNotFoundError("there is no such session")
-            return head
 
     def _entry(self, key: str, head: Head, session_id: str | None = None) -> Entry:
         size, modified = (head.listed.size, head.listed.modified) if head.listed else (0, 0.0)
@@ -165,6 +111,79 @@ class ObjectStore(Backend):
             notes=state.notes,
             labels=dict(state.labels),
         )
+
+
+class _Labels(Labels):
+    def __init__(self, files: Files, layout_version: int) -> None:
+        self._files = files
+        self._layout = layout_version
+
+    def change(self, session_id: str, changes: Mapping[str, str | None]) -> None:
+        bucket = require_writable(self._files)
+        with ObjectClaim(bucket, session_id, _existing(bucket, session_id), self.raise_layout) as claim:
+            claim.label(changes)
+
+    def raise_layout(self) -> None:
+        """Mark the store as one with labels, so that a turnlog that would lose them refuses it."""
+        bucket, version = require_writable(self._files), layout.LAYOUT_WITH_LABELS
+        if self._layout < version:
+            if layout.check_marker(bucket.get(layout.MARKER) or b"", bucket.location) < version:
+                bucket.put(layout.MARKER, layout.marker(version))
+            self._layout = version
+
+
+class _Checkpoints(Checkpoints):
+    def __init__(self, files: Files) -> None:
+        self._files = files
+        # By revision, the last rows that the latest listing came across. They spare `last_row` its requests.
+        self.listed_last_rows: dict[str, bytes] = {}
+
+    def save(self, claim: Claim, at: str, last_active: int, checkpoint: bytes | None) -> None:
+        assert isinstance(claim, ObjectClaim)
+        claim.save_checkpoint(at, last_active, checkpoint)
+
+    def load(self, session_id: str) -> bytes | None:
+        return self._files.get(Segments(self._files, layout.key_of(session_id)).path(layout.CHECKPOINT))
+
+    def read_range(self, session_id: str, after: str | None, until: str) -> LogReader:
+        return _reader(self._files, session_id, None, after, until)
+
+    def last_row(self, entry: Entry) -> bytes | None:
+        if (row := self.listed_last_rows.get(entry.live.revision)) is not None:
+            return row
+        try:
+            live = _existing(self._files, entry.id).state.live
+            return Segments(self._files, layout.key_of(entry.id)).last_row(live) if live else None
+        except CorruptLogError as error:  # A segment may just have been merged. A full read tells that from damage.
+            logger.debug("session %r: cannot read the last row alone: %s", entry.id, error)
+            return None
+
+
+def _reader(files: Files, session_id: str, backup: str | None, after: str | None, until: str | None) -> LogReader:
+    key, head = layout.key_of(session_id), _existing(files, session_id)
+    with error_context(session_id, files.location):
+        log = head.state.live if backup is None else _named(head.state.backups, backup)
+        if log is None:
+            raise SessionNotFoundError(f"it has no backup {backup!r}")
+        start = 0 if after is None else log.offset_of(after)
+        end = None if until is None else log.offset_of(until)
+
+    def reload() -> Log:
+        if current := _named(Journal(files, key).head().state.logs, log.name):
+            return current
+        raise WriteConflictError("another writer destroyed the log while it was being read")
+
+    size = head.listed.size if head.listed and backup is None else None
+    segments = Segments(files, key)
+    return SegmentReader(session_id, segments, log, reload=reload, start=start, end=end, record_size=size)
+
+
+def _existing(files: Files, session_id: str) -> Head:
+    with error_context(session_id, files.location):
+        head = Journal(files, layout.key_of(session_id)).head()
+        if not head.holds_session:
+            raise SessionNotFoundError("there is no such session")
+        return head
 
 
 def _named(logs: Sequence[Log], name: str) -> Log | None:

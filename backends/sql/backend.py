@@ -6,14 +6,16 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from turnlog.backends.abilities import Access, Checkpoints, Index, Labels
 from turnlog.backends.contract import Backend, Claim
 from turnlog.backends.reader import LogReader
 from turnlog.backends.records import ActivityQuery, Entry, ForkPoint, StoredLog, tail_name
-from turnlog.backends.sql import labels, statements
+from turnlog.backends.sql import statements
 from turnlog.backends.sql.attachments import SqlAttachments
 from turnlog.backends.sql.blocks import Position
 from turnlog.backends.sql.claim import SqlClaim
 from turnlog.backends.sql.database import Database, MissingStoreError, Row, Statement
+from turnlog.backends.sql.labels import candidate_rows, change_labels
 from turnlog.backends.sql.reader import LogRow, open_log
 from turnlog.backends.sql.schema import SCHEMA_VERSION, from_text, to_key, to_text
 from turnlog.format import jsontext
@@ -33,6 +35,10 @@ class SqlBackend(Backend):
     def __init__(self, database: Database) -> None:
         self.location = database.location
         self._database = database
+        self.access = Access(check_lock=_check_lock)
+        self.labels = _Labels(database)
+        self.checkpoints = _Checkpoints(database)
+        self.index = _Index(database)
 
     def __repr__(self) -> str:
         return f"SqlBackend({self.location!r})"
@@ -45,64 +51,26 @@ class SqlBackend(Backend):
             return False
 
     def list(self) -> Sequence[Entry]:
-        return self._select_entries(statements.ENTRIES)
+        return _select_entries(self._database, statements.ENTRIES)
 
     def stat(self, session_id: str) -> Entry:
-        for entry in self._select_entries(statements.ENTRY, key=to_key(session_id)):
+        for entry in _select_entries(self._database, statements.ENTRY, key=to_key(session_id)):
             return entry
         raise SessionNotFoundError("there is no such session", session_id=session_id, location=self.location)
 
-    def children(self, session_id: str) -> Sequence[Entry]:
-        entries = self._select_entries(statements.CHILDREN, key=to_key(session_id))
-        return [e for e in entries if e.inspection.header and e.inspection.header.subagent_of == session_id]
-
-    def candidates(self, query: ActivityQuery) -> Sequence[Entry]:
-        with error_context(None, self.location), self._database.borrowed() as connection:
-            if connection.schema_version == SCHEMA_VERSION:
-                return self._entries(labels.candidate_rows(connection, query))
-        return self.list()
-
     def read(self, session_id: str, *, backup: str | None = None, after: str | None = None) -> LogReader:
         if backup is None:
-            return self._read_live_log(session_id, after, None)
+            return _read_live_log(self._database, session_id, after, None)
         with error_context(session_id, self.location):
             with self._database.borrowed() as connection:
                 backups = connection.rows(statements.BACKUP_LOGS, key=to_key(session_id))
             for log in map(LogRow._make, backups):
-                if log.name == backup and (reader := self._read_by_id(session_id, log.log_id, after)):
+                if log.name == backup and (
+                    reader := open_log(self._database, session_id, statements.OPEN_LOG, after, log=log.log_id)
+                ):
                     return reader
             self.stat(session_id)  # Raises if it is the whole session that is missing.
             raise SessionNotFoundError(f"there is no backup {jsontext.quote(backup)}")
-
-    def read_range(self, session_id: str, after: str | None, until: str) -> LogReader:
-        return self._read_live_log(session_id, after, until)
-
-    def last_row(self, entry: Entry) -> bytes | None:
-        end = Position.parse(entry.live.revision)
-        if end is None:
-            return None
-        with error_context(entry.id, self.location):
-            # Only the block before the last shows whether the last one begins with a row.
-            with self._database.borrowed() as connection:
-                before = connection.rows(statements.BEFORE_LAST_TWO_BLOCKS, log=end.log_id, until=end.plain_size)
-            after = Position(end.log_id, *before[0]).revision if before else None
-            try:
-                reader = self._read_by_id(entry.id, end.log_id, after, end.revision)
-                if reader is None:
-                    return None
-                rows = b"".join(reader.blocks())
-            except (CorruptLogError, UnsupportedFormatError) as error:
-                logger.debug("the last row is left to a full read: %s", error)
-                return None
-        start = rows.rfind(b"\n", 0, -1) + 1
-        return rows[start:] if start or after is None else None
-
-    def read_checkpoint(self, session_id: str) -> bytes | None:
-        with error_context(session_id, self.location), self._database.borrowed() as connection:
-            if connection.schema_version == SCHEMA_VERSION:
-                for (checkpoint,) in connection.rows(statements.CHECKPOINT, key=to_key(session_id)):
-                    return bytes(checkpoint)
-        return None
 
     def read_tail(self, session_id: str, name: str) -> bytes:
         with error_context(session_id, self.location), self._database.borrowed() as connection:
@@ -111,10 +79,6 @@ class SqlBackend(Backend):
                     raise CorruptLogError(f"the saved tail {name} fails its checksum")
                 return bytes(tail)
             raise SessionNotFoundError(f"there is no saved tail {jsontext.quote(name)}")
-
-    def label(self, session_id: str, changes: Mapping[str, str | None]) -> None:
-        with error_context(session_id, self.location), self._database.borrowed(write=True) as db, db.writing():
-            labels.change_labels(db, session_id, changes)
 
     def attachments(self) -> SqlAttachments:
         return SqlAttachments(self._database, self)
@@ -126,58 +90,131 @@ class SqlBackend(Backend):
     def close(self) -> None:
         self._database.close()
 
-    def _read_live_log(self, session_id: str, after: str | None, until: str | None) -> LogReader:
-        key = to_key(session_id)
-        with error_context(session_id, self.location):
-            if reader := open_log(self._database, session_id, statements.OPEN_LIVE_LOG, after, until, key=key):
-                return reader
+
+class _Labels(Labels):
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def change(self, session_id: str, changes: Mapping[str, str | None]) -> None:
+        with (
+            error_context(session_id, self._database.location),
+            self._database.borrowed(write=True) as connection,
+            connection.writing(),
+        ):
+            change_labels(connection, session_id, changes)
+
+
+class _Checkpoints(Checkpoints):
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def save(self, claim: Claim, at: str, last_active: int, checkpoint: bytes | None) -> None:
+        assert isinstance(claim, SqlClaim)
+        claim.save_checkpoint(at, last_active, checkpoint)
+
+    def load(self, session_id: str) -> bytes | None:
+        with error_context(session_id, self._database.location), self._database.borrowed() as connection:
+            if connection.schema_version == SCHEMA_VERSION:
+                for (checkpoint,) in connection.rows(statements.CHECKPOINT, key=to_key(session_id)):
+                    return bytes(checkpoint)
+        return None
+
+    def read_range(self, session_id: str, after: str | None, until: str) -> LogReader:
+        return _read_live_log(self._database, session_id, after, until)
+
+    def last_row(self, entry: Entry) -> bytes | None:
+        end = Position.parse(entry.live.revision)
+        if end is None:
+            return None
+        with error_context(entry.id, self._database.location):
+            # Only the block before the last shows whether the last one begins with a row.
             with self._database.borrowed() as connection:
-                state = connection.rows(statements.SESSION_STATE, key=key)
-            if state and state[0][0] is None:
-                raise CorruptLogError(_LOST_LOG, hint="Restore the log from a backup")
-            # If it has a live log now, it was created just after we looked.
-            raise SessionNotFoundError("there is no such session")
+                before = connection.rows(statements.BEFORE_LAST_TWO_BLOCKS, log=end.log_id, until=end.plain_size)
+            after = Position(end.log_id, *before[0]).revision if before else None
+            try:
+                reader = open_log(self._database, entry.id, statements.OPEN_LOG, after, end.revision, log=end.log_id)
+                if reader is None:
+                    return None
+                rows = b"".join(reader.blocks())
+            except (CorruptLogError, UnsupportedFormatError) as error:
+                logger.debug("the last row is left to a full read: %s", error)
+                return None
+        start = rows.rfind(b"\n", 0, -1) + 1
+        return rows[start:] if start or after is None else None
 
-    def _read_by_id(
-        self, session_id: str, log_id: int, after: str | None, until: str | None = None
-    ) -> LogReader | None:
-        return open_log(self._database, session_id, statements.OPEN_LOG, after, until, log=log_id)
 
-    def _select_entries(self, by_schema: Mapping[int, Statement], **parameters: Any) -> Sequence[Entry]:
-        with error_context(None, self.location), self._database.borrowed() as connection:
-            rows = connection.rows(by_schema[connection.schema_version], **parameters)
-        return self._entries(rows)
+class _Index(Index):
+    keeps_last_active = True
 
-    def _entries(self, rows: Iterable[Row]) -> Sequence[Entry]:
-        rows_by_session = defaultdict(list)
-        for row in rows:
-            rows_by_session[row[0]].append(row)
-        return [self._entry(rows) for rows in rows_by_session.values()]
+    def __init__(self, database: Database) -> None:
+        self._database = database
 
-    def _entry(self, rows: Sequence[Row]) -> Entry:
-        """One session, from a row for each pair of its logs and its tails."""
-        stored_id, notes, parent, seed_length, labels_json = rows[0][:_TAIL_NAME]
-        session_id = from_text(stored_id)
-        live, last_active, backups = None, None, set()
-        for row in rows:
-            log = LogRow._make(row[_FIRST_LOG_COLUMN:])
-            if log.state == "live":
-                live, last_active = log, row[_LAST_ACTIVE]
-            elif log.state == "backup":
-                backups.add(log)
-        inspection = inspect_header(live.header_line) if live else malformed(_LOST_LOG)
-        misplaced = None
-        if inspection.header and inspection.header.id != session_id:
-            misplaced = f"its header has the id {jsontext.quote(inspection.header.id)}. Restore the log from a backup"
-        return Entry(
-            id=session_id,
-            inspection=inspection,
-            live=live.describe(self.location) if live else StoredLog("lost", None, self.location, 0, 0.0, "lost"),
-            backups=tuple([log.describe(self.location) for log in sorted(backups, key=lambda log: log.backup_order)]),
-            tails=tuple(sorted({row[_TAIL_NAME] for row in rows} - {None})),
-            fork=None if seed_length is None else ForkPoint(parent and from_text(parent), seed_length),
-            notes=notes,
-            misplaced=misplaced,
-            labels={} if labels_json in (None, "{}") else json.loads(labels_json),
-            last_active=last_active,
-        )
+    def children(self, session_id: str) -> Sequence[Entry]:
+        entries = _select_entries(self._database, statements.CHILDREN, key=to_key(session_id))
+        return [e for e in entries if e.inspection.header and e.inspection.header.subagent_of == session_id]
+
+    def candidates(self, query: ActivityQuery) -> Sequence[Entry] | None:
+        with error_context(None, self._database.location), self._database.borrowed() as connection:
+            if connection.schema_version == SCHEMA_VERSION:
+                return _entries(self._database, candidate_rows(connection, query))
+        return None
+
+
+def _check_lock(claim: Claim) -> None:
+    assert isinstance(claim, SqlClaim)
+    claim.check_lock()
+
+
+def _read_live_log(database: Database, session_id: str, after: str | None, until: str | None) -> LogReader:
+    key = to_key(session_id)
+    with error_context(session_id, database.location):
+        if reader := open_log(database, session_id, statements.OPEN_LIVE_LOG, after, until, key=key):
+            return reader
+        with database.borrowed() as connection:
+            state = connection.rows(statements.SESSION_STATE, key=key)
+        if state and state[0][0] is None:
+            raise CorruptLogError(_LOST_LOG, hint="Restore the log from a backup")
+        # If it has a live log now, it was created just after we looked.
+        raise SessionNotFoundError("there is no such session")
+
+
+def _select_entries(database: Database, by_schema: Mapping[int, Statement], **parameters: Any) -> Sequence[Entry]:
+    with error_context(None, database.location), database.borrowed() as connection:
+        rows = connection.rows(by_schema[connection.schema_version], **parameters)
+    return _entries(database, rows)
+
+
+def _entries(database: Database, rows: Iterable[Row]) -> Sequence[Entry]:
+    rows_by_session = defaultdict(list)
+    for row in rows:
+        rows_by_session[row[0]].append(row)
+    return [_entry(database, rows) for rows in rows_by_session.values()]
+
+
+def _entry(database: Database, rows: Sequence[Row]) -> Entry:
+    """One session, from a row for each pair of its logs and its tails."""
+    stored_id, notes, parent, seed_length, labels_json = rows[0][:_TAIL_NAME]
+    session_id = from_text(stored_id)
+    live, last_active, backups = None, None, set()
+    for row in rows:
+        log = LogRow._make(row[_FIRST_LOG_COLUMN:])
+        if log.state == "live":
+            live, last_active = log, row[_LAST_ACTIVE]
+        elif log.state == "backup":
+            backups.add(log)
+    inspection = inspect_header(live.header_line) if live else malformed(_LOST_LOG)
+    misplaced = None
+    if inspection.header and inspection.header.id != session_id:
+        misplaced = f"its header has the id {jsontext.quote(inspection.header.id)}. Restore the log from a backup"
+    return Entry(
+        id=session_id,
+        inspection=inspection,
+        live=live.describe(database.location) if live else StoredLog("lost", None, database.location, 0, 0.0, "lost"),
+        backups=tuple([log.describe(database.location) for log in sorted(backups, key=lambda log: log.backup_order)]),
+        tails=tuple(sorted({row[_TAIL_NAME] for row in rows} - {None})),
+        fork=None if seed_length is None else ForkPoint(parent and from_text(parent), seed_length),
+        notes=notes,
+        misplaced=misplaced,
+        labels={} if labels_json in (None, "{}") else json.loads(labels_json),
+        last_active=last_active,
+    )
