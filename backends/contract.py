@@ -123,7 +123,7 @@ class Backend(ABC):
 
     def main_session(self) -> str | None:
         """The id of the session that the store is about, if it is a single log or an export of one session."""
-        return None
+        return self.index.main_session() if self.index and not isinstance(self, Index) else None
 
     def with_known_locations(self, locations: Mapping[str, str]) -> "Backend":
         """The same store, for a job that has just listed these ids, each once, with their live logs' locations.
@@ -173,7 +173,7 @@ class Backend(ABC):
         It must include the page's sessions among those whose `last_active` is known, and every session with the
         query's labels whose `last_active` is not. The coordinator filters and sorts, so more does no harm.
         """
-        found = self.index.candidates(query) if self.index else None
+        found = self.index.candidates(query) if self.index and self.has_activity_index else None
         return self.list() if found is None else found
 
     def attachments(self) -> Attachments | None:

@@ -3,8 +3,9 @@
 import os
 import threading
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any
 
+from turnlog.backends.abilities import Access, Checkpoints, Index, Labels
 from turnlog.backends.attachments import Attachments
 from turnlog.backends.contract import Backend, Claim
 from turnlog.backends.objects import layout
@@ -12,7 +13,7 @@ from turnlog.backends.objects.files import Files, WritableFiles, require_writabl
 from turnlog.backends.objects.probe import check_server
 from turnlog.backends.objects.store import ObjectStore
 from turnlog.backends.reader import LogReader
-from turnlog.backends.records import ActivityQuery, Entry
+from turnlog.backends.records import Entry
 from turnlog.backends.registry import without_password
 from turnlog.backends.sources.export.backend import ExportBackend
 from turnlog.backends.sources.export.layout import is_export
@@ -38,7 +39,7 @@ def open_fsspec(url: str, options: Mapping[str, Any]) -> Backend:
 class RemoteBackend(Backend):
     """An `ObjectStore`, a `RemoteSessionsFolder` or an export. Where there is nothing, a write makes the first."""
 
-    is_process_local = is_sessions_folder = False  # As in all three.
+    folder = None  # The harness can open none of the three.
 
     def __init__(self, files: Files) -> None:
         self._files = files
@@ -49,15 +50,24 @@ class RemoteBackend(Backend):
         self._first_write_locks: dict[int, threading.Lock] = {}
 
     @property
-    def is_read_only(self) -> bool:
-        return not (isinstance(self._files, WritableFiles) and isinstance(self._detect(), ObjectStore | None))
+    def access(self) -> Access:  # type: ignore[override]
+        is_writable = isinstance(self._files, WritableFiles) and isinstance(self._detect(), ObjectStore | None)
+        return Access(is_read_only=not is_writable)
 
     @property
-    def has_activity_index(self) -> bool:
-        return (store := self._detect()) is not None and store.has_activity_index
+    def labels(self) -> Labels:  # type: ignore[override]
+        return _Labels(self)
+
+    @property
+    def checkpoints(self) -> Checkpoints | None:  # type: ignore[override]
+        return store.checkpoints if (store := self._detect()) else None
+
+    @property
+    def index(self) -> Index | None:  # type: ignore[override]
+        return store.index if (store := self._detect()) else None
 
     def create(self) -> None:
-        (self._detect() or self._store_to_write(may_create=True)).create()
+        (self._detect() or self.store_to_write(may_create=True)).create()
 
     def exists(self) -> bool:
         return (store := self._detect()) is not None and store.exists()
@@ -68,38 +78,8 @@ class RemoteBackend(Backend):
     def stat(self, session_id: str) -> Entry:
         return self._store().stat(session_id)
 
-    def main_session(self) -> str | None:
-        return self._store().main_session()
-
-    def with_known_locations(self, locations: Mapping[str, str]) -> Self:
-        return self  # Each of the three finds a listed session without a search.
-
-    def children(self, session_id: str) -> Sequence[Entry]:
-        return self._store().children(session_id)
-
-    def candidates(self, query: ActivityQuery) -> Sequence[Entry]:
-        return self._store().candidates(query)
-
-    def stray_logs(self) -> Sequence[str]:
-        return self._store().stray_logs()
-
-    def is_claimed(self, session_id: str) -> bool:
-        return self._store().is_claimed(session_id)
-
     def read(self, session_id: str, *, backup: str | None = None, after: str | None = None) -> LogReader:
         return self._store().read(session_id, backup=backup, after=after)
-
-    def read_range(self, session_id: str, after: str | None, until: str) -> LogReader:
-        return self._store().read_range(session_id, after, until)
-
-    def last_row(self, entry: Entry) -> bytes | None:
-        return self._store().last_row(entry)
-
-    def read_checkpoint(self, session_id: str) -> bytes | None:
-        return self._store().read_checkpoint(session_id)
-
-    def label(self, session_id: str, changes: Mapping[str, str | None]) -> None:
-        self._store_to_write(may_create=False).label(session_id, changes)
 
     def read_tail(self, session_id: str, name: str) -> bytes:
         return self._store().read_tail(session_id, name)
@@ -108,7 +88,7 @@ class RemoteBackend(Backend):
         return self._store().attachments()
 
     def claim(self, session_id: str, *, creating: Header | None = None) -> Claim:
-        return self._store_to_write(may_create=creating is not None).claim(session_id, creating=creating)
+        return self.store_to_write(may_create=creating is not None).claim(session_id, creating=creating)
 
     def close(self) -> None:
         (self._detected or self._files).close()
@@ -135,7 +115,8 @@ class RemoteBackend(Backend):
             self._detected = RemoteSessionsFolder(self._files)
         return self._detected
 
-    def _store_to_write(self, *, may_create: bool) -> Backend:
+    def store_to_write(self, *, may_create: bool) -> Backend:
+        """The `ObjectStore` there, once the server has passed the probe."""
         with self._first_write_locks.setdefault(os.getpid(), threading.Lock()):
             if not self._is_ready_to_write:
                 bucket = require_writable(self._files)
@@ -147,3 +128,15 @@ class RemoteBackend(Backend):
                     bucket.create(layout.MARKER, layout.marker())
                 self._is_ready_to_write = True
         return self._store()
+
+
+class _Labels(Labels):
+    """Labelling is a write, so the server is probed first."""
+
+    def __init__(self, backend: RemoteBackend) -> None:
+        self._backend = backend
+
+    def change(self, session_id: str, changes: Mapping[str, str | None]) -> None:
+        labels = self._backend.store_to_write(may_create=False).labels
+        assert labels
+        labels.change(session_id, changes)

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Mapping
 
+from turnlog.backends.abilities import Access, Labels
 from turnlog.backends.contract import Backend, Claim
 from turnlog.backends.reader import LogReader
 from turnlog.format.errors import ConfigError, SessionNotFoundError, error_context
@@ -11,6 +12,8 @@ from turnlog.format.header import Header
 
 class ReadOnlyBackend(Backend):
     """A store that refuses every write in the same way. It has no backups or saved tails, unless a subclass does."""
+
+    access = Access(is_read_only=True)
 
     @abstractmethod
     def read_live(self, session_id: str, after: str | None) -> LogReader:
@@ -26,8 +29,8 @@ class ReadOnlyBackend(Backend):
         raise SessionNotFoundError(f"it has no backup named {name!r}")
 
     @property
-    def is_read_only(self) -> bool:
-        return True
+    def labels(self) -> Labels:  # type: ignore[override]
+        return _RefusedLabels(self)
 
     def read(self, session_id: str, *, backup: str | None = None, after: str | None = None) -> LogReader:
         with error_context(session_id, self.location):
@@ -40,8 +43,13 @@ class ReadOnlyBackend(Backend):
     def create(self) -> None:
         raise self.refusal()
 
-    def label(self, session_id: str, changes: Mapping[str, str | None]) -> None:
-        raise self.refusal()
-
     def claim(self, session_id: str, *, creating: Header | None = None) -> Claim:
         raise self.refusal()
+
+
+class _RefusedLabels(Labels):
+    def __init__(self, backend: ReadOnlyBackend) -> None:
+        self._backend = backend
+
+    def change(self, session_id: str, changes: Mapping[str, str | None]) -> None:
+        raise self._backend.refusal()

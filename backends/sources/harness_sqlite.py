@@ -7,6 +7,7 @@ from typing import Any
 import zstandard
 from sqlalchemy import LargeBinary, Select, and_, bindparam, cast, column, func, select, table
 
+from turnlog.backends.abilities import Index
 from turnlog.backends.records import Entry, StoredLog
 from turnlog.backends.sources.sqlite import BEFORE_ANY_KEY, ROWS_PER_FETCH, Lines, SqliteSource, paged, rows_by_id
 from turnlog.backends.sql.database import Row
@@ -91,7 +92,7 @@ class _Session:
         raise WriteConflictError("the log was replaced since it was last read", hint="Read it again")
 
 
-class HarnessSqliteBackend(SqliteSource):
+class HarnessSqliteBackend(SqliteSource, Index):
     """The sessions in the harness's tables `sessions` and `events`."""
 
     kind = "the harness's retired SQLite store"
@@ -100,6 +101,10 @@ class HarnessSqliteBackend(SqliteSource):
 
     def check(self, connection: SqliteConnection) -> None:
         _known_schema(connection)
+
+    @property
+    def index(self) -> Index:  # type: ignore[override]
+        return self
 
     def children(self, session_id: str) -> Sequence[Entry]:
         with self._connected(session_id) as connection:

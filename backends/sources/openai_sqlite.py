@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import LargeBinary, Text, bindparam, cast, column, func, select, table
 from sqlalchemy.sql.expression import ColumnClause, ColumnElement, TableClause
 
+from turnlog.backends.abilities import Index
 from turnlog.backends.records import Entry, StoredLog
 from turnlog.backends.sources.sqlite import BEFORE_ANY_KEY, ROWS_PER_FETCH, Lines, SqliteSource, paged
 from turnlog.backends.sql.database import Row, Statement
@@ -70,7 +71,7 @@ def _summaries(tables: Tables, is_wanted: Callable[[ColumnClause[Any]], ColumnEl
     return listed.union_all(unlisted)
 
 
-class OpenAiSqliteBackend(SqliteSource):
+class OpenAiSqliteBackend(SqliteSource, Index):
     """The sessions in the SDK's two tables."""
 
     kind = "a database of the OpenAI Agents SDK"
@@ -86,6 +87,10 @@ class OpenAiSqliteBackend(SqliteSource):
             .order_by(messages.c.id)
             .limit(ROWS_PER_FETCH)
         )
+
+    @property
+    def index(self) -> Index:  # type: ignore[override]
+        return self
 
     def children(self, session_id: str) -> Sequence[Entry]:
         return []

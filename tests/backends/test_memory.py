@@ -38,7 +38,7 @@ class TestMemory(
         return named
 
     def plant(self, location, session_id, version, header_line, body):
-        open_backend(location)._store._sessions[session_id] = memory._Session(memory._Log(header_line, blocks=[body]))
+        open_backend(location)._store.sessions[session_id] = memory._Session(memory._Log(header_line, blocks=[body]))
 
 
 def test_it_imports_only_what_a_backends_author_can():

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from turnlog.backends import osfiles
+from turnlog.backends.abilities import Index
 from turnlog.backends.attachments import CHUNK_BYTES, Attachments, not_stored
 from turnlog.backends.filereader import FileReader, inspect_file
 from turnlog.backends.reader import LogReader
@@ -29,7 +30,7 @@ from turnlog.format.errors import (
 from turnlog.format.header import malformed
 
 
-class _Index(NamedTuple):
+class _Contents(NamedTuple):
     """Where the last listing found each thing."""
 
     logs: dict[str, list[str]]  # The paths of the logs, by session id. There should be one.
@@ -37,13 +38,13 @@ class _Index(NamedTuple):
     attachments: dict[str, str]  # Paths by digest.
 
 
-class ExportBackend(ReadOnlyBackend):
+class ExportBackend(ReadOnlyBackend, Index):
     """The sessions and attachments in a `Bundle`. They have no backups, labels or checkpoints."""
 
     def __init__(self, bundle: Bundle) -> None:
         self.bundle = bundle
         self.location = bundle.location
-        self._index: _Index | None = None
+        self._contents: _Contents | None = None
 
     def exists(self) -> bool:
         return self.bundle.exists()
@@ -56,11 +57,15 @@ class ExportBackend(ReadOnlyBackend):
         with self._errors(session_id):
             return self._find(session_id)[0]
 
+    @property
+    def index(self) -> Index:  # type: ignore[override]
+        return self
+
     def children(self, session_id: str) -> Sequence[Entry]:
-        return [self.stat(child_id) for child_id in self.index().children.get(session_id, ())]
+        return [self.stat(child_id) for child_id in self.contents().children.get(session_id, ())]
 
     def main_session(self) -> str:
-        return next(iter(self.index().logs))
+        return next(iter(self.contents().logs))
 
     def read_live(self, session_id: str, after: str | None) -> LogReader:
         with self._errors(session_id), ExitStack() as on_error:
@@ -92,40 +97,40 @@ class ExportBackend(ReadOnlyBackend):
     def close(self) -> None:
         self.bundle.close()
 
-    def index(self) -> _Index:
+    def contents(self) -> _Contents:
         """Where each thing is, from the last listing or a first one."""
         with self._errors(None):
-            return self._index or self._survey()[0]
+            return self._contents or self._survey()[0]
 
-    def _survey(self) -> tuple[_Index, Sequence[Entry]]:
+    def _survey(self) -> tuple[_Contents, Sequence[Entry]]:
         """Read every log's header. The main session comes first."""
         if not self.bundle.exists():
             raise ConfigError("there is no such file", hint="Check the path", location=self.location)
         paths = sorted(self.bundle.paths(), key=lambda path: ("/" in path, path))
         attachments = {digest: path for path in paths if (digest := layout.attachment_digest(path))}
-        index = _Index(defaultdict(list), defaultdict(list), attachments)
+        contents = _Contents(defaultdict(list), defaultdict(list), attachments)
         entries: dict[str, Entry] = {}
         for path in filter(layout.is_log, paths):
             entry = self._describe(path)
-            index.logs[entry.id].append(path)
+            contents.logs[entry.id].append(path)
             header = entries.setdefault(entry.id, entry).inspection.header
             if header and header.subagent_of is not None and entries[entry.id] is entry:
-                index.children[header.subagent_of].append(entry.id)
+                contents.children[header.subagent_of].append(entry.id)
         if not entries:
             raise ConfigError("it holds no session log", hint="Check the path", location=self.location)
-        self._index = index
-        return index, [_flag_doubled(entry, index.logs[entry.id]) for entry in entries.values()]
+        self._contents = contents
+        return contents, [_flag_doubled(entry, contents.logs[entry.id]) for entry in entries.values()]
 
     def _find(self, session_id: str) -> tuple[Entry, str]:
         """A session and its log's path. The logs are listed again only if it is not where it was."""
-        if self._index and (paths := self._index.logs.get(session_id)):
+        if self._contents and (paths := self._contents.logs.get(session_id)):
             with suppress(FileNotFoundError):
                 if (entry := self._describe(paths[0])).id == session_id:
                     return _flag_doubled(entry, paths), paths[0]
-        index, entries = self._survey()
+        contents, entries = self._survey()
         for entry in entries:
             if entry.id == session_id:
-                return entry, index.logs[session_id][0]
+                return entry, contents.logs[session_id][0]
         raise SessionNotFoundError("there is no such session")
 
     def _describe(self, path: str) -> Entry:
@@ -157,7 +162,7 @@ class _ExportAttachments(Attachments):
         self._backend = backend
 
     def read(self, ref: AttachmentRef) -> Generator[bytes, None, None]:
-        path = self._backend.index().attachments.get(ref.digest)
+        path = self._backend.contents().attachments.get(ref.digest)
         if path is None:
             raise not_stored(ref)
         with osfiles.os_errors(f"read {ref}"), closing(self._backend.bundle.open(path).file) as file:
@@ -165,7 +170,7 @@ class _ExportAttachments(Attachments):
                 yield chunk
 
     def stored(self, refs: Collection[AttachmentRef]) -> set[str]:
-        return {ref.digest for ref in refs} & self._backend.index().attachments.keys()
+        return {ref.digest for ref in refs} & self._backend.contents().attachments.keys()
 
 
 def _stored_log(opened: OpenFile, version: int | None) -> StoredLog:

@@ -253,4 +253,5 @@ def test_a_log_above_the_session_folders_is_listed_as_unreadable(tmp_path):
 
 def test_the_backend_for_a_url_leaves_no_member_of_the_contract_at_its_default():
     members = {name for name in vars(Backend) if not name.startswith("_")}
-    assert {"read", "claim"} <= members <= vars(RemoteBackend).keys()
+    required = {*Backend.__abstractmethods__, "access", "labels", "checkpoints", "index", "attachments", "folder"}
+    assert required <= members & vars(RemoteBackend).keys()

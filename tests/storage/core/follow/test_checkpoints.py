@@ -12,7 +12,6 @@ from tests.support import harness
 from tests.support.logs import grow, note, plant, rows, text, turn, turns
 from tests.support.reads import counting_rows
 from turnlog.adapters.openai_agents import TurnlogSession
-from turnlog.backends import Backend, Claim
 from turnlog.core.follow import seek, state
 
 
@@ -284,10 +283,8 @@ def test_a_file_that_is_edited_in_place_is_read_again(tmp_path, is_new_process):
 
 
 def test_a_backend_without_the_optional_methods_gives_the_same_answers(store, frequent, monkeypatch):
-    for name in ("read_range", "last_row", "read_checkpoint", "label", "candidates"):
-        monkeypatch.setattr(type(store._backend), name, getattr(Backend, name))
-    with store._backend.claim("t", creating=turnlog.Header(id="t", created_at=0)) as claim:
-        monkeypatch.setattr(type(claim), "save_checkpoint", Claim.save_checkpoint)
+    for name in ("labels", "checkpoints", "index"):
+        monkeypatch.setattr(store._backend, name, None)
     store.create("s").close()
     for number in range(6):
         say(store, "s", number, system=f"Prompt {number}", calls=2)
