@@ -165,7 +165,8 @@ def catalog(log: Log) -> None:
 def deliveries(log: Log) -> None:
     """Set aside upload markers that were copied from another session."""
     own_id = None if log.options.is_offshoot and log.version == CURRENT_VERSION else log.header.id
-    for item in log.items if log.header.parent_session is None else log.own_items():
+    may_inherit = log.version == CURRENT_VERSION or log.header.parent_session is not None
+    for item in log.own_items() if may_inherit else log.items:
         is_current = item.kind == DELIVERY and item.data.get("sessionFormatVersion", 0) == log.version
         if is_current and item.data.get("sessionId") != own_id:
             log.set_aside("foreign-delivery", item, "a delivery marker names another session")

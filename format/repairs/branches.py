@@ -82,7 +82,8 @@ class Branches:
     def __init__(self, items: Sequence[Item]) -> None:
         self.faults: dict[Fault, None] = {}  # In order, each once.
         self.is_cut_short = False  # The rest of the log is too damaged to be read.
-        self.main = self._current = Branch(None, 0)  # Of those with the last real message, it has the last real row.
+        # The branch to keep: the one with the latest message. A tie goes to the latest row. Closers do not count.
+        self.main = self._current = Branch(None, 0)
         self.tie: int | None = None  # The first seq from which it cannot be told whose rows are whose.
         self.all = [self.main]
         self._waiting: dict[int, Branch] = {}  # The other branches, by the seq with which they would go on.

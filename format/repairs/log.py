@@ -12,8 +12,9 @@ import msgspec
 from turnlog.format.header import Header
 from turnlog.format.repairs.fault import Fault
 from turnlog.format.rows import END_SEED, Row, is_inherited_marker
-from turnlog.format.shapes import is_count
+from turnlog.format.shapes import is_count, member
 from turnlog.format.step import Child
+from turnlog.format.v2.to_v3 import SYSTEM_PROMPT_PLUGIN
 
 # Kinds of item that are no event type.
 CHUNKS = "(chunks)"  # Consecutive chunks of one answer, in v0 or v1.
@@ -23,6 +24,8 @@ OPAQUE = "(opaque)"  # An unknown type, a payload that is no object, or a row th
 REWIND = "(rewind)"  # An empty message whose only purpose is to hide others.
 
 MESSAGES = frozenset({"system/message", "developer/message", "user/message", "assistant/message", "tool/result"})
+
+UPDATES = ("system/message", "developer/message")  # After the first message, these change the model's instructions.
 
 SET_ASIDE = "keep it only as an ignorable record"
 
@@ -42,7 +45,7 @@ class Item(msgspec.Struct, eq=False, gc=False):
     hides: "Sequence[Item]" = ()  # For a replacement, a summary or a prune, the messages that it names.
     answer: "Item | None" = None  # For a tool result, the answer that made the call.
     is_moved: bool = False  # It was taken from where it was stored, and so out of any span that it lay in.
-    is_edit: bool = False  # An answer that replaced another. It joins whichever step it comes to lie in.
+    joins_step: bool = False  # It takes the numbers of whichever step it comes to lie in.
     is_declined: bool = False  # It has a fault with no safe repair.
     is_disguised: bool = False  # A rule has changed it only to get it past the steps.
 
@@ -73,6 +76,12 @@ class Item(msgspec.Struct, eq=False, gc=False):
     def is_cut(self) -> bool:
         """Whether it marks the end of the inherited part."""
         return self.kind == CUT or (self.kind == END_SEED and is_inherited_marker(self.row))
+
+    @property
+    def has_prompt_source(self) -> bool:
+        """Whether its message names the system prompt as its source, as any version spells that."""
+        source = self.message.get("source")
+        return bool(member(source, "kind") == "system-prompt" or member(source, "plugin") == SYSTEM_PROMPT_PLUGIN)
 
     @property
     def replaces(self) -> bool:
@@ -140,6 +149,10 @@ class Log:
     def new_id(self, what: str, item: Item, index: int = 0) -> str:
         """An id that depends only on the log, so that repairing it twice gives the same result."""
         return f"repaired-{what}:{self.header.id}:{item.fault_seq}" + (f":{index}" if index else "")
+
+    def prompt_source(self) -> dict[str, str]:
+        """The only source that a system message may have."""
+        return {"kind": "plugin", "plugin": SYSTEM_PROMPT_PLUGIN} if self.version == 3 else {"kind": "system-prompt"}
 
     def set_aside(self, kind: str, item: Item, problem: str, action: str = SET_ASIDE) -> None:
         """Mend a fault by turning the row into an ignorable record, which keeps its payload and affects nothing."""

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from turnlog.format import jsontext
 from turnlog.format.header import Header
-from turnlog.format.repairs import bookkeeping, calls, citations, messages, replacements, streams, turns
+from turnlog.format.repairs import bookkeeping, calls, citations, messages, replacements, streams, turns, updates
 from turnlog.format.repairs.branches import Branch, seqs
 from turnlog.format.repairs.converting import Conversion
 from turnlog.format.repairs.fault import Fault
@@ -26,10 +26,12 @@ RULES = (
     replacements.find_hidden,
     # Single rows.
     messages.unknown_types,
+    messages.result_wrappers,
     messages.content_blocks,
     messages.private_blocks,
     messages.missing_streams,
     messages.message_ids,
+    messages.fixed_sources,
     messages.sources,
     messages.flat_replay_states,
     # Where rows belong.
@@ -42,6 +44,8 @@ RULES = (
     # What rows say about each other.
     citations.other_citations,
     replacements.rewrite_spans,
+    messages.unwrap_results,
+    updates.stranded_updates,
     bookkeeping.retry_chains,
     bookkeeping.dispatch_ids,
     bookkeeping.compactions,

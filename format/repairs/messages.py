@@ -2,6 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from turnlog.format import jsontext
@@ -15,13 +16,14 @@ from turnlog.format.rows import Row, has_surface_fields, messages_in
 from turnlog.format.shapes import ANY, TEXT, Scope, Violation, is_text, member, objects_in, one_of, tagged
 from turnlog.format.v0.messages import source_variants
 from turnlog.format.v2.payloads import BLOCK_TYPES
-from turnlog.format.v3.renames import rename_source
+from turnlog.format.v3.renames import edit_payload, rename_source
 from turnlog.format.v4.turns import Turns
 
 INBOX = "agent/inbox/spliced"
 _LISTS = {INBOX: "inserted", "session/title-llm-request": "messages"}
 # A source kind that the steps leave alone, for a v4 source on its way through them.
 _DISGUISE = "turnlog:disguise"
+_ANTHROPIC_KEYS = {"tool_use_id": "toolCallId", "is_error": "isError"}
 
 
 def unknown_types(log: Log) -> None:
@@ -43,6 +45,32 @@ def unknown_types(log: Log) -> None:
             item.is_declined = visible is not None
 
 
+def result_wrappers(log: Log) -> None:
+    """Give each result that is wrapped in a block the shape of v3, respelling Anthropic's `tool_result` block."""
+    for item in log.of_kind("tool/result"):
+        message = item.message
+        match message.get("content") if message is not item.data else None:
+            case [{"type": "tool_result"} as block]:
+                own = {_ANTHROPIC_KEYS.get(key, key): value for key, value in block.items() if value is not None}
+                message["content"] = [{"content": []} | own | {"type": "tool-result"}]
+                log.report("foreign-result", item, "a result is an Anthropic tool_result block", "respell it")
+            case [{"type": "tool-result"}] if log.version >= 4:
+                log.report("retired-shape", item, "a result has the shape of v3", "convert it as the upgrade does")
+            case _:
+                continue
+        # A plugin may have given the message some of the members of v4 as well.
+        outer = {key: message.pop(key) for key in ("toolCallId", "isError") if key in message}
+        message |= {"role": "user", "content": [outer | message["content"][0]]}
+
+
+def unwrap_results(log: Log) -> None:
+    """In v4, convert the results that have the shape of v3, as the upgrade does. It needs their ids to be in order."""
+    for item in log.of_kind("tool/result") if log.version >= 4 else ():
+        if item.message.get("role") == "user":
+            with suppress(Violation):  # Converting the log will say what is wrong.
+                edit_payload(item.row, Scope())
+
+
 def content_blocks(log: Log) -> None:
     """Make each message's content a list of blocks, and each tool call's arguments a string."""
     for item, holder in _content_holders(log):
@@ -53,6 +81,8 @@ def content_blocks(log: Log) -> None:
         elif type(content) is list and not all(is_text(member(block, "type")) for block in content):
             holder["content"] = [_as_block(block) for block in content if block is not None]
             log.report("untyped-block", item, "a message has content that is no block", "wrap each in a text block")
+        if item.kind == "system/message" and holder.get("content") is not content:
+            drop_sections(holder)
         calls = [block for block in objects_in(content) if block.get("type") == "tool-call"]
         _arguments_as_text(log, item, calls)
     for item in log.of_kind("tool/call"):
@@ -111,6 +141,25 @@ def message_ids(log: Log) -> None:
             log.report("missing-id", item, "a user's message has no role", "give it the role 'user'")
 
 
+def fixed_sources(log: Log) -> None:
+    """Give each answer and result the only source kind that it may have, and each answer a model."""
+    for item in log.of_kind("assistant/message", "tool/result"):
+        message = item.data.get("message")
+        if type(message) is not dict:
+            continue  # The first step makes the source of a flat message.
+        source = message["source"] if type(message.get("source")) is dict else {}
+        if source.get("kind") != (kind := "model" if item.kind == "assistant/message" else "tool"):
+            problem = f"a message's source kind is {quote(source.get('kind'))}, where only {kind!r} is legal"
+            message["source"] = source | {"kind": kind}
+            log.report("wrong-source", item, problem, "set it")
+    for item in log.of_kind("assistant/message", "request/header"):
+        holders = item.message.get("source"), item.data.get("provenance"), member(item.data, "header", "config")
+        for holder in objects_in(list(holders)):
+            if blank := [key for key in ("provider", "model") if holder.get(key) in ("", None)]:
+                holder |= dict.fromkeys(blank, "unknown")
+                log.report("blank-model", item, f"it names no {' and no '.join(blank)}", "write 'unknown'")
+
+
 def sources(log: Log) -> None:
     """Rename the source kind that v4 retired, and carry old sources that the steps would refuse into v4."""
     relay = {"form": one_of("relay"), "senderSessionId": TEXT}
@@ -149,6 +198,12 @@ def flat_replay_states(log: Log) -> None:
         if holders and item.kind != CHUNKS:
             action = "move all but its blocks under 'response'"
             log.report("flat-replay-state", item, "the replay state has its early, flat form", action)
+
+
+def drop_sections(message: dict[str, Any]) -> None:
+    """For a system message whose blocks have changed. Its sections name blocks by their positions."""
+    if type(source := message.get("source")) is dict:
+        message["source"] = {key: value for key, value in source.items() if key not in ("sections", "reset")}
 
 
 def carry_source(item: Item, message: dict[str, Any], v4_source: dict[str, Any]) -> None:

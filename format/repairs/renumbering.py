@@ -9,7 +9,7 @@ import msgspec
 from turnlog.format.delivery import DELIVERY
 from turnlog.format.header import CURRENT_VERSION
 from turnlog.format.repairs.log import CHUNKS, CUT, GAP, OPAQUE, Item, Log
-from turnlog.format.rows import References, translate_references
+from turnlog.format.rows import References, messages_in, translate_references
 from turnlog.format.shapes import Violation, is_count, member
 from turnlog.format.v3.to_v4 import REFERENCES
 from turnlog.format.v4.turns import NOT_STARTED
@@ -64,6 +64,10 @@ class _Numbering:
             translate_references(row, self.new_seq, references, self.moved_with)
         if item.replaces and item.kind != OPAQUE:
             row["surfaceOp"] |= {end: self.new_seq(row["surfaceOp"].get(end)) for end in self._log.span_keys}
+        for message in messages_in(row) if item.kind != OPAQUE else ():
+            # Such a message reports the decisions on offers up to a seq.
+            if member(message, "source", "kind") == "action-cards" and is_count(message["source"].get("through")):
+                message["source"]["through"] = self._last_covered(message["source"]["through"])
         if item.chunks:
             starts = ((self.new_seq(stretch.seq), stretch.count) for stretch in item.chunks)
             row["sourceEventSeqs"] = [[first, first + count - 1] for first, count in starts]
@@ -74,11 +78,16 @@ class _Numbering:
         elif item.kind == DELIVERY and item.data.get("sessionFormatVersion", 0) == self._log.version:
             self._translate_delivery(item)
 
+    def _last_covered(self, through: int) -> int:
+        """The final seq of the last stored item at or before a seq."""
+        place = bisect_right(self._labels, through)
+        return self.new_seq(self._labels[place - 1]) if place else through
+
     def _translate_delivery(self, item: Item) -> None:
         """Point an upload marker at the last item that it covers. Claiming less than was uploaded is harmless."""
         through = item.data.get("throughSeq")
-        if is_count(through) and (place := bisect_right(self._labels, through)):
+        if is_count(through):
             # An older marker speaks of a numbering that v4 does not have, and only has to stay valid.
             follows = self._log.version == CURRENT_VERSION
-            through = self.new_seq(self._labels[place - 1]) if follows else through
+            through = self._last_covered(through) if follows else through
             item.data["throughSeq"] = min(through, item.row["seq"] - 1)

@@ -6,6 +6,7 @@ names them again.
 """
 
 from collections import defaultdict
+from collections.abc import Iterator
 from itertools import count
 from typing import Any
 
@@ -21,7 +22,7 @@ _WRONG = "wrong-citation"
 
 
 def find_hidden(log: Log) -> None:
-    """Set each item's `hides`, going by the stored order, and give assistant messages that replace a legal form."""
+    """Set each item's `hides`, going by the stored order, and give the rewinds and edits of plugins a legal form."""
     surface = _Surface()
     results: dict[int, Item] = {}  # By the seq of any version of a result, its first version.
     markers: dict[Item, Item] = {}
@@ -42,19 +43,45 @@ def find_hidden(log: Log) -> None:
             item.row["surfaceOp"] = "append"
             item.row.pop("sourceEventSeqs", None)
             log.report(_WRONG, item, "a result replaces what is no earlier result", "take it for a result of its own")
+        span = surface.stored_span(start, end)
+        if item.replaces and (not span or item.kind == "tool/result"):
+            break  # Converting the log will say what is wrong.
+        if item.kind == "system/message" and not item.has_prompt_source:
+            is_head = span == [surface.head] if item.replaces else surface.head is None
+            _plugins_system_message(log, item, is_head)
+            span = span if is_head else [each for each in span if each is not surface.head]
         if not item.replaces:
             surface.put(item, [])
             results |= {item.seq: item} if item.kind == "tool/result" else {}
             continue
-        item.hides = span = surface.stored_span(start, end)
-        if not span or item.kind == "tool/result":
-            item.hides = ()
-            break  # Converting the log will say what is wrong.
+        item.hides = span
         is_last = surface.ends_with(span[-1])
         surface.put(item, span)
         if item.kind == "assistant/message" and (marker := _replacing_answer(log, item, is_last)):
             markers[item] = marker
     log.items = [each for item in log.items for each in (markers.get(item), item) if each]
+
+
+def _plugins_system_message(log: Log, item: Item, is_head: bool) -> None:
+    """A plugin hid or added messages with a system message, which is only for the system prompt."""
+    message = item.message
+    problem = "a system message is not the system prompt's"
+    if is_head:
+        message["source"] = log.prompt_source()
+        log.report("wrong-source", item, problem, "take it for the system prompt, whose place it has")
+    elif message.get("content") in ([], "", [{"type": "text", "text": ""}]):
+        _make_marker(item, message["id"] if is_text(message.get("id")) else log.new_id("rewind", item))
+        log.report("rewind-marker", item, problem, "make it an empty developer message, which hides the same")
+    elif str(member(message, "source", "kind")).startswith("plugin"):
+        item.row |= {"type": "user/message", "data": message | {"role": "user"}}
+        item.kind = "user/message"
+        log.report("wrong-source", item, problem, "keep it as a plugin's message")
+
+
+def _make_marker(item: Item, message_id: str) -> None:
+    data = {"id": message_id, "role": "user", "content": [], "source": {"kind": REWIND_SOURCE}}
+    item.row |= {"type": "user/message", "data": data}
+    item.kind, item.is_disguised = REWIND, True
 
 
 def _replacing_answer(log: Log, item: Item, is_last: bool) -> Item | None:
@@ -65,16 +92,15 @@ def _replacing_answer(log: Log, item: Item, is_last: bool) -> Item | None:
         log.decline("edited-answer", item, "an assistant message replaces others in the middle of the conversation")
         return None
     message_id = message["id"] if is_empty and is_text(message.get("id")) else log.new_id("rewind", item)
-    data: dict[str, Any] = {"id": message_id, "role": "user", "content": [], "source": {"kind": REWIND_SOURCE}}
-    marker = item if is_empty else log.new_item("user/message", data, item, surfaceOp=item.row["surfaceOp"])
-    marker.row |= {"type": "user/message", "data": data}
-    marker.kind, marker.is_disguised, marker.hides = REWIND, True, item.hides
+    marker = item if is_empty else log.new_item(REWIND, {}, item, surfaceOp=item.row["surfaceOp"])
+    marker.hides = item.hides
+    _make_marker(marker, message_id)
     action = "hide them behind an empty developer message"
     if is_empty:
         log.report("rewind-marker", item, "an empty assistant message hides earlier ones", action)
         return None
     log.report("edited-answer", item, "an answer replaces the last messages", f"{action}, and append the answer")
-    item.row["surfaceOp"], item.hides, item.is_edit = "append", (), True
+    item.row["surfaceOp"], item.hides, item.joins_step = "append", (), True
     item.row.pop("sourceEventSeqs", None)
     return marker
 
@@ -99,6 +125,16 @@ def rewrite_spans(log: Log) -> None:
         else:
             log.decline("split-pair", item, "it cannot hide whole tool calls without hiding other messages too")
             return
+
+
+def visible_items(log: Log) -> list[Item]:
+    """The messages that nothing hides, in the model's order. Call it after `rewrite_spans`."""
+    surface = _Surface()
+    for item in log.until_gap():
+        if item.kind in MESSAGES or item.kind == REWIND:
+            span = surface.stored_span(*(member(item.row, "surfaceOp", key) for key in log.span_keys))
+            surface.put(item, span)
+    return list(surface)
 
 
 def _rewrite_shadowed(log: Log, item: Item, surface: "_Surface") -> None:
@@ -153,6 +189,12 @@ class _Surface:
         self._ranks = count()
         self._versions: dict[Item, Item] = {}  # By a result's first version, its latest.
         self._results: defaultdict[Item, list[Item]] = defaultdict(list)  # By their answer.
+        self.head: Item | None = None  # The first system message, or what has replaced it.
+
+    def __iter__(self) -> Iterator[Item]:
+        item = None
+        while item := self._after[item]:
+            yield item
 
     def put(self, item: Item, replacing: list[Item]) -> None:
         """Append a message, or put it in place of a span."""
@@ -163,6 +205,8 @@ class _Surface:
             del self._by_seq[each.seq], self._rank[each]
         self._by_seq[item.seq] = self._after[before] = self._before[after] = item
         self._before[item], self._after[item] = before, after
+        if item.kind == "system/message" and (self.head is None or self.head in replacing):
+            self.head = item
         if item.answer:
             self._results[item.answer].append(item)
 

@@ -5,7 +5,7 @@ The format's rules do not ask for this, so such a log opens. What is checked her
 
 from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, Literal, TypeVar
 
 from turnlog.format.current import Validator
 from turnlog.format.jsontext import quote
@@ -24,6 +24,17 @@ KNOWN_BLOCKS = {
 # Of the other messages, the harness sends only the text.
 SENT_WHOLE = ("user/message", "assistant/message", "tool/result")
 
+# What a message is to the model: what a user or a tool said, what the model said, or a change to its instructions.
+Part = Literal["input", "answer", "update"]
+_PARTS: dict[str, Part] = {
+    "user/message": "input",
+    "tool/result": "input",
+    "system/message": "update",
+    "developer/message": "update",
+    "assistant/message": "answer",
+}
+_Message = TypeVar("_Message")
+
 
 class SendCheck:
     """Follows the rows that a validator accepts, and then judges the messages that are still visible.
@@ -37,6 +48,7 @@ class SendCheck:
         self._calls: dict[int, list[str]] = {}  # Of every answer that is sent, even if it has none.
         self._results: dict[int, str] = {}
         self._inputs: set[int] = set()
+        self._parts: dict[int, Part | None] = {}
         self._bad_blocks: set[int] = set()
         self._private_types: dict[int, set[str]] = {}
         self._bad_tools: int | None = None  # The seq of the latest request header, if its tools are no list.
@@ -46,10 +58,13 @@ class SendCheck:
         kind, seq = row["type"], row["seq"]
         if kind == "request/header":
             self._bad_tools = seq if has_bad_tools(row["data"]) else None
-        if kind not in SENT_WHOLE:
+        if kind not in _PARTS:
             return
         message = row["data"] if kind == "user/message" else row["data"]["message"]
         content = message["content"]
+        self._parts[seq] = part_of(kind, content)
+        if kind not in SENT_WHOLE:
+            return
         if kind == "user/message":
             self._inputs.add(seq)
         elif kind == "tool/result":
@@ -57,7 +72,8 @@ class SendCheck:
         elif content:
             self._calls[seq] = [block["id"] for block in content if block.get("type") == "tool-call"]
         for block in content:
-            if not is_text(block_type := member(block, "type")):
+            block_type = member(block, "type")
+            if not is_text(block_type) or (block_type, kind) == ("tool_result", "tool/result"):  # An importer's.
                 self._bad_blocks.add(seq)
             elif block_type not in KNOWN_BLOCKS:
                 self._private_types.setdefault(seq, set()).add(block_type)
@@ -78,6 +94,10 @@ class SendCheck:
         """The types of the visible blocks that only their plugin can send."""
         return sorted({name for seq in self._validator.surface for name in self._private_types.get(seq, ())})
 
+    def stranded_updates(self) -> list[int]:
+        """The seqs of the updates on which every turn with some models fails."""
+        return list(stranded((seq, self._parts[seq]) for seq in self._validator.surface))
+
     def _unpaired(self) -> Iterator[tuple[int, str]]:
         """A call needs its result before the model speaks again. Consecutive answers are sent as one."""
         waiting: dict[str, int] = {}
@@ -97,6 +117,24 @@ class SendCheck:
             if waiting.pop(call_id, None) is None:
                 yield self._validator.next_seq - 1, f"the running tool call {quote(call_id)} is hidden"
         yield from _unanswered(waiting)
+
+
+def part_of(kind: str, content: Any) -> Part | None:
+    """What a message is to the model. None if it is not sent."""
+    return _PARTS.get(kind) if content or kind == "tool/result" else None
+
+
+def stranded(messages: Iterable[tuple[_Message, Part | None]]) -> Iterator[_Message]:
+    """The updates that lie between two answers with no input. DeepSeek's API takes an update only after input."""
+    waiting: list[_Message] | None = None  # The updates since the latest answer. None once input has come.
+    for message, part in messages:
+        if part == "answer":
+            yield from waiting or ()
+            waiting = []
+        elif part == "input":
+            waiting = None
+        elif part == "update" and waiting is not None:
+            waiting.append(message)
 
 
 def has_bad_tools(request: Any) -> bool:

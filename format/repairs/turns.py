@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from turnlog.format.repairs.log import CHUNKS, GAP, MESSAGES, OPAQUE, REWIND, Item, Log, placeholder
+from turnlog.format.repairs.log import CHUNKS, GAP, MESSAGES, OPAQUE, REWIND, UPDATES, Item, Log, placeholder
 from turnlog.format.rows import END_SEED
 from turnlog.format.step import queues_next_turn
-from turnlog.format.v2.to_v3 import SYSTEM_PROMPT_PLUGIN
 
 _IN_STEP = frozenset({*MESSAGES, CHUNKS, "assistant/attempt", "tool/call"} - {"user/message"})
 _DISPATCHES = ("tool/ptc-dispatch-start", "tool/ptc-dispatch")
@@ -55,10 +54,10 @@ def turns_and_steps(log: Log) -> None:
         nesting.take(item)
     log.items = nesting.finish()
     numbers = {}
-    for item in log.of_kind("step/start", "assistant/message"):
+    for item in log.of_kind("step/start", "assistant/message", *UPDATES):
         if item.kind == "step/start":
             numbers = {key: item.data.get(key) for key in ("turn", "step")}
-        elif item.is_edit:
+        elif item.joins_step:
             item.data.update(numbers)
 
 
@@ -109,7 +108,7 @@ class _Nesting:
             self._start_step(item)
         elif kind in ("step/end", "turn/end"):
             self._end(item)
-        elif kind == REWIND or item.is_edit:
+        elif kind == REWIND or item.joins_step:
             self._fit(item, self._in_step, self._step_end, None)
         elif self._needs_a_turn(item):
             self._fit(item, self._in_turn, self._turn_end, "it comes when no turn is open")
@@ -221,6 +220,10 @@ class _Nesting:
             self._step_end.append(item)
         elif (is_latest and self._in_step) or (self._proves_its_step(item) and self._advance(item)):
             self._put(item)
+        elif item.kind in UPDATES:
+            self._log.report("stale-step", item, "it names a step that is not open", "give it the step that it lies in")
+            item.joins_step = True
+            self._fit(item, self._in_step, self._step_end, None)
         elif item.kind == CHUNKS and item.step > (self._turn, self._step):
             self._log.decline("missing-rows", item, "there are chunks of a step that has no start and no message")
             self._lose(item)
@@ -228,7 +231,13 @@ class _Nesting:
             self._misnumbered(item)
 
     def _proves_its_step(self, item: Item) -> bool:
-        """Chunks with neither a start nor a message are what is left of a lost step, unless the log begins so."""
+        """Whether the item is reason enough to start the step that it names.
+
+        Chunks with neither a start nor a message are what is left of a lost step, unless the log begins so. An update
+        within a step more likely has the wrong numbers.
+        """
+        if item.kind in UPDATES:
+            return not self._in_step
         is_first = self._turn <= 1 and not self._step
         return item.kind != CHUNKS or is_first or item.step in self._answered
 
@@ -299,7 +308,7 @@ class _Nesting:
 
     def _put(self, item: Item) -> None:
         if item.kind in MESSAGES or item.kind == "tool/call":
-            if any(each.is_edit for each in self._deferred):  # No message may overtake it.
+            if any(each.joins_step for each in self._deferred):  # No message may overtake it.
                 self._open(item)
             if not self._has_head and item.kind != "system/message":
                 self._put_head(item)
@@ -320,8 +329,7 @@ class _Nesting:
             head.is_moved = True
             log.report("no-system-head", first, problem, "move the step's system message ahead of it")
             return
-        source = {"kind": "plugin", "plugin": SYSTEM_PROMPT_PLUGIN} if log.version == 3 else {"kind": "system-prompt"}
-        message = {"id": log.new_id("system", first), "role": "system", "source": source, "content": []}
+        message = {"id": log.new_id("system", first), "role": "system", "source": log.prompt_source(), "content": []}
         data = {"turn": self._turn, "step": self._step, "message": message}
         self._places[-1].append(log.new_item("system/message", data, first, surfaceOp="append"))
         log.report("no-system-head", first, problem, "put an empty one ahead of it")

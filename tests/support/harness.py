@@ -63,7 +63,7 @@ def resume(root, session_id, prompt="Continue.", *, replies=()):
 
 
 @contextmanager
-def sdk(root, *, cwd=None, replies=(), compression=None):
+def sdk(root, *, cwd=None, replies=(), compression=None, **options):
     """The SDK's `DeepSeekHarness` on the sessions folder `root`, and the `ScriptedModel` that is all it talks to."""
     from deepseek_harness import DeepSeekHarness
 
@@ -82,6 +82,7 @@ def sdk(root, *, cwd=None, replies=(), compression=None):
             request_timeout_seconds=60,
             # The log is flushed at shutdown, and by default the SDK kills the runtime after one second of that.
             shutdown_timeout_seconds=60,
+            **options,
         ) as client:
             yield client, model
 

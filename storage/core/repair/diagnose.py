@@ -150,7 +150,7 @@ class Plan:
             return True
         if not survey.harness_objections():
             return False
-        if survey.has_flat_replay_state:
+        if survey.has_flat_replay_state or survey.stranded_updates:
             return True
         self.needs_rewriting = True
         self.faults += map(unaccepted_form, log.departures)

@@ -25,6 +25,7 @@ class Survey:
             if row["type"] == "assistant/message" and has_flat_state(row["data"]["message"]["source"]):
                 self.has_flat_replay_state = True
         self.unsendable = [fault.problem for fault in send_check.faults()]  # Why no model can be sent its messages.
+        self.stranded_updates = send_check.stranded_updates()
         self.private_types = tuple(send_check.private_types())
 
     @property
@@ -47,6 +48,11 @@ class Survey:
         if self.lacks_system_head:
             found.append(
                 "its first message is no system message, so the harness would make it unreadable by continuing it"
+            )
+        if self.stranded_updates:
+            found.append(
+                f"the system update at seq {self.stranded_updates[0]} lies between two answers, "
+                "so the harness fails every turn with some models"
             )
         if self.inbox.fault:
             found.append(f"the harness would not resume it: {self.inbox.fault}")

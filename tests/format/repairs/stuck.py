@@ -4,14 +4,14 @@ import copy
 
 from tests.format.repairs.logs import Event, text
 
-# By name, the function and the fault that repair reports.
+# By name, the function, the fault that repair reports, and the versions that can have it.
 KINDS = {}
 TURN = ["q1", "a1", "r1.0", "r1.1"]
 
 
-def kind(fault):
+def kind(fault, since=0):
     def register(make):
-        KINDS[make.__name__] = make, fault
+        KINDS[make.__name__] = make, fault, range(since, 5)
         return make
 
     return register
@@ -101,7 +101,7 @@ def compaction_without(member, *types):
             del event.data[member]
         return ["summary", "q2", "a2"]
 
-    KINDS[f"a_compaction_without_{member}"] = make, "compaction-member"
+    KINDS[f"a_compaction_without_{member}"] = make, "compaction-member", range(5)
 
 
 compaction_without("turn", "compaction/start", "compaction/end")
@@ -197,3 +197,116 @@ def a_result_shortened_twice(log):
     a_prune_twice(log)
     log.insert(log.of_type("step/end")[0], twin_of(log, log.of_type("tool/result")[1]))
     return ["q1", "a1", "short"]
+
+
+@kind("blank-model")
+def answers_that_name_no_model(log):
+    log.exchange("q0", "a0"), log.end_inherited_part()
+    log.start_turn(), log.start_step(), log.user("q1"), log.request(config={"provider": "", "model": ""})
+    log.answer("a1"), log.end_step(), log.end_turn()
+    first, second = log.of_type("assistant/message")
+    first.message["source"].update(provider="", model=None)
+    del second.message["source"]["model"]
+    return ["q0", "a0", "q1", "a1"]
+
+
+@kind("wrong-source")
+def answers_and_results_with_other_sources(log):
+    _, _, results = log.tool_turn("c", "d")
+    log.exchange("q2", "a2"), log.exchange("q3", "a3")
+    first, second, third = log.of_type("assistant/message")
+    first.message["source"]["kind"], second.message["source"] = "assistant", log.plugin("acme")
+    results[0].message["source"]["kind"] = "user"
+    del third.message["source"], results[1].message["source"]
+    return [*TURN, "q2", "a2", "q3", "a3"]
+
+
+@kind("foreign-result")
+def anthropic_results(log):
+    _, _, results = log.tool_turn("c", "d", "e")
+    bodies = [{"content": text("r1.0"), "is_error": False}, {"content": "r1.1", "is_error": True}, {"is_error": None}]
+    for result, call_id, body in zip(results, "cde", bodies, strict=True):
+        result.message["content"] = [{"type": "tool_result", "tool_use_id": call_id, **body}]
+    return [*TURN, ""]
+
+
+@kind("retired-shape", since=4)
+def rows_of_v3_under_a_v4_header(log):
+    log.version = 3
+    log.tool_turn("c", "d"), log.compact(log.surface[:1], "summary"), log.end_inherited_part()
+    log.start_turn(), log.start_step(), log.user("q2", log.plugin("acme"))
+    log.prune(log.result(log.call(log.answer("a2", "c").calls[0]), "long"), "short")
+    log.version = 4
+    log.result(log.call(log.answer("a3", "d").calls[0]), "r3"), log.end_step(), log.end_turn()
+    return ["summary", *TURN[1:], "q2", "a2", "short", "a3", "r3"]
+
+
+def update(log, words, *, role="system", source=None, hiding=None, **numbers):
+    """A system or developer message, by default from the system prompt."""
+    source = source or log.plugin("@deepseek-ai/dsh-system-prompt", "system-prompt")
+    message = {"id": f"y{len(log.events)}", "role": role, "source": source, "content": text(words) if words else []}
+    data = log.here | numbers | {"message": message}
+    return log.replace(f"{role}/message", data, hiding) if hiding else log.show(f"{role}/message", data)
+
+
+@kind("rewind-marker", since=3)
+def messages_erased_by_system_messages(log):
+    eraser = log.plugin("acme")
+    log.exchange("q0", "a0"), log.tool_turn("c", "d"), log.exchange("q2", "a2")
+    update(log, "", source=eraser, hiding=log.surface[2:6], turn=2), log.end_inherited_part()
+    log.exchange("q3", "a3"), update(log, "", source=eraser, hiding=log.surface[-2:])
+    log.start_turn(), log.start_step(), log.user("q4")
+    update(log, "", source=eraser, hiding=log.surface[:2], turn=1), update(log, "", source=eraser)
+    log.answer("a4"), log.end_step(), log.end_turn()
+    return ["q2", "a2", "q4", "a4"]
+
+
+@kind("wrong-source", since=3)
+def system_messages_with_a_plugins_text(log):
+    log.exchange("q1", "a1"), log.exchange("q2", "a2")
+    update(log, "erased", source=log.plugin("acme"), hiding=log.surface[2:])
+    log.of_type("system/message")[0].message.update(source=log.plugin("acme"), content=text("prompt"))
+    return ["prompt", "q1", "a1", "erased"]
+
+
+@kind("stale-step", since=4)
+def markers_that_name_other_steps(log):
+    for number, numbers in enumerate([{"turn": 7}, {"step": 2}, {"turn": 1}, {"turn": 5, "step": 1}, {"step": 0}]):
+        log.start_turn(), log.start_step(), log.user(f"q{number}")
+        update(log, "", role="developer", source=log.plugin("acme"), hiding=[log.user(f"note{number}")], **numbers)
+        log.answer(f"a{number}"), log.end_step(), log.end_turn()
+    update(log, "", role="developer", source=log.plugin("acme"), hiding=log.surface[:-3], turn=1)
+    return ["q4", "a4"]
+
+
+@kind("stale-step", since=3)
+def a_prompt_and_an_update_that_name_other_steps(log):
+    log.exchange("q1", "a1"), log.start_turn(), log.start_step(), log.user("q2"), update(log, "new", turn=1)
+    log.answer("a2"), log.end_step(), log.end_turn()
+    log.of_type("system/message")[0].data["step"] = 4
+    return ["q1", "a1", "q2", "new", "a2"]
+
+
+def answer_in_next_step(log, words, *updates):
+    log.end_step(), log.start_step()
+    for each in updates:
+        update(log, each)
+    return log.answer(words)
+
+
+@kind("stranded-update", since=3)
+def updates_between_answers(log):
+    log.start_turn(), log.start_step(), log.user("q1"), log.answer("a1"), answer_in_next_step(log, "a2", "u1", "u2")
+    log.end_step(), log.end_turn(), log.end_inherited_part()
+    log.start_turn(), log.start_step(), update(log, "u3"), log.user("q2"), log.answer("a3")
+    answer_in_next_step(log, "a4", "u4"), log.end_step(), log.end_turn()
+    return ["q1", "a1", "a2", "u1", "u2", "u3", "q2", "a3", "a4", "u4"]
+
+
+@kind("stranded-update", since=4)
+def updates_whose_input_was_hidden(log):
+    log.start_turn(), log.start_step(), log.user("q1"), log.answer("a1"), log.end_step(), log.start_step()
+    log.result(log.call(log.answer("a2", "c").calls[0]), "r"), answer_in_next_step(log, "a3", "u1")
+    update(log, "digest", role="developer", source=log.plugin("acme"), hiding=log.surface[2:4])
+    log.end_step(), log.end_turn(), log.exchange("q2", "a4")
+    return ["q1", "a1", "a3", "q2", "digest", "u1", "a4"]

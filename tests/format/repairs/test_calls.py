@@ -14,10 +14,13 @@ from turnlog.format.repairs.log import Options
 # ruff: noqa: F811
 
 
-@versions()
-@pytest.mark.parametrize("name", stuck.KINDS)
+@pytest.mark.parametrize(
+    ("name", "log"),
+    [(name, each) for name, (_, _, versions) in stuck.KINDS.items() for each in versions],
+    indirect=["log"],
+)
 def test_a_stuck_log_is_mended_and_then_has_no_fault(log, name):
-    make, fault = stuck.KINDS[name]
+    make, fault, _ = stuck.KINDS[name]
     expected = make(log)
 
     result = mend(log, is_refused=False, ignore_types=["acme-*"])

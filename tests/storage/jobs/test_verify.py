@@ -39,8 +39,8 @@ def write(root, log, *, compressed):
 def put_stuck(store, **header):
     """Every kind in three versions. Returns the texts that each session must come to have."""
     expected = {}
-    for name, (make, _) in stuck.KINDS.items():
-        for version in VERSIONS:
+    for name, (make, _, versions) in stuck.KINDS.items():
+        for version in [each for each in VERSIONS if each in versions]:
             log = Log(version, f"{name}-v{version}", **header)
             expected[log.id] = make(log)
             put(store, log)
@@ -49,7 +49,7 @@ def put_stuck(store, **header):
 
 @pytest.mark.slow
 def test_no_stuck_session_is_ok_until_it_is_repaired(tmp_path):
-    with turnlog.open(f"sqlite:///{tmp_path}/s.db") as store:
+    with turnlog.open(f"jsonl://{tmp_path}") as store:
         expected = put_stuck(store)
         passed = {verdict.id: verdict.unknown_types for verdict in turnlog.verify(store) if verdict.ok}
         assert passed == {"a_private_block-v3": ("plugin:acme-picture",), "a_private_block-v4": ("acme-picture",)}
@@ -66,7 +66,8 @@ def test_the_harness_continues_every_stuck_session_after_repair(tmp_path):
     with turnlog.open(f"zstd://{tmp_path}/sessions") as store:
         ids = list(put_stuck(store, cwd=os.fspath(tmp_path)))
         assert turnlog.repair(store, apply=True, ignore_types=["acme-*"]).ok
-    with harness.sdk(tmp_path / "sessions") as (client, _):
+    # This model is sent system updates where they lie, and so is the stricter one.
+    with harness.sdk(tmp_path / "sessions", model="deepseek-flash") as (client, _):
         endings = {id: client.resume_session(id).run("Continue.").finish_reason for id in ids}
     assert endings == dict.fromkeys(ids, "completed")
 
