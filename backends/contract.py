@@ -200,3 +200,19 @@ class Backend(ABC):
     @abstractmethod
     def close(self) -> None:
         """Let go of connections. May be called twice."""
+
+
+def create_store(backend: Backend) -> None:
+    """Bring a store into being, if it has not yet."""
+    if backend.folder:
+        backend.folder.create()
+    elif not backend.exists():
+        header = Header(id=os.urandom(8).hex(), created_at=0)
+        backend.claim(header.id, creating=header).release()
+
+
+def children_of(backend: Backend, session_id: str) -> Sequence[Entry]:
+    """The sessions whose header makes them subagents of this one. Without an index, the store is listed."""
+    if backend.index:
+        return backend.index.children(session_id)
+    return [e for e in backend.list() if e.inspection.header and e.inspection.header.subagent_of == session_id]

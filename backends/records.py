@@ -1,11 +1,12 @@
 """The values that pass between the coordinator and a backend."""
 
 import hashlib
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, Protocol, TypeVar
 
 import msgspec
 
+from turnlog.format.errors import SessionExistsError, WriteConflictError
 from turnlog.format.header import Inspection
 
 UNOPENED = "unreadable"  # The revision of a log that the system would not let us open.
@@ -88,6 +89,45 @@ class Change(msgspec.Struct, frozen=True, kw_only=True):
     def of(entry: Entry, **members: Any) -> "Change":
         """A change to the session that `entry` describes. Its fork point and notes stay, unless they are given."""
         return Change(**{"expected": entry.live.revision, "fork": entry.fork, "notes": entry.notes, **members})
+
+
+class _HasRevision(Protocol):
+    @property
+    def revision(self) -> str: ...
+
+
+_Log = TypeVar("_Log", bound=_HasRevision)
+
+
+def resolve(
+    change: Change, live: _Log | None, backups: Iterable[_Log], staged: Iterable[_Log]
+) -> tuple[_Log, list[_Log]]:
+    """Work out a commit: the session's live log afterwards, and its backups, oldest first. Other logs are destroyed.
+
+    The logs are the backend's own objects, each with a `revision`. `live` is None if the session does not exist.
+    It raises what `Claim.commit` must, if the session is not as the change expects.
+    """
+
+    def take(wanted: StoredLog, logs: dict[str, _Log]) -> _Log:
+        if wanted.revision not in logs:
+            raise WriteConflictError(f"its log {wanted.name} has changed or is gone", hint="Read the session again")
+        return logs.pop(wanted.revision)
+
+    if live is not None and change.expected is None:
+        raise SessionExistsError("the id is taken", hint="Choose another, or resume the session")
+    if change.expected != (None if live is None else live.revision):
+        raise WriteConflictError("its log has changed since it was read", hint="Open the session again")
+    kept, waiting = {log.revision: log for log in backups}, {log.revision: log for log in staged}
+    for dropped in change.drop:
+        take(dropped, kept)
+    added = [take(log, waiting) for log in change.add]
+    if change.live:
+        if live is not None and not change.discard_displaced:
+            added.append(live)
+        live = take(change.live, waiting if change.live.revision in waiting else kept)
+    if live is None:
+        raise WriteConflictError("a new session needs a log")
+    return live, [*kept.values(), *added]
 
 
 def merge_labels(labels: Mapping[str, str], changes: Mapping[str, str | None]) -> dict[str, str]:

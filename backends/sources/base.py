@@ -40,9 +40,6 @@ class ReadOnlyBackend(Backend):
         finding = f"it has no saved tail named {name!r}"
         raise SessionNotFoundError(finding, session_id=session_id, location=self.location)
 
-    def create(self) -> None:
-        raise self.refusal()
-
     def claim(self, session_id: str, *, creating: Header | None = None) -> Claim:
         raise self.refusal()
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from turnlog.backends.contract import Claim
 from turnlog.backends.reader import LogReader
-from turnlog.backends.records import Change, StoredLog, tail_name
+from turnlog.backends.records import Change, StoredLog, resolve, tail_name
 from turnlog.backends.sql import statements
 from turnlog.backends.sql.attachments import MARK_INDEXED
 from turnlog.backends.sql.blocks import Block, Position, pack
@@ -300,39 +300,21 @@ class SqlClaim(Claim):
     def _switch_logs(self, connection: Connection, change: Change) -> tuple[set[int], list[int]]:
         """Give each log its new state. Returns the ids of those that were kept and of those that were destroyed."""
         rows = connection.rows(statements.LOCK_LOGS, key=self._key)
-        # A log is taken out of this when the change names it, so none can be both kept and destroyed.
-        unassigned = {Position(*row[:3]).revision: (row[0], row[3]) for row in rows}
-
-        def take(revision: str, *allowed_states: str) -> int:
-            log_id, state = unassigned.pop(revision, (0, None))
-            if state not in allowed_states:
-                raise _changed()
-            return int(log_id)
-
-        if change.expected is not None:
-            displaced = [take(change.expected, "live")]
-        elif any(state == "live" for _, state in unassigned.values()):
-            raise _id_taken()
-        elif change.live is None:
-            raise WriteConflictError("a new session needs a log")
-        else:
-            displaced = []
-        live = [take(change.live.revision, "staged", "backup")] if change.live else []
-        backups = [take(log.revision, "staged") for log in change.add]
-        destroyed = [take(log.revision, "backup") for log in change.drop]
-        if live:
-            (destroyed if change.discard_displaced else backups).extend(displaced)
-            for log_id in displaced:
-                connection.execute(statements.FORGET_LAST_ACTIVE, log=log_id)
-                connection.execute(statements.DELETE_CHECKPOINT, log=log_id)
-
+        old_live, old_backups, staged = (
+            [Position(*row[:3]) for row in rows if row[3] == state] for state in ("live", "backup", "staged")
+        )
+        live, backups = resolve(change, next(iter(old_live), None), old_backups, staged)
+        for displaced in set(old_live) - {live}:
+            connection.execute(statements.FORGET_LAST_ACTIVE, log=displaced.log_id)
+            connection.execute(statements.DELETE_CHECKPOINT, log=displaced.log_id)
+        destroyed = [log.log_id for log in {*old_live, *old_backups} - {live, *backups}]
         _destroy(connection, destroyed)
         last_place = max((row[4] for row in rows), default=0)
-        for place, log_id in enumerate(backups, last_place + 1):
-            connection.execute(statements.SET_STATE, log=log_id, new_state="backup", place=place)
-        for log_id in live:
-            connection.execute(statements.SET_STATE, log=log_id, new_state="live", place=None)
-        return {*live, *backups}, destroyed
+        for place, log in enumerate((log for log in backups if log not in old_backups), last_place + 1):
+            connection.execute(statements.SET_STATE, log=log.log_id, new_state="backup", place=place)
+        if change.live:
+            connection.execute(statements.SET_STATE, log=live.log_id, new_state="live", place=None)
+        return {log.log_id for log in (live, *backups)}, destroyed
 
     def _store_tails(self, connection: Connection, change: Change) -> None:
         if not (change.tails or change.drop_tails):

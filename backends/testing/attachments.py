@@ -13,7 +13,7 @@ from typing import Any
 import pytest
 
 from turnlog.backends.attachments import Hold, WritableAttachments
-from turnlog.backends.contract import Backend
+from turnlog.backends.contract import Backend, create_store
 from turnlog.backends.testing.logs import create, delete, ids
 from turnlog.backends.testing.processes import writer_process
 from turnlog.backends.testing.subject import Subject
@@ -24,7 +24,7 @@ from turnlog.format.limits import MIB
 
 def attachments_of(backend: Backend) -> WritableAttachments:
     """The backend's attachments. Its store is made if need be."""
-    backend.create()
+    create_store(backend)
     attachments = backend.attachments()
     assert isinstance(attachments, WritableAttachments)
     return attachments

@@ -13,6 +13,7 @@ from turnlog.backends.testing.logs import (
     delete,
     header_line,
     ids,
+    present,
     replace,
     rows,
     save_checkpoint,
@@ -21,52 +22,52 @@ from turnlog.backends.testing.subject import Subject
 
 
 class CheckpointConformance(Subject):
-    """For a backend that implements `Claim.save_checkpoint` and `Backend.read_checkpoint`."""
+    """For a backend that has `checkpoints`."""
 
     def test_the_latest_checkpoint_comes_back_and_changes_nothing_else(self, backend: Backend, other: Backend) -> None:
         create(backend, "neighbour")
         create(backend, "s", rows(0, 2))
         before = backend.stat("s")
-        assert other.read_checkpoint("s") is None
+        assert present(other.checkpoints).load("s") is None
         for checkpoint in (bytes(range(256)), random.Random(1).randbytes(200_000), b"short"):
             save_checkpoint(backend, "s", checkpoint)
-            assert other.read_checkpoint("s") == checkpoint
+            assert present(other.checkpoints).load("s") == checkpoint
         after = other.stat("s")
         assert (after.live, after.backups, after.tails, after.notes) == (before.live, (), (), b"")
         assert (ids(other), body(other, "s")) == (["neighbour", "s"], rows(0, 2))
-        assert other.read_checkpoint("neighbour") is None
+        assert present(other.checkpoints).load("neighbour") is None
 
     def test_a_checkpoint_outlasts_appends_and_saves_without_one(self, backend: Backend, other: Backend) -> None:
         at = create(backend, "s", rows(0, 1))
         with claimed(backend, "s") as claim:
-            claim.save_checkpoint(at, 1, b"kept")
+            present(backend.checkpoints).save(claim, at, 1, b"kept")
             at = claim.append(rows(1, 2), at)
-            claim.save_checkpoint(at, 2, None)
+            present(backend.checkpoints).save(claim, at, 2, None)
             claim.append(rows(2, 3), at)
-        assert other.read_checkpoint("s") == b"kept"
+        assert present(other.checkpoints).load("s") == b"kept"
         append(other, "s", rows(3, 4))
         save_checkpoint(other, "s", None)
-        assert (backend.read_checkpoint("s"), body(backend, "s")) == (b"kept", rows(0, 4))
+        assert (present(backend.checkpoints).load("s"), body(backend, "s")) == (b"kept", rows(0, 4))
 
     def test_a_checkpoint_for_an_earlier_revision_is_not_saved(self, backend: Backend) -> None:
         stale = create(backend, "s", rows(0, 1))
         with claimed(backend, "s") as claim:
             at = claim.append(rows(1, 2), stale)
-            claim.save_checkpoint(at, 2, b"kept")
-            claim.save_checkpoint(stale, 1, b"stale")
+            present(backend.checkpoints).save(claim, at, 2, b"kept")
+            present(backend.checkpoints).save(claim, stale, 1, b"stale")
             claim.append(rows(2, 3), at)
-        assert backend.read_checkpoint("s") == b"kept"
+        assert present(backend.checkpoints).load("s") == b"kept"
 
     def test_only_a_commit_that_changes_the_live_log_drops_the_checkpoint(self, backend: Backend) -> None:
         create(backend, "s", rows(0, 1))
         save_checkpoint(backend, "s", b"first")
         commit(backend, "s", notes=b"notes", tails=(b"torn",))
-        assert backend.read_checkpoint("s") == b"first"
+        assert present(backend.checkpoints).load("s") == b"first"
         replace(backend, "s", rows(0, 2))
-        assert backend.read_checkpoint("s") is None
+        assert present(backend.checkpoints).load("s") is None
         save_checkpoint(backend, "s", b"second")
         commit(backend, "s", live=backend.stat("s").backups[0])
-        assert backend.read_checkpoint("s") is None
+        assert present(backend.checkpoints).load("s") is None
 
     def test_a_checkpoint_can_be_saved_right_after_a_commit(self, backend: Backend, other: Backend) -> None:
         at = None
@@ -75,9 +76,9 @@ class CheckpointConformance(Subject):
                 staged = claim.stage(header_line("s", cwd=cwd), [rows(0, 2)])
                 claim.commit(change(at, live=staged))
                 at = staged.revision
-                claim.save_checkpoint(at, 1, cwd.encode())
-                assert other.read_checkpoint("s") == cwd.encode()
-        assert other.read_checkpoint("s") == b"/moved"
+                present(backend.checkpoints).save(claim, at, 1, cwd.encode())
+                assert present(other.checkpoints).load("s") == cwd.encode()
+        assert present(other.checkpoints).load("s") == b"/moved"
 
     def test_a_checkpoint_goes_with_its_session(self, backend: Backend, other: Backend) -> None:
         create(backend, "s", rows(0, 1))
@@ -85,4 +86,4 @@ class CheckpointConformance(Subject):
         delete(backend, "s")
         assert ids(other) == []
         create(other, "s", rows(0, 1))
-        assert (backend.read_checkpoint("s"), other.read_checkpoint("s")) == (None, None)
+        assert (present(backend.checkpoints).load("s"), present(other.checkpoints).load("s")) == (None, None)

@@ -24,6 +24,7 @@ from turnlog.backends.testing.logs import (
     delete,
     header_line,
     ids,
+    present,
     replace,
     revision,
     rows,
@@ -183,7 +184,7 @@ class ProcessChecks(Subject):
             list(reader.blocks())
         if reader.torn_tail:
             assert self.tears
-            claim.cut_tail(revision(backend, "s"))
+            present(backend.folder).cut_tail(claim, revision(backend, "s"))
 
 
 @contextmanager

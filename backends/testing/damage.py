@@ -2,7 +2,7 @@
 
 import pytest
 
-from turnlog.backends.contract import Backend
+from turnlog.backends.contract import Backend, children_of
 from turnlog.backends.records import tail_name
 from turnlog.backends.testing.logs import (
     FUTURE_VERSION,
@@ -14,6 +14,7 @@ from turnlog.backends.testing.logs import (
     delete,
     header_line,
     ids,
+    present,
     replace,
     revision,
     rows,
@@ -60,7 +61,7 @@ class RefusalChecks(Subject):
         self.plant(location, "garbled", CURRENT_VERSION, header_line("garbled"), GARBAGE)
         statuses = {entry.id: entry.inspection.status for entry in backend.list()}
         assert statuses == {"sound": "current", "future": "unsupported", "bad": "malformed", "garbled": "current"}
-        assert (body(backend, "sound"), list(backend.children("sound"))) == (rows(0, 1), [])
+        assert (body(backend, "sound"), list(children_of(backend, "sound"))) == (rows(0, 1), [])
         for session_id in ("future", "bad", "garbled"):
             delete(backend, session_id)
         assert ids(backend) == ["sound"]
@@ -94,7 +95,7 @@ class ChecksumConformance(Subject):
 
 
 class TornTailConformance(Subject):
-    """For a backend in which a crash can leave part of a batch behind."""
+    """For a sessions folder, in which a crash can leave part of a batch behind."""
 
     tears = True
 
@@ -113,14 +114,14 @@ class TornTailConformance(Subject):
     def test_a_reader_can_tell_whether_a_writer_may_yet_finish_the_tail(self, backend: Backend) -> None:
         create(backend, "s", rows(0, 3))
         with claimed(backend, "s"):
-            assert backend.is_claimed("s") == self.locks
-        assert not backend.is_claimed("s")
+            assert present(backend.folder).is_claimed("s") == self.locks
+        assert not present(backend.folder).is_claimed("s")
 
     def test_a_torn_tail_is_saved_before_it_is_cut(self, backend: Backend, location: str) -> None:
         create(backend, "s", rows(0, 3))
         tail = self.tear(location, "s")
         with claimed(backend, "s") as claim:
-            claim.append(rows(3, 4), claim.cut_tail(revision(backend, "s")))
+            claim.append(rows(3, 4), present(backend.folder).cut_tail(claim, revision(backend, "s")))
         with backend.read("s") as reader:
             assert (b"".join(reader.blocks()), reader.torn_tail) == (rows(0, 4), b"")
         assert backend.stat("s").tails == (tail_name(tail),)

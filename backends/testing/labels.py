@@ -17,6 +17,7 @@ from turnlog.backends.testing.logs import (
     delete,
     header_line,
     ids,
+    present,
     replace,
     rows,
     save_checkpoint,
@@ -29,18 +30,18 @@ AWKWARD_TEXTS = ["a", "A", "a ", "a\n", "a=b", "%", "_", "../x", "'; --", '"\\',
 
 
 class LabelConformance(Subject):
-    """For a backend that implements `Backend.label`."""
+    """For a backend that has `labels`."""
 
     def test_labels_are_set_changed_and_removed(self, backend: Backend, other: Backend) -> None:
         create(backend, "neighbour")
         at = create(backend, "s", rows(0, 1))
-        backend.label("s", {"user": "7", "pinned": "1", "empty": ""})
-        other.label("s", {"user": "8", "pinned": None, "absent": None})
-        backend.label("s", {})
+        present(backend.labels).change("s", {"user": "7", "pinned": "1", "empty": ""})
+        present(other.labels).change("s", {"user": "8", "pinned": None, "absent": None})
+        present(backend.labels).change("s", {})
         expected = {"user": "8", "empty": ""}
         assert {entry.id: entry.labels for entry in other.list()} == {"neighbour": {}, "s": expected}
         assert (backend.stat("s").labels, backend.stat("s").live.revision) == (expected, at)
-        backend.label("s", dict.fromkeys(expected))
+        present(backend.labels).change("s", dict.fromkeys(expected))
         assert (other.stat("s").labels, body(other, "s")) == ({}, rows(0, 1))
 
     def test_a_commit_changes_labels_with_the_log_or_not_at_all(self, backend: Backend, other: Backend) -> None:
@@ -48,7 +49,7 @@ class LabelConformance(Subject):
         assert other.stat("s").labels == {"user": "7", "pinned": "1"}
         with claimed(backend, "s") as claim:
             staged = claim.stage(header_line("s", cwd="/moved"), [rows(0, 2)])
-            other.label("s", {"meanwhile": "1"})
+            present(other.labels).change("s", {"meanwhile": "1"})
             claim.commit(change(stale, live=staged, labels={"user": "8", "pinned": None}))
             with pytest.raises(WriteConflictError):
                 claim.commit(change(stale, labels={"user": "9"}))
@@ -59,15 +60,15 @@ class LabelConformance(Subject):
     def test_a_label_is_only_ever_text(self, backend: Backend, other: Backend) -> None:
         labels = {text: text for text in AWKWARD_TEXTS} | {"😀" * 128: "😀" * 1024}
         create(backend, "s")
-        backend.label("s", labels)
+        present(backend.labels).change("s", labels)
         assert other.stat("s").labels == labels
-        backend.label("s", {"%": None, "_": None, "a": None})
+        present(backend.labels).change("s", {"%": None, "_": None, "a": None})
         assert other.stat("s").labels == {key: value for key, value in labels.items() if key not in ("%", "_", "a")}
 
     def test_only_a_session_that_exists_can_be_labelled(self, backend: Backend) -> None:
         create(backend, "neighbour")
         with pytest.raises(SessionNotFoundError):
-            backend.label("s", {"user": "7"})
+            present(backend.labels).change("s", {"user": "7"})
         assert ids(backend) == ["neighbour"]
         create(backend, "s")
         assert backend.stat("s").labels == {}
@@ -75,19 +76,19 @@ class LabelConformance(Subject):
     def test_labelling_neither_waits_for_a_writer_nor_disturbs_it(self, backend: Backend, other: Backend) -> None:
         at = create(backend, "s")
         with claimed(backend, "s") as claim:
-            other.label("s", {"a": "1"})
+            present(other.labels).change("s", {"a": "1"})
             at = claim.append(rows(0, 1), at)
             staged = claim.stage(header_line("s"), [rows(0, 2)])
-            backend.label("s", {"b": "2"})
+            present(backend.labels).change("s", {"b": "2"})
             claim.commit(change(at, live=staged))
             assert (other.stat("s").labels, body(other, "s")) == ({"a": "1", "b": "2"}, rows(0, 2))
-            other.label("s", {"c": "3"})
+            present(other.labels).change("s", {"c": "3"})
             claim.delete()
         assert ids(other) == []
 
     def test_labels_outlast_every_commit_and_go_with_their_session(self, backend: Backend, other: Backend) -> None:
         create(backend, "s", rows(0, 1), header=header_line("s", 0, cwd="/a"))
-        backend.label("s", {"user": "7"})
+        present(backend.labels).change("s", {"user": "7"})
         replace(backend, "s", rows(0, 2), header=header_line("s", cwd="/moved"))
         assert other.stat("s").labels == {"user": "7"}
         commit(backend, "s", live=backend.stat("s").backups[0])
@@ -101,7 +102,7 @@ class LabelConformance(Subject):
     def test_concurrent_labellers_and_a_writer_lose_nothing(self, backend: Backend, other: Backend) -> None:
         def label(name: str) -> None:
             for number in range(4):
-                (backend if name < "c" else other).label("s", {f"{name}{number}": name})
+                present((backend if name < "c" else other).labels).change("s", {f"{name}{number}": name})
 
         at = create(backend, "s")
         with claimed(backend, "s") as claim, ThreadPoolExecutor(4) as pool:
@@ -113,15 +114,9 @@ class LabelConformance(Subject):
         assert other.stat("s").labels == {f"{name}{number}": name for name in "abcd" for number in range(4)}
         assert body(other, "s") == rows(0, 4)
 
-    def test_candidates_include_the_sessions_with_a_label(self, backend: Backend) -> None:
-        for session_id in "ab":
-            create(backend, session_id)
-        backend.label("a", {"user": "7", "pinned": "1"})
-        assert backend.stat("a") in backend.candidates(ActivityQuery(labels={"user": "7"}, limit=1))
-
 
 class ActivityIndexConformance(Subject):
-    """For a backend that keeps `Entry.last_active`, and answers `Backend.candidates` from an index."""
+    """For a backend with `labels`, `checkpoints` and an `index` that keeps `Entry.last_active`."""
 
     def test_last_active_is_known_until_the_live_log_changes(self, backend: Backend, other: Backend) -> None:
         def last_active() -> set[int | None]:
@@ -130,16 +125,16 @@ class ActivityIndexConformance(Subject):
         stale = create(backend, "s", rows(0, 1))
         assert last_active() == {None}
         save_checkpoint(backend, "s", None, last_active=2**45)
-        backend.label("s", {"user": "7"})
+        present(backend.labels).change("s", {"user": "7"})
         assert last_active() == {2**45}
         append(backend, "s", rows(1, 2))
         with claimed(backend, "s") as claim:
-            claim.save_checkpoint(stale, 1, None)
+            present(backend.checkpoints).save(claim, stale, 1, None)
         assert last_active() == {None}
         with claimed(backend, "s") as claim:
             at = backend.stat("s").live.revision
             for seq in (2, 3):
-                claim.save_checkpoint(at, seq, b"checkpoint")
+                present(backend.checkpoints).save(claim, at, seq, b"checkpoint")
                 assert last_active() == {seq}
                 at = claim.append(rows(seq, seq + 1), at)
                 assert last_active() == {None}
@@ -153,7 +148,7 @@ class ActivityIndexConformance(Subject):
         for session_id in [*"abcdefghijklmnABC", "a b", "\xe9", "\ufffd", "😀"]:
             projects[session_id] = choose(["/p", "/q"])
             create(backend, session_id, header=header_line(session_id, cwd=projects[session_id] + choose(["", "/"])))
-            backend.label(session_id, {"user": choose("78"), "pinned": choose(["1", "1", None])})
+            present(backend.labels).change(session_id, {"user": choose("78"), "pinned": choose(["1", "1", None])})
             if last_active := choose([None, 10, 20, 20, 20, 30]):
                 save_checkpoint(backend, session_id, None, last_active=last_active)
         entries = {entry.id: entry for entry in backend.list()}
@@ -173,7 +168,7 @@ class ActivityIndexConformance(Subject):
             known = [(entry.last_active, entry.id) for entry in in_project if entry.last_active is not None]
             page = sorted((key for key in known if _is_in_range(key, query)), reverse=True)[: query.limit]
             needed = {name for _, name in page} | {entry.id for entry in in_project if entry.last_active is None}
-            found = {entry.id: entry for entry in backend.candidates(query)}
+            found = {entry.id: entry for entry in present(backend.index).candidates(query) or ()}
             assert needed <= found.keys(), query
             assert all(entry == entries[name] for name, entry in found.items())
 

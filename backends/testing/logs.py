@@ -4,13 +4,21 @@ import json
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from turnlog.backends.contract import Backend, Claim
 from turnlog.backends.records import Change, ForkPoint, StoredLog
 from turnlog.format.header import CURRENT_VERSION, inspect_header
 
 FUTURE_VERSION = CURRENT_VERSION + 1  # A format version that this build must refuse.
+
+_T = TypeVar("_T")
+
+
+def present(ability: _T | None) -> _T:
+    """An optional ability that the test needs."""
+    assert ability is not None, "the backend lacks the ability that this class tests"
+    return ability
 
 
 def header_line(session_id: str, version: int = CURRENT_VERSION, **members: Any) -> bytes:
@@ -82,7 +90,7 @@ def commit(backend: Backend, session_id: str, **members: Any) -> None:
 def save_checkpoint(backend: Backend, session_id: str, checkpoint: bytes | None, last_active: int = 1) -> None:
     """Claim a session and save a checkpoint at its present revision."""
     with claimed(backend, session_id) as claim:
-        claim.save_checkpoint(revision(backend, session_id), last_active, checkpoint)
+        present(backend.checkpoints).save(claim, revision(backend, session_id), last_active, checkpoint)
 
 
 def delete(backend: Backend, session_id: str) -> None:

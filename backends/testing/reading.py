@@ -5,7 +5,7 @@ from contextlib import nullcontext, suppress
 
 import pytest
 
-from turnlog.backends.contract import Backend
+from turnlog.backends.contract import Backend, children_of
 from turnlog.backends.reader import BLOCK_BYTES
 from turnlog.backends.testing.logs import (
     append,
@@ -50,7 +50,7 @@ class ReadingChecks(Subject):
     def test_reading_a_missing_store_is_a_config_error_and_makes_nothing(self, backend: Backend) -> None:
         with pytest.raises(ConfigError):
             backend.list()
-        for look in (backend.stat, backend.read, backend.children):
+        for look in (backend.stat, backend.read, lambda parent: children_of(backend, parent)):
             with pytest.raises(ConfigError):
                 look("s")
         with pytest.raises((ConfigError, SessionNotFoundError)):
@@ -154,10 +154,10 @@ class ReadingChecks(Subject):
         create(backend, "old", header=header_line("old", 0, parentSession="p%", origin="subagent", cwd="/elsewhere"))
         create(backend, "fork", header=header_line("fork", parentSession="p%", isSeeded=True))
         create(backend, "cousin", header=header_line("cousin", parentSession="p%2", origin="subagent"))
-        assert sorted(entry.id for entry in backend.children("p%")) == ["new", "old"]
-        assert list(backend.children("new")) == []
+        assert sorted(entry.id for entry in children_of(backend, "p%")) == ["new", "old"]
+        assert list(children_of(backend, "new")) == []
         replace(backend, "new")
-        assert list(backend.children("p%")) == [backend.stat("old")]
+        assert list(children_of(backend, "p%")) == [backend.stat("old")]
 
     @pytest.mark.parametrize("version", [0, CURRENT_VERSION])
     def test_each_append_is_seen_at_once_under_a_new_revision(

@@ -15,6 +15,7 @@ from turnlog.backends.testing.logs import (
     create,
     delete,
     header_line,
+    present,
     replace,
     rows,
 )
@@ -23,7 +24,7 @@ from turnlog.format.errors import WriteConflictError
 
 
 class SeekingConformance(Subject):
-    """For a backend that sets `LogReader.position` and implements `Backend.last_row`."""
+    """For a backend that has `checkpoints` and sets `LogReader.position`."""
 
     def test_a_position_skips_exactly_the_rows_given_so_far(self, backend: Backend, other: Backend) -> None:
         content = b"".join(blocks := bulky_blocks(6))
@@ -103,7 +104,10 @@ class SeekingConformance(Subject):
     def test_the_last_row_follows_the_live_log(self, backend: Backend, other: Backend) -> None:
         def last_rows() -> set[bytes | None]:
             (listed,) = other.list()
-            return {other.last_row(listed), backend.last_row(backend.stat("s"))}
+            return {
+                present(other.checkpoints).last_row(listed),
+                present(backend.checkpoints).last_row(backend.stat("s")),
+            }
 
         create(backend, "s")
         assert last_rows() == {b""}
@@ -118,7 +122,7 @@ class SeekingConformance(Subject):
     def test_a_long_last_row_is_given_whole_or_not_at_all(self, backend: Backend, length: int) -> None:
         create(backend, "s", rows(0, 1))
         append(backend, "s", rows(1, 2) + (long := rows(2, 3, "x" * length)))
-        if (found := backend.last_row(backend.stat("s"))) is not None:
+        if (found := present(backend.checkpoints).last_row(backend.stat("s"))) is not None:
             _assert_same(found, long)
 
 
@@ -133,7 +137,7 @@ def _positions(reader: LogReader) -> dict[int, str]:
 
 
 def _range(backend: Backend, after: str | None, until: str) -> bytes:
-    with backend.read_range("s", after, until) as reader:
+    with present(backend.checkpoints).read_range("s", after, until) as reader:
         return b"".join(reader.blocks())
 
 

@@ -26,7 +26,7 @@ def last_active(backend: Backend, entry: Entry) -> int | None:
     if header is None or entry.last_active is not None:
         return entry.last_active
     try:
-        line = backend.last_row(entry)
+        line = backend.checkpoints.last_row(entry) if backend.checkpoints else None
         time = time_of(line) if line else None
         if time is None and line != b"":
             time = _last_time(backend, entry)

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
 from turnlog.backends import Backend, Entry, Header, LogReader
+from turnlog.backends.contract import children_of
 from turnlog.core.manifest import vanished_live_log
 from turnlog.format.chain import CHAIN
 from turnlog.format.errors import REFUSALS, CorruptLogError, SessionNotFoundError, error_context
@@ -156,7 +157,8 @@ class SessionReader:
     def is_being_written(self, session_id: str, revision: str) -> bool:
         """Whether a writer has the session, or has changed it since that revision."""
         # In this order, since a writer may finish and leave between the two.
-        return self.backend.is_claimed(session_id) or self.backend.stat(session_id).live.revision != revision
+        is_claimed = self.backend.folder is not None and self.backend.folder.is_claimed(session_id)
+        return is_claimed or self.backend.stat(session_id).live.revision != revision
 
     def children(self, entry: Entry) -> Sequence[Entry]:
         """The session's subagents as they are now. They name it by the id in its header."""
@@ -164,7 +166,7 @@ class SessionReader:
         # A log that has grown since a job's listing may have started more.
         listed = self._listed.get((parent, entry.live.revision))
         if listed is None:
-            return self.backend.children(parent)
+            return children_of(self.backend, parent)
         entries = []
         for child_id in listed:
             with suppress(SessionNotFoundError):

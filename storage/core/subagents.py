@@ -8,8 +8,10 @@ from turnlog.backends import Backend, Entry
 
 
 def descendants(backend: Backend, session_id: str) -> list[str]:
-    """One session's subagents at any depth, parents first, without listing the store."""
-    return _reachable([session_id], lambda parent: [child.id for child in backend.children(parent)])[1:]
+    """One session's subagents at any depth, parents first. A store without an index is listed once."""
+    if (index := backend.index) is None:
+        return _reachable([session_id], Relations(backend.list()).children)[1:]
+    return _reachable([session_id], lambda parent: [child.id for child in index.children(parent)])[1:]
 
 
 class Relations:

@@ -47,7 +47,8 @@ class _Listing(NamedTuple):
         )
 
     def reader(self, store: Store) -> SessionReader:
-        backend = store._backend.with_known_locations(self.locations)
+        folder = store._backend.folder
+        backend = folder.with_known_locations(self.locations) if folder else store._backend
         return SessionReader(backend, store._sessions.event_types, self.subagents)
 
 
@@ -154,7 +155,7 @@ class Job:
 
     def run(self, task: Task, executor: "Executor | None", waves: Iterable[Sequence[str]] | None = None) -> Report:
         """Run the task on each session. A wave starts when the one before it is done; by default there is only one."""
-        if any(reader.backend.is_process_local for reader in self._readers):
+        if any(reader.backend.access.is_process_local for reader in self._readers):
             executor = None  # A worker would open a store of its own.
         for number, wave in enumerate([self.ids] if waves is None else waves):
             if executor and (number == 0 or len(wave) >= _SMALLEST_LATER_WAVE):

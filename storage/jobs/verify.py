@@ -65,9 +65,9 @@ def verify(
 
 
 def _folder_fault(backend: Backend, entries: Collection[Entry]) -> _FolderFault | None:
-    if not backend.is_sessions_folder:
+    if backend.folder is None:
         return None
-    if strays := backend.stray_logs():
+    if strays := backend.folder.stray_logs():
         reason = f"the harness refuses the whole folder, because {strays[0]!r} is in no session's folder. Move it out"
         return _FolderFault(reason, repairable=False)
     if culprit := next((entry for entry in entries if entry.proper_encoding), None):
@@ -107,7 +107,8 @@ def _verdict(sessions: SessionReader, entry: Entry, request: Request) -> Verdict
             survey = Survey(log)
     except REFUSALS as error:
         return failure("refused", error.reason)
-    if entry.unfinished and not sessions.backend.is_claimed(session_id):
+    folder = sessions.backend.folder
+    if entry.unfinished and not (folder and folder.is_claimed(session_id)):
         return Verdict(session_id, "refused", entry.unfinished, ("`turnlog repair` finishes it",), True)
 
     notes = []
@@ -126,7 +127,7 @@ def _verdict(sessions: SessionReader, entry: Entry, request: Request) -> Verdict
     objections = survey.harness_objections()
     if session_id in request.wrong_encoding:
         objections.append("it is in another encoding than its folder, so the harness refuses the whole folder")
-    if sessions.backend.is_sessions_folder:
+    if folder:
         problems += objections
     else:
         notes += [f"{objection}; `turnlog repair` mends that" for objection in objections]

@@ -62,7 +62,7 @@ def with_checkpoint(store):
     plant_old(store, count=TURNS)
     store.upgrade("s")
     store.label("s", {"user": "7", "old": "1"})
-    assert store._backend.read_checkpoint("s")
+    assert store._backend.checkpoints.load("s")
 
 
 def add_turns(store):

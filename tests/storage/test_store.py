@@ -22,6 +22,7 @@ from tests.support.logs import (
     turns,
     types,
 )
+from turnlog.backends.contract import create_store
 
 
 def test_what_is_appended_is_read_back(any_store):
@@ -256,9 +257,9 @@ def test_damaged_bytes_are_refused_by_their_offset_with_a_pointer_to_repair(tmp_
 
 
 def test_the_first_log_in_a_folder_decides_its_encoding_whoever_writes_it(folder, tmp_path):
-    folder._backend.create()
+    create_store(folder._backend)
     with turnlog.open(tmp_path / "mirror") as mirror, turnlog.open(f"jsonl://{tmp_path}/mirror") as other:
-        mirror._backend.create()
+        create_store(mirror._backend)
         turnlog.copy(folder, mirror)
         other.create("theirs").close()
         mirror.create("ours").close()

@@ -7,6 +7,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 import turnlog
 from tests.support.logs import note, plant_old, turn
+from turnlog.backends.contract import create_store
 
 pytestmark = pytest.mark.slow
 
@@ -46,7 +47,7 @@ class Sessions(RuleBasedStateMachine):
     def __init__(self, location):
         super().__init__()
         self.location, self.store = location, turnlog.open(location)
-        self.store._backend.create()
+        create_store(self.store._backend)
         self.logs = {}  # By id: the backups, oldest first, and then the live log.
 
     def teardown(self):

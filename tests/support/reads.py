@@ -31,5 +31,5 @@ def counting_rows(store):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(store._backend, "read", watched(store._backend.read))
-        patch.setattr(store._backend, "read_range", watched(store._backend.read_range))
+        patch.setattr(store._backend.checkpoints, "read_range", watched(store._backend.checkpoints.read_range))
         yield reads

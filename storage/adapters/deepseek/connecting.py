@@ -11,6 +11,7 @@ import msgspec
 import turnlog
 from turnlog.adapters.deepseek import patch
 from turnlog.adapters.deepseek.home import Home
+from turnlog.backends.contract import create_store
 
 
 class Switch(msgspec.Struct, frozen=True):
@@ -41,7 +42,7 @@ def connect(
     with turnlog.open(settings) as target, files.open_sessions() as sessions:
         _require_fit(files, target, is_connected=patch.has_our_rows(before))
         _require_stopped(sessions)
-        target._backend.create()
+        create_store(target._backend)
         report = _copy(sessions, target, progress)
     if not report.ok and not force:
         return Switch(False, target.location, files.patch_file, False, report)
@@ -111,7 +112,7 @@ def _require_marked(files: Home, text: str) -> None:
 
 
 def _require_fit(files: Home, target: turnlog.Store, *, is_connected: bool) -> None:
-    if target._backend.is_process_local:
+    if target._backend.access.is_process_local:
         raise turnlog.ConfigError("the harness cannot reach a store in this process's memory", location=target.location)
     # The sessions that were begun while connected are only in the other store.
     if is_connected and files.settings_file.exists() and (other := files.connected_location()) != target.location:
@@ -121,7 +122,7 @@ def _require_fit(files: Home, target: turnlog.Store, *, is_connected: bool) -> N
 def _require_stopped(sessions: turnlog.Store) -> None:
     """A running harness would go on writing to the folder after it has been copied."""
     for info in sessions.list() if sessions.exists() else ():
-        if sessions._backend.is_claimed(info.id):
+        if (folder := sessions._backend.folder) and folder.is_claimed(info.id):
             raise turnlog.SessionLockedError(
                 "a harness has it open", hint="Stop the harness first", session_id=info.id, location=info.location
             )

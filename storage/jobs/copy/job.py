@@ -8,6 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from turnlog.backends import Entry
+from turnlog.backends.contract import create_store
 from turnlog.core.manifest import LastCopy, Manifest
 from turnlog.filter import Filter
 from turnlog.format.errors import BackendError, ConfigError
@@ -103,7 +104,7 @@ class _Copier:
                 return export.export(job, target_zip, dry_run=self._options.dry_run)
         require_writable(self._target)
         if not self._options.dry_run and (job.ids or ids is None):
-            self._target._backend.create()
+            create_store(self._target._backend)
         present = {entry.id: entry for entry in self._target._backend.list()} if self._target.exists() else {}
         job.add_store(self._target, present.values())
         pending: dict[str, _States] = {}

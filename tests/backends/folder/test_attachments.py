@@ -12,6 +12,7 @@ from tests.support.attachments import add_turn, has, image_block, png, turn_with
 from tests.support.logs import plant, plant_old, rows, turn
 from tests.support.meanwhile import just_before
 from turnlog.backends import osfiles
+from turnlog.backends.contract import create_store
 from turnlog.backends.testing import AttachmentConformance
 from turnlog.backends.testing.attachments import add, ref_to
 
@@ -61,7 +62,7 @@ def test_a_home_has_them_in_the_harnesss_layout_and_each_content_is_one_file(hom
 
 @pytest.mark.parametrize("name", ["../../../../../escaped", "{}/escaped", "..", "a/b"])
 def test_a_name_from_a_log_never_leads_out_of_its_folder(home, tmp_path, name):
-    home._backend.create()
+    create_store(home._backend)
     digest = add(home._backend.attachments(), "s", b"x", name.format(tmp_path)).digest
     outside_ours = [path for path in files_in(tmp_path) if not path.startswith("attachments/turnlog/")]
     assert outside_ours == [f"attachments/v1/file-objects/{digest[:2]}/{digest}"]

@@ -15,6 +15,7 @@ import pytest
 from tests.support import harness
 from tests.support.folders import plant, raising, tree
 from turnlog.backends import osfiles
+from turnlog.backends.contract import create_store
 from turnlog.backends.records import ForkPoint, tail_name
 from turnlog.backends.registry import open_backend
 from turnlog.backends.testing.logs import (
@@ -68,7 +69,7 @@ class TestWhatIsStored:
         assert tree(folder) == ["session.jsonl", "session.v4.jsonl", f"torn-{tail_name(b't')}.tail"]
 
     def test_a_new_store_is_an_empty_folder(self, backend, root):
-        backend.create()
+        create_store(backend)
         assert (os.listdir(root), backend.list()) == ([], [])
 
     def test_added_backups_get_their_generation_name_where_they_can(self, backend):

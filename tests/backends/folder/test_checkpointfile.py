@@ -35,10 +35,10 @@ def edit_in_place(log):
 
 def test_it_holds_while_the_log_only_grows(backend, log):
     append(backend, "s", rows(100, 101))
-    assert backend.read_checkpoint("s") == b"state"
+    assert backend.checkpoints.load("s") == b"state"
     append_and_close(backend, 101)
     commit(backend, "s", notes=b"n")
-    assert backend.read_checkpoint("s") == b"state"
+    assert backend.checkpoints.load("s") == b"state"
 
 
 @pytest.mark.parametrize("restamped", [False, True])
@@ -46,16 +46,16 @@ def test_an_edit_in_place_ends_it_for_good(backend, log, restamped):
     if restamped:
         append_and_close(backend, 100)
     edit_in_place(log)
-    assert backend.read_checkpoint("s") is None
+    assert backend.checkpoints.load("s") is None
     append_and_close(backend, 101)
-    assert backend.read_checkpoint("s") is None
+    assert backend.checkpoints.load("s") is None
 
 
 def test_it_is_not_served_for_a_shorter_log_or_a_copy(backend, root, tmp_path, log):
     shutil.copytree(root, tmp_path / "copy")
     assert open_backend(str(tmp_path / "copy")).read_checkpoint("s") is None
     os.truncate(log, log.stat().st_size - len(rows(99, 100, "abc")))
-    assert backend.read_checkpoint("s") is None
+    assert backend.checkpoints.load("s") is None
 
 
 def test_any_damage_is_noticed(backend, log):
@@ -64,7 +64,7 @@ def test_any_damage_is_noticed(backend, log):
     for offset in range(len(stored)):
         for damaged in (stored[:offset], stored[:offset] + b"?" + stored[offset + 1 :]):
             path.write_bytes(damaged)
-            assert backend.read_checkpoint("s") is None
+            assert backend.checkpoints.load("s") is None
 
 
 def test_it_goes_with_its_log_and_with_its_session(backend, root, log):
@@ -87,7 +87,7 @@ def test_saving_makes_no_sync_and_a_failure_spoils_nothing(backend, log, monkeyp
             with pytest.raises(BackendError, match="No space"):
                 claim.save_checkpoint(at, 2, b"third")
         claim.append(rows(101, 102), at)
-    assert backend.read_checkpoint("s") == b"second"
+    assert backend.checkpoints.load("s") == b"second"
 
 
 def test_it_is_never_written_through_a_link(backend, log, tmp_path):
@@ -96,4 +96,4 @@ def test_it_is_never_written_through_a_link(backend, log, tmp_path):
     log.with_name("turnlog.checkpoint").symlink_to(tmp_path / "precious")
     with claimed(backend, "s") as claim:
         claim.save_checkpoint(revision(backend, "s"), 1, b"next")
-    assert ((tmp_path / "precious").read_bytes(), backend.read_checkpoint("s")) == (b"mine", b"next")
+    assert ((tmp_path / "precious").read_bytes(), backend.checkpoints.load("s")) == (b"mine", b"next")

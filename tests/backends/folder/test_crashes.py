@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import harness
+from turnlog.backends.contract import create_store
 from turnlog.backends.records import ForkPoint
 from turnlog.backends.registry import open_backend
 from turnlog.backends.testing.logs import (
@@ -56,7 +57,7 @@ def with_versions(*versions, then_cwd=None):
 
 def with_side_files(backend, session_id):
     with_versions(0, 4)(backend, session_id)
-    backend.label(session_id, {"a": "1"})
+    backend.labels.change(session_id, {"a": "1"})
     with claimed(backend, session_id) as claim:
         claim.save_checkpoint(revision(backend, session_id), 1, b"old")
 
@@ -305,10 +306,10 @@ def test_an_interrupted_labelling_leaves_the_old_labels_or_the_new(tmp_path, int
     seen = []
     for number in count():
         with_side_files(backend, session_id := str(number))
-        if not interrupt(number, lambda id=session_id: backend.label(id, {"a": None, "b": "2"})):
+        if not interrupt(number, lambda id=session_id: backend.labels.change(id, {"a": None, "b": "2"})):
             break
         seen.append(backend.stat(session_id).labels)
-        backend.label(session_id, {"c": "3"})
+        backend.labels.change(session_id, {"c": "3"})
         assert backend.stat(session_id).labels == {**seen[-1], "c": "3"}
     assert {tuple(labels.items()) for labels in seen} == {(("a", "1"),), (("b", "2"),)}
 
@@ -318,7 +319,7 @@ def test_labelling_after_an_interrupted_commit_of_labels_outlasts_the_recovery(t
     seen = set()
     for session_id in interruptions(backend, "replace-with-side-files", killed_at):
         expected = {**backend.stat(session_id).labels, "later": "1"}
-        backend.label(session_id, {"later": "1"})
+        backend.labels.change(session_id, {"later": "1"})
         assert backend.stat(session_id).labels == expected
         backend.claim(session_id).release()
         assert backend.stat(session_id).labels == expected
@@ -337,9 +338,9 @@ def test_an_interrupted_checkpoint_leaves_the_session_as_it_was(tmp_path, interr
             claim.save_checkpoint(revision(backend, "s"), 2, b"new")
 
     assert interrupt(0, save)
-    assert (state(backend, "s"), backend.read_checkpoint("s")) == (before, b"old")
+    assert (state(backend, "s"), backend.checkpoints.load("s")) == (before, b"old")
     assert not interrupt(1, save)  # It is a single write.
-    assert (state(backend, "s"), backend.read_checkpoint("s")) == (before, b"new")
+    assert (state(backend, "s"), backend.checkpoints.load("s")) == (before, b"new")
 
 
 @pytest.mark.slow
@@ -412,7 +413,7 @@ def test_files_are_synced_before_they_get_a_name_and_names_before_a_commit_retur
 @harness.needs_harness
 def test_the_harness_lists_and_reads_every_state_that_a_kill_leaves(tmp_path):
     backend = open_backend(str(tmp_path / "all"))
-    backend.create()
+    create_store(backend)
     root, shapes, expected = tmp_path / "distinct", set(), {}
     for kind in sorted(COMMITS.keys() - {"append", "fix-place", "fix-name"}):
         for session_id in interruptions(backend, kind, killed_at):

@@ -9,7 +9,7 @@ import pytest
 
 import turnlog
 from tests.support.folders import plant
-from turnlog.backends.contract import Backend
+from turnlog.backends.contract import children_of
 from turnlog.backends.folder import subagents
 from turnlog.backends.registry import open_backend
 from turnlog.backends.testing.logs import append, create, delete, header_line, ids, replace, rows
@@ -58,7 +58,7 @@ def test_copying_into_many_projects_takes_the_same_work_for_each_session(tmp_pat
 
 def test_a_job_among_many_projects_still_finds_ids_that_are_taken_or_hidden(backend, root):
     plant_projects(root, 40)
-    job = backend.with_known_locations({})
+    job = backend.folder.with_known_locations({})
     create(job, "mine", header=header("mine", cwd="/1"))
     for session_id in ("s7", "mine"):
         with pytest.raises(SessionExistsError):
@@ -69,7 +69,7 @@ def test_a_job_among_many_projects_still_finds_ids_that_are_taken_or_hidden(back
     assert job.stat("rivals") == backend.stat("rivals")
     (root / "--away--").symlink_to("nowhere")
     with pytest.raises(BackendError, match="is a link to"):
-        create(backend.with_known_locations({}), "new")
+        create(backend.folder.with_known_locations({}), "new")
 
 
 def test_writing_to_a_session_looks_at_no_other(root):
@@ -88,7 +88,7 @@ def test_a_loop_of_deletes_reads_each_header_once(tmp_path, exact_clock):
         backend = open_backend(str(tmp_path / str(count)))
         with counting_calls() as calls:
             for number in range(count):
-                assert not backend.children(f"s{number}")
+                assert not children_of(backend, f"s{number}")
                 delete(backend, f"s{number}")
         return len(calls) / count
 
@@ -117,14 +117,16 @@ def test_children_are_those_of_a_fresh_listing_whatever_others_do(backend, root,
         if choices.random() < 0.5:
             subagents.time.sleep(0.015)
         for asked in "ab":
-            assert sorted(backend.children(asked), key=repr) == sorted(Backend.children(other, asked), key=repr)
+            assert sorted(children_of(backend, asked), key=repr) == sorted(
+                [e for e in other.list() if e.inspection.header and e.inspection.header.subagent_of == asked], key=repr
+            )
 
 
 def test_a_subagent_is_found_once_the_harness_has_put_a_log_in_its_folder(backend, root, exact_clock):
     create(backend, "parent")
     (root / "_no-cwd/kid").mkdir()
-    assert not backend.children("parent")
+    assert not children_of(backend, "parent")
     plant(root, "_no-cwd/kid/session.v4.jsonl", header("kid", "parent"))
-    assert [entry.id for entry in backend.children("parent")] == ["kid"]
+    assert [entry.id for entry in children_of(backend, "parent")] == ["kid"]
     shutil.rmtree(root / "_no-cwd/kid")
-    assert not backend.children("parent")
+    assert not children_of(backend, "parent")

@@ -25,7 +25,7 @@ def test_the_pinned_sample_is_read_and_written(backend, root, stored):
     create(backend, "s")
     plant(root, "_no-cwd/s/turnlog.labels", stored)
     assert backend.stat("s").labels == LABELS
-    backend.label("s", {"absent": None})
+    backend.labels.change("s", {"absent": None})
     assert (root / "_no-cwd/s/turnlog.labels").read_bytes() == SAMPLE
     assert tree(root) == ["_no-cwd/s/session.v4.jsonl", "_no-cwd/s/turnlog.labels"]
 
@@ -36,7 +36,7 @@ def test_damaged_labels_are_an_error_for_that_session(backend, root, stored):
     create(backend, "t")
     path = plant(root, "_no-cwd/s/turnlog.labels", stored)
     with pytest.raises(CorruptLogError, match="labels"):
-        backend.label("s", {"a": "1"})
+        backend.labels.change("s", {"a": "1"})
     report = turnlog.verify(turnlog.open(root))
     assert (report["t"].ok, report["s"].ok, "turnlog.labels" in report["s"].reason) == (True, False, True)
     assert path.read_bytes() == stored
@@ -47,9 +47,9 @@ def test_damaged_labels_are_an_error_for_that_session(backend, root, stored):
 @pytest.mark.parametrize("call", ["open_file", "write_all", "rename", "sync_folder"])
 def test_a_session_that_moves_while_it_is_labelled_gets_the_label(backend, root, call):
     create(backend, "s")
-    backend.label("s", {"a": "1"})
+    backend.labels.change("s", {"a": "1"})
     with just_before(osfiles, call, lambda: replace(backend, "s", header=header_line("s", cwd="/new"))):
-        backend.label("s", {"b": "2"})
+        backend.labels.change("s", {"b": "2"})
     entry = backend.stat("s")
     assert (entry.inspection.header.cwd, entry.labels, os.listdir(root / "_no-cwd")) == (
         "/new",
@@ -78,7 +78,7 @@ def test_no_label_outlives_a_deletion(backend, root):
     def keep_labelling():
         with suppress(SessionNotFoundError):
             while True:
-                backend.label("s", {"a": "1"})
+                backend.labels.change("s", {"a": "1"})
 
     with ThreadPoolExecutor(1) as pool:
         for _ in range(10):
@@ -99,8 +99,8 @@ def test_the_harness_does_not_notice_labels_or_a_checkpoint(backend, root):
     with claimed(backend, "s") as claim:
         claim.save_checkpoint(at, 1, b"state")
     with harness.hold(root, "s"):
-        backend.label("s", LABELS)
+        backend.labels.change("s", LABELS)
     for name in ("turnlog.labels.lock", "turnlog.labels.new"):
         plant(root, f"--w--/s/{name}", b"")
     assert harness.read(root) == before
-    assert (before["s"]["events"], backend.stat("s").labels, backend.read_checkpoint("s")) == ([], LABELS, b"state")
+    assert (before["s"]["events"], backend.stat("s").labels, backend.checkpoints.load("s")) == ([], LABELS, b"state")

@@ -45,7 +45,7 @@ def test_positions_are_close_together_and_exact(root, rows_in_a_frame, torn):
     assert all(end - start < 1.5 * MIB for (_, start), (_, end) in pairwise(marks))
     for n in range(0, len(marks) - 1, max(1, len(marks) // 8)):
         (after, start), (until, end) = marks[n : n + 2]
-        with backend.read_range("s", after, until) as reader:
+        with backend.checkpoints.read_range("s", after, until) as reader:
             assert b"".join(reader.blocks()) == text[start:end]
 
 
@@ -87,4 +87,4 @@ ENDS = {
 def test_the_last_row_is_right_or_declined(root, case):
     stored, expected = ENDS[case]
     backend = planted(root, stored)
-    assert backend.last_row(backend.stat("s")) == expected
+    assert backend.checkpoints.last_row(backend.stat("s")) == expected

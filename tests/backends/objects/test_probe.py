@@ -9,6 +9,7 @@ import pytest
 
 from tests.support.s3 import MemoryS3, intercept, raw_s3, record_requests, refusal
 from turnlog.backends import open_backend
+from turnlog.backends.contract import create_store
 from turnlog.backends.testing import logs
 from turnlog.backends.testing.logs import rows
 from turnlog.format.errors import ConfigError
@@ -79,7 +80,7 @@ def test_what_a_killed_probe_left_does_not_keep_a_store_from_being_made():
 def test_a_server_that_ignores_the_condition_is_not_written_to(s3_url, passed_earlier):
     if passed_earlier:
         with closing(open_backend(s3_url)) as backend:
-            backend.create()
+            create_store(backend)
     before = raw_s3().find(s3_url)
     with closing(open_backend(s3_url)) as backend:
         call = backend._files.fs.call_s3

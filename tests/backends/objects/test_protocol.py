@@ -374,7 +374,7 @@ def test_a_label_at_any_request_of_a_write_is_kept_and_does_not_stop_the_write(k
 
         def label(send, other=other):
             with suppress(SessionNotFoundError):
-                other.label("s", {"user": "7"})
+                other.labels.change("s", {"user": "7"})
             return send()
 
         with claim_for(backend, kind) as claim:
@@ -393,7 +393,7 @@ def test_a_label_at_any_request_of_a_write_is_kept_and_does_not_stop_the_write(k
 def test_a_death_at_any_request_leaves_the_old_labels_and_checkpoint_or_the_new(what, stored):
     def write(backend, value):
         if what == "labels":
-            backend.label("s", {"a": value, "b": value})
+            backend.labels.change("s", {"a": value, "b": value})
         else:
             logs.save_checkpoint(backend, "s", value.encode())
 

@@ -60,9 +60,9 @@ def one_request(server, earlier):
     intercept(backend, lambda send, method, request: exchanges.append((method, reply := send())) or reply)
     with claimed(backend, "s") as claim:
         at = backend.stat("s").live.revision
-        assert backend.read_checkpoint("s") == b"checkpoint"
+        assert backend.checkpoints.load("s") == b"checkpoint"
         body(backend, "s", after=at)
-        with backend.read_range("s", earlier, at) as reader:
+        with backend.checkpoints.read_range("s", earlier, at) as reader:
             assert b"".join(reader.blocks())
         for seq in range(5):
             at = claim.append(rows(seq, seq + 1), at)
@@ -98,7 +98,7 @@ def test_a_range_fetches_only_its_own_segments_and_a_save_without_a_checkpoint_n
     with backend.read("s") as reader:
         found = [(block, reader.position) for block in reader.blocks()]
     requests = record_requests(backend)
-    with backend.read_range("s", found[5][1], found[6][1]) as reader:
+    with backend.checkpoints.read_range("s", found[5][1], found[6][1]) as reader:
         assert hash(b"".join(reader.blocks())) == hash(found[6][0])
     assert len(requests) == 3
     assert sum(len(block) for block, _ in found) == sum(map(len, blocks))
@@ -116,5 +116,5 @@ def test_last_rows_cost_no_request_after_a_listing():
     logs.append(backend, "written", rows(0, 2))
     entries = backend.list()
     requests = record_requests(backend)
-    last_rows = {entry.id: backend.last_row(entry) for entry in entries}
+    last_rows = {entry.id: backend.checkpoints.last_row(entry) for entry in entries}
     assert (last_rows, requests) == ({"empty": b"", "copied": rows(3, 4), "written": rows(1, 2)}, [])

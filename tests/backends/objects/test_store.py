@@ -128,7 +128,7 @@ def test_a_store_with_labels_and_a_checkpoint_as_layout_2_wrote_it_still_reads()
     stored = json.loads(Path(__file__).with_name("layout_2.json").read_text())
     server.objects = {key: bytes.fromhex(content) for key, content in stored.items()}
     backend = server.open()
-    assert (everything(backend), backend.read_checkpoint("s")) == (FILLED, b"checkpoint")
+    assert (everything(backend), backend.checkpoints.load("s")) == (FILLED, b"checkpoint")
     assert backend.stat("s").labels == {"user": "7", "title": "é"}
 
 
@@ -138,9 +138,9 @@ def test_only_a_label_raises_the_layout_since_an_earlier_turnlog_would_drop_it()
     server.objects = {key: bytes.fromhex(content) for key, content in stored.items()}
     backend = server.open()
     logs.save_checkpoint(backend, "s", b"checkpoint")
-    backend.label("s", {"absent": None})
+    backend.labels.change("s", {"absent": None})
     assert server.objects["store/turnlog-store.json"] == b'{"layout":1}\n'
-    backend.label("s", {"user": "7"})
+    backend.labels.change("s", {"user": "7"})
     assert server.objects["store/turnlog-store.json"] == b'{"layout":2}\n'
     assert (everything(server.open()), server.open().stat("s").labels) == (FILLED, {"user": "7"})
 

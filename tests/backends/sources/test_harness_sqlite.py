@@ -9,6 +9,7 @@ import pytest
 import zstandard
 
 from tests.support.sql import files_in, without_write_access
+from turnlog.backends.contract import children_of
 from turnlog.backends.registry import open_backend
 from turnlog.backends.testing.logs import body, ids, revision
 from turnlog.format.errors import (
@@ -65,7 +66,7 @@ def test_columns_become_the_header_line(old):
     old.run("INSERT INTO sessions VALUES ('fork', 0, 6, '/w', 's', 0, NULL, 0, NULL, 'third', 1)")
     backend = old.open()
     assert ids(backend) == ["c", "fork", "s"]
-    assert backend.children("s") == [backend.stat("c")]
+    assert children_of(backend, "s") == [backend.stat("c")]
     with backend.read("s") as bare, backend.read("c") as full:
         assert bare.header_line == b'{"type":"session","version":0,"id":"s","createdAt":5,"delegationDepth":0}\n'
         assert full.header_line == (
@@ -186,7 +187,7 @@ def test_the_revision_follows_the_session(old):
 def test_what_is_not_there_is_not_found(old):
     backend = old.open()
     for session_id in ("absent", "s\0", "\ud83d"):
-        assert backend.children(session_id) == []
+        assert children_of(backend, session_id) == []
         for look in (backend.stat, backend.read):
             with pytest.raises(SessionNotFoundError):
                 look(session_id)

@@ -44,7 +44,7 @@ def folder(request, tmp_path_factory):
     logs.create(backend, "rich", rows(0, 1), header=header_line("rich", 0))
     logs.replace(backend, "rich", rows(0, 2))
     logs.replace(backend, "rich", rows(0, 3), fork=ForkPoint("g1", 2), notes=b'{"a":1}', tails=(b"torn",))
-    backend.label("rich", {"user": "7"})
+    backend.labels.change("rich", {"user": "7"})
     logs.create(backend, "large", *logs.bulky_blocks(9), header=header_line("large", cwd="/a"))
     logs.create(backend, "child", header=header_line("child", parentSession="rich", origin="subagent"))
     for session_id in ("g[1]", "g1", "..", "torn", "misplaced", "doubled"):

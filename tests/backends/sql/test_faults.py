@@ -13,6 +13,7 @@ import pytest
 import zstandard
 
 from tests.support.sql import connection_class, row_counts, run_sql, save_checkpoint
+from turnlog.backends.contract import children_of
 from turnlog.backends.records import ForkPoint, tail_name
 from turnlog.backends.registry import open_backend
 from turnlog.backends.sql.sqlite_erase import TextRemainsError
@@ -76,7 +77,7 @@ def statements(monkeypatch, url):
 
 def contents(backend):
     def describe(entry):
-        stored = body(backend, entry.id), backup_bodies(backend, entry.id), backend.read_checkpoint(entry.id)
+        stored = body(backend, entry.id), backup_bodies(backend, entry.id), backend.checkpoints.load(entry.id)
         return *stored, entry.tails, entry.fork, entry.notes, entry.labels, entry.last_active
 
     return {entry.id: describe(entry) for entry in backend.list()}
@@ -90,7 +91,7 @@ WRITES = {
     "roll back": lambda backend: commit(backend, "s", live=backend.stat("s").backups[0]),
     "drop": lambda backend: commit(backend, "s", drop=backend.stat("s").backups),
     "delete": lambda backend: delete(backend, "s"),
-    "label": lambda backend: backend.label("s", {"user": None, "title": "new"}),
+    "label": lambda backend: backend.labels.change("s", {"user": None, "title": "new"}),
     "checkpoint": lambda backend: save_checkpoint(backend, "s", 2, b"new"),
 }
 
@@ -103,7 +104,7 @@ def test_a_failure_at_any_statement_leaves_the_old_state_and_success_the_new(bac
             delete(backend, session_id)
         create(backend, "s", rows(0, 1, "old"))
         replace(backend, "s", rows(0, 2), tails=(b"torn",))
-        backend.label("s", {"user": "7"})
+        backend.labels.change("s", {"user": "7"})
         save_checkpoint(backend, "s", 1, b"old")
 
     start_over()
@@ -246,7 +247,7 @@ def test_odd_strings_are_kept_apart_and_ordinary_ones_stay_readable(backend, url
         create(backend, f"child {parent}", header=child)
     for parent in odd:
         assert backend.stat(parent).fork == ForkPoint(parent, 1)
-        assert [entry.id for entry in backend.children(parent)] == [f"child {parent}"]
+        assert [entry.id for entry in children_of(backend, parent)] == [f"child {parent}"]
     create(backend, "é's", header=header_line("é's", cwd="C:\\work", parentSession="p"), fork=ForkPoint("p", 4))
     query = """SELECT id, s.parent_session, seed_length, version, cwd FROM turnlog_sessions s
                JOIN turnlog_logs USING (session_key) JOIN turnlog_headers USING (log_id) WHERE id = ?"""

@@ -9,7 +9,7 @@ from turnlog.backends.testing.logs import append, commit, create, delete, header
 
 
 def found(backend, **query):
-    return sorted(entry.id for entry in backend.candidates(ActivityQuery(**query)))
+    return sorted(entry.id for entry in backend.index.candidates(ActivityQuery(**query)))
 
 
 def test_candidates_are_the_page_at_most_one_more_and_those_of_unknown_activity(backend):
@@ -20,10 +20,10 @@ def test_candidates_are_the_page_at_most_one_more_and_those_of_unknown_activity(
         labels = {"all": "1", "user": chance.choice("12"), "pinned": chance.choice("123")}
         time = chance.choice([None, 1, 2, 2, 2, 3, 4, 5])
         create(backend, session_id, header=header_line(session_id, cwd=cwd))
-        backend.label(session_id, dict(list(labels.items())[:2]))
+        backend.labels.change(session_id, dict(list(labels.items())[:2]))
         if time is not None:
             save_checkpoint(backend, session_id, time)
-        backend.label(session_id, labels)
+        backend.labels.change(session_id, labels)
         sessions[session_id] = time, labels, cwd.rstrip("/")
 
     for _ in range(150):
@@ -57,7 +57,7 @@ def test_ids_too_long_for_the_index_are_never_left_off_their_page(backend):
 
 def test_every_change_of_the_live_log_makes_its_activity_unknown(backend):
     create(backend, "s")
-    backend.label("s", {"user": "7"})
+    backend.labels.change("s", {"user": "7"})
     for change in (
         lambda: append(backend, "s", rows(0, 1)),
         lambda: replace(backend, "s"),
@@ -88,8 +88,8 @@ def test_the_longest_labels_are_kept_and_go_with_their_session(backend, url):
     )
     labels = {name: value, '"\\\n': "'%s\x01"}
     create(backend, session_id)
-    backend.label(session_id, labels)
+    backend.labels.change(session_id, labels)
     save_checkpoint(backend, session_id, 1, b"checkpoint")
-    assert [entry.labels for entry in backend.candidates(ActivityQuery(labels=labels))] == [labels]
+    assert [entry.labels for entry in backend.index.candidates(ActivityQuery(labels=labels))] == [labels]
     delete(backend, session_id)
     assert set(row_counts(url).values()) == {0}

@@ -14,6 +14,7 @@ import sqlalchemy
 import turnlog
 from tests.support import postgres
 from tests.support.sql import connection_class, in_child, run_sql, save_checkpoint
+from turnlog.backends.contract import children_of, create_store
 from turnlog.backends.records import ActivityQuery
 from turnlog.backends.registry import open_backend
 from turnlog.backends.testing.logs import append, backup_bodies, body, create, delete, ids, rows
@@ -67,10 +68,10 @@ def test_reading_never_migrates(backend, url):
     load_schema_1(url)
     before = structure(url)
     entry = backend.stat("s")
-    assert (entry.labels, entry.last_active, backend.read_checkpoint("s")) == ({}, None, None)
-    assert backend.last_row(entry) == body(backend, "s").splitlines(keepends=True)[-1]
-    assert sorted(entry.id for entry in backend.candidates(ActivityQuery(limit=1))) == ids(backend)
-    assert (len(contents(backend)), backend.children("s")) == (4, [])
+    assert (entry.labels, entry.last_active, backend.checkpoints.load("s")) == ({}, None, None)
+    assert backend.checkpoints.last_row(entry) == body(backend, "s").splitlines(keepends=True)[-1]
+    assert backend.index.candidates(ActivityQuery(limit=1)) is None
+    assert (len(contents(backend)), children_of(backend, "s")) == (4, [])
     assert (version(url), structure(url)) == (1, before)
 
 
@@ -78,7 +79,7 @@ def test_reading_never_migrates(backend, url):
 def test_the_first_write_migrates_and_keeps_everything(backend, url, first_write):
     load_schema_1(url)
     before = contents(backend)
-    backend.claim("s").release() if first_write == "claim" else backend.label("s", {"absent": None})
+    backend.claim("s").release() if first_write == "claim" else backend.labels.change("s", {"absent": None})
     assert (version(url), contents(backend)) == (2, before)
     delete(backend, "fork")
     del before["fork"]
@@ -87,7 +88,7 @@ def test_the_first_write_migrates_and_keeps_everything(backend, url, first_write
 
 def test_a_migrated_store_has_the_structure_of_a_new_one(url):
     with closing(open_backend(url)) as backend:
-        backend.create()
+        create_store(backend)
     new = structure(url)
     run_sql(url, "DROP VIEW turnlog_labels" if url.startswith("sqlite") else "SELECT 1")
     for table in new[0]:
@@ -101,16 +102,16 @@ def test_a_migrated_store_has_the_structure_of_a_new_one(url):
 def test_a_reader_that_has_the_store_open_sees_the_migration(backend, url):
     load_schema_1(url)
     assert backend.stat("s").labels == {}
-    in_child(lambda: open_backend(url).label("s", {"user": "7"}))
+    in_child(lambda: open_backend(url).labels.change("s", {"user": "7"}))
     assert backend.stat("s").labels == {"user": "7"}
 
 
 def test_the_writes_of_an_earlier_turnlog_that_has_the_store_open_leave_nothing_stale(backend, url):
     load_schema_1(url)
-    backend.label("chat", {"user": "7"})
+    backend.labels.change("chat", {"user": "7"})
     save_checkpoint(backend, "chat", 5)
     run_sql(url, "UPDATE turnlog_logs SET plain_size = plain_size + 1 WHERE session_key = 'chat'")
-    (entry,) = backend.candidates(ActivityQuery(labels={"user": "7"}, earliest=6))
+    (entry,) = backend.index.candidates(ActivityQuery(labels={"user": "7"}, earliest=6))
     assert entry.last_active is None
     for table in ("logs", "sessions"):
         run_sql(url, f"DELETE FROM turnlog_{table} WHERE session_key = 'chat'")
@@ -184,7 +185,7 @@ def test_the_pinned_store_of_schema_2_opens_whole_and_can_be_continued(url):
     with turnlog.open(url) as store:
         assert turnlog.verify(store).totals == {"ok": 3}
         assert [(found.id, found.title) for found in store.find(of_user_7)] == [("b", "b 0"), ("a", "Grüße")]
-        assert store._backend.read_checkpoint("a") is not None
+        assert store._backend.checkpoints.load("a") is not None
         assert (len(store.messages("a")), store.messages("a", last=2)) == (28, store.read("a").messages()[-2:])
         assert store.read_attachment(notes) == b"notes"
         with store.resume("a") as writer, writer.turn() as turn:

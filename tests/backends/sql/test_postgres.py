@@ -278,10 +278,10 @@ def test_a_schema_may_have_any_name(url):
     run_sql(url, f"CREATE SCHEMA {name}")
     with with_search_path(url, name) as backend:
         create(backend, "s")
-        backend.label("s", {"user": "7"})
+        backend.labels.change("s", {"user": "7"})
         append(backend, "s", rows(0, 1))
         save_checkpoint(backend, "s", 5)
-        assert [entry.last_active for entry in backend.candidates(ActivityQuery(labels={"user": "7"}))] == [5]
+        assert [entry.last_active for entry in backend.index.candidates(ActivityQuery(labels={"user": "7"}))] == [5]
 
 
 def test_an_idle_writer_outlasts_the_servers_idle_timeout(backend, url):
@@ -368,10 +368,10 @@ def test_each_call_of_a_request_is_one_round_trip(postgres_server, url):
             before = proxy.requests
             claim = backend.claim("s")
             backend.stat("s")
-            backend.read_checkpoint("s")
+            backend.checkpoints.load("s")
             second = claim.append(rows(1, 2), first)
             assert body(backend, "s", after=first) == rows(1, 2)
-            assert list(backend.read_range("s", None, first).blocks()) == [rows(0, 1)]
+            assert list(backend.checkpoints.read_range("s", None, first).blocks()) == [rows(0, 1)]
             claim.save_checkpoint(second, 1, None)
             claim.save_checkpoint(second, 1, b"checkpoint")
             claim.release()
@@ -411,7 +411,7 @@ def most_rows_handled(plan):
 @pytest.mark.slow
 def test_find_and_stat_read_no_whole_table_before_the_server_has_statistics(backend, url, monkeypatch):
     create(backend, "s")
-    backend.label("s", {"app": "chat", "plan": "free"})
+    backend.labels.change("s", {"app": "chat", "plan": "free"})
     for table in ("sessions", "logs", "headers", "labels"):
         run_sql(url, f"ALTER TABLE turnlog_{table} SET (autovacuum_enabled = off)")
     many = "generate_series(1, 10000) AS n, md5(n::text) AS key"
@@ -426,7 +426,7 @@ def test_find_and_stat_read_no_whole_table_before_the_server_has_statistics(back
         sent = record_statements(patch)
         backend.stat("s")
         for labels in ({}, {"app": "chat"}, {"app": "chat", "plan": "free"}):
-            assert len(backend.candidates(ActivityQuery(labels=labels, limit=20))) == 22
+            assert len(backend.index.candidates(ActivityQuery(labels=labels, limit=20))) == 22
     for query, parameters in sent:
         ((explained,),) = run_sql(url, f"EXPLAIN (ANALYZE, FORMAT JSON) {query}", parameters)
         assert most_rows_handled(explained[0]["Plan"]) <= 200, query

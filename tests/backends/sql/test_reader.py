@@ -35,7 +35,7 @@ def test_every_block_has_a_position_to_read_on_from_and_to_stop_at(backend, url,
     assert len(positions) > 3
     for (after, start), (until, stop) in pairwise(positions):
         assert body(backend, "s", after=until) == content[stop:]
-        with backend.read_range("s", after, until) as reader:
+        with backend.checkpoints.read_range("s", after, until) as reader:
             assert b"".join(reader.blocks()) == content[start:stop]
 
 
@@ -70,13 +70,13 @@ def test_a_range_touches_no_block_outside_it(backend, url):
     revisions = [append(backend, "s", rows(seq, seq + 1)) for seq in range(4)]
     size = len(rows(0, 1))
     run_sql(url, f"UPDATE turnlog_blocks SET data = 'gone' WHERE plain_end IN ({size}, {4 * size})")
-    with backend.read_range("s", revisions[0], revisions[2]) as reader:
+    with backend.checkpoints.read_range("s", revisions[0], revisions[2]) as reader:
         assert b"".join(reader.blocks()) == rows(1, 3)
 
 
 def test_the_last_row_is_given_only_where_it_is_certain(backend, url):
     def last_row():
-        return backend.last_row(backend.stat("s"))
+        return backend.checkpoints.last_row(backend.stat("s"))
 
     create(backend, "s", header=header_line("s"))
     assert last_row() == b""

@@ -54,7 +54,7 @@ def test_discarded_rows_are_gone_while_the_store_is_open_elsewhere(backend, url,
 def test_a_deleted_session_takes_its_tails_and_labels_along(backend, tmp_path):
     create(backend, "keep", tails=(b"kept",))
     create(backend, "s", tails=(b"SECRET",))
-    backend.label("s", {"title": "SECRET"})
+    backend.labels.change("s", {"title": "SECRET"})
     delete(backend, "s")
     assert not is_in_files(tmp_path, "SECRET")
     assert backend.read_tail("keep", backend.stat("keep").tails[0]) == b"kept"
@@ -88,7 +88,7 @@ def test_no_stray_copy_is_left_of_labels_whose_rows_have_moved(backend, url, tmp
     for name in names:
         create(backend, name)
     for name in chance.choices(names, k=200):
-        backend.label(name, {f"L{name}{chance.randrange(4)}": f"L{name}" * chance.randrange(5, 150)})
+        backend.labels.change(name, {f"L{name}{chance.randrange(4)}": f"L{name}" * chance.randrange(5, 150)})
         save_checkpoint(backend, name, 1 << chance.randrange(60))
     kept = {entry.id: entry.labels for entry in backend.list()}
     for name in chance.sample(names, len(names)):
@@ -116,7 +116,7 @@ def test_a_checkpoint_has_no_text_that_a_stray_copy_could_keep(url):
                 with writer.turn(system="SECRET") as turn:
                     turn.user("SECRET")
                     turn.assistant("SECRET")
-        body_of_checkpoint = store._backend.read_checkpoint("s").partition(b"\n")[2][16:]
+        body_of_checkpoint = store._backend.checkpoints.load("s").partition(b"\n")[2][16:]
         assert b"SECRET" not in zlib.decompress(body_of_checkpoint)
 
 

@@ -49,8 +49,8 @@ def count_rows(store, monkeypatch):
 
         return open_counting
 
-    for name in ("read", "read_range"):
-        monkeypatch.setattr(store._backend, name, counting(getattr(store._backend, name)))
+    for owner, name in ((store._backend, "read"), (store._backend.checkpoints, "read_range")):
+        monkeypatch.setattr(owner, name, counting(getattr(owner, name)))
     return counts
 
 

@@ -9,6 +9,7 @@ import turnlog
 from tests.support.attachments import add_turn, has, image_block, png, put_unheld, turn_with
 from tests.support.logs import plant, turn
 from turnlog.backends import Change
+from turnlog.backends.contract import create_store
 
 RED, BLUE, GREY = png(255), png(0), png(128)
 
@@ -30,7 +31,7 @@ def spying(owner, name):
 def test_each_content_is_sent_once_and_an_unchanged_session_is_not_read(source, any_store):
     add_turn(source, "a", 1, RED, b"a file")
     add_turn(source, "b", 1, RED)
-    any_store._backend.create()
+    create_store(any_store._backend)
     with spying(any_store._backend.attachments(), "put") as put:
         assert statuses(source, any_store) == {"a": "copied", "b": "copied"}
         assert put.call_count == 2

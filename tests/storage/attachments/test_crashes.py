@@ -8,6 +8,7 @@ import pytest
 
 import turnlog
 from tests.support.attachments import add_turn, has, png
+from turnlog.backends.contract import create_store
 from turnlog.backends.sql.sqlite_file import SqliteConnection
 from turnlog.core.attachments import cleanup
 
@@ -43,7 +44,7 @@ def is_killed_at(number, location, operation):
             return lambda *args, **kwargs: os._exit(KILLED) if next(calls) == number else function(*args, **kwargs)
 
         with turnlog.open(location) as store:
-            store._backend.create()
+            create_store(store._backend)
             for owner, name in CHANGING_CALLS:
                 setattr(owner, name, fatal(getattr(owner, name)))
             operation(store)

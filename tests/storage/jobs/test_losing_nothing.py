@@ -30,6 +30,7 @@ from tests.support.logs import (
 )
 from tests.support.meanwhile import just_before
 from turnlog import Filter
+from turnlog.backends.contract import create_store
 from turnlog.backends.zstd import frames
 from turnlog.core.read import SessionReader
 
@@ -263,7 +264,7 @@ class TwoStores:
         self.young = set()  # The words of today's events.
         self.count = 0
         for store in stores:
-            store._backend.create()
+            create_store(store._backend)
 
     def word(self):
         self.count += 1

@@ -12,6 +12,7 @@ import turnlog
 from tests.cli.running import run
 from tests.support.logs import files, header_line, plant, plant_old, rows, snapshot, statuses, stored, turn, turns
 from turnlog.backends import AttachmentRef
+from turnlog.backends.contract import children_of
 from turnlog.backends.sources.export import archive
 from turnlog.backends.zstd import frames
 
@@ -65,7 +66,7 @@ FORMS = {
 def test_an_export_is_copied_whole_with_ids_from_its_headers(tmp_path, form):
     with turnlog.open(FORMS[form](tmp_path)) as export, turnlog.open(tmp_path / "a.db") as target:
         assert (export.is_read_only, export.main_session()) == (True, "top/1")
-        assert [child.id for child in export._backend.children("top/1")] == ["kid.1"]
+        assert [child.id for child in children_of(export._backend, "top/1")] == ["kid.1"]
         assert turnlog.copy(export, target).totals == {"copied": 3}
         assert snapshot(target) == {id: [data] for id, data in zip(["top/1", "kid.1", "fork"], EXPORT.values())}  # noqa: B905
         assert turnlog.copy(export, target).totals == {"unchanged": 3}

@@ -142,7 +142,7 @@ class World:
 
     def spoil_the_checkpoint(self):
         backend = self.store._backend
-        stored = backend.read_checkpoint(self.id) or b"?"
+        stored = backend.checkpoints.load(self.id) or b"?"
         place = self.chance.randrange(len(stored))
         garbled = stored[:place] + bytes([stored[place] ^ 1]) + stored[place + 1 :]
         with backend.claim(self.id) as claim:
@@ -174,7 +174,7 @@ def test_the_harness_goes_on_past_a_checkpoint_and_is_followed(tmp_path, frequen
         store.create("s", cwd=tmp_path, labels={"user": "7"}).close()
         for number in range(3):
             say(store, "s", number, calls=1)
-        assert store._backend.read_checkpoint("s")
+        assert store._backend.checkpoints.load("s")
         harness.resume(tmp_path / "sessions", "s", "From the harness")
         with turnlog.open(tmp_path / "sessions") as fresh:
             for each in (store, fresh):
@@ -221,7 +221,7 @@ def test_a_fork_reads_its_parent_once(store):
 
 @pytest.mark.slow
 def test_the_checkpoint_stays_small_and_has_no_text(store, long_session):
-    stored = store._backend.read_checkpoint("s")
+    stored = store._backend.checkpoints.load("s")
     assert len(stored) < 4000
     assert b"hi 1" not in state.checkpoint.zlib.decompress(stored[stored.index(b"\n") + 17 :])
 
@@ -229,12 +229,12 @@ def test_the_checkpoint_stays_small_and_has_no_text(store, long_session):
 def test_only_upgrade_and_writers_add_a_checkpoint(any_store):
     plant(any_store, "s", 4, turns(20))
     any_store.messages("s", last=2), list(any_store.events("s", 5)), any_store.find(), turnlog.verify(any_store)
-    assert any_store._backend.read_checkpoint("s") is None
+    assert any_store._backend.checkpoints.load("s") is None
     assert any_store.upgrade("s") is False
-    assert any_store._backend.read_checkpoint("s")
+    assert any_store._backend.checkpoints.load("s")
     any_store.delete("s")
     any_store.create("s").close()
-    assert any_store._backend.read_checkpoint("s") is None
+    assert any_store._backend.checkpoints.load("s") is None
 
 
 @pytest.mark.parametrize("version", [0, 4])
@@ -242,7 +242,7 @@ def test_a_copy_gives_the_target_a_checkpoint(store, tmp_path, version):
     with turnlog.open(tmp_path / "source") as source:
         plant(source, "s", version, turns(20, version=version))
         turnlog.copy(source, store, upgrade=True)
-    assert store._backend.read_checkpoint("s")
+    assert store._backend.checkpoints.load("s")
 
 
 def test_a_checkpoint_made_with_other_event_types_hides_no_refusal(location):

@@ -15,6 +15,7 @@ import turnlog
 from tests.format.repairs.logs import Log, lines, put, snapshot, text, words
 from tests.format.repairs.test_rules import rewind
 from tests.support import harness
+from turnlog.backends.contract import children_of
 from turnlog.backends.zstd import frames
 from turnlog.core.repair import apply as session
 
@@ -195,7 +196,7 @@ def test_a_backup_that_was_written_to_becomes_a_session(folder, is_faulty):
     [new_id] = folder.repair("s", apply=True).created
 
     assert (said(folder, new_id), stored(folder)) == ([*CLEAN, "q3", "a3"], live)
-    assert [entry.id for entry in folder._backend.children("boss")] == ["s"]
+    assert [entry.id for entry in children_of(folder._backend, "boss")] == ["s"]
     assert [backup.changed for backup in folder.backups("s")] == [False]
     assert turnlog.repair(folder, apply=True).totals == {"sound": 2}
     with pytest.raises(turnlog.WriteConflictError):

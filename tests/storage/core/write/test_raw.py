@@ -95,9 +95,11 @@ def test_checkpoints_and_the_time_of_the_last_event_are_kept_current(store):
         checkpoints = set()
         for seq in range(3 * CHECKPOINT_ROWS):
             writer.append(rows([note(seq)], seq))
-            checkpoints.add(store._backend.read_checkpoint("s"))
+            checkpoints.add(store._backend.checkpoints.load("s"))
     assert len(checkpoints - {None}) >= 2
-    assert store._backend.stat("s").last_active == (1000 + seq if store._backend.has_activity_index else None)
+    assert store._backend.stat("s").last_active == (
+        1000 + seq if getattr(store._backend.index, "keeps_last_active", False) else None
+    )
     with turnlog.open(store.settings.url) as other:
         assert other._states.take_if_cheap(other._backend.stat("s")).next_seq == seq + 1
 
@@ -108,13 +110,13 @@ def test_a_broken_rule_is_stored_and_reported_once_and_ends_the_checkpoints(stor
     with store.create_raw(HEADER) as writer:
         if sound:
             writer.append(rows(events[:sound]))
-        checkpoint = store._backend.read_checkpoint("s") if sound else None
+        checkpoint = store._backend.checkpoints.load("s") if sound else None
         for seq in range(sound, len(events), 16):
             writer.append(rows(events[seq : seq + 16], seq))
         assert f"seq {sound} ('acme/unknown') breaks a rule" in writer.broken_rule
     [message] = caplog.messages
     assert f"seq {sound} " in message and "secret" not in message
-    assert (stored_rows(store), store._backend.read_checkpoint("s")) == (rows(events), checkpoint)
+    assert (stored_rows(store), store._backend.checkpoints.load("s")) == (rows(events), checkpoint)
     assert store.find()[0].last_active == 1000 + len(events) - 1
     for refuses in (store.read, store.messages, store.resume, store.open_raw):
         with pytest.raises(turnlog.UnsupportedFormatError):
@@ -135,9 +137,9 @@ def test_a_rule_that_the_next_batch_meets_is_not_reported_and_no_checkpoint_vouc
     with store.create_raw(HEADER) as writer:
         writer.append(rows(died))
         writer.append(rows(closers, 2))
-        assert store._backend.read_checkpoint("s") is None
+        assert store._backend.checkpoints.load("s") is None
         writer.append(rows([MARKER], writer.next_seq))
-        assert store._backend.read_checkpoint("s") is not None
+        assert store._backend.checkpoints.load("s") is not None
     assert (caplog.messages, types(store.read("s").events)[-1]) == ([], "session/end-seed")
 
     with store.create_raw(HEADER | {"id": "unfinished"}) as writer:
