@@ -9,7 +9,7 @@ import msgspec
 from turnlog.format import jsontext
 from turnlog.format.errors import CorruptLogError, UnsupportedFormatError
 from turnlog.format.limits import MAX_HEADER_BYTES, MIB
-from turnlog.format.shapes import is_count
+from turnlog.format.shapes import Newer, NewerOrFaulty, Unlisted, is_count
 
 CURRENT_VERSION = 4
 BYTE_ORDER_MARK = b"\xef\xbb\xbf"
@@ -31,6 +31,7 @@ class Header(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     agent_preset: str | None = None
     # `seedLength` of a v0 or v1 line. Later versions mark the inherited part with an event instead.
     declared_cut: int | None = None
+    unknown_members: str | None = None  # Those that a newer harness has added, as a JSON object.
 
     @property
     def subagent_of(self) -> str | None:
@@ -50,7 +51,8 @@ class Header(msgspec.Struct, frozen=True, kw_only=True, gc=False):
             "delegationDepth": self.delegation_depth,
             "agentPreset": self.agent_preset,
         }
-        return {key: value for key, value in members.items() if value is not None}
+        known = {key: value for key, value in members.items() if value is not None}
+        return known if self.unknown_members is None else known | jsontext.loads(self.unknown_members.encode())
 
     def to_line(self) -> bytes:
         """The line that begins a new log. Only a header of the current version has one."""
@@ -62,7 +64,8 @@ class Header(msgspec.Struct, frozen=True, kw_only=True, gc=False):
 class Inspection(msgspec.Struct, frozen=True, gc=False):
     """The result of checking a header line.
 
-    If this build can read the log, `header` is the header as stored. If not, `finding` says why and `hint` what to do.
+    If this build cannot read the log, `finding` says why and `hint` what to do. `header` is the header as stored. It is
+    there even if it has a value that this build does not know, since such a log can still be listed, copied and stored.
     """
 
     status: Status
@@ -77,7 +80,7 @@ class Inspection(msgspec.Struct, frozen=True, gc=False):
         return self.finding if self.hint is None else f"{self.finding}. {self.hint}"
 
     def require(self) -> Header:
-        """Return the header, or raise the error that refuses the log. Backends and the coordinator both use it."""
+        """Return the header, or if there is none, raise the reason. Backends and the coordinator both use it."""
         if self.header is not None:
             return self.header
         refusal = UnsupportedFormatError if self.status == "unsupported" else CorruptLogError
@@ -107,6 +110,18 @@ _COMMON: _Members = {
 _REQUIRED = frozenset({"type", "version", "id", "createdAt", "delegationDepth"})
 _WITH_SEED_LENGTH = (_COMMON | {"seedLength": (is_count, "a whole number")}, _REQUIRED)
 _WITH_SEED_FLAG = (_COMMON | {"isSeeded": (lambda value: type(value) is bool, "a boolean")}, _REQUIRED | {"isSeeded"})
+
+# The current version still grows. So here only the types are checked, and `unlisted_in` has the closed lists.
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:")
+_GROWING: _Members = _WITH_SEED_FLAG[0] | {
+    "cwd": (
+        lambda value: type(value) is str and (_ABSOLUTE_PATH.match(value) or _URL.match(value)),
+        "an absolute path",
+    ),
+    "origin": (_is_string, "a string"),
+}
+_ORIGINS = (None, "subagent", "side")
+_RETIRED_KEYS = frozenset({"seedLength", "sandboxMode", "approvalPolicy"})
 
 _EVENT_KEYS, _PACKED_KEYS = {"type", "seq", "time", "data"}, {"type", "seq0", "time0", "data"}
 
@@ -139,6 +154,9 @@ def inspect_header(line: bytes) -> Inspection:
         return malformed("the header has no format version")
     if members["version"] > CURRENT_VERSION:
         return unsupported_version(members["version"])
+    unknown = {}
+    if version == CURRENT_VERSION and not members.keys() <= _GROWING.keys():
+        unknown = {key: members.pop(key) for key in list(members) if key not in _GROWING and key not in _RETIRED_KEYS}
     if fault := _fault(members):
         return malformed(f"the v{version} header {fault}", version)
     header = Header(
@@ -152,8 +170,27 @@ def inspect_header(line: bytes) -> Inspection:
         delegation_depth=members["delegationDepth"],
         agent_preset=members.get("agentPreset"),
         declared_cut=members.get("seedLength"),
+        unknown_members=jsontext.dumps(unknown).decode() if unknown else None,
     )
+    if unlisted := unlisted_in(header):
+        return Inspection("unsupported", unlisted.finding, version, header, unlisted.advice)
     return Inspection("current" if version == CURRENT_VERSION else "migration-required", None, version, header)
+
+
+def unlisted_in(header: Header) -> Unlisted | None:
+    """What the header has that this build does not know, and that may change the meaning of the log."""
+    if header.unknown_members is not None:
+        key = next(iter(jsontext.loads(header.unknown_members.encode())))
+        return Newer(f"its header has the unknown key {jsontext.quote(key)}")
+    if header.origin not in _ORIGINS:
+        return Newer(f"its header has the unknown origin {jsontext.quote(header.origin)}")
+    if header.cwd is not None and not _ABSOLUTE_PATH.match(header.cwd):
+        return _NewerOrFaultyHeader(f"its header has the cwd {jsontext.quote(header.cwd)}, which is no path")
+    return None
+
+
+class _NewerOrFaultyHeader(NewerOrFaulty):
+    advice = Newer.advice  # Repair mends no header.
 
 
 def malformed(finding: str, version: int | None = None) -> Inspection:
@@ -185,6 +222,8 @@ def _is_meant_as_header(first_line: Any) -> bool:
 def _fault(members: dict[str, Any]) -> str | None:
     """What is wrong with the members of a header whose version is known."""
     allowed, required = _WITH_SEED_LENGTH if members["version"] < 2 else _WITH_SEED_FLAG
+    if members["version"] == CURRENT_VERSION:
+        allowed = _GROWING
     for key, value in members.items():
         if key not in allowed:
             return f"has the unknown key {jsontext.quote(key)}"

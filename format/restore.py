@@ -9,9 +9,9 @@ from typing import Any
 
 from turnlog.format.chain import CHAIN
 from turnlog.format.current import Validator, encode, is_known
-from turnlog.format.errors import TurnlogError
+from turnlog.format.errors import TurnlogError, UnsupportedFormatError
 from turnlog.format.event import Event
-from turnlog.format.header import CURRENT_VERSION, Header
+from turnlog.format.header import CURRENT_VERSION, Header, unlisted_in
 from turnlog.format.jsontext import quote
 from turnlog.format.rows import END_SEED, Row, is_inherited_marker
 from turnlog.format.shapes import Violation, member, objects_in, refusal
@@ -32,6 +32,8 @@ class Restoration:
         *,
         validate: bool = True,
     ) -> None:
+        if unlisted := unlisted_in(stored_header):
+            raise UnsupportedFormatError(unlisted.finding, hint=unlisted.advice)
         self.departures: set[str] = set()  # What we read past that the harness would refuse.
         self.codec = CHAIN.codec(stored_header, self.departures)
         self.header = CHAIN.header(stored_header)

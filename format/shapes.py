@@ -38,6 +38,11 @@ class Unlisted(Violation):
     cause: str
     advice: str
 
+    @property
+    def finding(self) -> str:
+        """The violation, and who may have written such a thing."""
+        return f"{self}, so {self.cause}"
+
 
 class Newer(Unlisted):
     """Only a newer harness leaves this trace, so repair leaves the log alone."""
@@ -61,8 +66,7 @@ def refusal(violation: Violation, subject: str, verdict: str, *, is_current: boo
     if isinstance(violation, NotUnderstood):
         return UnsupportedFormatError(f"{subject} cannot be read: {violation}", hint=violation.hint)
     if isinstance(violation, Unlisted) and is_current:
-        finding = f"{subject} cannot be read: {violation}, so {violation.cause}"
-        return UnsupportedFormatError(finding, hint=violation.advice)
+        return UnsupportedFormatError(f"{subject} cannot be read: {violation.finding}", hint=violation.advice)
     return CorruptLogError(f"{subject} {verdict}: {violation}", hint=REPAIR_HINT)
 
 

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from turnlog.format.current import unlisted_values
-from turnlog.format.header import CURRENT_VERSION, Header
+from turnlog.format.header import CURRENT_VERSION, Header, unlisted_in
 from turnlog.format.jsontext import quote
 from turnlog.format.repairs.branches import Branches
 from turnlog.format.repairs.fault import Fault
@@ -21,10 +21,13 @@ class Signs:
         self._doubtful: set[int] = set()  # The seqs at which a faulty plugin would have left the same trace.
         if header.version != CURRENT_VERSION:
             return
+        if in_header := unlisted_in(header):
+            self.obstacle = Fault(NEWER_HARNESS, None, f"{in_header.finding}. {in_header.advice}")
+            return
         rows = (item.row for branch in branches.all for item in branch.items if item.kind != GAP)
         for row, unlisted in unlisted_values(header, rows, options.event_types):
             if isinstance(unlisted, Newer):
-                problem = f"in an event of type {quote(row['type'])}, {unlisted}, so {Newer.cause}. {Newer.advice}"
+                problem = f"in an event of type {quote(row['type'])}, {unlisted.finding}. {unlisted.advice}"
                 self.obstacle = Fault(NEWER_HARNESS, row["seq"], problem)
                 return
             self._doubtful.add(row["seq"])

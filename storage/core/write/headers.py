@@ -27,7 +27,7 @@ def _checked(location: str, make_line: Callable[[], bytes]) -> Header:
         found = inspect_header(make_line())
     except TypeError as error:
         raise InvalidEventError(f"no session was created: {error}", location=location) from None
-    if found.header is None:
+    if found.header is None or found.finding:
         raise InvalidEventError(f"no session was created: {found.finding}", location=location)
     if found.version != CURRENT_VERSION:
         raise InvalidEventError(f"no session was created: its version is not {CURRENT_VERSION}", location=location)

@@ -18,7 +18,7 @@ Destination = Callable[[str | None], str | None]
 def project_path(cwd: str | os.PathLike[str]) -> str:
     """The path as a header should hold it: absolute, and with no separator at its end unless it is a root."""
     cwd = os.fspath(cwd) if isinstance(cwd, os.PathLike) else cwd
-    if not isinstance(cwd, str) or inspect_header(Header(id="s", created_at=0, cwd=cwd).to_line()).header is None:
+    if not isinstance(cwd, str) or inspect_header(Header(id="s", created_at=0, cwd=cwd).to_line()).finding:
         raise ConfigError(f"the project {cwd!r} is not an absolute path")
     if cwd.startswith("/"):
         return cwd.rstrip("/") or "/"
