@@ -9,7 +9,7 @@ Backends do not check hashes. The coordinator does, before `put` and after `read
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Generator, Sequence
+from collections.abc import Callable, Collection, Generator, Sequence
 from contextlib import closing, suppress
 from typing import IO, NamedTuple
 
@@ -19,6 +19,9 @@ from turnlog.format.errors import AttachmentNotFoundError
 from turnlog.format.limits import MIB
 
 CHUNK_BYTES = 1 * MIB
+
+# Reads a session's logs and gives what they refer to, or None if the session has been deleted.
+Search = Callable[[Entry], Collection[AttachmentRef] | None]
 
 
 class Hold(NamedTuple):
@@ -83,15 +86,22 @@ class WritableAttachments(Attachments):
     def abandoned(self, existing: Collection[str], before: float) -> Sequence[Hold]:
         """The holds taken before that time, in seconds since the epoch, by sessions other than the `existing` ones."""
 
-    @abstractmethod
-    def unindexed(self) -> Sequence[Entry]:
-        """The sessions whose logs may refer to attachments that they do not hold. They are read before a `release`.
+    def unheld(self, digests: Collection[str], search: Search) -> Collection[str]:
+        """The `keep` for releasing holds on these contents: those that some log refers to without holding them.
 
-        The harness takes no holds, nor did turnlog before it kept attachments. Listing every session is always right.
+        `search` each session whose writer may have taken no holds. Searching them all is always right.
         """
+        found = [(entry, search(entry) or ()) for entry in self.unindexed()]
+        if found:
+            self.mark_indexed(found)
+        return ()
+
+    def unindexed(self) -> Sequence[Entry]:
+        """The sessions that the default `unheld` searches."""
+        return ()
 
     def mark_indexed(self, references: Sequence[tuple[Entry, Collection[AttachmentRef]]]) -> None:
-        """Hold what these sessions from `unindexed` refer to, so that they need not be read again. It is optional."""
+        """Hold what these sessions from `unindexed` refer to, so that they need not be read again."""
 
 
 def not_stored(ref: AttachmentRef) -> AttachmentNotFoundError:

@@ -1,24 +1,34 @@
 """The attachments of a sessions folder, kept in the harness's own layout. docs/folder-layout.md describes it."""
 
+import logging
 import os
 import re
 import shutil
 import time
+import unicodedata
 from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import IO
 
+import msgspec
+
 from turnlog.backends import osfiles
-from turnlog.backends.attachments import CHUNK_BYTES, Hold, WritableAttachments, holder_name, not_stored
+from turnlog.backends.attachments import CHUNK_BYTES, Hold, Search, WritableAttachments, holder_name, not_stored
 from turnlog.backends.folder import layout
 from turnlog.backends.folder.home import attachments_folder
 from turnlog.backends.records import Entry
 from turnlog.format.attachments import AttachmentRef
 from turnlog.format.errors import BackendError, SessionLockedError
 
+logger = logging.getLogger(__name__)
+
 _LOCK_WAIT_SECONDS = 60
 _READ_ONLY = 0o400
 _HOLD = re.compile(r"[0-9a-f]{64}\.[0-9a-f]+")
+_TOKEN_DIGITS = 16
+
+# By `holder_name`: a session's `_stamp` when its logs were searched, and the `_key` of each reference found.
+_Searched = dict[str, tuple[str, set[str]]]
 
 
 def content_paths(ref: AttachmentRef) -> list[tuple[str, ...]]:
@@ -40,10 +50,8 @@ class FolderAttachments(WritableAttachments):
         self._path = attachments_folder(root)
         self._holds = os.path.join(self._path, "turnlog", "holds")
         self._temporary = os.path.join(self._path, "turnlog", "tmp")
+        self._searched = os.path.join(self._path, "turnlog", "searched.json")
         self._list_sessions = list_sessions
-
-    def __repr__(self) -> str:
-        return f"FolderAttachments({self._path!r})"
 
     def read(self, ref: AttachmentRef) -> Generator[bytes, None, None]:
         with osfiles.os_errors(f"read {ref}"):
@@ -62,12 +70,12 @@ class FolderAttachments(WritableAttachments):
         return not os.path.lexists(self._path)
 
     def hold(self, session_id: str, refs: Collection[AttachmentRef]) -> list[AttachmentRef]:
-        folder, token = os.path.join(self._holds, holder_name(session_id)), os.urandom(8).hex()
+        folder, token = os.path.join(self._holds, holder_name(session_id)), os.urandom(_TOKEN_DIGITS // 2).hex()
         with osfiles.os_errors("record the session's attachments"):
             with self._locked():
                 osfiles.make_root(folder)
-                for digest in {ref.digest for ref in refs}:
-                    os.close(osfiles.open_file(os.path.join(folder, f"{digest}.{token}"), os.O_WRONLY | os.O_CREAT))
+                for key in set(map(_key, refs)):
+                    os.close(osfiles.open_file(os.path.join(folder, key + token), os.O_WRONLY | os.O_CREAT))
                 osfiles.sync_folder(folder)
             return [ref for ref in refs if not self._complete(ref)]
 
@@ -85,11 +93,13 @@ class FolderAttachments(WritableAttachments):
     def release(self, holds: Collection[Hold], keep: Collection[str] = ()) -> None:
         released = set(holds)
         with osfiles.os_errors("delete attachments"), self._locked():
-            held = {
-                hold.digest for name in _names(self._holds) for hold in self._holds_in(name) if hold not in released
-            }
-            for digest in {hold.digest for hold in released}.difference(held, keep):
-                self._destroy(digest)
+            if digests := {hold.digest for hold in released}.difference(keep):
+                others = (hold for name in _names(self._holds) for hold in self._holds_in(name) if hold not in released)
+                needed = {*keep, *map(_key_of_hold, others)}
+                for digest in digests.difference(key[:64] for key in needed):
+                    self._destroy(digest)
+                for digest in digests:
+                    self._destroy_names(digest, needed)
             paths = [os.path.join(self._holds, hold.token) for hold in released if hold.token]
             for path in paths:
                 osfiles.remove(path)
@@ -110,9 +120,49 @@ class FolderAttachments(WritableAttachments):
                             found.append(hold)
         return found
 
-    def unindexed(self) -> Sequence[Entry]:
-        """Every session, since the harness may have written to any of them."""
-        return self._list_sessions()
+    def unheld(self, digests: Collection[str], search: Search) -> Collection[str]:
+        """The harness takes no holds, so any log may count. What each refers to is remembered until it changes."""
+        searched = self._read_searched()
+        try:
+            for _ in range(2):  # The second time for what the harness wrote while logs were being read.
+                entries = {holder_name(entry.id): entry for entry in self._list_sessions()}
+                searched = {
+                    name: found
+                    for name, found in searched.items()
+                    if name in entries and found[0] == _stamp(entries[name])
+                }
+                if not (changed := [name for name in entries if name not in searched]):
+                    break
+                for name in changed:
+                    if (refs := search(entries[name])) is not None:
+                        searched[name] = _stamp(entries[name]), set(map(_key, refs))
+        finally:
+            self._write_searched(searched)
+        keep: set[str] = set()
+        for name, (_, keys) in searched.items():
+            shared = {key for key in keys - keep if key[:64] in digests}
+            # A session without the hold may have been deleted since, and then nobody would come back for the content.
+            if shared and not shared <= set(map(_key_of_hold, self.holds(entries[name].id))):
+                keep.update(map(_key, search(entries[name]) or ()))
+        return keep
+
+    def _read_searched(self) -> _Searched:
+        try:
+            with open(self._searched, "rb", opener=osfiles.open_file) as file:
+                return msgspec.json.decode(file.read(), type=_Searched)
+        except (OSError, ValueError) as error:
+            logger.debug("every log is searched for attachments: %s", error)
+            return {}
+
+    def _write_searched(self, searched: _Searched) -> None:
+        """It is not synced, and may fail on a full disk: losing it only costs another search."""
+        with suppress(OSError), self._locked():
+            if not searched:
+                osfiles.remove(self._searched)
+                return
+            with open(f"{self._searched}.new", "wb", opener=osfiles.open_file) as file:
+                file.write(msgspec.json.encode(searched))
+            osfiles.rename(file.name, self._searched)
 
     def _paths(self, ref: AttachmentRef) -> list[str]:
         return [os.path.join(self._path, *parts) for parts in content_paths(ref)]
@@ -158,6 +208,14 @@ class FolderAttachments(WritableAttachments):
             osfiles.remove(path)
             osfiles.sync_folder(os.path.dirname(path))
 
+    def _destroy_names(self, digest: str, needed: Collection[str]) -> None:
+        """A file's name is its user's data too, so it goes even if another session has the same content."""
+        folder = self._names_folder(digest)
+        for name in _names(folder):
+            if _key(AttachmentRef(digest, name)) not in needed:
+                osfiles.remove(os.path.join(folder, name))
+                osfiles.sync_folder(folder)
+
     def _holds_in(self, holder: str) -> list[Hold]:
         names = _names(os.path.join(self._holds, holder))
         return [Hold(name[:64], os.path.join(holder, name)) for name in names if _HOLD.fullmatch(name)]
@@ -188,6 +246,23 @@ class FolderAttachments(WritableAttachments):
             yield
         finally:
             lock.release()
+
+
+def _key(ref: AttachmentRef) -> str:
+    """Stands for a content under one name, without giving the name away. A hold's file name begins with it."""
+    # Some file systems give a name back in another case or Unicode form.
+    name = unicodedata.normalize("NFD", ref.file_name or "").casefold()
+    return f"{ref.digest}.{osfiles.digest(ref.digest + name)[:16]}"
+
+
+def _key_of_hold(hold: Hold) -> str:
+    """A hold from turnlog 0.2.0 has only a token after its dot, and so keeps the content under no particular name."""
+    return os.path.basename(hold.token)[:-_TOKEN_DIGITS]
+
+
+def _stamp(entry: Entry) -> str:
+    """Text that changes whenever any of a session's logs does."""
+    return osfiles.digest(" ".join(log.revision for log in (entry.live, *entry.backups)))[:16]
 
 
 def _is_safe_name(name: str) -> bool:

@@ -8,9 +8,8 @@ from typing import IO
 
 from sqlalchemy import LargeBinary, bindparam, cast, delete, exists, func, insert, select, update
 
-from turnlog.backends.attachments import CHUNK_BYTES, Hold, WritableAttachments, not_stored
+from turnlog.backends.attachments import CHUNK_BYTES, Hold, Search, WritableAttachments, not_stored
 from turnlog.backends.contract import Backend
-from turnlog.backends.records import Entry
 from turnlog.backends.sql.database import Connection, Database, DuplicateKeyError, Row, Statement
 from turnlog.backends.sql.schema import SCHEMA_VERSION, attachments, chunks, holds, to_key, unindexed
 from turnlog.format.attachments import AttachmentRef
@@ -117,17 +116,17 @@ class SqlAttachments(WritableAttachments):
             Hold(digest, token) for digest, token, key in self._select(_OLD_HOLDS, before=before) if key not in keys
         ]
 
-    def unindexed(self) -> Sequence[Entry]:
-        """The sessions that were there when the store was migrated from schema 1, which had no holds."""
+    def unheld(self, digests: Collection[str], search: Search) -> Collection[str]:
+        """Schema 1 had no holds. The sessions that were migrated from it are searched once, and given theirs."""
         keys = {key for (key,) in self._select(_UNINDEXED)}
-        return [entry for entry in self._backend.list() if to_key(entry.id) in keys] if keys else []
-
-    def mark_indexed(self, references: Sequence[tuple[Entry, Collection[AttachmentRef]]]) -> None:
-        for entry, refs in references:
-            # Losing such a transaction loses nothing: the session is then read again.
-            with self._writing(durable=False) as connection:
-                _add_holds(connection, entry.id, refs)
-                connection.execute(MARK_INDEXED, key=to_key(entry.id))
+        for entry in self._backend.list() if keys else ():
+            if to_key(entry.id) in keys:
+                refs = search(entry) or ()
+                # Losing such a transaction loses nothing: the session is then read again.
+                with self._writing(durable=False) as connection:
+                    _add_holds(connection, entry.id, refs)
+                    connection.execute(MARK_INDEXED, key=to_key(entry.id))
+        return ()
 
     def _select(self, statement: Statement, **parameters: object) -> Sequence[Row]:
         """A store of schema 1 has none of these tables, and reading must not migrate it."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from turnlog.backends import Backend, Entry, StoredLog, WritableAttachments
 from turnlog.backends.attachments import not_stored
-from turnlog.core.attachments.content import find_fault, read_checked, require_writable, spooled
+from turnlog.core.attachments.content import find_fault, pending_holder, read_checked, require_writable, spooled
 from turnlog.format.attachments import AttachmentRef, find_references
 from turnlog.format.errors import REFUSALS, AttachmentNotFoundError, BackendError
 
@@ -30,10 +30,14 @@ def references_of(backend: Backend, entry: Entry, logs: Iterable[StoredLog]) -> 
 def hold_references(backend: Backend, session_id: str, rows: Iterable[bytes]) -> list[AttachmentRef]:
     """Hold what these rows refer to, before they are written. Returns the attachments that the store lacks."""
     refs = {ref: None for block in rows for ref in find_references(block)}
-    if not refs or not isinstance(backend.attachments(), WritableAttachments):
+    if not refs or not isinstance(attachments := backend.attachments(), WritableAttachments):
         return list(refs)
     # An object store also asks for a content that another session's delete has condemned, but can still read it.
-    return carry(backend, backend, session_id, refs).missing
+    missing = carry(backend, backend, session_id, refs).missing
+    digests = {ref.digest for ref in refs}
+    if pending := [hold for hold in attachments.holds(pending_holder(session_id)) if hold.digest in digests]:
+        attachments.release(pending, keep=digests)
+    return missing
 
 
 def carry(

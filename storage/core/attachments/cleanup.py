@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from turnlog.backends import Backend, Entry, Hold, StoredLog, WritableAttachments
 from turnlog.core.attachments.carry import references_of
+from turnlog.core.attachments.content import pending_holder
 from turnlog.format.attachments import AttachmentRef
 from turnlog.format.errors import (
     BackendError,
@@ -20,8 +21,11 @@ logger = logging.getLogger(__name__)
 
 # A copy holds a session's attachments before the session exists. After this long, it is taken to have been killed.
 ABANDONED_AFTER_SECONDS = 24 * 60 * 60
-# How often to look for logs that were written while the others were being read.
-_SCANS = 3
+_SEARCH_ATTEMPTS = 3
+
+
+class _SearchError(Exception):
+    """What another session's logs refer to cannot be learnt."""
 
 
 class Cleanup:
@@ -49,31 +53,19 @@ class Cleanup:
         """Also free what killed copies and deletes have left. `existing` are the ids of all the store's sessions."""
         attachments = self._backend.attachments()
         if isinstance(attachments, WritableAttachments) and not attachments.is_empty():
-            self._holds += attachments.abandoned(existing, time.time() - ABANDONED_AFTER_SECONDS)
+            holders = {*existing, *map(pending_holder, existing)}
+            self._holds += attachments.abandoned(holders, time.time() - ABANDONED_AFTER_SECONDS)
 
     def finish(self) -> str | None:
         """Delete the attachments that are now unused. If that cannot be known, keep them all and return the reason."""
         holds, self._holds = self._holds, []
         if not holds or not isinstance(attachments := self._backend.attachments(), WritableAttachments):
             return None
-        found: dict[tuple[str, ...], tuple[Entry, set[AttachmentRef]]] = {}
-        for _ in range(_SCANS):
-            unread = [entry for entry in attachments.unindexed() if _state(entry) not in found]
-            if not unread:
-                break
-            for entry in unread:
-                try:
-                    found[_state(entry)] = entry, self._all_references(entry)
-                except TurnlogError as error:
-                    if self._has_changed(entry):
-                        continue  # The next scan reads it as it is now.
-                    return f"the session {entry.id!r} may need them, and cannot be read ({error.finding})"
-        else:
-            if any(_state(entry) not in found for entry in unread):
-                return "other sessions, which may need them, keep being replaced"
-        if found:
-            attachments.mark_indexed(list(found.values()))
-        attachments.release(holds, keep={ref.digest for _, refs in found.values() for ref in refs})
+        try:
+            keep = attachments.unheld({hold.digest for hold in holds}, self._search)
+        except _SearchError as error:
+            return str(error)
+        attachments.release(holds, keep)
         return None
 
     def _ending_holds(self, session_id: str, backups: Collection[StoredLog] | None) -> Sequence[Hold]:
@@ -102,13 +94,32 @@ class Cleanup:
             except BackendError as error:  # Deleting must work on a full disk.
                 logger.info("the attachments of %r cannot be held before they are deleted: %s", session_id, error)
                 holds = [*holds, *(Hold(ref.digest, "") for ref in unheld)]
+        if backups is None:
+            return [*holds, *attachments.holds(pending_holder(session_id))]
         digests = {ref.digest for ref in refs}
-        return [hold for hold in holds if backups is None or hold.digest in digests]
+        return [hold for hold in holds if hold.digest in digests]
 
-    def _all_references(self, entry: Entry) -> set[AttachmentRef]:
-        if entry.is_doubled:
-            raise CorruptLogError("it is stored more than once")
-        return set(references_of(self._backend, entry, [entry.live, *entry.backups]))
+    def _search(self, entry: Entry) -> set[AttachmentRef] | None:
+        """What the logs of another session refer to, or None if it has gone. It may be in use meanwhile."""
+        for _ in range(_SEARCH_ATTEMPTS):
+            try:
+                # A folder lists a project that it cannot open as if it were a session, which no lookup finds.
+                if entry.is_doubled or entry.inspection.header is None:
+                    raise CorruptLogError(entry.inspection.reason or "it is stored more than once")
+                refs = set(references_of(self._backend, entry, [entry.live, *entry.backups]))
+                finding = None
+            except TurnlogError as error:
+                finding = error.finding
+            try:
+                before, entry = entry, self._backend.stat(entry.id)
+            except SessionNotFoundError:
+                if entry.inspection.header is not None:
+                    return None
+                break
+            if finding is None and entry.backups == before.backups:
+                return refs
+        finding = finding or "it keeps being replaced"
+        raise _SearchError(f"the session {entry.id!r} may need them, and cannot be read ({finding})")
 
     def _readable_references(self, entry: Entry, logs: Sequence[StoredLog]) -> set[AttachmentRef]:
         """A damaged log can be deleted too, so this gives what it has before the damage."""
@@ -119,16 +130,3 @@ class Cleanup:
             except TurnlogError as error:
                 logger.info("not all of %s can be searched for attachments: %s", log.location, error.finding)
         return refs
-
-    def _has_changed(self, entry: Entry) -> bool:
-        try:
-            return _state(self._backend.stat(entry.id)) != _state(entry)
-        except SessionNotFoundError:
-            # A folder lists a project that it cannot open as if it were a session, which no lookup finds.
-            return entry.inspection.header is not None
-        except TurnlogError:
-            return False
-
-
-def _state(entry: Entry) -> tuple[str, ...]:
-    return entry.id, entry.live.revision, *(log.revision for log in entry.backups)

@@ -46,10 +46,15 @@ def attach(backend: Backend, session_id: str, content: Source, name: str | None,
         if name or not image:
             members["name"] = name or "file"
         ref = AttachmentRef(digest.hexdigest(), None if image else members["name"])
-        if attachments.hold(session_id, [ref]) or find_fault(backend, ref):
+        if attachments.hold(pending_holder(session_id), [ref]) or find_fault(backend, ref):
             file.seek(0)
             attachments.put(ref, file)
     return {"type": "image" if image else "file", "attachment": members}
+
+
+def pending_holder(session_id: str) -> str:
+    """The id under which a session holds what is attached but in no message yet, so that freeing a backup spares it."""
+    return f"{session_id}\0pending"
 
 
 def read_checked(backend: Backend, ref: AttachmentRef) -> Generator[bytes, None, None]:

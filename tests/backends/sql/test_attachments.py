@@ -56,6 +56,6 @@ def test_a_log_from_schema_1_keeps_an_image_that_another_session_brings(tmp_path
             add_turn(store, session_id, 1, RED)
             store.delete(session_id)
             assert has(store, RED) == [True]
-            assert store._backend.attachments().unindexed() == []
+            store._backend.attachments().unheld([], lambda entry: pytest.fail(f"{entry.id} is searched again"))
         store.delete("s")
         assert has(store, RED) == [False]

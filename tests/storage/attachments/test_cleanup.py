@@ -1,13 +1,15 @@
 """Deleting sessions and backups deletes the attachments that nothing else refers to, and no others."""
 
+from itertools import count
 from pathlib import Path
 
 import pytest
 
 import turnlog
 from tests.support.attachments import add_turn, has, image_block, png, put_unheld, turn_with
-from tests.support.logs import plant, rows, turn
+from tests.support.logs import grow, plant, rows, turn
 from tests.support.meanwhile import just_before
+from turnlog.backends.folder.backend import FolderBackend
 from turnlog.backends.testing.attachments import add, attachments_of
 from turnlog.core.attachments import cleanup
 
@@ -77,6 +79,94 @@ def test_a_backup_keeps_its_attachments_until_it_is_freed(any_store):
     assert has(any_store, RED, BLUE) == [True, False]
 
 
+def test_freeing_a_backup_spares_what_has_been_attached_again(any_store):
+    add_turn(any_store, "s", 1)
+    any_store.move("s", "/new")
+    add_turn(any_store, "s", 2, RED, BLUE)
+    any_store.rollback("s", force=True)
+    any_store.attach("s", RED)
+    assert turnlog.free_backups(any_store, ["s"], names=[each.name for each in any_store.backups("s")]).ok
+    assert has(any_store, RED, BLUE) == [True, False]
+    any_store.delete("s")
+    assert has(any_store, RED) == [False]
+
+
+def test_what_is_attached_but_not_yet_sent_is_never_abandoned(any_store, monkeypatch):
+    add_turn(any_store, "s", 1)
+    any_store.attach("s", RED)
+    monkeypatch.setattr(cleanup, "ABANDONED_AFTER_SECONDS", -60)
+    turnlog.delete(any_store, [])
+    assert has(any_store, RED) == [True]
+
+
+def test_a_files_name_goes_with_the_last_session_that_uses_it(home, tmp_path):
+    def names():
+        return sorted(path.name for path in tmp_path.rglob("*.pdf"))
+
+    blocks = {}
+    for session_id, name in [("a", "a.pdf"), ("a2", "a.pdf"), ("unsent", "unsent.pdf"), ("c", "harness.pdf")]:
+        with home.create(session_id) as writer:
+            blocks[session_id] = writer.attach(b"the same form", name=name)
+            writer.extend([] if session_id == "unsent" else turn_with(1, blocks[session_id]))
+    plant(home, "harness", 4, turn_with(1, blocks["c"]))
+    turnlog.delete(home, ["a", "c"])
+    assert names() == ["a.pdf", "harness.pdf", "unsent.pdf"]
+    for session_id, left in [("a2", ["harness.pdf", "unsent.pdf"]), ("harness", ["unsent.pdf"]), ("unsent", [])]:
+        home.delete(session_id)
+        assert names() == left
+        assert turnlog.verify(home).ok
+
+
+def test_a_delete_reads_only_the_logs_that_have_changed_since_the_last(home, whole_reads):
+    for number in range(6):
+        add_turn(home, f"s{number}", 1, GREY, png(number + 1))
+    home.delete("s0")
+    grow(home, "s5", rows(turn_with(2, image_block(png(2))), len(turn(1))))  # As the harness would, without a hold.
+    read = whole_reads(home)
+    home.delete("s1")
+    assert set(read) == {"s1", "s5"}
+    read.clear()
+    home.delete("s2")
+    assert read == ["s2"]
+    assert has(home, GREY, png(2), png(3)) == [True, True, False]
+
+
+@pytest.mark.parametrize("damage", [b"", b'{"a":', b"[1]", b"\xff"])
+def test_a_damaged_record_of_the_search_costs_only_another_search(home, tmp_path, damage):
+    add_turn(home, "a", 1, BLUE)
+    add_turn(home, "b", 1, RED)
+    plant(home, "harness", 4, turn_with(1, image_block(RED)))
+    home.delete("a")
+    (tmp_path / "home/attachments/turnlog/searched.json").write_bytes(damage)
+    home.delete("b")
+    assert has(home, RED) == [True]
+
+
+def test_sessions_that_come_and_go_do_not_keep_a_deleted_ones_image(home, monkeypatch):
+    add_turn(home, "a", 1, RED)
+    listing, numbers = FolderBackend.list, count()
+
+    def listing_amid_chats(backend):
+        plant(home, chat := f"chat{next(numbers)}", 4, turn(1))
+        plant(home, f"staying-{chat}", 4, turn(1))
+        entries = listing(backend)
+        home.delete(chat)
+        return entries
+
+    monkeypatch.setattr(FolderBackend, "list", listing_amid_chats)
+    with turnlog.open(home.settings.url) as store:
+        store.delete("a")
+    assert has(home, RED) == [False]
+
+
+def test_two_deletes_at_once_leave_no_image_that_both_sessions_had(any_store):
+    add_turn(any_store, "a", 1, RED)
+    add_turn(any_store, "b", 1, RED)
+    with just_before(type(any_store._backend.attachments()), "release", lambda: any_store.delete("b")):
+        any_store.delete("a")
+    assert has(any_store, RED) == [False]
+
+
 def test_logs_that_the_harness_wrote_count_though_they_have_no_holds(home):
     for content in (RED, BLUE, GREY):
         put_unheld(home, content)
@@ -130,7 +220,7 @@ def test_what_a_killed_copy_left_is_freed_a_day_later(any_store, monkeypatch):
     assert has(any_store, RED, BLUE) == [False, True]
 
 
-@pytest.mark.parametrize("step", ["holds", "unindexed", "release"])
+@pytest.mark.parametrize("step", ["holds", "unheld", "release"])
 @pytest.mark.parametrize("copied", ["other", "old"])
 def test_a_copy_at_any_step_of_a_delete_keeps_its_image(any_store, home, step, copied):
     add_turn(any_store, "old", 1, RED)
