@@ -29,7 +29,6 @@ STATUSES = {
     "version as text": (header(4, version="4"), "malformed", "no format version"),
     "another type": (header(4, type="log"), "malformed", "has type 'log'"),
     "an unknown key": (header(3, note=1), "malformed", "unknown key 'note'"),
-    "a retired key": (header(4, sandboxMode="off", note=1), "malformed", "unknown key 'sandboxMode'"),
     "an origin that is no string": (header(4, origin=1), "malformed", "origin 1"),
     "a side conversation in v3": (header(3, origin="side"), "malformed", "origin 'side'"),
     "a cut in v4": (header(4, seedLength=1), "malformed", "unknown key 'seedLength'"),
@@ -91,3 +90,9 @@ def test_the_harness_lists_the_same(tmp_path):
     with turnlog.open(tmp_path) as store:
         ours = {info.id: (info.status, info.header.to_dict()) for info in store.list() if info.header}
     assert ours == {name: (it["formatStatus"], it["header"]) for name, it in harness.listing(tmp_path).items()}
+
+
+@pytest.mark.parametrize("key", ["seedLength", "sandboxMode", "approvalPolicy"])
+def test_a_retired_key_is_damage_even_beside_a_newer_one(key):
+    found = inspect_header(bytes(Log(note=1, **{key: 1})))
+    assert (found.status, key in found.reason) == ("malformed", True)
