@@ -9,9 +9,9 @@ from typing import Any
 from turnlog.backends.contract import Backend
 from turnlog.backends.sources import harness_sqlite, openai_sqlite
 from turnlog.backends.sql.backend import SqlBackend
-from turnlog.backends.sql.database import refuse_options
+from turnlog.backends.sql.database import DiskFullError, refuse_options
 from turnlog.backends.sql.sqlite import APPLICATION_ID, SqliteDatabase
-from turnlog.backends.sql.sqlite_file import DiskFullError, Identity, connect_read_only, connect_without_locks
+from turnlog.backends.sql.sqlite_file import Identity, connect_read_only, connect_without_locks
 from turnlog.format.errors import ConfigError, TurnlogError
 
 _URL = re.compile(r"sqlite(?:\+pysqlite)?:///([^\0]+)", re.IGNORECASE)

@@ -1,11 +1,12 @@
 """What the SQL backend needs from a database: connections, transactions and locks."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
-from sqlalchemy import ClauseElement
+from sqlalchemy import ClauseElement, Dialect
 
 from turnlog.backends.sql import statements
 from turnlog.format.errors import BackendError, ConfigError, TurnlogError
@@ -27,6 +28,10 @@ class UnknownOutcomeError(BackendError):
     """A commit failed in a way that leaves open whether it took effect."""
 
 
+class DiskFullError(BackendError):
+    """SQLite has no room for the database, or for one of the files that it keeps beside it."""
+
+
 class DuplicateKeyError(BackendError):
     """An insert met a row with the same key."""
 
@@ -45,7 +50,17 @@ class Connection(ABC):
     Outside `writing`, each statement is a transaction of its own.
     """
 
+    dialect: Dialect
+    # Named with every table, so that PostgreSQL's search path can never lead to another store.
+    schema_name: str | None = None
     schema_version = 0  # Of the store that it leads to. 0 until that is known.
+
+    def run(self, statement: Statement, parameters: dict[str, Any]) -> tuple[Sequence[Row], int]:
+        """Run a statement, and return its rows and the number of rows that it changed."""
+        if isinstance(statement, str):
+            return self.send(statement, parameters)
+        sql, constants = _compile(statement, self.dialect, self.schema_name)
+        return self.send(sql, constants | parameters)
 
     def rows(self, statement: Statement, /, **parameters: Any) -> Sequence[Row]:
         """Run a query and return all of its rows."""
@@ -61,26 +76,19 @@ class Connection(ABC):
         try:
             self.begin(durable)
             yield
-            self.commit_or_explain(durable)
+            try:
+                self.commit()
+            except TurnlogError as error:
+                if durable and self.may_have_committed(error):
+                    raise unknown_outcome(error) from error
+                raise
         except BaseException:
             self.roll_back()
             raise
 
-    def commit_or_explain(self, durable: bool) -> None:
-        """Commit, and raise `UnknownOutcomeError` if a durable write fails in a way that may have stored it."""
-        try:
-            self.commit()
-        except TurnlogError as error:
-            if durable and self.may_have_committed(error):
-                raise unknown_outcome(error) from error
-            raise
-
-    def advance_and_add_block(self, parameters: dict[str, Any]) -> bool:
-        """Run `ADVANCE_LOG` and `ADD_BLOCK`, within a transaction. False if the log is not as expected."""
-        if not self.run(statements.ADVANCE_LOG, parameters)[1]:
-            return False
-        self.run(statements.ADD_BLOCK, parameters)
-        return True
+    def commit(self) -> None:
+        """Commit the transaction."""
+        self.execute("COMMIT")
 
     def destroy_blocks(self, log_id: int) -> None:
         """Remove the blocks of a log, within a transaction. Call `Database.erase_deleted` after the commit."""
@@ -91,16 +99,12 @@ class Connection(ABC):
         self.execute(statements.DELETE_TAILS, key=session_key)
 
     @abstractmethod
-    def run(self, statement: Statement, parameters: dict[str, Any]) -> tuple[Sequence[Row], int]:
-        """Run a statement, and return its rows and the number of rows that it changed."""
+    def send(self, sql: str, parameters: dict[str, Any]) -> tuple[Sequence[Row], int]:
+        """Do the work of `run` for SQL text."""
 
     @abstractmethod
     def begin(self, durable: bool) -> None:
         """Begin a transaction that writes."""
-
-    @abstractmethod
-    def commit(self) -> None:
-        """Commit the transaction."""
 
     @abstractmethod
     def roll_back(self) -> None:
@@ -147,9 +151,12 @@ class Locks(ABC):
     def check(self) -> None:  # noqa: B027
         """Raise `BackendError` if the locks have been lost. Locks on files cannot be."""
 
-    @abstractmethod
     def append_block(self, parameters: dict[str, Any]) -> bool:
-        """Do `advance_and_add_block` as one durable transaction, in the quickest way."""
+        """Run `ADVANCE_LOG` and `ADD_BLOCK` as one durable transaction. False if the log is not as expected."""
+        with self.writing() as connection:
+            if is_as_expected := bool(connection.run(statements.ADVANCE_LOG, parameters)[1]):
+                connection.run(statements.ADD_BLOCK, parameters)
+        return is_as_expected
 
     def save_checkpoint(self, parameters: dict[str, Any], checkpoint: bytes | None) -> None:
         """Run `SET_LAST_ACTIVE` without a sync and, if the log is as it expects, store the checkpoint, if any."""
@@ -164,9 +171,6 @@ class Database(ABC):
 
     def __init__(self, location: str) -> None:
         self.location = location
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.location!r})"
 
     @abstractmethod
     def borrowed(self, *, write: bool = False, create: bool = False) -> AbstractContextManager[Connection]:
@@ -196,3 +200,17 @@ def refuse_options(options: Mapping[str, Any], location: str) -> None:
     """Raise `ConfigError` for any option, since an SQL store has none."""
     if options:
         raise ConfigError(f"unknown option {next(iter(options))!r}: an SQL store has none", location=location)
+
+
+# SQLAlchemy only compiles the statements, once each. Running them through its engine added about 160 µs to an append
+# on SQLite, which takes 60 to 260 µs without it.
+@functools.lru_cache(maxsize=4096)
+def _compile(statement: ClauseElement, dialect: Dialect, schema_name: str | None) -> tuple[str, dict[str, Any]]:
+    """The SQL, and the values of those parameters that the statement itself supplies."""
+    schemas: dict[str, Any] = {}
+    if schema_name:
+        schemas = {"schema_translate_map": {None: schema_name}, "render_schema_translate": True}
+    compiled = statement.compile(dialect=dialect, **schemas)
+    constants = {name: value for name, value in (compiled.params or {}).items() if value is not None}
+    # Without parameters psycopg takes the text as it is, so it must not have the escapes meant for that step.
+    return str(compiled) if compiled.params else str(compiled).replace("%%", "%"), constants

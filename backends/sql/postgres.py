@@ -71,18 +71,14 @@ class _PostgresDatabase(Database):
 
     @contextmanager
     def borrowed(self, *, write: bool = False, create: bool = False) -> Iterator[Connection]:
-        with error_context(None, self.location):  # Whichever session was asked for, it is not the cause.
-            pooled = self._pool.connect()
-        try:
-            connection = PostgresConnection(pooled)
-            tables = self._tables or self._find_tables(connection, write, create)
-            connection.schema_name, connection.schema_version = tables.schema_name, tables.version
-            yield connection
-        except BackendError as error:
-            self.note_failure(error)
-            raise
-        finally:
-            self._pool.give_back(pooled)
+        with self._pool.borrowed(self.location) as connection:
+            try:
+                tables = self._tables or self._find_tables(connection, write, create)
+                connection.schema_name, connection.schema_version = tables.schema_name, tables.version
+                yield connection
+            except BackendError as error:
+                self.note_failure(error)
+                raise
 
     def locks(self, create: bool) -> Locks:
         while (tables := self._tables) is None:
@@ -170,8 +166,7 @@ class _AdvisoryLocks(Locks):
         except BackendError as error:
             # Behind a pooler, a lone statement has the server's default isolation level, which may be a strict one.
             if isinstance(error.__cause__, psycopg.errors.SerializationFailure):
-                with self.writing() as connection:
-                    return connection.advance_and_add_block(parameters)
+                return super().append_block(parameters)
             raise
 
     def save_checkpoint(self, parameters: dict[str, Any], checkpoint: bytes | None) -> None:

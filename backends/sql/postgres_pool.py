@@ -6,17 +6,13 @@ import secrets
 import threading
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
-import psycopg
-import sqlalchemy
-from sqlalchemy import event, exc
-
 from turnlog.backends.sql.database import Row
-from turnlog.backends.sql.postgres_connection import DriverConnection, connect, translate
-from turnlog.format.errors import BackendError
+from turnlog.backends.sql.postgres_connection import PostgresConnection, connect
+from turnlog.format.errors import BackendError, error_context
 
 logger = logging.getLogger(__name__)
 
@@ -25,18 +21,15 @@ _MOST_CONNECTIONS = 10
 _WAIT_SECONDS = 60
 
 _pools: "weakref.WeakValueDictionary[str, Pool]" = weakref.WeakValueDictionary()
-# Pools without users or connections. An engine asks the server about itself only once, so the next store saves that.
-_unused_pools: "deque[Pool]" = deque(maxlen=8)
 
 
 class LockConnection:
     """The one connection that holds every advisory lock of a process, so that they all end when the process does.
 
     The server lets a connection take the same lock twice, so claims within the process are kept apart here.
-    It is not the engine's, which would close it when a statement is interrupted, and so drop every lock.
     """
 
-    def __init__(self, connection: DriverConnection, token: int) -> None:
+    def __init__(self, connection: PostgresConnection, token: int) -> None:
         self._connection = connection
         self._mutex = threading.Lock()
         self._held: set[int] = set()
@@ -48,7 +41,7 @@ class LockConnection:
     @property
     def is_closed(self) -> bool:
         """Whether its locks are known to be gone."""
-        return self._connection.closed
+        return self._connection.driver.closed
 
     def resume(self) -> bool:
         """Keep it open for a new claim. False if it has ended."""
@@ -65,7 +58,7 @@ class LockConnection:
                 return None
             self._held.add(lock_id)
             try:
-                row = self._run(query, {"id": lock_id, **parameters})[0]
+                row = self._connection.rows(query, id=lock_id, **parameters)[0]
             except BaseException:
                 self._to_release.append(lock_id)  # The server may have granted it before the query failed.
                 raise
@@ -118,7 +111,7 @@ class LockConnection:
             lock_id = self._to_release[0]
             try:
                 if not self.is_closed:
-                    self._run("SELECT pg_advisory_unlock(%(id)s)", {"id": lock_id})
+                    self._connection.execute("SELECT pg_advisory_unlock(%(id)s)", id=lock_id)
             except BackendError as error:
                 logger.warning("closing the connection that holds the locks, since one cannot be released: %s", error)
                 self._connection.close()
@@ -126,15 +119,13 @@ class LockConnection:
         if self._close_when_idle and not self._held:
             self._connection.close()
 
-    def _run(self, query: str, parameters: Mapping[str, Any]) -> Sequence[Row]:
-        return self._connection.run(query, parameters)[0]
-
 
 class Pool:
     """The connections for one set of connection arguments, shared by every store in the process that has those."""
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
-        self._connector = _Connector(arguments)
+        self._arguments = arguments
+        self._was_direct = True  # Whether the latest connection led straight to a server.
         self._users: weakref.WeakSet[object] = weakref.WeakSet()
         self.start_afresh()
 
@@ -145,54 +136,41 @@ class Pool:
         identity = repr((sorted(arguments.items()), environment))
         pool = _pools.get(identity) or _pools.setdefault(identity, cls(arguments))
         pool._users.add(user)
-        with suppress(ValueError, IndexError):
-            _unused_pools.remove(pool)
         return pool
 
     def start_afresh(self) -> None:
         """Forget every connection, as a forked child must."""
         self._mutex = threading.Lock()
         self._lock_connection: LockConnection | None = None
-        connector = self._connector  # The engine must not refer to the pool, whose end closes the connections.
-        self._engine = sqlalchemy.create_engine(
-            "postgresql+psycopg://",
-            creator=lambda: connector.connect(None),
-            isolation_level="AUTOCOMMIT",  # Most calls are one statement, and so one round trip.
-            pool_size=_KEPT_CONNECTIONS,
-            max_overflow=_MOST_CONNECTIONS - _KEPT_CONNECTIONS,
-            pool_timeout=_WAIT_SECONDS,
-            pool_use_lifo=True,
-            pool_reset_on_return=None,  # Every transaction has ended by then.
-            use_native_hstore=False,
-            hide_parameters=True,
-        )
-        event.listen(self._engine, "checkout", _refuse_dead_connection)
+        self._loans = threading.Semaphore(_MOST_CONNECTIONS)
+        self._idle: list[PostgresConnection] = []  # Popping and appending are atomic, so threads need no lock.
 
-    def give_back(self, connection: sqlalchemy.Connection) -> None:
-        """End the loan of a connection. It is closed if its store has been, as a writer may outlast its store."""
-        connection.close()
-        if not self._users:
-            self._engine.dispose()
-
-    def connect(self) -> sqlalchemy.Connection:
-        """Borrow a connection, waiting for one if all are in use. The caller must `give_back` it."""
+    @contextmanager
+    def borrowed(self, location: str) -> Iterator[PostgresConnection]:
+        """Lend a connection, waiting for one if all are in use."""
+        loans = self._loans
+        if not loans.acquire(timeout=_WAIT_SECONDS):
+            finding = f"every connection to PostgreSQL has been busy for {_WAIT_SECONDS} seconds"
+            raise BackendError(finding, location=location)
         try:
-            return self._engine.connect()
-        except exc.TimeoutError:
-            raise BackendError(f"every connection to PostgreSQL has been busy for {_WAIT_SECONDS} seconds") from None
-        except exc.DBAPIError as error:
-            raise translate(error.orig or error, error.connection_invalidated) from error.orig
-        except psycopg.Error as error:
-            raise translate(error, is_lost=False) from error
+            idle = self._idle
+            with error_context(None, location):  # Whichever session was asked for, it is not the cause.
+                connection = _pop_alive(idle) or self._connect(None)
+            try:
+                yield connection
+            finally:
+                self._give_back(connection, idle)
+        finally:
+            loans.release()
 
     def lock_connection(self) -> LockConnection | None:
         """The connection that holds the locks, opened anew if it has ended. None behind a pooler."""
         with self._mutex:
             if self._lock_connection is not None and not self._lock_connection.resume():
                 self._lock_connection = None
-            if self._lock_connection is None and self._connector.was_direct:
+            if self._lock_connection is None and self._was_direct:
                 token = secrets.randbits(63)
-                connection = self._connector.connect(token)
+                connection = self._connect(token)
                 if connection.is_direct:
                     self._lock_connection = LockConnection(connection, token)
                 else:
@@ -204,30 +182,43 @@ class Pool:
         with self._mutex:
             self._users.discard(user)
             if not self._users:
-                self._engine.dispose()
+                self._close_idle()
                 if self._lock_connection is not None:
                     self._lock_connection.close_when_idle()
-                if self not in list(_unused_pools):
-                    _unused_pools.append(self)
 
-
-class _Connector:
-    """Opens connections, and remembers whether the latest one led straight to a server."""
-
-    def __init__(self, arguments: Mapping[str, Any]) -> None:
-        self._arguments = arguments
-        self.was_direct = True
-
-    def connect(self, lock: int | None) -> DriverConnection:
+    def _connect(self, lock: int | None) -> PostgresConnection:
         connection = connect(self._arguments, lock)
-        self.was_direct = connection.is_direct
+        self._was_direct = connection.is_direct
         return connection
 
+    def _give_back(self, connection: PostgresConnection, idle: list[PostgresConnection]) -> None:
+        if connection.is_demoted():
+            # libpq chooses among the URL's hosts only when it connects, so every connection must be made anew.
+            with self._mutex:
+                if idle is self._idle:
+                    self._close_idle()
+                    if self._lock_connection is not None:
+                        self._lock_connection.close()
+        # A writer may outlast its store, and the pool then has no users.
+        if idle is self._idle and self._users and connection.is_idle() and len(idle) < _KEPT_CONNECTIONS:
+            idle.append(connection)
+        else:
+            connection.close()
 
-def _refuse_dead_connection(connection: DriverConnection, *_: object) -> None:
-    """Make the engine replace a connection that the server closed while it was idle, as in a restart."""
-    if not connection.is_alive():
-        raise exc.DisconnectionError("the server has closed the connection")
+    def _close_idle(self) -> None:
+        """Close the idle connections. Those on loan are closed when they come back, since their list is gone."""
+        idle, self._idle = self._idle, []
+        while connection := _pop_alive(idle):
+            connection.close()
+
+
+def _pop_alive(idle: list[PostgresConnection]) -> PostgresConnection | None:
+    """Take the connection that was used last, and close any that the server has ended, as in a restart."""
+    with suppress(IndexError):
+        while not (connection := idle.pop()).is_alive():
+            connection.close()
+        return connection
+    return None
 
 
 def _forget_inherited() -> None:

@@ -7,11 +7,12 @@ import psycopg
 from psycopg import sql
 
 from turnlog.backends.sql import migration, schema
-from turnlog.backends.sql.postgres_connection import DIALECT, PostgresConnection
+from turnlog.backends.sql.postgres_connection import DIALECT, NOT_UTF8_HINT, PostgresConnection
 from turnlog.format.errors import BackendError, ConfigError
 
 logger = logging.getLogger(__name__)
 
+_ENCODINGS = ("UTF8", "SQL_ASCII")  # Those that hold any text. The second keeps bytes as they come.
 _VERSION_TABLE = "turnlog_schema"
 _REQUIRED_TABLES = [_VERSION_TABLE, *(table.name for table in schema.SCHEMA_1_TABLES)]
 # In the order of the search path. There is a row even if no table is found.
@@ -21,7 +22,7 @@ _FIND_TABLES = """
         ON relname = ANY(%(names)s) AND nspname = ANY(current_schemas(false))
     ORDER BY array_position(current_schemas(false), nspname)
 """
-# The database itself forgets `last_active` when a log changes, so that it holds for every writer, even an older one.
+# Forgets `last_active` when a log changes, and copies it to the session's labels.
 _TRIGGER = (
     """CREATE OR REPLACE FUNCTION turnlog_track_activity() RETURNS trigger LANGUAGE plpgsql AS $$
        BEGIN
@@ -58,6 +59,24 @@ def lock_id(name: str) -> int:
 
 def find_store(connection: PostgresConnection, location: str) -> StoreTables:
     """Look for a store in the current schema, which is the first on the search path that exists."""
+    if not connection.requested_settings().keys() & {"search_path", "role"}:
+        return _find_store(connection, location)
+    with connection.writing(durable=False):
+        _use_requested_schema(connection)
+        return _find_store(connection, location)
+
+
+def _use_requested_schema(connection: PostgresConnection) -> None:
+    """Apply the URL's search path to this transaction. A pooler may drop it, and tenants would then share a store."""
+    requested = connection.requested_settings()
+    if "search_path" in requested:
+        connection.execute("SELECT set_config('search_path', %(path)s, true)", path=requested["search_path"])
+    # The default search path begins with the schema of the role.
+    if "role" in requested and connection.rows("SELECT current_setting('role')")[0][0] != requested["role"]:
+        raise ConfigError("the role in the URL's options did not reach the server", hint="Log in as that role")
+
+
+def _find_store(connection: PostgresConnection, location: str) -> StoreTables:
     rows = connection.rows(_FIND_TABLES, names=_REQUIRED_TABLES)
     current = rows[0][0]
     found = {table: oid for _, where, table, oid in rows if table is not None and where == current}
@@ -86,7 +105,11 @@ def migrate(connection: PostgresConnection, location: str) -> StoreTables:
     """Make the store, or bring it to the current schema, in one transaction."""
     with connection.writing():
         connection.execute("SELECT pg_advisory_xact_lock(%(id)s)", id=lock_id("creating a store"))
-        version = find_store(connection, location).version  # Another process may have been quicker.
+        _use_requested_schema(connection)
+        version = _find_store(connection, location).version  # Another process may have been quicker.
+        encoding = connection.driver.info.parameter_status("server_encoding")
+        if version == 0 and encoding not in _ENCODINGS:
+            raise ConfigError(f"the database is in {encoding}, which cannot hold every id or label", hint=NOT_UTF8_HINT)
         if version < schema.SCHEMA_VERSION:
             logger.info("bringing %s from schema %d to %d", location, version, schema.SCHEMA_VERSION)
             try:
@@ -97,7 +120,7 @@ def migrate(connection: PostgresConnection, location: str) -> StoreTables:
                         "To migrate it, write to the store once as the tables' owner, as with `turnlog upgrade`"
                     )
                 raise
-        return find_store(connection, location)
+        return _find_store(connection, location)
 
 
 def _apply_steps(connection: PostgresConnection, version: int) -> None:

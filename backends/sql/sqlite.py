@@ -5,21 +5,21 @@ import os
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
 
 from turnlog.backends import osfiles
+from turnlog.backends.osfiles.network import network_file_system
 from turnlog.backends.sql import migration, schema, sqlite_erase, statements
 from turnlog.backends.sql.database import (
     INHERITED_WRITER,
     Connection,
     Database,
+    DiskFullError,
     Locks,
     MissingStoreError,
     Row,
 )
 from turnlog.backends.sql.sqlite_file import (
     DIALECT,
-    DiskFullError,
     Identity,
     SqliteConnection,
     connect_read_only,
@@ -36,7 +36,7 @@ logger = logging.getLogger(__name__)
 APPLICATION_ID = 0x544C4F47  # "TLOG"
 _MOST_IDLE_CONNECTIONS = 4
 
-# The database itself forgets `last_active` when a log changes, so that it holds for every writer, even an older one.
+# Forgets `last_active` when a log changes.
 _TRIGGER = """
     CREATE TRIGGER turnlog_log_changed AFTER UPDATE OF plain_size, state ON turnlog_logs
     WHEN old.last_active IS NOT NULL
@@ -54,19 +54,23 @@ class SqliteDatabase(Database):
         self._locks_folder = f"{path}-locks"
         self._reserve = Reserve(path, self._locks_folder)
         self._has_written = False
+        self._network = network_file_system(path)
 
     @contextmanager
     def borrowed(self, *, write: bool = False, create: bool = False) -> Iterator[SqliteConnection]:
-        connection = self.take(write, create)
+        connection = self._take(write, create)
         try:
             yield connection
         finally:
-            self.put_back(connection)
+            if self._closed or len(self._idle) >= _MOST_IDLE_CONNECTIONS:
+                connection.close()
+            else:
+                self._idle.append(connection)
 
     def locks(self, create: bool) -> Locks:
         try:
-            self.put_back(self.take(True, create))
-            self._reserve.refill()
+            with self.borrowed(write=True, create=create):
+                self._reserve.refill()
         except DiskFullError:
             # The claim may be for a delete, which has the reserve. Any other write will fail for the same reason.
             if create:
@@ -96,8 +100,14 @@ class SqliteDatabase(Database):
             self._has_written = False
             self._reserve.refill()
 
-    def take(self, write: bool, create: bool = False) -> SqliteConnection:
-        """A connection as `borrowed` gives it, which the caller must `put_back`."""
+    def _take(self, write: bool, create: bool) -> SqliteConnection:
+        """An idle connection or a new one, prepared as `borrowed` promises."""
+        if write and self._network:
+            raise ConfigError(
+                f"it is on a network file system ({self._network}), where writing can corrupt an SQLite database",
+                hint="Use a local disk, or PostgreSQL or S3 for several machines. `turnlog copy` can still read it",
+                location=self.location,
+            )
         while (connection := self._pop_idle()) is not None and not connection.is_usable():
             connection.close()
         if connection is not None and connection.is_ready_to_write:
@@ -116,13 +126,6 @@ class SqliteDatabase(Database):
                 raise
         return connection
 
-    def put_back(self, connection: SqliteConnection) -> None:
-        """Keep a connection for the next caller, or close it."""
-        if self._closed or len(self._idle) >= _MOST_IDLE_CONNECTIONS:
-            connection.close()
-        else:
-            self._idle.append(connection)
-
     def _pop_idle(self) -> SqliteConnection | None:
         try:
             return self._idle.pop()
@@ -133,7 +136,7 @@ class SqliteDatabase(Database):
         if create:
             self._make_file()
         try:
-            if not self._is_writable():
+            if self._network or not self._is_writable():
                 return self._recognised(connect_read_only(self._path))
             if os.path.exists(f"{self._path}-wal"):
                 # A connection that can write would, on closing, fold that file into a database that may not be ours.
@@ -255,20 +258,8 @@ class _FileLocks(Locks):
     @contextmanager
     def writing(self, *, durable: bool = True) -> Iterator[Connection]:
         self._require_own_process()
-        connection = self._database.take(write=True)
-        try:
-            with connection.writing(durable=durable):
-                yield connection
-        finally:
-            self._database.put_back(connection)
-
-    def append_block(self, parameters: dict[str, Any]) -> bool:
-        self._require_own_process()
-        connection = self._database.take(write=True)
-        try:
-            return connection.append_block(parameters)
-        finally:
-            self._database.put_back(connection)
+        with self._database.borrowed(write=True) as connection, connection.writing(durable=durable):
+            yield connection
 
     def _require_own_process(self) -> None:
         if os.getpid() != self._process:

@@ -16,7 +16,8 @@ needs little free space and never keeps other writers waiting for long.
 import logging
 import time
 
-from turnlog.backends.sql.sqlite_file import DiskFullError, SqliteConnection
+from turnlog.backends.sql.database import DiskFullError
+from turnlog.backends.sql.sqlite_file import SqliteConnection
 from turnlog.format.errors import BackendError
 
 logger = logging.getLogger(__name__)

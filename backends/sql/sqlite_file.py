@@ -1,12 +1,8 @@
 """Connections to an SQLite file, ours or anybody's.
 
-Statements are compiled by SQLAlchemy once, and then run on the driver's own connection. Where syncs are quick, an
-`Engine` would take longer than the append itself (docs/sql-schema.md has the figures).
-
 Nothing here opens the file except through SQLite: closing any descriptor of it would drop this process's locks on it.
 """
 
-import functools
 import logging
 import os
 import sqlite3
@@ -19,10 +15,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sqlalchemy import ClauseElement
 from sqlalchemy.dialects import sqlite
 
-from turnlog.backends.sql.database import Connection, DuplicateKeyError, MissingStoreError, Row, Statement
+from turnlog.backends.sql.database import Connection, DiskFullError, DuplicateKeyError, MissingStoreError, Row
 from turnlog.format.errors import BackendError, ConfigError, CorruptLogError, TurnlogError
 
 logger = logging.getLogger(__name__)
@@ -37,10 +32,6 @@ _connections: "weakref.WeakSet[SqliteConnection]" = weakref.WeakSet()
 _paused_for_fork: list["SqliteConnection"] = []
 
 
-class DiskFullError(BackendError):
-    """SQLite has no room for the database, or for one of the files that it keeps beside it."""
-
-
 class Identity(NamedTuple):
     """What a database says about the program that it belongs to."""
 
@@ -51,6 +42,8 @@ class Identity(NamedTuple):
 
 class SqliteConnection(Connection):
     """A connection to an SQLite file. One that is `unlocked` takes no locks, and fails if the file changes."""
+
+    dialect = DIALECT
 
     def __init__(self, path: str, uri_options: str, *, unlocked: bool = False) -> None:
         self._path = path
@@ -78,12 +71,6 @@ class SqliteConnection(Connection):
         )
         return Identity._make(row)
 
-    def run(self, statement: Statement, parameters: dict[str, Any]) -> tuple[list[Row], int]:
-        if isinstance(statement, str):
-            return self.send(statement, parameters)
-        sql, constants = _compile(statement)
-        return self.send(sql, constants | parameters)
-
     def send(self, sql: str, parameters: dict[str, Any]) -> tuple[list[Row], int]:
         """Run SQL text, waiting while another connection has the database locked."""
         # SQLite's own waiting sleeps for far longer than a write takes, and does not cover the switch to WAL.
@@ -110,27 +97,12 @@ class SqliteConnection(Connection):
         with self._in_use, super().writing(durable=durable):
             yield
 
-    def append_block(self, parameters: dict[str, Any]) -> bool:
-        """`advance_and_add_block` in a durable transaction. It is `writing` spelled out, since every append runs it."""
-        with self._in_use:
-            try:
-                self.begin(durable=True)
-                appended = self.advance_and_add_block(parameters)
-                self.commit_or_explain(durable=True)
-            except BaseException:
-                self.roll_back()
-                raise
-        return appended
-
     def begin(self, durable: bool) -> None:
         if durable != self._durable:
             # In WAL mode NORMAL still keeps the database sound, and the next FULL commit syncs all that came before.
             self.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
             self._durable = durable
         self.execute("BEGIN IMMEDIATE")
-
-    def commit(self) -> None:
-        self.execute("COMMIT")
 
     def roll_back(self) -> None:
         try:
@@ -199,13 +171,6 @@ def _has_content(path: str) -> bool:
         return os.path.getsize(path) > 0
     except OSError:
         return False
-
-
-@functools.cache
-def _compile(statement: ClauseElement) -> tuple[str, dict[str, Any]]:
-    """The SQL, and the values of those parameters that the statement itself supplies."""
-    compiled = statement.compile(dialect=DIALECT)
-    return str(compiled), {name: value for name, value in (compiled.params or {}).items() if value is not None}
 
 
 def _not_a_database() -> ConfigError:

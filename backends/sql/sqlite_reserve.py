@@ -28,9 +28,6 @@ class Reserve:
         self._folder = folder
         self._path = os.path.join(folder, "reserve")
 
-    def __repr__(self) -> str:
-        return f"Reserve({self._path!r})"
-
     def refill(self) -> None:
         """Bring it to the size that the database calls for, as far as the disk has room. Never raises."""
         store_size = _size(self._database_path) + _size(f"{self._database_path}-wal")

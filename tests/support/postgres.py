@@ -69,6 +69,7 @@ def pgbouncer_port(postgres_server):
             "pool_mode = transaction",
             "default_pool_size = 4",
             "server_round_robin = 1",
+            "ignore_startup_parameters = options",  # As many published configurations have it.
         ]
         (folder / "pgbouncer.ini").write_text("\n".join(settings) + "\n")
         as_owner = ["-u", "postgres"] if os.geteuid() == 0 else []

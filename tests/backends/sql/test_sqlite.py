@@ -13,6 +13,7 @@ import pytest
 
 from tests.support.meanwhile import just_before
 from tests.support.sql import files_in, in_child, run_sql, save_checkpoint, without_write_access
+from turnlog.backends.osfiles import network
 from turnlog.backends.registry import open_backend
 from turnlog.backends.sql.sqlite_file import SqliteConnection, connect_read_only, disk_full
 from turnlog.backends.testing.logs import (
@@ -308,6 +309,43 @@ def test_on_a_full_disk_one_delete_after_another_works_even_of_more_than_the_res
     with closing(open_backend(str(path))) as backend:
         assert {name: body(backend, name) for name in ids(backend)} == {"kept": rows(0, 3), "large": rows(0, 1)}
     assert run_sql(f"sqlite:///{path}", "PRAGMA integrity_check") == [("ok",)]
+
+
+@pytest.fixture
+def mount_as(tmp_path, monkeypatch):
+    """Makes the mount table give the test's folder another type of file system."""
+
+    def mount_as(kind):
+        device = f"{os.major(tmp_path.stat().st_dev)}:{os.minor(tmp_path.stat().st_dev)}"
+        lines = [
+            "20 1 0:999999 / /other rw - nfs4 far:/x rw",
+            f"21 1 {device} / /a rw shared:1 - {kind} far:/y rw",
+        ]
+        (table := tmp_path / "mountinfo").write_text("\n".join(lines) + "\n")
+        monkeypatch.setattr(network, "MOUNT_TABLE", table)
+
+    return mount_as
+
+
+@pytest.mark.parametrize("kind", ["nfs4", "cifs", "fuse.sshfs"])
+def test_on_a_network_file_system_a_store_is_read_but_never_made_or_changed(path, mount_as, kind):
+    make_store(path)
+    mount_as(kind)
+    before = files_in(path.parent)
+    with closing(open_backend(str(path))) as backend, closing(open_backend(f"{path.parent}/new/store.db")) as new:
+        for write in (lambda: append(backend, "s", rows(3, 4)), lambda: delete(backend, "s"), lambda: create(new, "s")):
+            with pytest.raises(ConfigError, match=rf"network file system \({kind}\).*local disk"):
+                write()
+        assert body(backend, "s") == rows(0, 3)
+        assert files_in(path.parent) == before
+    assert not (path.parent / "new").exists()
+
+
+def test_a_network_file_system_elsewhere_on_the_machine_does_not_matter(path, mount_as):
+    mount_as("ext4")
+    with closing(open_backend(str(path))) as backend:
+        create(backend, "s", rows(0, 1))
+        assert body(backend, "s") == rows(0, 1)
 
 
 def test_a_link_in_the_place_of_the_reserve_is_not_written_through(backend, path):
