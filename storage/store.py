@@ -17,20 +17,22 @@ from turnlog.conversation.mappings import registered_types
 from turnlog.core import attachments
 from turnlog.core.find import summaries
 from turnlog.core.follow import messages
+from turnlog.core.follow.cache import StateCache
 from turnlog.core.follow.cursor import Cursor, follow
-from turnlog.core.follow.states import LogStates
+from turnlog.core.follow.state import LogState
 from turnlog.core.history.backups import Backups
-from turnlog.core.labels import check_labels
+from turnlog.core.labels import check_labels, require_labels
 from turnlog.core.read import SessionReader
 from turnlog.core.repair import Repair, Request
 from turnlog.core.subagents import descendants
 from turnlog.core.write import delete, fork, move, rewrite
-from turnlog.core.write.append import AppendState, make_appendable, now
 from turnlog.core.write.appender import Appender
 from turnlog.core.write.headers import header_from_dict, new_header
+from turnlog.core.write.publish import parents_labels, publish
 from turnlog.core.write.raw import RawWriter
 from turnlog.core.write.rollback import roll_back
-from turnlog.core.write.staging import create_session
+from turnlog.core.write.staging import stage_current
+from turnlog.core.write.writer import LogWriter, make_appendable, now
 from turnlog.filter import Filter
 from turnlog.format.current import Draft, encode, resume_rows
 from turnlog.format.errors import (
@@ -69,8 +71,8 @@ class Store:
         self.settings = settings
         self._backend = open_backend(settings.url, settings.options)
         self._sessions = SessionReader(self._backend, settings.event_types | registered_types())
-        self._states = LogStates(self._sessions)
-        self._appender = Appender(self._states)
+        self._cache = StateCache(self._sessions)
+        self._appender = Appender(self._cache)
         self._writers: weakref.WeakSet[Writer | RawWriter] = weakref.WeakSet()
         self._mutex = threading.Lock()
         self._is_closed = False
@@ -124,7 +126,7 @@ class Store:
 
         It gives a few more than `last` where a tool result would otherwise be cut off from its call.
         """
-        return messages.messages(self._states, self._id(session_id), last, before)
+        return messages.messages(self._cache, self._id(session_id), last, before)
 
     def events(self, session_id: str, start: int = 0) -> Iterator[Event]:
         """The events of `read` from seq `start` on, without holding the log. A refusal may come at any point."""
@@ -139,7 +141,7 @@ class Store:
 
     def cursor(self, session_id: str, start: int | None = None) -> Cursor:
         """A place in the session's events, at seq `start` or else at the end, from which to read on or look back."""
-        return Cursor(self._states, self._id(session_id), start)
+        return Cursor(self._cache, self._id(session_id), start)
 
     def find(
         self, where: Filter | None = None, *, limit: int | None = None, after: str | None = None
@@ -148,18 +150,18 @@ class Store:
 
         For the next page, pass the last one's `cursor` as `after`.
         """
-        return summaries.find(self._states, where, limit, after)
+        return summaries.find(self._cache, where, limit, after)
 
     def summary(self, session_id: str) -> Summary:
         """What `find` gives for one session."""
-        return summaries.summary(self._states, self._id(session_id))
+        return summaries.summary(self._cache, self._id(session_id))
 
     def label(self, session_id: str, labels: Mapping[str, str | None]) -> None:
         """Set labels on a session, and remove those whose value is None. It works while a writer has the session."""
         self.require_open()
         check_labels(labels)
         with error_context(self._id(session_id), self.location):
-            self._backend.label(session_id, labels)
+            require_labels(self._backend).change(session_id, labels)
 
     def create(
         self,
@@ -193,42 +195,31 @@ class Store:
         if not exist_ok:
             return self._create(header, labels)
         with suppress(SessionNotFoundError, ConfigError):  # The second means that the store itself is still to be made.
-            return self._resume_created(header.id, labels)
+            return self.resume(header.id)
         with suppress(SessionExistsError):  # Another writer has just made it.
             return self._create(header, labels)
         return self.resume(header.id)
 
-    def _resume_created(self, session_id: str, labels: Mapping[str, str] | None) -> Writer:
-        """Resume a session. If it is empty and has no labels, a crash may have come just before they were stored."""
-        with ExitStack() as on_error:
-            writer = on_error.enter_context(self.resume(session_id))
-            if labels and writer.next_seq <= 1 and not self._backend.stat(session_id).labels:
-                self._backend.label(session_id, labels)
-            on_error.pop_all()
-        return writer
-
     def _create(self, header: Header, labels: Mapping[str, str] | None) -> Writer:
         with error_context(header.id, self.location), ExitStack() as on_error:
             claim = on_error.enter_context(self._backend.claim(header.id, creating=header))
-            state = create_session(self._sessions, claim, header, ())
-            if labels:
-                self._backend.label(header.id, labels)
+            staged = stage_current(self._sessions, claim, header, ())
+            publish(self._sessions, claim, staged, labels={**parents_labels(self._sessions, header), **(labels or {})})
             on_error.pop_all()
-        return self._adopt(Writer(self._states, claim, AppendState(state)))
+        return self._adopt(Writer(LogWriter(self._cache, claim, staged.state)))
 
     def resume(self, session_id: str) -> Writer:
         """Go on with a session: upgrade it if it is old, cut off a torn tail, and close an interrupted turn."""
         self.require_open()
-        if not self._states.remembers(self._id(session_id)):
+        if self._cache.get(self._id(session_id)) is None:
             self._sessions.entry(session_id)  # A foreign log is refused before even a lock is left beside it.
         with error_context(session_id, self.location), ExitStack() as on_error:
             claim = on_error.enter_context(self._backend.claim(session_id))
-            state = make_appendable(self._states, claim, self._sessions.entry(session_id))
-            end = AppendState(state)
-            end.append_lines(claim, [encode(row) for row in resume_rows(state.validator, now())])
-            self._states.give_back(state.copy())  # For `messages`, which usually comes next.
+            state = make_appendable(self._cache, claim, self._sessions.entry(session_id))
+            log = LogWriter(self._cache, claim, state)
+            log.append_lines([encode(row) for row in resume_rows(state.validator, now())])
             on_error.pop_all()
-        return self._adopt(Writer(self._states, claim, end))
+        return self._adopt(Writer(log))
 
     def append(self, session_id: str, events: Iterable[Draft], *, at: int) -> _List[Event]:
         """Add one batch if the log has exactly `at` events, or raise `WriteConflictError`. Holds no lock afterwards."""
@@ -243,7 +234,8 @@ class Store:
         self.require_open()
         checked = header_from_dict(self.location, header)
         with error_context(checked.id, self.location):
-            return self._adopt(RawWriter(self._states, self._backend.claim(checked.id, creating=checked), checked))
+            claim = self._backend.claim(checked.id, creating=checked)
+        return self._adopt(RawWriter(self._cache, claim, LogState(self._sessions, checked)))
 
     def open_raw(
         self, session_id: str, *, on_event: Callable[[Event], object] | None = None, strict: bool = True
@@ -257,7 +249,7 @@ class Store:
         self._sessions.entry(self._id(session_id))  # A foreign log is refused before even a lock is left beside it.
         with error_context(session_id, self.location), ExitStack() as on_error:
             claim = on_error.enter_context(self._backend.claim(session_id))
-            writer = RawWriter.open(self._states, claim, session_id, on_event, strict)
+            writer = RawWriter.open(self._cache, claim, session_id, on_event, strict)
             on_error.pop_all()
         return self._adopt(writer)
 

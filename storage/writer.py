@@ -1,30 +1,26 @@
 """Appending to one session, under its lock."""
 
-import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
-from turnlog.backends import Claim, Header
+from turnlog.backends import Header
 from turnlog.conversation import Content
 from turnlog.conversation.compact import compaction_rows
-from turnlog.conversation.turn import Turn, paused_turn
+from turnlog.conversation.turn import Pause, Turn, paused_turn
 from turnlog.core import attachments
-from turnlog.core.follow.state import parse_known_row
-from turnlog.core.follow.states import LogStates
-from turnlog.core.write.append import AppendState
+from turnlog.core.follow.ranges import parse_known_row
+from turnlog.core.write.writer import LogWriter
 from turnlog.format.current import Draft, Validator
-from turnlog.format.errors import BackendError, InvalidEventError, TurnlogError, error_context
+from turnlog.format.errors import error_context
 from turnlog.format.event import Event
 
 
 class Writer:
     """Appends to one session, and holds its write lock until it is closed. From `Store.create` or `Store.resume`."""
 
-    def __init__(self, states: LogStates, claim: Claim, end: AppendState) -> None:
-        self._states, self._claim, self._end = states, claim, end
-        self._location = states.sessions.backend.location
-        self._mutex = threading.Lock()
-        self._refusal: TurnlogError | None = None
+    def __init__(self, log: LogWriter) -> None:
+        self._log = log
+        self._pause = Pause.of(log.validator())  # Kept apart from the log's state, so that `paused` waits for no write.
         self._prompt: tuple[int, Any] | None = None  # The seq and the content of the latest system message met.
 
     @property
@@ -35,12 +31,12 @@ class Writer:
     @property
     def header(self) -> Header:
         """The session's header."""
-        return self._end.header
+        return self._log.header
 
     @property
     def next_seq(self) -> int:
         """The seq that the next event will get, which is the number of events so far."""
-        return self._end.next_seq
+        return self._log.next_seq
 
     def turn(self, *, system: Content | None = None, provider: str = "unknown", model: str = "unknown") -> Turn:
         """The next turn, for a `with` block. However the block is left, the turn is closed."""
@@ -49,7 +45,9 @@ class Writer:
     @property
     def paused(self) -> Turn | None:
         """The turn that `Turn.pause` left open, in this process or another, or None. Take it up in a `with` block."""
-        return paused_turn(self)
+        self._log.require_usable()
+        pause = self._pause
+        return None if pause is None else paused_turn(self, pause)
 
     def compact(self, summary: Content, *, keep_last: int = 0) -> bool:
         """Replace all but the system prompt and the last `keep_last` messages by a summary. The log keeps them.
@@ -87,50 +85,33 @@ class Writer:
 
     def attach(self, content: attachments.Source, *, name: str | None = None, as_file: bool = False) -> dict[str, Any]:
         """Store an image or a file, and return the content block to put in a message. See `Store.attach`."""
-        with error_context(self.id, self._location):
-            if self._refusal:
-                raise _again(self._refusal)
-            return attachments.attach(self._states.sessions.backend, self.id, content, name, as_file)
+        self._log.require_usable()
+        with error_context(self.id, self._log.backend.location):
+            return attachments.attach(self._log.backend, self.id, content, name, as_file)
 
     def extend_with(self, compose: Callable[[Validator], Sequence[Draft]]) -> list[Event]:
         """For `Turn`: add the batch that `compose` makes from the state of the log, with no other write in between."""
-        with self._mutex, error_context(self.id, self._location):
-            if self._refusal:
-                raise _again(self._refusal)
-            try:
-                if self._end.rows_in_doubt:
-                    self._end = self._end.after_interruption(self._states, self._claim)
-                events = self._end.append(self._claim, compose(self._end.state.validator))
-            except InvalidEventError:
-                raise
-            except TurnlogError as error:
-                # After a failed write or sync, nobody knows what the storage holds until it is read again.
-                self._refusal = _again(error)
-                self._refusal.finding = f"this writer failed earlier ({error.reason})"
-                self._refusal.hint = "Resume the session again"
-                raise
+
+        def write() -> list[Event]:
+            events = self._log.append(compose(self._log.validator()))
+            self._pause = Pause.of(self._log.validator())
             for event in events:
                 if event.type == "system/message":
                     self._prompt = event.seq, event.data["message"]["content"]
             return events
 
+        return self._log.run(write)
+
     def system_prompt(self, seq: int) -> Any:
         """For `Turn`: the content of the system message at that seq. One from before this writer is read back."""
         if self._prompt is None or self._prompt[0] != seq:
-            [line] = self._end.state.lines(seq, seq)
+            [line] = self._log.state.ranges.lines(seq, seq)
             self._prompt = seq, parse_known_row(line, seq)["data"]["message"]["content"]
         return self._prompt[1]
 
     def close(self) -> None:
         """Give up the lock. Every event is stored already, so nothing is lost if this is never called."""
-        with self._mutex:
-            is_sound = self._refusal is None
-            self._refusal = BackendError("this writer is closed", hint="Resume the session to go on")
-            try:
-                if is_sound:
-                    self._end.finish(self._states, self._claim)
-            finally:
-                self._claim.release()
+        self._log.close()
 
     def __repr__(self) -> str:
         return f"Writer(id={self.id!r}, next_seq={self.next_seq})"
@@ -140,10 +121,3 @@ class Writer:
 
     def __exit__(self, *error: object) -> None:
         self.close()
-
-
-def _again(error: TurnlogError) -> TurnlogError:
-    """A copy without the traceback. A backend's own subclass may take other arguments, so no constructor is called."""
-    copy = type(error).__new__(type(error), *error.args)
-    vars(copy).update(vars(error))
-    return copy

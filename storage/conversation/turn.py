@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 from turnlog.conversation import build
 from turnlog.conversation.answers import Answer, to_answer
@@ -25,6 +25,24 @@ class TurnWriter(Protocol):
     def extend_with(self, compose: Callable[[Validator], Sequence[Draft]]) -> list[Event]: ...
 
     def system_prompt(self, seq: int) -> Any: ...
+
+
+class Pause(NamedTuple):
+    """Where a turn was left open on purpose."""
+
+    turn: int | None
+    step: int | None
+    provider: str
+    model: str
+
+    @classmethod
+    def of(cls, log: Validator) -> Self | None:
+        """The pause at the log's end, if there is one."""
+        if log.turns.paused is None:
+            return None
+        names = {key: value for key, value in log.turns.paused.items() if is_text(value)}
+        provider, model = names.get("provider", build.UNKNOWN), names.get("model", build.UNKNOWN)
+        return cls(log.turns.turn, log.turns.step, provider, model)
 
 
 class Turn:
@@ -244,21 +262,12 @@ class Turn:
         self._write(compose)
 
 
-def paused_turn(writer: TurnWriter) -> Turn | None:
-    """For `Writer.paused`: the turn that was left open on purpose, if there is one."""
-    turn: Turn | None = None
-
-    def look(log: Validator) -> list[Row]:
-        nonlocal turn
-        if log.turns.paused is not None:
-            names = {key: value for key, value in log.turns.paused.items() if is_text(value)}
-            turn = Turn(writer, None, names.get("provider", build.UNKNOWN), names.get("model", build.UNKNOWN))
-            turn.number, turn._was_paused = log.turns.turn, True
-            # What the open step holds is not known, so whatever follows its results goes in a new one.
-            turn._step_with_answer = turn._step_with_result = log.turns.step
-        return []
-
-    writer.extend_with(look)
+def paused_turn(writer: TurnWriter, pause: Pause) -> Turn:
+    """For `Writer.paused`: the turn that goes on from a pause."""
+    turn = Turn(writer, None, pause.provider, pause.model)
+    turn.number, turn._was_paused = pause.turn, True
+    # What the open step holds is not known, so whatever follows its results goes in a new one.
+    turn._step_with_answer = turn._step_with_result = pause.step
     return turn
 
 

@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping
 
-from turnlog.format.errors import InvalidEventError
+from turnlog.backends import Backend
+from turnlog.backends.abilities import Labels
+from turnlog.format.errors import BackendError, InvalidEventError
 from turnlog.format.jsontext import quote
 
 TITLE = "title"  # The label that gives a session its title.
@@ -27,6 +29,13 @@ def check_labels(changes: Mapping[str, str | None]) -> None:
                 f"the label {quote(key)} takes text of up to {MAX_VALUE_CHARACTERS} characters without NUL, "
                 f"not {quote(value)}"
             )
+
+
+def require_labels(backend: Backend) -> Labels:
+    """The backend's ability to keep labels, or a `BackendError` if it has none."""
+    if backend.labels is None:
+        raise BackendError("this backend cannot keep labels")
+    return backend.labels
 
 
 def _is_storable(text: object, limit: int) -> bool:

@@ -104,7 +104,7 @@ def test_events_span_blocks_and_end_in_the_refusal(location):
 def test_a_cancelled_append_is_stored_whole_and_later_ones_keep_their_order(store, monkeypatch):
     async def main():
         async with aio.AsyncStore(store).create("s") as writer:
-            gate = Gate(monkeypatch, type(writer.sync._claim), "append")
+            gate = Gate(monkeypatch, type(writer.sync._log.claim), "append")
             first = asyncio.create_task(writer.extend([note(0), note(1)]))
             later = [asyncio.create_task(writer.extend([note(number)])) for number in range(2, 30)]
             await gate.cancel_meanwhile(first)
@@ -140,9 +140,9 @@ def test_cancellation_closes_the_turn(store, monkeypatch, moment):
 
             async def converse():
                 if moment == "entering":
-                    gates.put_nowait(Gate(monkeypatch, type(writer.sync._claim), "append"))
+                    gates.put_nowait(Gate(monkeypatch, type(writer.sync._log.claim), "append"))
                 async with writer.turn() as turn:
-                    gates.put_nowait(Gate(monkeypatch, type(writer.sync._claim), "append"))
+                    gates.put_nowait(Gate(monkeypatch, type(writer.sync._log.claim), "append"))
                     await turn.tool_call("rm", {})
 
             task = asyncio.create_task(converse())

@@ -33,7 +33,7 @@ def test_after_ctrl_c_a_writer_does_not_take_a_rivals_batch_for_its_own(s3_url):
 
     with turnlog.open(s3_url) as store, turnlog.open(s3_url) as rival, store.create("s") as writer:
         with (
-            just_before(type(writer._claim), "append", lose_the_place_and_be_interrupted),
+            just_before(type(writer._log.claim), "append", lose_the_place_and_be_interrupted),
             pytest.raises(KeyboardInterrupt),
         ):
             writer.extend([note("ours")])
@@ -64,7 +64,7 @@ def test_a_writer_that_recovers_does_not_go_on_in_a_rivals_log_of_the_same_lengt
             with pytest.raises(turnlog.InvalidEventError):
                 writer.extend(turn(7))
         else:
-            with just_before(type(writer._claim), "append", interrupt), pytest.raises(KeyboardInterrupt):
+            with just_before(type(writer._log.claim), "append", interrupt), pytest.raises(KeyboardInterrupt):
                 writer.extend([note("lost")])
         with turnlog.open(s3_url) as rival:
             rival.delete("s")

@@ -9,7 +9,7 @@ from turnlog.backends import Entry
 from turnlog.core.age import last_active
 from turnlog.core.find.select import Selection
 from turnlog.core.find.title import title_of
-from turnlog.core.follow.states import LogStates
+from turnlog.core.follow.cache import StateCache
 from turnlog.filter import Filter
 from turnlog.format.errors import BackendError, SessionNotFoundError
 from turnlog.session import SessionInfo, Summary
@@ -17,31 +17,31 @@ from turnlog.session import SessionInfo, Summary
 _Place = tuple[int, str]  # A session's place in the order: when it was last active, and its id.
 
 
-def find(states: LogStates, where: Filter | None, limit: int | None, after: str | None) -> list[Summary]:
+def find(cache: StateCache, where: Filter | None, limit: int | None, after: str | None) -> list[Summary]:
     """See `Store.find`."""
     if limit is not None and (type(limit) is not int or limit < 0):
         raise ValueError(f"limit is a number of sessions, not {limit!r}")
-    backend, selection = states.sessions.backend, Selection(Filter() if where is None else where)
+    backend, selection = cache.sessions.backend, Selection(Filter() if where is None else where)
     start = None if after is None else _decode_cursor(after)
     found: list[tuple[_Place, Entry]] = []
     for entry in backend.candidates(msgspec.structs.replace(selection.query, after=start, limit=limit)):
-        active = _active(states, entry) if selection.admits_entry(entry) else None
+        active = _active(cache, entry) if selection.admits_entry(entry) else None
         if active is not None and selection.admits_time(active) and (start is None or (active, entry.id) < start):
             found.append(((active, entry.id), entry))
     found.sort(key=itemgetter(0), reverse=True)
-    return [_summary(states, place, entry) for place, entry in found[:limit]]
+    return [_summary(cache, place, entry) for place, entry in found[:limit]]
 
 
-def summary(states: LogStates, session_id: str) -> Summary:
+def summary(cache: StateCache, session_id: str) -> Summary:
     """See `Store.summary`."""
-    entry = states.sessions.backend.stat(session_id)
-    return _summary(states, (_active(states, entry) or 0, entry.id), entry)
+    entry = cache.sessions.backend.stat(session_id)
+    return _summary(cache, (_active(cache, entry) or 0, entry.id), entry)
 
 
-def _active(states: LogStates, entry: Entry) -> int | None:
+def _active(cache: StateCache, entry: Entry) -> int | None:
     """None if the session has just been deleted. One that cannot be read takes its place by the time of its file."""
     try:
-        active = last_active(states.sessions.backend, entry)
+        active = last_active(cache.sessions.backend, entry)
     except SessionNotFoundError:
         return None
     except BackendError:
@@ -49,9 +49,9 @@ def _active(states: LogStates, entry: Entry) -> int | None:
     return int(entry.live.modified * 1000) if active is None else active
 
 
-def _summary(states: LogStates, place: _Place, entry: Entry) -> Summary:
+def _summary(cache: StateCache, place: _Place, entry: Entry) -> Summary:
     try:
-        title = title_of(states, entry)
+        title = title_of(cache, entry)
     except (SessionNotFoundError, BackendError):  # One session must not keep the others from being listed.
         title = None
     return Summary(entry.id, title, dict(entry.labels), place[0], _encode_cursor(place), SessionInfo.of(entry))

@@ -9,8 +9,8 @@ from typing import Any
 
 from turnlog.backends import Entry
 from turnlog.conversation.mappings import mapping_for
+from turnlog.core.follow.cache import StateCache
 from turnlog.core.follow.state import LogState
-from turnlog.core.follow.states import LogStates
 from turnlog.core.labels import TITLE
 from turnlog.format.errors import REFUSALS, WriteConflictError
 from turnlog.format.event import Event
@@ -23,34 +23,32 @@ _FIRST_ROWS = 32
 _SMALL_LOG_BYTES = 16 * 1024  # Looking through such a log is quicker than loading its checkpoint.
 
 
-def title_of(states: LogStates, entry: Entry) -> str | None:
+def title_of(cache: StateCache, entry: Entry) -> str | None:
     """The title, or None if the session has nothing to make one of."""
     if TITLE in entry.labels or entry.inspection.header is None:
         return entry.labels.get(TITLE)
     try:
-        if entry.live.size > _SMALL_LOG_BYTES and (state := states.take_if_cheap(entry)):
+        if entry.live.size > _SMALL_LOG_BYTES and (state := cache.at_end_if_cheap(entry)):
             seq = state.validator.titles.latest
-            title = _title_in(state.lines(seq, seq)) if seq is not None else None
-            title = title or _opening_words(_opening_lines(state))
-            states.give_back(state)
-            return title
+            title = _title_in(state.ranges.lines(seq, seq)) if seq is not None else None
+            return title or _opening_words(_opening_lines(state))
     except (WriteConflictError, *REFUSALS):
         pass  # Looking through the log gives what there is to be had.
-    return _look_through(states, entry)
+    return _look_through(cache, entry)
 
 
 def _opening_lines(state: LogState) -> Iterator[bytes]:
     """In two reads, since the first few rows nearly always have a user's message."""
     for first, end in ((0, _FIRST_ROWS), (_FIRST_ROWS, _OPENING_ROWS)):
         if first < state.next_seq:
-            yield from state.lines(first, min(end, state.next_seq) - 1)
+            yield from state.ranges.lines(first, min(end, state.next_seq) - 1)
 
 
-def _look_through(states: LogStates, entry: Entry) -> str | None:
+def _look_through(cache: StateCache, entry: Entry) -> str | None:
     title = words = None
     rows_left = _OPENING_ROWS
     try:
-        with states.sessions.backend.read(entry.id) as reader:
+        with cache.sessions.backend.read(entry.id) as reader:
             for block in reader.blocks():
                 if words is None and rows_left > 0:
                     words = _opening_words(line for line, _ in zip(BytesIO(block), range(rows_left), strict=False))

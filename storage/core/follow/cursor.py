@@ -2,13 +2,15 @@
 
 import time
 from collections.abc import Iterator
-from itertools import repeat
+from itertools import islice, repeat
 
 from turnlog.backends import Header
-from turnlog.core.follow.state import LogState, parse_known_row
-from turnlog.core.follow.states import LogStates
+from turnlog.core.follow.cache import StateCache
+from turnlog.core.follow.ranges import parse_known_row
+from turnlog.core.follow.state import LogState
 from turnlog.format.errors import error_context
 from turnlog.format.event import Event
+from turnlog.format.header import CURRENT_VERSION
 from turnlog.session import TornTail
 
 _FIRST_WINDOW_ROWS = 32
@@ -21,22 +23,20 @@ class Cursor:
     One thread uses it at a time. After an error, make a new one.
     """
 
-    def __init__(self, states: LogStates, session_id: str, start: int | None) -> None:
+    def __init__(self, cache: StateCache, session_id: str, start: int | None) -> None:
         if start is not None and not isinstance(start, int):
             raise ValueError(f"start is the seq of an event, not {start!r}")
-        entry = states.sessions.entry(session_id)
+        entry = cache.sessions.entry(session_id)
         with error_context(session_id, entry.live.location):
             if start is None:
-                state = states.take(entry)
+                known: LogState | None = cache.at_end(entry)
             else:
                 # Every row is wanted from seq 0, so a checkpoint would save nothing.
-                known = states.take_if_cheap(entry) if start > 0 else None
-                state = known or LogState(states.sessions, entry.inspection.require())
-        self._states: LogStates | None = states  # Until the store has been given what this cursor has learnt.
-        self._state = state
+                known = cache.at_end_if_cheap(entry) if start > 0 else None
+        self._cache = cache
+        self._state = known or LogState(cache.sessions, entry.inspection.require())
         self._location = entry.live.location
-        self.next_seq = state.next_seq if start is None else max(start, 0)  # Of the next event that `read` gives.
-        self._share()
+        self.next_seq = self._state.next_seq if start is None else max(start, 0)  # Of the next event that `read` gives.
 
     @property
     def header(self) -> Header:
@@ -65,7 +65,10 @@ class Cursor:
             for event in self._state.events(self.next_seq):
                 self.next_seq = event.seq + 1
                 yield event
-            self._share()
+            if self._state.last_snapshot is None:
+                self._cache.keep(self._state)  # So that an append which follows need not read the log again.
+            elif self._state.is_appendable:
+                self._state.snapshot()  # Otherwise a cursor's memory would grow with the log.
 
     def earlier(self) -> Iterator[Event]:
         """The events before `next_seq`, the latest first. The log is read only as far back as they are asked for."""
@@ -73,12 +76,6 @@ class Cursor:
             if self._state.next_seq < self.next_seq:
                 self._state.catch_up()
             yield from events_backwards(self._state, min(self.next_seq, self._state.next_seq))
-
-    def _share(self) -> None:
-        """Let the store keep a copy of the state, so that an append which follows need not read the log again."""
-        if self._states and self._state.is_appendable:
-            self._states.give_back(self._state.copy())
-            self._states = None
 
     def __repr__(self) -> str:
         return f"Cursor(id={self._state.id!r}, next_seq={self.next_seq})"
@@ -102,10 +99,13 @@ def poll_intervals() -> Iterator[float]:
 
 def events_backwards(state: LogState, end: int) -> Iterator[Event]:
     """The checked events before seq `end`, the latest first, read in windows that grow."""
+    if state.stored_header.version != CURRENT_VERSION:  # An old log can only be converted from its start.
+        yield from reversed(list(islice(state.events(0), end)))
+        return
     width = _FIRST_WINDOW_ROWS
     while end > 0:
-        first = state.index.before(max(end - width, 0)).seq  # The rows from there on are read in any case.
-        lines = list(state.lines(first, end - 1))
+        first = state.ranges.point_before(max(end - width, 0)).seq  # The rows from there on are read in any case.
+        lines = list(state.ranges.lines(first, end - 1))
         for seq in range(end - 1, first - 1, -1):
             row = parse_known_row(line := lines.pop(), seq)
             yield Event(row["type"], seq, row["time"], line)

@@ -7,9 +7,10 @@ from typing import Any
 
 from turnlog.conversation import Message
 from turnlog.conversation.mappings import mapping_among
+from turnlog.core.follow.cache import StateCache
 from turnlog.core.follow.cursor import events_backwards
-from turnlog.core.follow.state import LogState, parse_known_row
-from turnlog.core.follow.states import LogStates
+from turnlog.core.follow.ranges import parse_known_row
+from turnlog.core.follow.state import LogState
 from turnlog.format.current import Range, may_be_message, message_for_model
 from turnlog.format.errors import REFUSALS, SessionNotFoundError, WriteConflictError, error_context
 from turnlog.format.jsontext import quote
@@ -21,21 +22,18 @@ _ROWS_PER_MESSAGE = 4  # A guess, for how far back the first read goes.
 _WIDEST_WINDOW_ROWS = 16384
 
 
-def messages(states: LogStates, session_id: str, last: int | None, before: str | None) -> list[Message]:
+def messages(cache: StateCache, session_id: str, last: int | None, before: str | None) -> list[Message]:
     """See `Store.messages`."""
     if last is not None and (type(last) is not int or last < 0):
         raise ValueError(f"last is a number of messages, not {last!r}")
-    entry = states.sessions.entry(session_id)
+    entry = cache.sessions.entry(session_id)
     with error_context(session_id, entry.live.location):
-        if state := states.take_if_cheap(entry):
+        if state := cache.at_end_if_cheap(entry):
             try:
-                found = _select(_newest_first(state, last), last, before)
+                return _select(_newest_first(state, last), last, before)
             except (WriteConflictError, *REFUSALS) as error:
                 logger.debug("session %r is read in full after %s", session_id, type(error).__name__)
-            else:
-                states.give_back(state)
-                return found
-        return _select(reversed(states.sessions.read(session_id).messages()), last, before)
+        return _select(reversed(cache.sessions.read(session_id).messages()), last, before)
 
 
 def _select(newest_first: Iterator[Any], last: int | None, before: str | None) -> list[Message]:
@@ -97,11 +95,11 @@ def _read(state: LogState, window: Sequence[Range]) -> list[Any]:
     appended = iter([each for each in window if not each.is_replacement])  # These are in the order of their seqs.
     current, offloaded = next(appended, None), state.validator.surface.offloaded
     for first, last in _stretches(state, window):
-        for seq, line in enumerate(state.lines(first, last, abridged=True), first):
+        for seq, line in enumerate(state.ranges.lines(first, last, abridged=True), first):
             while current and seq > current.last:
                 current = next(appended, None)
             owner = replacements.get(seq) or (current if current and seq >= current.first else None)
-            if owner and may_be_message(line) and owner.has(row := parse_known_row(line, seq, abridged=True)):
+            if owner and may_be_message(line) and owner.has(row := parse_known_row(line, seq, already_abridged=True)):
                 message = message_for_model(row, offloaded.get(seq, ()))
                 if message is not None:
                     found[owner].append(message)
@@ -112,7 +110,7 @@ def _stretches(state: LogState, ranges: Iterable[Range]) -> list[tuple[int, int]
     """The ranges in the order of the log, joined wherever seeking from one to the next would skip nothing."""
     stretches: list[tuple[int, int]] = []
     for first, last, _ in sorted(ranges):
-        if stretches and state.index.before(first).seq <= stretches[-1][1] + 1:
+        if stretches and state.ranges.point_before(first).seq <= stretches[-1][1] + 1:
             first, last = stretches[-1][0], max(last, stretches.pop()[1])
         stretches.append((first, last))
     return stretches

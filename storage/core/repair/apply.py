@@ -3,13 +3,14 @@
 from collections.abc import Iterable
 from functools import partial
 
-from turnlog.backends import Change, Claim
+from turnlog.backends import Change, Claim, Entry
 from turnlog.core.attachments import hold_references
 from turnlog.core.read import SessionReader
 from turnlog.core.repair import Repair, Request, private_blocks_note
 from turnlog.core.repair.diagnose import Offshoot, Plan, unfinished_change
+from turnlog.core.write.publish import inherited_labels, publish
 from turnlog.core.write.rewrite import replace_live, require_same_children, rewrite
-from turnlog.core.write.staging import create_session, stage_current
+from turnlog.core.write.staging import stage_current
 from turnlog.format.chain import CHAIN
 from turnlog.format.errors import SessionExistsError, WriteConflictError, error_context
 from turnlog.format.repairs.fault import Fault
@@ -43,9 +44,9 @@ def _carry_out(sessions: SessionReader, claim: Claim, plan: Plan) -> tuple[str, 
         raise WriteConflictError("it changed while it was being examined. Try again")
     if plan.encoding:
         claim.use_encoding(plan.encoding)
-    created = _create(sessions, plan.offshoots)
+    created = _create(sessions, entry, plan.offshoots)
     if plan.notes is not None:
-        claim.commit(Change(expected=entry.live.revision, fork=entry.fork, notes=plan.notes))
+        claim.commit(Change.of(entry, notes=plan.notes))
     if plan.needs_rewriting:
         rewrite(sessions, claim, session_id)
     elif plan.mended:
@@ -71,11 +72,11 @@ def _salvage_or_decline(sessions: SessionReader, plan: Plan, request: Request) -
     )
     if not request.apply:
         return Repair(session_id, "repairable", reason, faults=faults)
-    created = _create(sessions, (offshoot for offshoot, _ in salvages))
+    created = _create(sessions, plan.entry, (offshoot for offshoot, _ in salvages))
     return Repair(session_id, "salvaged", reason, faults=faults, created=created)
 
 
-def _create(sessions: SessionReader, offshoots: Iterable[Offshoot]) -> tuple[str, ...]:
+def _create(sessions: SessionReader, original: Entry, offshoots: Iterable[Offshoot]) -> tuple[str, ...]:
     """Store the new sessions. Returns the ids of those that an earlier run had not made."""
     created = []
     for offshoot in offshoots:
@@ -86,7 +87,8 @@ def _create(sessions: SessionReader, offshoots: Iterable[Offshoot]) -> tuple[str
                 sessions.backend.claim(header.id, creating=header) as claim,
             ):
                 hold_references(sessions.backend, header.id, offshoot.lines)
-                create_session(sessions, claim, header, offshoot.lines)
+                staged = stage_current(sessions, claim, header, offshoot.lines)
+                publish(sessions, claim, staged, labels=inherited_labels(original))
         except SessionExistsError:
             continue
         created.append(header.id)

@@ -3,13 +3,14 @@
 import threading
 import weakref
 from collections.abc import Iterable
+from contextlib import suppress
 
 from turnlog.backends import Claim
+from turnlog.core.follow.cache import StateCache
 from turnlog.core.follow.state import LogState
-from turnlog.core.follow.states import LogStates
-from turnlog.core.write.append import AppendState, make_appendable
+from turnlog.core.write.writer import LogWriter, make_appendable
 from turnlog.format.current import Draft
-from turnlog.format.errors import InvalidEventError, WriteConflictError, error_context
+from turnlog.format.errors import WriteConflictError, error_context
 from turnlog.format.event import Event
 
 
@@ -23,8 +24,8 @@ class _Turnstile:
 class Appender:
     """Carries out `Store.append`."""
 
-    def __init__(self, states: LogStates) -> None:
-        self._states = states
+    def __init__(self, cache: StateCache) -> None:
+        self._cache = cache
         # Threads wait for each other here. At the session's lock, all but one would be refused.
         self._turnstiles: weakref.WeakValueDictionary[str, _Turnstile] = weakref.WeakValueDictionary()
         self._mutex = threading.Lock()
@@ -33,44 +34,34 @@ class Appender:
         """Add one batch if the log has exactly `at` events."""
         if not isinstance(at, int):  # Reported as a conflict, it would have the caller try again for ever.
             raise ValueError(f"at is a number of events, not {at!r}")
-        backend, drafts = self._states.sessions.backend, list(events)
+        cache, drafts = self._cache, list(events)
+        backend = cache.sessions.backend
         with self._mutex:
             turnstile = self._turnstiles.setdefault(session_id, _Turnstile())
         with turnstile.lock, error_context(session_id, backend.location), backend.claim(session_id) as claim:
-            expected_mark = None
-            if state := self._states.take_remembered(session_id):
-                if state.next_seq == at and state.is_writers:
-                    expected_mark = state.mark
-                if expected_mark and drafts:
-                    try:
-                        return self._append(claim, state, drafts)
-                    except WriteConflictError:
-                        # Perhaps only a crashed writer's torn tail. The log will tell.
-                        self._states.give_back(state.at_last_checkpoint())
-                else:
-                    self._states.give_back(state)
-
-            entry = self._states.sessions.entry(session_id)
-            state = self._states.take(entry)
-            if state.next_seq != at or expected_mark not in (None, state.mark):
-                self._states.give_back(state)
+            known = cache.get(session_id)
+            mark = known.writers_mark if known and known.length == at else None
+            if known and mark and drafts:
+                # The backend compares revisions, so nothing is looked up first. A conflict may be only a torn tail.
+                with suppress(WriteConflictError):
+                    return self._append(claim, LogState.restore(cache.sessions, known), drafts)
+            entry = cache.sessions.entry(session_id)
+            state = cache.at_end(entry)
+            if state.next_seq != at or mark not in (None, state.mark):
                 raise _conflict(state.next_seq, at)
             if not state.is_appendable:
                 # An append that is refused must not rewrite the log, which a harness may be using.
-                AppendState(state).rehearse(drafts)
-            state = make_appendable(self._states, claim, entry, state if state.is_appendable else None)
+                rehearsal = LogWriter(cache, claim, state)
+                rehearsal.check(rehearsal.encode(drafts))
+            state = make_appendable(cache, claim, entry, state if state.is_appendable else None)
             if state.next_seq != at:
                 raise _conflict(state.next_seq, at)
             return self._append(claim, state, drafts)
 
     def _append(self, claim: Claim, state: LogState, drafts: list[Draft]) -> list[Event]:
-        end = AppendState(state)
-        try:
-            events = end.append(claim, drafts)
-        except InvalidEventError:
-            self._states.give_back(end.state)
-            raise
-        end.finish(self._states, claim)
+        writer = LogWriter(self._cache, claim, state)
+        events = writer.append(drafts)
+        writer.close()
         return events
 
 

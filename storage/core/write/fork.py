@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from turnlog.backends import Header
 from turnlog.conversation.locate import seq_of_message
 from turnlog.core.attachments import hold_references
-from turnlog.core.labels import TITLE
 from turnlog.core.read import SessionReader
-from turnlog.core.write.staging import create_session
+from turnlog.core.write.publish import inherited_labels, publish
+from turnlog.core.write.staging import stage_current
 from turnlog.format.current import encode, fork_rows
 from turnlog.format.errors import InvalidEventError, error_context
 from turnlog.format.event import Event
@@ -32,13 +32,12 @@ def fork(sessions: SessionReader, source: Session, at: int | None, before: str |
         )
     inherited = events[: at + 1]
     own = first_own_events(header, inherited)
-    labels = {key: value for key, value in backend.stat(source.id).labels.items() if key != TITLE}
+    labels = inherited_labels(backend.stat(source.id))
     with error_context(header.id, backend.location), backend.claim(header.id, creating=header) as claim:
         if hold_references(backend, header.id, (event.line for event in inherited)):
             backend.stat(source.id)  # Refuse if they are missing because the parent has just been deleted.
-        create_session(sessions, claim, header, (event.line for event in (*inherited, *own)))
-        if labels:
-            backend.label(header.id, labels)
+        staged = stage_current(sessions, claim, header, (event.line for event in (*inherited, *own)))
+        publish(sessions, claim, staged, labels=labels)
         location = backend.stat(header.id).live.location
     return Session(header, len(inherited), (*inherited, *own), CURRENT_VERSION, location)
 

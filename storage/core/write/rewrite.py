@@ -5,12 +5,13 @@ from contextlib import suppress
 
 import msgspec
 
-from turnlog.backends import Change, Claim, Entry, StoredLog
+from turnlog.backends import Claim, Entry, StoredLog
 from turnlog.core.fingerprints import WholeRows
+from turnlog.core.follow.cache import load_checkpoint, read_through
 from turnlog.core.follow.state import LogState
-from turnlog.core.follow.states import load_checkpoint, read_through
 from turnlog.core.history.backups import Backups
 from turnlog.core.read import SessionReader
+from turnlog.core.write.publish import publish
 from turnlog.core.write.staging import Staged, stage_current
 from turnlog.format.chain import CHAIN
 from turnlog.format.errors import SessionLockedError, WriteConflictError
@@ -38,11 +39,9 @@ def upgrade(sessions: SessionReader, session_id: str, *, dry_run: bool = False) 
 
 
 def _add_checkpoint(sessions: SessionReader, entry: Entry, state: LogState) -> None:
-    stored = load_checkpoint(sessions, entry)
-    lacks_checkpoint = not state.is_saved and (stored is None or not stored.is_saved)
-    if state.is_appendable and (
-        lacks_checkpoint or (sessions.backend.has_activity_index and entry.last_active is None)
-    ):
+    lacks_checkpoint = state.is_checkpoint_due and (load_checkpoint(sessions, entry) or state).is_checkpoint_due
+    index = sessions.backend.index
+    if state.is_appendable and (lacks_checkpoint or (index and index.keeps_last_active and entry.last_active is None)):
         # A session that is in use gets one from its writer.
         with suppress(SessionLockedError), sessions.backend.claim(entry.id) as claim:
             state.save(claim)
@@ -76,15 +75,9 @@ def replace_live(
     require_same_log(entry, original.reader.log)
     manifest = Backups(sessions, entry).manifest
     displaced = manifest.record_of_displaced(entry.inspection.version, original.digest.fingerprint)
-    change = Change(
-        expected=entry.live.revision,
-        live=staged.log,
-        fork=staged.fork,
-        notes=manifest.after_replacing(displaced, staged.fingerprint, is_upgrade=is_upgrade).encode(),
-        tails=(original.tail,) if original.tail else (),
-    )
-    claim.commit(change)
-    staged.state.save(claim)
+    manifest = manifest.after_replacing(displaced, staged.fingerprint, is_upgrade=is_upgrade)
+    tails = [original.tail] if original.tail else []
+    publish(sessions, claim, staged, labels={}, replacing=entry, manifest=manifest, tails=tails)
 
 
 def require_same_children(sessions: SessionReader, entry: Entry, before: Sequence[Entry]) -> None:

@@ -4,11 +4,11 @@ from contextlib import suppress
 
 from turnlog.backends import Change, Claim, Entry, ForkPoint, StoredLog
 from turnlog.core.fingerprints import digested
-from turnlog.core.follow.refresh import refresh_checkpoint
 from turnlog.core.history.backups import Backups, describe
 from turnlog.core.manifest import LiveRecord, Manifest, vanished_live_log
 from turnlog.core.read import SessionReader
-from turnlog.core.write.staging import fork_point
+from turnlog.core.write.publish import publish
+from turnlog.core.write.staging import Staged, fork_point
 from turnlog.format.errors import REFUSALS, SessionNotFoundError, WriteConflictError, error_context
 from turnlog.session import Backup
 
@@ -39,9 +39,8 @@ def roll_back(sessions: SessionReader, session_id: str, to: str | None, force: b
         lineage = restored.fingerprint.lineage if restored.changed or not restored.lineage else restored.lineage
         records = (*manifest.backups, displaced) if displaced else manifest.backups
         manifest = Manifest(records, LiveRecord(restored.fingerprint, lineage))
-        fork = _fork_point_of(sessions, entry, chosen)
-        claim.commit(Change(expected=entry.live.revision, live=chosen, fork=fork, notes=manifest.encode()))
-        refresh_checkpoint(sessions, claim, session_id)
+        staged = Staged(session_id, chosen, restored.fingerprint, _fork_point_of(sessions, entry, chosen))
+        publish(sessions, claim, staged, labels={}, replacing=entry, manifest=manifest)
     return next(backup for backup in backups.described() if backup.name == chosen.name)
 
 
@@ -54,7 +53,7 @@ def _vanished(sessions: SessionReader, entry: Entry) -> Exception | None:
 def _accept_as_live(claim: Claim, entry: Entry, backups: Backups) -> Backup:
     """Give up a live log that has vanished. The backup that the backend shows in its place stays where it is."""
     live, manifest = entry.live, Manifest(backups.manifest.backups)
-    claim.commit(Change(expected=live.revision, fork=entry.fork, notes=manifest.encode()))
+    claim.commit(Change.of(entry, notes=manifest.encode()))
     return describe(live, changed=False)
 
 

@@ -5,14 +5,14 @@ from collections.abc import Collection, Iterator, Sequence
 
 import msgspec
 
-from turnlog.backends import Change, Claim, Entry, ForkPoint, StoredLog, tail_name
+from turnlog.backends import Change, Claim, Entry, StoredLog, tail_name
 from turnlog.core.fingerprints import Digest, Fingerprint, WholeRows
-from turnlog.core.follow.refresh import refresh_checkpoint
-from turnlog.core.follow.state import LogState
 from turnlog.core.history.backups import describe
+from turnlog.core.labels import require_labels
 from turnlog.core.manifest import BackupRecord, LastCopy, Manifest
 from turnlog.core.read import SessionReader
-from turnlog.core.write.staging import require_intact, stage_current, stage_verbatim
+from turnlog.core.write.publish import publish, refresh_checkpoint
+from turnlog.core.write.staging import Staged, require_intact, stage_current, stage_verbatim
 from turnlog.format.attachments import AttachmentRef
 from turnlog.format.errors import REFUSALS, SessionLockedError, WriteConflictError
 from turnlog.jobs.copy.attachments import AttachmentTransfer
@@ -26,13 +26,10 @@ logger = logging.getLogger(__name__)
 class _Replacement(msgspec.Struct, frozen=True):
     """The source's session as it is staged in the target."""
 
-    live: StoredLog
-    fingerprint: Fingerprint
+    live: Staged
     backups: tuple[StoredLog, ...]
     manifest: Manifest
-    fork: ForkPoint | None
     refusal: str | None = None  # Why it was not upgraded.
-    state: LogState | None = None  # Known only if it was upgraded, since rows are otherwise not decoded.
 
 
 class Transfer:
@@ -64,13 +61,11 @@ class Transfer:
 
     def apply(self, plan: Plan) -> Outcome:
         """Do what the plan says."""
-        # Before the record of this copy is stored, if there is a session to put them on.
-        if plan.labels and self._target:
-            self._target_store.backend.label(self._id, plan.labels)
+        # They need no claim if no log is replaced, so a target that is in use gets them too.
+        if plan.labels and self._target and plan.live != "replace":
+            require_labels(self._target_store.backend).change(self._id, plan.labels)
         outcome = self._write_logs(plan)
         self._attachments.confirm()
-        if plan.labels and not self._target:
-            self._target_store.backend.label(self._id, plan.labels)
         return self._counting_extras(outcome, plan)
 
     def _write_logs(self, plan: Plan) -> Outcome:
@@ -141,50 +136,54 @@ class Transfer:
         # They count as the oldest, so that a rollback in the target still goes to its own latest backup.
         manifest = Manifest((*records, *manifest.backups), manifest.live)
         fork = target.entry.fork if plan.status == "ahead" else self._entry.fork
-        change = Change(expected=revision, add=staged, fork=fork, notes=b"")
-        self._commit(claim, change, manifest, self._outcome(plan.status))
+        notes = self._with_record(manifest, revision, self._outcome(plan.status)).encode()
+        claim.commit(Change(expected=revision, add=staged, fork=fork, notes=notes, tails=self._new_tails()))
         if plan.live == "extend":
             refresh_checkpoint(self._target_store, claim, self._id)
 
     def _replace(self, claim: Claim, plan: Plan) -> Outcome:
         """Put the source's logs in place of the target's live log, if it has one."""
         new, target = self._stage(claim, plan), self._target
-        change = Change(expected=None, live=new.live, add=new.backups, fork=new.fork, notes=b"")
-        manifest, status = new.manifest, str(plan.status)
+        manifest, outcome = new.manifest, self._outcome(plan.status, new.refusal)
         if target is not None:
             records = [record for log, record in target.backups.items() if log not in plan.drop]
             if plan.keep_displaced:
                 records.append(target.manifest.record_of_displaced(target.entry.inspection.version, target.live))
             manifest = Manifest((*records, *manifest.backups), manifest.live)
-            expected = target.entry.live.revision
-            if self._target_has(new.fingerprint, [record.fingerprint for record in manifest.backups]):
+            if self._target_has(new.live.fingerprint, [record.fingerprint for record in manifest.backups]):
                 # Only converting the source could show that the target has its upgrade already.
-                change = Change(expected=expected, fork=new.fork, notes=b"")
-                manifest, status = target.current_manifest, "unchanged"
-            else:
-                self._tails.update(target.tails.values())
-                change = msgspec.structs.replace(
-                    change, expected=expected, drop=plan.drop, discard_displaced=not plan.keep_displaced
-                )
-        outcome = self._outcome(status, new.refusal)
-        self._commit(claim, change, manifest, outcome)
-        if new.state and change.live:
-            new.state.save(claim)
-        elif change.live:
-            refresh_checkpoint(self._target_store, claim, self._id)
+                outcome = self._outcome("unchanged", new.refusal)
+                notes = self._with_record(target.current_manifest, target.entry.live.revision, outcome).encode()
+                tails = self._new_tails()
+                claim.commit(Change.of(target.entry, fork=new.live.fork, notes=notes, labels=plan.labels, tails=tails))
+                return outcome
+            self._tails.update(target.tails.values())
+        publish(
+            self._target_store,
+            claim,
+            new.live,
+            labels=plan.labels,
+            replacing=target.entry if target else None,
+            manifest=self._with_record(manifest, new.live.log.revision, outcome),
+            discard_displaced=target is not None and not plan.keep_displaced,
+            add=new.backups,
+            drop=plan.drop,
+            tails=self._new_tails(),
+        )
         return outcome
 
-    def _commit(self, claim: Claim, change: Change, manifest: Manifest, outcome: Outcome) -> None:
-        """Commit the change with the torn tails that the target lacks, and with a record of this copy."""
-        revision = change.live.revision if change.live else str(change.expected)
+    def _with_record(self, manifest: Manifest, revision: str, outcome: Outcome) -> Manifest:
+        """The manifest with a record of this copy, which leaves the target's live log at that revision."""
         status_next_time = "unchanged" if outcome.status in ("copied", "updated") else outcome.status
         counts = len(self._attachments.needed), len({ref.digest for ref in self._attachments.missing})
         labels = dict(self._entry.labels)
         last = LastCopy(self._state, revision, status_next_time, outcome.reason, labels, *counts, outcome.notes)
-        manifest = msgspec.structs.replace(manifest, copy=last)
+        return msgspec.structs.replace(manifest, copy=last)
+
+    def _new_tails(self) -> tuple[bytes, ...]:
+        """The torn tails that the target lacks."""
         saved = self._target.entry.tails if self._target else ()
-        tails = tuple(sorted(tail for tail in self._tails if tail and tail_name(tail) not in saved))
-        claim.commit(msgspec.structs.replace(change, tails=tails, notes=manifest.encode()))
+        return tuple(sorted(tail for tail in self._tails if tail and tail_name(tail) not in saved))
 
     def _target_has(self, live: Fingerprint, backups: Sequence[Fingerprint]) -> bool:
         target = self._target
@@ -200,7 +199,7 @@ class Transfer:
         backups, records = self._stage_backups(claim, plan)
         self._bring_attachments(rows.references)
         manifest = Manifest(records, self._source.manifest.live)
-        verbatim = _Replacement(live, rows.digest.fingerprint, backups, manifest, self._entry.fork)
+        verbatim = _Replacement(Staged(self._id, live, rows.digest.fingerprint, self._entry.fork), backups, manifest)
         try:
             return self._upgraded(claim, verbatim) if plan.upgrade else verbatim
         except REFUSALS as error:
@@ -218,15 +217,17 @@ class Transfer:
     def _upgraded(self, claim: Claim, verbatim: _Replacement) -> _Replacement:
         # From the staged original, so that the two agree even if the source has grown since.
         restoration = self._source_store.restoration(self._header, self._children)
-        with claim.read_staged(verbatim.live) as original:
+        with claim.read_staged(verbatim.live.log) as original:
             lines = (event.line for event in restoration.events(original.blocks()))
-            staged = stage_current(self._source_store, claim, restoration.header, lines)
-        displaced = verbatim.manifest.record_of_displaced(self._header.version, verbatim.fingerprint)
+            # The target stores the log, but the source says which event types it may have.
+            sessions = SessionReader(self._target_store.backend, self._source_store.event_types)
+            staged = stage_current(sessions, claim, restoration.header, lines)
+        displaced = verbatim.manifest.record_of_displaced(self._header.version, verbatim.live.fingerprint)
         manifest = verbatim.manifest.after_replacing(displaced, staged.fingerprint, is_upgrade=True)
-        backups = (*verbatim.backups, verbatim.live)
+        backups = (*verbatim.backups, verbatim.live.log)
         if not self._options.backups:
             backups, manifest = verbatim.backups, Manifest(verbatim.manifest.backups, manifest.live)
-        return _Replacement(staged.log, staged.fingerprint, backups, manifest, staged.fork, state=staged.state)
+        return _Replacement(staged, backups, manifest)
 
     def _rows_between(self, start: Fingerprint, end: Fingerprint) -> Iterator[bytes]:
         with self._source_store.backend.read(self._id) as reader:

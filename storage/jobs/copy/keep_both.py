@@ -4,14 +4,13 @@ import hashlib
 from collections.abc import Sequence
 from itertools import count
 
-import msgspec
-
-from turnlog.backends import Change, Entry, Header
+from turnlog.backends import Entry, Header
 from turnlog.core.fingerprints import Fingerprint, digested
 from turnlog.core.manifest import Manifest
 from turnlog.core.read import SessionReader
 from turnlog.core.write.fork import first_own_events
-from turnlog.core.write.staging import create_session, stage_current
+from turnlog.core.write.publish import inherited_labels, parents_labels, publish
+from turnlog.core.write.staging import stage_current
 from turnlog.format import jsontext
 from turnlog.format.attachments import find_references
 from turnlog.format.errors import SessionNotFoundError
@@ -48,16 +47,13 @@ def keep_both(source: SessionReader, target: SessionReader, session_id: str, opt
     if options.dry_run:
         return _store_attachments(source, target, ours, fork_id, options, "forked")
     lines = [event.line for event in (*ours.events, *first_own_events(header, ours.events))]
+    labels = parents_labels(target, header) | inherited_labels(source.entry(session_id))
     with target.backend.claim(fork_id, creating=None if entry else header) as claim:
         outcome = _store_attachments(source, target, ours, fork_id, options, "forked")
-        if entry is None:
-            create_session(target, claim, header, lines)
-        else:
-            staged = stage_current(target, claim, header, lines)
-            notes = _manifest_after(target, entry, staged.fingerprint).encode()
-            change = Change(expected=entry.live.revision, live=staged.log, fork=staged.fork, notes=notes)
-            claim.commit(msgspec.structs.replace(change, discard_displaced=True))
-            staged.state.save(claim)
+        staged = stage_current(target, claim, header, lines)
+        manifest = _manifest_after(target, entry, staged.fingerprint) if entry else None
+        labels = {key: value for key, value in labels.items() if not entry or key not in entry.labels}
+        publish(target, claim, staged, labels=labels, replacing=entry, manifest=manifest, discard_displaced=bool(entry))
     return outcome
 
 

@@ -171,6 +171,6 @@ def test_labels_cwd_and_titles(any_store, claude):
     run(adapter.append(KEY, [entry(1, parentUuid="u0"), entry(2, parentUuid="u1")]))
     run(adapter.append(KEY | {"subpath": "a"}, [entry(3)]))
     found = any_store.find(turnlog.Filter(labels={"user": "7"}))
-    assert sorted(summary.title for summary in found) == ["Hello", "Hi", "Question 1"]
+    assert sorted(summary.title for summary in found) == ["Hello", "Hi", "Question 1", "Question 3"]
     assert [info.header.cwd for info in any_store.list()] == ["/work"] * 4
     assert [info.id for info in any_store.subagents(adapter.id_of(KEY))] == [adapter.id_of(KEY | {"subpath": "a"})]

@@ -149,7 +149,7 @@ def test_a_failure_to_close_never_hides_the_callers_exception(store):
 @pytest.mark.parametrize("write", [1, 2, 3])
 def test_ctrl_c_inside_a_write_closes_the_turn_and_leaves_the_writer_usable(store, monkeypatch, write, is_stored):
     with store.create("s") as writer:
-        append, calls = type(writer._claim).append, iter(range(1, 100))
+        append, calls = type(writer._log.claim).append, iter(range(1, 100))
 
         def interrupted(claim, rows, at):
             if next(calls) != write:
@@ -158,7 +158,7 @@ def test_ctrl_c_inside_a_write_closes_the_turn_and_leaves_the_writer_usable(stor
                 append(claim, rows, at)
             raise KeyboardInterrupt
 
-        monkeypatch.setattr(type(writer._claim), "append", interrupted)
+        monkeypatch.setattr(type(writer._log.claim), "append", interrupted)
         with pytest.raises(KeyboardInterrupt), writer.turn() as turn:
             turn.user("Hello")
             turn.tool_call("rm", {})

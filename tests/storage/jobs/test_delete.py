@@ -125,7 +125,7 @@ def test_a_delete_that_a_rivals_write_stops_names_the_subagents_that_are_gone(s3
     with turnlog.open(s3_url) as store, store.create("s") as writer:
         plant_subagent(store, "kid", "s")
         with (
-            just_before(type(writer._claim), "delete", lambda: writer.extend([note("late")])),
+            just_before(type(writer._log.claim), "delete", lambda: writer.extend([note("late")])),
             pytest.raises(turnlog.WriteConflictError, match="gone already: 'kid'"),
         ):
             store.delete("s")

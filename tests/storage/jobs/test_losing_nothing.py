@@ -250,7 +250,7 @@ def test_a_writer_repeats_an_error_of_a_backends_own_class(store):
             super().__init__(f"{used} of {allowed}")
 
     with store.create("s") as writer:
-        with just_before(type(writer._claim), "append", QuotaError(2, 1)), pytest.raises(QuotaError):
+        with just_before(type(writer._log.claim), "append", QuotaError(2, 1)), pytest.raises(QuotaError):
             writer.extend([note(1)])
         with pytest.raises(QuotaError, match=r"failed earlier \(2 of 1\)"):
             writer.extend([note(2)])

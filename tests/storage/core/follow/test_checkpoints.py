@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import zlib
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,15 +13,15 @@ from tests.support import harness
 from tests.support.logs import grow, note, plant, rows, text, turn, turns
 from tests.support.reads import counting_rows
 from turnlog.adapters.openai_agents import TurnlogSession
-from turnlog.core.follow import seek, state
+from turnlog.core.follow import ranges, snapshot, state
 
 
 @pytest.fixture
 def frequent(monkeypatch):
     """Checkpoints and seek points every few rows, so that short logs meet every case."""
     monkeypatch.setattr(state, "CHECKPOINT_ROWS", 5)
-    monkeypatch.setattr(seek, "_GAP_ROWS", 3)
-    monkeypatch.setattr(seek, "_GAP_SHARE", 1 / 2)
+    monkeypatch.setattr(ranges, "_GAP_ROWS", 3)
+    monkeypatch.setattr(ranges, "_GAP_SHARE", 1 / 2)
 
 
 def say(store, session_id, words, *, system="Be brief.", calls=0):
@@ -223,7 +224,7 @@ def test_a_fork_reads_its_parent_once(store):
 def test_the_checkpoint_stays_small_and_has_no_text(store, long_session):
     stored = store._backend.checkpoints.load("s")
     assert len(stored) < 4000
-    assert b"hi 1" not in state.checkpoint.zlib.decompress(stored[stored.index(b"\n") + 17 :])
+    assert b"hi 1" not in zlib.decompress(stored[stored.index(b"\n") + 17 :])
 
 
 def test_only_upgrade_and_writers_add_a_checkpoint(any_store):
@@ -313,7 +314,7 @@ def test_a_checkpoint_made_under_other_rules_is_ignored(store, location, monkeyp
         return bool(ids)
 
     assert not reads_it_all()
-    monkeypatch.setattr(state.checkpoint, "RULES_VERSION", "later")
+    monkeypatch.setattr(snapshot, "RULES_VERSION", "later")
     assert reads_it_all()
     with turnlog.open(location) as later:
         later.upgrade("s")

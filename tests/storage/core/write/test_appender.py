@@ -5,7 +5,7 @@ import pytest
 import turnlog
 from tests.support.logs import plant
 from tests.support.reads import counting_rows
-from turnlog.core.follow import states
+from turnlog.core.follow import cache
 
 NOTE = {"type": "plugin:test/note", "data": {}, "ignorable": True}
 
@@ -24,7 +24,7 @@ def test_losing_race_after_race_does_not_read_the_log_again_each_time(store, loc
 
 
 def test_the_least_recently_used_session_is_forgotten_and_read_again(store, monkeypatch, whole_reads):
-    monkeypatch.setattr(states, "REMEMBERED_SESSIONS", 2)
+    monkeypatch.setattr(cache, "REMEMBERED_SESSIONS", 2)
     reads, order = whole_reads(store), "abacab"
     for session_id in "abc":
         plant(store, session_id, 4, [])

@@ -101,7 +101,7 @@ def test_checkpoints_and_the_time_of_the_last_event_are_kept_current(store):
         1000 + seq if getattr(store._backend.index, "keeps_last_active", False) else None
     )
     with turnlog.open(store.settings.url) as other:
-        assert other._states.take_if_cheap(other._backend.stat("s")).next_seq == seq + 1
+        assert other._cache.at_end_if_cheap(other._backend.stat("s")).next_seq == seq + 1
 
 
 @pytest.mark.parametrize("sound", [0, 2 * CHECKPOINT_ROWS])

@@ -57,6 +57,6 @@ def test_a_killed_copy_does_not_hide_that_a_backup_without_a_record_was_written_
     os.utime(folder.stat("s").location, (1e9, 1e9))
     write_to_backup(folder, age=-1)
     store.resume("s").close()
-    with just_before(Transfer, "_commit", KeyboardInterrupt()), pytest.raises(KeyboardInterrupt):
+    with just_before(Transfer, "_with_record", KeyboardInterrupt()), pytest.raises(KeyboardInterrupt):
         turnlog.copy(store, folder)
     assert [backup.changed for backup in folder.backups("s")] == [True]

@@ -386,7 +386,7 @@ def test_a_mirror_follows_its_rewritten_source_after_a_copy_died_while_appending
     plant(folder, "s", 4, turn(1))
     turnlog.copy(folder, any_store) if was_copied else plant(any_store, "s", 4, turn(1))
     folder.append("s", turn(2), at=len(turn(1)))
-    with just_before(Transfer, "_commit", KeyboardInterrupt()), pytest.raises(KeyboardInterrupt):
+    with just_before(Transfer, "_with_record", KeyboardInterrupt()), pytest.raises(KeyboardInterrupt):
         turnlog.copy(folder, any_store)
     assert stored(any_store, "s") == stored(folder, "s")
     folder.append("s", turn(3), at=len(turns(2)))

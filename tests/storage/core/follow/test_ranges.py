@@ -7,7 +7,7 @@ import pytest
 import turnlog
 from tests.support.logs import grow, plant, rows, turn, turns
 from tests.support.reads import counting_rows
-from turnlog.core.follow import lookback
+from turnlog.core.follow import ranges
 
 TURNS = 200
 LENGTH = len(turns(TURNS))
@@ -49,7 +49,7 @@ def test_a_reader_catches_up_with_another_programs_pruning(checked, location):
 
 
 def test_the_verdict_is_the_same_when_few_lines_fit(checked, monkeypatch):
-    monkeypatch.setattr(lookback, "_NEARBY_BYTES", 500)
-    monkeypatch.setattr(lookback, "_MAX_BYTES", 3000)
+    monkeypatch.setattr(ranges, "_NEARBY_BYTES", 500)
+    monkeypatch.setattr(ranges, "_MAX_NEARBY_BYTES", 3000)
     checked.append("s", pruning(random.Random(0).sample(range(1, TURNS + 1), 20)), at=LENGTH)
     assert checked.messages("s") == checked.read("s").messages()
