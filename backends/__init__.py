@@ -2,6 +2,7 @@
 
 from turnlog.backends.abilities import Access, Checkpoints, Index, Labels
 from turnlog.backends.attachments import Attachments, Hold, WritableAttachments, not_stored
+from turnlog.backends.blobs import Blob, BlobStore
 from turnlog.backends.contract import Backend, Claim
 from turnlog.backends.reader import BLOCK_BYTES, LogReader, regroup, slices, whole_rows
 from turnlog.backends.records import ActivityQuery, Change, Entry, ForkPoint, StoredLog, merge_labels, tail_name
@@ -31,6 +32,8 @@ __all__ = [
     "Attachments",
     "Backend",
     "BackendError",
+    "Blob",
+    "BlobStore",
     "Change",
     "Checkpoints",
     "Claim",

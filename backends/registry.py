@@ -6,17 +6,19 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from turnlog.backends.blobs import BlobStore
 from turnlog.backends.contract import Backend
 from turnlog.format.errors import ConfigError
 
 # Takes the whole URL and the store's options, and refuses an option it does not know with a `ConfigError`.
-BackendFactory = Callable[[str, Mapping[str, Any]], Backend]
+BackendFactory = Callable[[str, Mapping[str, Any]], Backend | BlobStore]
 
 ENTRY_POINT_GROUP = "turnlog.backends"
 SQLITE_SUFFIXES = (".db", ".sqlite", ".sqlite3")
 
 _LOCAL = "turnlog.backends.local:open_local"
 _FSSPEC = "turnlog.backends.remote:open_fsspec"
+_OBJECTS = "turnlog.backends.objects.store:ObjectStore"
 _BUILT_IN = {
     "file": _LOCAL,
     "jsonl": _LOCAL,
@@ -39,6 +41,15 @@ _SECRET_PARAMETER = re.compile(r"[?&][^=&]*(?:pass|pwd|secret|token|key|sig)[^=&
 
 def open_backend(location: str, options: Mapping[str, Any] | None = None) -> Backend:
     """The backend for a path or a URL. Nothing is created until something is written."""
+    driver = open_driver(location, options)
+    if not isinstance(driver, BlobStore):
+        return driver
+    backend: Backend = pkgutil.resolve_name(_OBJECTS)(driver, without_password(location))
+    return backend
+
+
+def open_driver(location: str, options: Mapping[str, Any] | None = None) -> Backend | BlobStore:
+    """What the factory for the location's scheme makes."""
     url = to_url(location)
     return _factory(_scheme(url) or "file")(url, options or {})
 

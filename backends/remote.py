@@ -1,7 +1,5 @@
 """The backend for an fsspec URL. On first use it finds out which kind of store is there, and passes calls on to it."""
 
-import os
-import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,8 +7,7 @@ from turnlog.backends.abilities import Access, Checkpoints, Index, Labels
 from turnlog.backends.attachments import Attachments
 from turnlog.backends.contract import Backend, Claim
 from turnlog.backends.objects import layout
-from turnlog.backends.objects.files import Files, WritableFiles, require_writable
-from turnlog.backends.objects.probe import check_server
+from turnlog.backends.objects.files import Files
 from turnlog.backends.objects.store import ObjectStore
 from turnlog.backends.reader import LogReader
 from turnlog.backends.records import Entry
@@ -18,8 +15,8 @@ from turnlog.backends.registry import without_password
 from turnlog.backends.sources.export.backend import ExportBackend
 from turnlog.backends.sources.export.layout import is_export
 from turnlog.backends.sources.export.remote import RemoteExport
-from turnlog.backends.sources.remote_folder import RemoteSessionsFolder, foreign_files_error
-from turnlog.format.errors import ConfigError, CorruptLogError
+from turnlog.backends.sources.remote_folder import RemoteSessionsFolder
+from turnlog.format.errors import ConfigError
 from turnlog.format.header import Header
 
 
@@ -45,32 +42,29 @@ class RemoteBackend(Backend):
         self._files = files
         self.location = files.location
         self._detected: Backend | None = None
-        self._is_ready_to_write = False
-        # By process id, since a child that is forked during the probe would find its parent's lock taken for ever.
-        self._first_write_locks: dict[int, threading.Lock] = {}
+        self._objects = ObjectStore(files.blob_store(), files.location, is_read_only=files.is_read_only)
 
     @property
     def access(self) -> Access:  # type: ignore[override]
-        is_writable = isinstance(self._files, WritableFiles) and isinstance(self._detect(), ObjectStore | None)
-        return Access(is_read_only=not is_writable)
+        return (self._objects if self._files.is_read_only else self._store()).access
 
     @property
-    def labels(self) -> Labels:  # type: ignore[override]
-        return _Labels(self)
+    def labels(self) -> Labels | None:  # type: ignore[override]
+        return self._store().labels
 
     @property
     def checkpoints(self) -> Checkpoints | None:  # type: ignore[override]
-        return store.checkpoints if (store := self._detect()) else None
+        return self._store().checkpoints
 
     @property
     def index(self) -> Index | None:  # type: ignore[override]
-        return store.index if (store := self._detect()) else None
+        return self._store().index
 
     def create(self) -> None:
-        (self._detect() or self.store_to_write(may_create=True)).create()
+        self._store().create()
 
     def exists(self) -> bool:
-        return (store := self._detect()) is not None and store.exists()
+        return self._store().exists()
 
     def list(self) -> Sequence[Entry]:
         return self._store().list()
@@ -88,55 +82,19 @@ class RemoteBackend(Backend):
         return self._store().attachments()
 
     def claim(self, session_id: str, *, creating: Header | None = None) -> Claim:
-        return self.store_to_write(may_create=creating is not None).claim(session_id, creating=creating)
+        return self._store().claim(session_id, creating=creating)
 
     def close(self) -> None:
         (self._detected or self._files).close()
 
     def _store(self) -> Backend:
-        if store := self._detect():
-            return store
-        raise ConfigError("there is no store there", hint="Check the location", location=self.location)
-
-    def _detect(self) -> Backend | None:
-        """The store at the location, or None if nothing is there yet."""
-        if self._detected:
-            return self._detected
-        # The probe runs before the store is made, so its objects say nothing about what is here.
-        names = {found.name for found in self._files.children()} - {layout.PROBES}
-        if layout.MARKER in names:
-            version = layout.check_marker(self._files.get(layout.MARKER) or b"", self.location)
-            self._detected = ObjectStore(self._files, version)
-        elif layout.JOURNALS in names and names <= {layout.JOURNALS, layout.DATA, layout.ATTACHMENTS}:
-            raise CorruptLogError(f"{layout.MARKER} is missing", hint=layout.RESTORE_HINT, location=self.location)
-        elif is_export(names):
-            self._detected = ExportBackend(RemoteExport(self._files))
-        elif names:
-            self._detected = RemoteSessionsFolder(self._files)
-        return self._detected
-
-    def store_to_write(self, *, may_create: bool) -> Backend:
-        """The `ObjectStore` there, once the server has passed the probe."""
-        with self._first_write_locks.setdefault(os.getpid(), threading.Lock()):
-            if not self._is_ready_to_write:
-                bucket = require_writable(self._files)
-                store = self._detect() if may_create else self._store()
-                if store and not isinstance(store, ObjectStore):
-                    raise foreign_files_error(self.location)
-                check_server(bucket)
-                if store is None:
-                    bucket.create(layout.MARKER, layout.marker())
-                self._is_ready_to_write = True
-        return self._store()
-
-
-class _Labels(Labels):
-    """Labelling is a write, so the server is probed first."""
-
-    def __init__(self, backend: RemoteBackend) -> None:
-        self._backend = backend
-
-    def change(self, session_id: str, changes: Mapping[str, str | None]) -> None:
-        labels = self._backend.store_to_write(may_create=False).labels
-        assert labels
-        labels.change(session_id, changes)
+        """The store at the location. As long as nothing is there, each call looks again."""
+        if self._detected is None:
+            names = {found.name for found in self._files.children()} - {layout.PROBES}
+            if layout.MARKER in names or (layout.JOURNALS in names and names <= layout.FOLDERS):
+                self._detected = self._objects
+            elif is_export(names):
+                self._detected = ExportBackend(RemoteExport(self._files))
+            elif names:
+                self._detected = RemoteSessionsFolder(self._files)
+        return self._detected or self._objects

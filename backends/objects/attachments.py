@@ -6,29 +6,24 @@ of them sees the other: either the deleter spares the content, or the writer sto
 which the mark does not cover.
 """
 
-import hashlib
-import logging
 import math
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Generator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Sequence
 from typing import IO
 
-import msgspec
-
-from turnlog.backends.attachments import Attachments, Hold, WritableAttachments, holder_name, not_stored
+from turnlog.backends.attachments import Attachments, Hold, Search, WritableAttachments, holder_name, not_stored
+from turnlog.backends.blobs import Blob
 from turnlog.backends.objects import layout
-from turnlog.backends.objects.files import FileInfo, Files, WritableFiles
+from turnlog.backends.objects.blobs import Blobs, concurrently, name_of
+from turnlog.backends.objects.marker import Marker
 from turnlog.backends.records import Entry
 from turnlog.format.attachments import AttachmentRef
 from turnlog.format.limits import MIB
 
-logger = logging.getLogger(__name__)
-
 _CONTENTS = f"{layout.ATTACHMENTS}/contents"
 _HOLDS = f"{layout.ATTACHMENTS}/holds"
-_INDEXED = f"{layout.ATTACHMENTS}/indexed"
 _PART_BYTES = 8 * MIB
 _PART = re.compile(r"([0-9]{1,9})\.([0-9]{1,9})-of-([0-9]{1,9})")
 _MARK = re.compile(r"([0-9]{1,9})\.condemned-\w+")
@@ -38,16 +33,16 @@ _HOLD = re.compile(r"[0-9a-f]{64}\.\w+")
 class _Content:
     """The objects of one content, as a listing showed them."""
 
-    def __init__(self, files: Files, digest: str) -> None:
+    def __init__(self, blobs: Blobs, digest: str) -> None:
         self.folder = f"{_CONTENTS}/{digest}"
         self.parts: defaultdict[int, dict[int, str]] = defaultdict(dict)  # Paths, by generation and part number.
         self.condemned: set[int] = set()
         counts = {}
-        for found in files.children(self.folder):
-            if part := _PART.fullmatch(found.name):
+        for found in blobs.below(self.folder):
+            if part := _PART.fullmatch(name_of(found.key)):
                 generation, number, counts[int(part[1])] = map(int, part.groups())
-                self.parts[generation][number] = found.path
-            elif mark := _MARK.fullmatch(found.name):
+                self.parts[generation][number] = found.key
+            elif mark := _MARK.fullmatch(name_of(found.key)):
                 self.condemned.add(int(mark[1]))
         self.complete = {each for each, count in counts.items() if sorted(self.parts[each]) == [*range(1, count + 1)]}
 
@@ -59,19 +54,16 @@ class _Content:
 class ObjectAttachments(Attachments):
     """Reading them, on any filesystem."""
 
-    def __init__(self, files: Files) -> None:
-        self._files = files
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self._files.location!r})"
+    def __init__(self, blobs: Blobs) -> None:
+        self._blobs = blobs
 
     def read(self, ref: AttachmentRef) -> Generator[bytes, None, None]:
         number, tried = 1, set[int]()
         # A generation may be replaced while it is read. The next one has the same parts, so reading goes on there.
-        while generations := (content := _Content(self._files, ref.digest)).complete - tried:
+        while generations := (content := _Content(self._blobs, ref.digest)).complete - tried:
             tried.add(max(generations))
             parts = content.parts[max(generations)]
-            while number in parts and (data := self._files.get(parts[number])) is not None:
+            while number in parts and (data := self._blobs.get(parts[number])) is not None:
                 yield data
                 number += 1
             if number not in parts:
@@ -83,22 +75,18 @@ class ObjectAttachments(Attachments):
 
     def _contents(self, digests: Collection[str]) -> dict[str, _Content]:
         wanted = list(digests)
-        return dict(
-            zip(wanted, self._files.concurrently(lambda each: _Content(self._files, each), wanted), strict=True)
-        )
+        return dict(zip(wanted, concurrently(lambda each: _Content(self._blobs, each), wanted), strict=True))
 
 
 class WritableObjectAttachments(ObjectAttachments, WritableAttachments):
     """Reading, storing and deleting them."""
 
-    _files: WritableFiles
-
-    def __init__(self, files: WritableFiles, list_sessions: Callable[[], Sequence[Entry]]) -> None:
-        super().__init__(files)
-        self._list_sessions = list_sessions
+    def __init__(self, blobs: Blobs, marker: Marker, list_sessions: Callable[[], Sequence[Entry]]) -> None:
+        super().__init__(blobs)
+        self._marker, self._list_sessions = marker, list_sessions
 
     def is_empty(self) -> bool:
-        return not {found.path for found in self._files.children(layout.ATTACHMENTS)} & {_CONTENTS, _HOLDS}
+        return not any(found.key.startswith((_CONTENTS, _HOLDS)) for found in self._blobs.below(layout.ATTACHMENTS))
 
     def hold(self, session_id: str, refs: Collection[AttachmentRef]) -> list[AttachmentRef]:
         digests = {ref.digest for ref in refs}
@@ -107,52 +95,46 @@ class WritableObjectAttachments(ObjectAttachments, WritableAttachments):
         return [ref for ref in refs if not contents[ref.digest].complete - contents[ref.digest].condemned]
 
     def put(self, ref: AttachmentRef, content: IO[bytes]) -> None:
-        earlier = _Content(self._files, ref.digest)
+        earlier = _Content(self._blobs, ref.digest)
         # Two writers that choose the same generation write the same bytes, so it does not matter whose are stored.
         generation = max([*earlier.parts, *earlier.condemned], default=0) + 1
         count = math.ceil(content.seek(0, os.SEEK_END) / _PART_BYTES) or 1
         content.seek(0)
         for number in range(1, count + 1):
-            self._files.create(f"{earlier.folder}/{generation}.{number}-of-{count}", content.read(_PART_BYTES))
-        self._files.remove(earlier.paths)
+            self._blobs.create(f"{earlier.folder}/{generation}.{number}-of-{count}", content.read(_PART_BYTES))
+        self._blobs.remove(earlier.paths)
 
     def holds(self, session_id: str) -> Sequence[Hold]:
-        return [*_holds_among(self._files.children(f"{_HOLDS}/{holder_name(session_id)}"))]
+        return [*_holds_among(self._blobs.below(f"{_HOLDS}/{holder_name(session_id)}"))]
 
     def release(self, holds: Collection[Hold], keep: Collection[str] = ()) -> None:
         spared = self._destroy_unless_held({hold.digest for hold in holds}.difference(keep), set(holds))
         paths = [hold.token for hold in holds if hold.token]
-        self._files.remove(paths)
+        self._blobs.remove(paths)
         for folder in {path.rpartition("/")[0] for path in paths}:
-            self._files.remove_old_versions(folder)
+            self._blobs.remove_old_versions(folder)
         # Two deleters that share a content have each just seen the other's hold.
         self._destroy_unless_held(spared, set())
 
     def abandoned(self, existing: Collection[str], before: float) -> Sequence[Hold]:
         holders = set(map(holder_name, existing))
-        holds = _holds_among(self._files.below(_HOLDS))
+        holds = _holds_among(self._blobs.below(_HOLDS))
         return [hold for hold, taken in holds.items() if taken < before and hold.token.split("/")[-2] not in holders]
 
-    def unindexed(self) -> Sequence[Entry]:
-        """The sessions that have changed since they were last searched. An earlier turnlog may have written them."""
-        stamps = self._stamps(self._files.children(_INDEXED))
-        return [entry for entry in self._list_sessions() if stamps.get(holder_name(entry.id)) != _stamp(entry)]
-
-    def mark_indexed(self, references: Sequence[tuple[Entry, Collection[AttachmentRef]]]) -> None:
-        for entry, refs in references:
-            if refs:
-                self._create_holds(entry.id, {ref.digest for ref in refs} - {h.digest for h in self.holds(entry.id)})
-        earlier = self._files.children(_INDEXED)
-        stamps = self._stamps(earlier) | {holder_name(entry.id): _stamp(entry) for entry, _ in references}
-        self._files.create(f"{_INDEXED}/{layout.fresh_name()}", msgspec.json.encode(stamps))
-        self._files.remove(found.path for found in earlier)
+    def unheld(self, digests: Collection[str], search: Search) -> Collection[str]:
+        """The logs of layouts 1 and 2 may lack their holds. They are searched once, which raises the layout."""
+        if self._marker.read() != layout.LAYOUT_VERSION:
+            for entry in self._list_sessions():
+                self._create_holds(entry.id, {ref.digest for ref in search(entry) or ()})
+            self._marker.raise_to(layout.LAYOUT_VERSION)
+        return ()
 
     def _create_holds(self, session_id: str, digests: Collection[str]) -> None:
         paths = [f"{_HOLDS}/{holder_name(session_id)}/{digest}.{layout.fresh_name()}" for digest in digests]
-        self._files.concurrently(lambda path: self._files.create(path, b""), paths)
+        concurrently(lambda path: self._blobs.create(path, b""), paths)
 
     def _held(self, ignored: set[Hold]) -> set[str]:
-        return {hold.digest for hold in _holds_among(self._files.below(_HOLDS)) if hold not in ignored}
+        return {hold.digest for hold in _holds_among(self._blobs.below(_HOLDS)) if hold not in ignored}
 
     def _destroy_unless_held(self, digests: set[str], ignored: set[Hold]) -> set[str]:
         """Returns the digests that were spared."""
@@ -160,29 +142,16 @@ class WritableObjectAttachments(ObjectAttachments, WritableAttachments):
             return digests
         token = layout.fresh_name()
         marks = [f"{it.folder}/{generation}.condemned-{token}" for it in contents.values() for generation in it.parts]
-        self._files.concurrently(lambda path: self._files.create(path, b""), marks)
+        concurrently(lambda path: self._blobs.create(path, b""), marks)
         doomed = contents.keys() - self._held(ignored)
-        self._files.remove(path for digest in doomed for path in contents[digest].paths)
-        self._files.remove(marks)
+        self._blobs.remove(path for digest in doomed for path in contents[digest].paths)
+        self._blobs.remove(marks)
         for digest in doomed:
-            self._files.remove_old_versions(contents[digest].folder)
+            self._blobs.remove_old_versions(contents[digest].folder)
         return digests - doomed
 
-    def _stamps(self, listing: Sequence[FileInfo]) -> dict[str, str]:
-        stamps: dict[str, str] = {}
-        for found in listing:
-            try:
-                stamps |= msgspec.json.decode(self._files.get(found.path) or b"{}", type=dict[str, str])
-            except ValueError as error:
-                logger.warning("%s is damaged, so the logs are read again: %s", self._files.locate(found.path), error)
-        return stamps
 
-
-def _holds_among(listing: Sequence[FileInfo]) -> dict[Hold, float]:
+def _holds_among(listing: Iterable[Blob]) -> dict[Hold, float]:
     """The holds in a listing, each with the time at which it was taken."""
-    return {Hold(found.name[:64], found.path): found.modified for found in listing if _HOLD.fullmatch(found.name)}
-
-
-def _stamp(entry: Entry) -> str:
-    """Text that changes whenever any of a session's logs does."""
-    return hashlib.sha256(" ".join(log.revision for log in (entry.live, *entry.backups)).encode()).hexdigest()[:16]
+    holds = [found for found in listing if _HOLD.fullmatch(name_of(found.key))]
+    return {Hold(name_of(found.key)[:64], found.key): found.modified for found in holds}

@@ -4,7 +4,7 @@ import logging
 import os
 import random
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import chain
 from typing import NamedTuple
@@ -13,9 +13,9 @@ from msgspec.structs import replace
 
 from turnlog.backends.contract import Claim
 from turnlog.backends.objects import layout
-from turnlog.backends.objects.files import WritableFiles
+from turnlog.backends.objects.blobs import Blobs, name_of
 from turnlog.backends.objects.journal import RECORDS_KEPT, Head, Journal
-from turnlog.backends.objects.layout import Log, Segment, State
+from turnlog.backends.objects.layout import Log, Position, Segment, State
 from turnlog.backends.objects.segments import (
     RECENT_BYTES,
     SEGMENT_BYTES,
@@ -61,13 +61,12 @@ class _Staged(NamedTuple):
 class ObjectClaim(Claim):
     """A writer of one session. It holds no lock: a write counts only if it directly follows the journal's head."""
 
-    def __init__(self, bucket: WritableFiles, session_id: str, head: Head, allow_labels: Callable[[], None]) -> None:
+    def __init__(self, blobs: Blobs, session_id: str, head: Head) -> None:
         key = layout.key_of(session_id)
-        self._bucket = bucket
+        self._blobs = blobs
         self._session_id = session_id
-        self._journal = Journal(bucket, key)
-        self._segments = Segments(bucket, key)
-        self._allow_labels = allow_labels  # Raises the store's layout, before the first label is stored.
+        self._journal = Journal(blobs, key)
+        self._segments = Segments(blobs, key)
         self._process = os.getpid()
         self._head = head
         self._staged: dict[str, _Staged] = {}
@@ -78,7 +77,7 @@ class ObjectClaim(Claim):
     def append(self, rows: bytes, at: str) -> str:
         def appended(head: Head) -> _Update:
             log = _live_at(head.state, at)
-            log = replace(log, recent=log.recent + rows, modified=time.time())
+            log = replace(log.appended(rows), modified=time.time())
             if len(log.recent) >= RECENT_BYTES:
                 log = self._move_recent_to_segments(log, kept_in_merge(log.segments, len(log.recent)))
             return _Update(replace(head.state, live=log))
@@ -95,7 +94,9 @@ class ObjectClaim(Claim):
         with self._writing():
             gc_token = self._head.state.gc_token
         segments, recent = self._store_but_last_row(blocks)
-        log = Log(layout.fresh_name(), inspect_header(header_line).version, header_line, time.time(), segments, recent)
+        version, end = inspect_header(header_line).version, _end_of(segments)
+        log = Log(layout.fresh_name(), version, header_line, time.time(), segments, crc=end.crc, checked=end.offset)
+        log = log.appended(recent)
         self._staged[log.name] = _Staged(log, gc_token)
         return self._segments.describe(log)
 
@@ -119,9 +120,7 @@ class ObjectClaim(Claim):
         )
         with self._writing():
             if erases:
-                self._bucket.check_can_remove_versions()
-            if merge_labels({}, change.labels):
-                self._allow_labels()
+                self._blobs.check_can_remove_versions()
             self._write(committed)
             if erases:
                 self._erase(hint="Once that is put right, it goes with the next log of the session that is freed")
@@ -135,13 +134,13 @@ class ObjectClaim(Claim):
             if checkpoint is None or live is None or live.revision != at:
                 return
             path = self._segments.path(layout.CHECKPOINT)
-            self._bucket.put(path, checkpoint)
+            self._blobs.put(path, checkpoint)
             # A writer that has replaced or deleted the log meanwhile may have cleaned up before this arrived.
             # The claim's own head stays as it is, since `delete` must still notice that writer.
             now = self._journal.head(known=self._head).state.live
             if now is None or now.id != live.id:
-                self._bucket.remove([path])
-                self._bucket.remove_old_versions(self._segments.folder, keep=lambda name: name != layout.CHECKPOINT)
+                self._blobs.remove([path])
+                self._blobs.remove_old_versions(self._segments.folder, keep=lambda name: name != layout.CHECKPOINT)
 
     def label(self, changes: Mapping[str, str | None]) -> None:
         """Do the work of `Backend.label`."""
@@ -152,8 +151,6 @@ class ObjectClaim(Claim):
             return _Update(replace(head.state, labels=merge_labels(head.state.labels, changes)))
 
         with self._writing():
-            if merge_labels({}, changes):
-                self._allow_labels()
             if labelled(self._head).state != self._head.state:
                 self._write(labelled)
 
@@ -166,26 +163,32 @@ class ObjectClaim(Claim):
             return _Update(State(gc_token=layout.fresh_name()), self._foreign_data())
 
         with self._writing():
-            self._bucket.check_can_remove_versions()
+            self._blobs.check_can_remove_versions()
             self._write(deleted)
             # The mark comes last, and only after success, so that it also says that the delete was carried through.
             written, self._last_written = self._last_written, None
             self._erase(hint="Once that is put right, `store.delete(id)` removes it")
             if written:
-                self._journal.mark_seen(self._bucket, written)
+                self._journal.mark_seen(written)
 
     def release(self) -> None:
         if os.getpid() != self._process:
             return  # What is staged belongs to the parent process, which may yet commit it.
         self._staged.clear()
-        self._garbage |= self._unpublished
-        self._unpublished.clear()
+        unpublished, self._unpublished = self._unpublished, set()
         written, self._last_written = self._last_written, None
+        finished = None
+        # If the bucket has been restored since, what was outdated may be the session again.
         with self._best_effort("remove outdated objects"):
-            self._collect_garbage(written.outdated() if written else [])
-        if written:
+            if written or self._garbage:
+                self._head = self._journal.head(known=self._head)
+            needed = self._head.record.state.segment_names() if self._head.record else set()
+            self._garbage = (self._garbage - needed) | unpublished
+            finished = written if written and self._head.continues(written) else None
+            self._collect_garbage(finished.outdated() if finished else [])
+        if finished:
             with self._best_effort("mark the newest record as seen"):
-                self._journal.mark_seen(self._bucket, written)
+                self._journal.mark_seen(finished)
 
     def _writing(self) -> error_context:
         """The context of every write. A forked child is refused, since it would share the parent's staged objects."""
@@ -194,9 +197,9 @@ class ObjectClaim(Claim):
                 "the session was opened for writing by another process",
                 hint="Open it again in this one",
                 session_id=self._session_id,
-                location=self._bucket.location,
+                location=self._blobs.location,
             )
-        return error_context(self._session_id, self._bucket.location)
+        return error_context(self._session_id, self._blobs.location)
 
     @contextmanager
     def _best_effort(self, action: str) -> Iterator[None]:
@@ -224,7 +227,7 @@ class ObjectClaim(Claim):
                 continue
             if self._publish(state, before):
                 superseded = before.record.state.segment_names() if before.record else set()
-                self._garbage |= (orphans | superseded) - state.segment_names()
+                self._garbage = (self._garbage | orphans | superseded) - state.segment_names()
                 return state
         raise WriteConflictError("other writers keep changing it", hint="Try again")
 
@@ -237,11 +240,11 @@ class ObjectClaim(Claim):
         self._staged = {name: entry for name, entry in staged.items() if name not in published_logs}
         self._unpublished = unpublished - state.segment_names()
 
-        won, self._head = self._journal.publish(self._bucket, self._session_id, state, before)
+        won, self._head = self._journal.publish(self._session_id, state, before)
         if not won:
             self._staged, self._unpublished = staged, unpublished
             with self._best_effort("remove outdated records"):  # Ours may be among them, as a stray.
-                self._bucket.remove(self._head.outdated())
+                self._blobs.remove(self._head.outdated())
             return False
         for name, (log, gc_token) in self._staged.items():
             if before.record is None or gc_token == before.record.state.gc_token:
@@ -294,17 +297,19 @@ class ObjectClaim(Claim):
 
     def _move_recent_to_segments(self, log: Log, kept: int) -> Log:
         """The same log with no recent rows. They are merged with all but the first `kept` segments."""
-        merged = self._store(chain(map(self._segments.read, log.segments[kept:]), [log.recent]))
+        pieces = chain(map(self._segments.read, log.segments[kept:]), [log.recent])
+        merged = self._store(pieces, log.segments[:kept], log.unchecked)
         return replace(log, segments=log.segments[:kept] + merged, recent=b"")
 
-    def _store(self, pieces: Iterable[bytes]) -> tuple[Segment, ...]:
+    def _store(self, pieces: Iterable[bytes], after: Sequence[Segment] = (), unchecked: int = 0) -> tuple[Segment, ...]:
         """Store bytes as new segments. A long row spans several, so that no object is large."""
-        segments = []
+        segments, end = [], _end_of(after)
         for data in regroup(pieces, SEGMENT_BYTES):
             name, frame = layout.fresh_name(), compress(data)
             self._unpublished.add(name)
-            self._bucket.create(self._segments.path(name), frame)  # Only its own first attempt can have the name.
-            segments.append(Segment(name, len(data), len(frame)))
+            self._blobs.create(self._segments.path(name), frame)  # Only its own first attempt can have the name.
+            end = end.after(data, unchecked)
+            segments.append(Segment(name, len(data), len(frame), end.crc))
         return tuple(segments)
 
     def _store_but_last_row(self, blocks: Iterable[bytes]) -> tuple[tuple[Segment, ...], bytes]:
@@ -325,13 +330,13 @@ class ObjectClaim(Claim):
 
     def _foreign_data(self) -> frozenset[str]:
         """The names of the session's data objects, but for those that this claim has yet to publish."""
-        return frozenset(found.name for found in self._bucket.below(self._segments.folder)) - self._unpublished
+        return frozenset(name_of(found.key) for found in self._blobs.below(self._segments.folder)) - self._unpublished
 
     def _collect_garbage(self, records: list[str]) -> None:
         """Remove outdated segments and these records, with their versions where the credentials allow it."""
         had_segments = bool(self._garbage)
         self._remove_garbage(records)
-        if not self._bucket.refuses_to_remove_versions:
+        if not self._blobs.refuses_to_remove_versions:
             self._remove_old_versions(journal=bool(records), data=had_segments)
 
     def _erase(self, *, hint: str) -> None:
@@ -346,16 +351,20 @@ class ObjectClaim(Claim):
             ) from error
 
     def _remove_garbage(self, records: list[str]) -> None:
-        self._bucket.remove([*map(self._segments.path, self._garbage), *records])
+        self._blobs.remove([*map(self._segments.path, self._garbage), *records])
         self._garbage.clear()
 
     def _remove_old_versions(self, *, journal: bool, data: bool) -> None:
         # If somebody has deleted an object that the session needs, its old version is the only copy left.
         if journal:
-            self._bucket.remove_old_versions(self._journal.folder, keep=self._head.is_needed)
+            self._blobs.remove_old_versions(self._journal.folder, keep=self._head.is_needed)
         if data and self._head.record:
             needed = self._head.record.state.segment_names()
-            self._bucket.remove_old_versions(self._segments.folder, keep=needed.__contains__)
+            self._blobs.remove_old_versions(self._segments.folder, keep=needed.__contains__)
+
+
+def _end_of(segments: Sequence[Segment]) -> Position:
+    return Position(sum(segment.length for segment in segments), segments[-1].crc if segments else 0)
 
 
 def _differ_only_in_labels(first: Head, second: Head) -> bool:

@@ -5,24 +5,22 @@ import re
 import stat
 import threading
 import zlib
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext, suppress
 from datetime import datetime
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 from zipfile import BadZipFile
 
 import fsspec
 import msgspec
 from fsspec.archive import AbstractArchiveFileSystem
 
+from turnlog.backends.blobs import Blob, BlobStore
+from turnlog.backends.objects.blobs import concurrently, locate, name_of
 from turnlog.backends.objects.ranges import CHANGED, RangeFile
 from turnlog.backends.registry import without_password
 from turnlog.format.errors import BackendError, ConfigError, CorruptLogError, TurnlogError, WriteConflictError
-
-CONCURRENT_REQUESTS = 16
 
 _SECRET_NAME = re.compile("pass|secret|token|key|credential|auth|connection_string", re.IGNORECASE)
 _URL_PASSWORD = re.compile(r"://[^/:]*:([^:].*)@")
@@ -53,11 +51,13 @@ class FileInfo(msgspec.Struct, frozen=True, gc=False):
     @property
     def name(self) -> str:
         """The last part of the path."""
-        return self.path.rpartition("/")[2]
+        return name_of(self.path)
 
 
 class Files:
     """Read access to any fsspec filesystem. Paths are relative to the URL's, and listings are in no order."""
+
+    is_read_only = True
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         self.location = without_password(url).rstrip("/") if not url.endswith("://") else url
@@ -107,8 +107,8 @@ class Files:
             level = [found for children in self.concurrently(look_into, level) for found in children]
         return files + [found for found in level if not found.is_folder]
 
-    def get(self, path: str, tag: str | None = None) -> bytes | None:
-        """A file's content, or None if it is missing. `WritableFiles` also give None if it no longer has `tag`."""
+    def get(self, path: str) -> bytes | None:
+        """A file's content, or None if it is missing."""
         try:
             with self._request():
                 return bytes(self.fs.cat_file(self.full(path)))
@@ -133,10 +133,8 @@ class Files:
 
     def concurrently(self, work: Callable[[_Item], _Result], items: Sequence[_Item]) -> list[_Result]:
         """Call `work` on each item, in threads where that helps. A failure cancels the calls that have not begun."""
-        if len(items) < 2 or not self.fs.async_impl:  # The others are local, or have a single connection.
-            return list(map(work, items))
-        with ThreadPoolExecutor(CONCURRENT_REQUESTS) as pool:
-            return list(pool.map(work, items))
+        # The other filesystems are local, or have a single connection.
+        return concurrently(work, items) if self.fs.async_impl else list(map(work, items))
 
     def parent_if_named(self, name: str) -> "Files | None":
         """The folder above this one, provided that this one has that name. It is to be closed separately."""
@@ -144,6 +142,10 @@ class Files:
         if not count or self.full("").rstrip("/").rpartition("/")[2] != name or url.lower() in ("s3://", "s3a://"):
             return None
         return type(self)(url, self._options)
+
+    def blob_store(self) -> BlobStore:
+        """The same files by key, for a store in turnlog's object layout."""
+        return _ReadOnlyBlobStore(self)
 
     def close(self) -> None:
         """Disconnect. The next request connects again."""
@@ -162,11 +164,8 @@ class Files:
         return f"{root.rstrip('/')}/{path}" if root and path else root or path
 
     def locate(self, path: str) -> str:
-        """A path as a URL, for messages. In a chain of URLs, the path belongs to the first that has one."""
-        first, link, rest = self.location.partition("::")
-        if "://" not in first:  # As in simplecache::s3://bucket, the first has no path of its own.
-            return f"{self.location}/{path}"
-        return f"{first}{'' if first.endswith('/') else '/'}{path}{link}{rest}"
+        """A path as a URL, for messages."""
+        return locate(self.location, path)
 
     @contextmanager
     def failures(self) -> Iterator[None]:
@@ -250,47 +249,25 @@ class Files:
         return FileInfo(path, info["size"] or 0, modified, tag, info["type"] == "directory", _is_link(info))
 
 
-class WritableFiles(Files, ABC):
-    """A filesystem that a store can be written to, because it can create a file on condition that it is new."""
+class _ReadOnlyBlobStore(BlobStore):
+    """A copy of a store, on a filesystem that cannot create a file on condition that it is new."""
 
-    # Whether removing old versions has been refused, so that routine clean-ups need not keep trying.
-    refuses_to_remove_versions = False
+    def __init__(self, files: Files) -> None:
+        self._files = files
 
-    @abstractmethod
-    def create(self, path: str, data: bytes) -> bool:
-        """Store a new file. False if the path is taken, which may be by this very request if it was sent twice."""
+    def get(self, key: str) -> bytes | None:
+        return self._files.get(key)
 
-    @abstractmethod
-    def put(self, path: str, data: bytes) -> None:
-        """Store a file, in place of any that has the path."""
+    def list(self, prefix: str) -> Iterable[Blob]:
+        return [Blob(found.path, found.size, found.modified) for found in self._files.below(prefix.rstrip("/"))]
 
-    @abstractmethod
-    def remove(self, paths: Iterable[str]) -> None:
-        """Remove these files, if they exist. A versioned bucket keeps them as old versions."""
+    def _refuse(self, *arguments: object, **keywords: object) -> NoReturn:
+        raise ConfigError("it is read-only", location=self._files.location)
 
-    @abstractmethod
-    def remove_old_versions(self, folder: str, keep: Callable[[str], bool] = lambda name: False) -> None:
-        """Destroy what a versioned bucket has kept of the removed or replaced files in a folder, except by `keep`."""
+    create = put = remove = _refuse
 
-    @abstractmethod
-    def check_can_remove_versions(self) -> None:
-        """Raise `ConfigError` if the bucket is versioned and `remove_old_versions` would be refused."""
-
-    @abstractmethod
-    def server_identity(self) -> str:
-        """Text that changes with the server's address, and with the software that it says it runs."""
-
-
-def require_writable(files: Files) -> WritableFiles:
-    """The same files if a store can be written there, and otherwise a `ConfigError`."""
-    if isinstance(files, WritableFiles):
-        return files
-    raise ConfigError(
-        "it is read-only: of fsspec's filesystems, turnlog writes only to s3://, where it can check that creating an "
-        "object is atomic",
-        hint="Copy the sessions to another store to change them",
-        location=files.location,
-    )
+    def close(self) -> None:
+        self._files.close()
 
 
 def _is_link(info: dict[str, Any]) -> bool:

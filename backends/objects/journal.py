@@ -6,7 +6,8 @@ again. Such a *stray* is harmless, for three reasons:
 
 - The highest record is never removed (a delete leaves one that says so), so a stray is never the highest.
 - A writer lists the journal after its create, and claims success only if its record is or was the highest.
-- A reader fetches the record with the tag that it saw listed, so it never gets a stray in that record's place.
+- A reader never takes a stray for the record that it saw listed. It fetches the record by its tag, if there are tags.
+  Otherwise it looks again: the record must still be the highest, or a higher one must have its nonce.
 """
 
 import re
@@ -14,8 +15,9 @@ from collections.abc import Sequence
 
 import msgspec
 
+from turnlog.backends.blobs import Blob
 from turnlog.backends.objects import layout
-from turnlog.backends.objects.files import FileInfo, Files, WritableFiles
+from turnlog.backends.objects.blobs import Blobs, name_of
 from turnlog.backends.objects.layout import Record, State
 from turnlog.format.errors import BackendError, CorruptLogError
 
@@ -31,7 +33,7 @@ class Head(msgspec.Struct, frozen=True):
     """The end of a journal, as last seen."""
 
     number: int = 0
-    listing: Sequence[FileInfo] = ()
+    listing: Sequence[Blob] = ()
     record: Record | None = None
     fault: str | None = None  # Why there is no record though there should be one.
 
@@ -48,14 +50,20 @@ class Head(msgspec.Struct, frozen=True):
         return self.fault is not None or self.state.live is not None
 
     @property
-    def listed(self) -> FileInfo | None:
+    def listed(self) -> Blob | None:
         """The highest record as the listing showed it."""
-        return next((found for found in self.listing if found.name == layout.record_name(self.number)), None)
+        return next((found for found in self.listing if name_of(found.key) == layout.record_name(self.number)), None)
 
     @property
     def is_marked_seen(self) -> bool:
         """Whether the writer of the highest record finished its work."""
-        return any(found.name == layout.record_name(self.number) + layout.SEEN_SUFFIX for found in self.listing)
+        return any(name_of(found.key) == layout.record_name(self.number) + layout.SEEN_SUFFIX for found in self.listing)
+
+    def continues(self, earlier: "Head") -> bool:
+        """Whether its record is that of `earlier` or was built on it, as far back as the nonces can show."""
+        if self.record is None or earlier.record is None or self.number < earlier.number:
+            return False
+        return self.record.nonces[self.number - earlier.number :][:1] == earlier.record.nonces[:1]
 
     def is_needed(self, name: str) -> bool:
         """Whether an object of the journal is, or may be, part of the present state."""
@@ -63,36 +71,43 @@ class Head(msgspec.Struct, frozen=True):
 
     def outdated(self, keeping: int = 1) -> list[str]:
         """The paths of all but the last `keeping` records, and of their marks."""
-        return [found.path for found in self.listing if 0 < _number(found.name) <= self.number - keeping]
+        return [found.key for found in self.listing if 0 < _number(name_of(found.key)) <= self.number - keeping]
 
 
 class Journal:
     """Reads and extends the journal of the session with this key."""
 
-    def __init__(self, files: Files, key: str) -> None:
-        self.files, self.key = files, key
+    def __init__(self, blobs: Blobs, key: str) -> None:
+        self._blobs, self.key = blobs, key
         self.folder = f"{layout.JOURNALS}/{key}"
 
-    def head(self, *, known: Head | None = None, listing: Sequence[FileInfo] | None = None) -> Head:
-        """Find the highest record, in two requests. One is spared if it is `known`, or if `listing` is given."""
-        missed = None
+    def head(self, *, known: Head | None = None, listing: Sequence[Blob] | None = None) -> Head:
+        """Find the highest record. A request is spared if it is `known`, or if `listing` is given."""
+        missed = fetched = None
         for _ in range(_READ_ATTEMPTS):
-            listing = self.files.below(self.folder) if listing is None else listing
+            listing = self._list() if listing is None else listing
             head = Head(_highest(listing), listing)
             listed = head.listed
             if not head.number:
                 return head
             if known and known.record and listed and listed == known.listed:
                 return Head(head.number, listing, known.record)
-            if listed and (frame := self.files.get(listed.path, listed.tag)) is not None:
-                return self._decoded(head, frame)
+            if listed and (frame := self._blobs.get_listed(listed)) is not None:
+                head = self._decoded(head, frame)
+                if listed.tag or head.fault:
+                    return head
+                if fetched and head.continues(fetched):
+                    return fetched
+                known = fetched = head  # It may be a stray.
+                listing = None
+                continue
             if missed == head.number:
                 return Head(head.number, listing, fault=f"the object {self._path(head.number)} is missing")
             # Most likely it was pruned just now, and then there is a higher one.
             missed, listing = head.number, None
         raise BackendError("the session is being written faster than it can be read", hint="Try again")
 
-    def publish(self, bucket: WritableFiles, session_id: str, state: State, after: Head) -> tuple[bool, Head]:
+    def publish(self, session_id: str, state: State, after: Head) -> tuple[bool, Head]:
         """Try to store `state` as the record that follows `after`. Return whether it does, and the new head.
 
         After an error, the record may or may not count.
@@ -100,8 +115,8 @@ class Journal:
         number, nonce = after.number + 1, layout.fresh_name()
         nonces = (nonce, *(after.record.nonces[: NONCES_KEPT - 1] if after.record else ()))
         record = Record(layout.to_bytes(session_id), number, nonces, state)
-        created = bucket.create(self._path(number), layout.encode_record(record))
-        listing = bucket.below(self.folder)
+        created = self._blobs.create(self._path(number), layout.encode_record(record))
+        listing = self._list()
         if created and _highest(listing) == number:
             return True, Head(number, listing, record)
         # A refused create may have met its own first attempt, and an accepted one may be a stray, or have been built
@@ -114,9 +129,12 @@ class Journal:
             )
         return head.record.nonces[head.number - number] == nonce, head
 
-    def mark_seen(self, bucket: WritableFiles, head: Head) -> None:
+    def mark_seen(self, head: Head) -> None:
         """Leave proof that the record existed: if it is ever lost, the session is damaged, not gone or shorter."""
-        bucket.create(self._path(head.number) + layout.SEEN_SUFFIX, b"")
+        self._blobs.create(self._path(head.number) + layout.SEEN_SUFFIX, b"")
+
+    def _list(self) -> list[Blob]:
+        return list(self._blobs.below(self.folder))
 
     def _decoded(self, head: Head, frame: bytes) -> Head:
         try:
@@ -131,8 +149,8 @@ class Journal:
         return f"{self.folder}/{layout.record_name(number)}"
 
 
-def _highest(listing: Sequence[FileInfo]) -> int:
-    return max((_number(found.name) for found in listing), default=0)
+def _highest(listing: Sequence[Blob]) -> int:
+    return max((_number(name_of(found.key)) for found in listing), default=0)
 
 
 def _number(name: str) -> int:

@@ -2,6 +2,8 @@
 
 import hashlib
 import secrets
+import zlib
+from typing import NamedTuple
 from urllib.parse import quote_from_bytes, unquote_to_bytes
 
 import msgspec
@@ -9,22 +11,20 @@ import zstandard
 
 from turnlog.backends.records import ForkPoint
 from turnlog.backends.zstd.codec import compress, decompressor
-from turnlog.format.errors import CorruptLogError, UnsupportedFormatError, WriteConflictError
+from turnlog.format.errors import UnsupportedFormatError, WriteConflictError
 from turnlog.format.limits import MIB
 
-# A store starts in layout 1, and gets a higher number when it first holds what an earlier turnlog would lose.
-FIRST_LAYOUT = 1
 LAYOUT_WITH_LABELS = 2
-LAYOUT_VERSION = 2  # The highest that this build reads.
+LAYOUT_VERSION = 3  # That of a new store. Every attachment that one of its logs refers to has a hold.
 
 MARKER = "turnlog-store.json"
 JOURNALS = "journal"
 DATA = "data"
 ATTACHMENTS = "attachments"
+FOLDERS = frozenset({JOURNALS, DATA, ATTACHMENTS})
 PROBES = "turnlog-probe"
 SEEN_SUFFIX = ".seen"
-# Among a session's segments, so that any turnlog that deletes the session removes it with them.
-CHECKPOINT = "checkpoint"
+CHECKPOINT = "checkpoint"  # Among a session's segments.
 
 RESTORE_HINT = "Restore it from a backup of the bucket"
 
@@ -38,6 +38,19 @@ class Segment(msgspec.Struct, frozen=True, gc=False):
     name: str
     length: int  # Before compression.
     stored_size: int
+    crc: int = 0  # Of the log's rows up to this segment's end.
+
+
+class Position(NamedTuple):
+    """A place in a log. The CRC-32 of the rows before it tells the log from one that went on after a restore."""
+
+    offset: int = 0
+    crc: int = 0
+
+    def after(self, data: bytes, unchecked: int) -> "Position":
+        """The position after these further bytes, in a log whose first `unchecked` bytes are not in its CRC."""
+        checked = memoryview(data)[max(0, unchecked - self.offset) :]
+        return Position(self.offset + len(data), zlib.crc32(checked, self.crc))
 
 
 class Log(msgspec.Struct, frozen=True):
@@ -49,6 +62,8 @@ class Log(msgspec.Struct, frozen=True):
     modified: float
     segments: tuple[Segment, ...] = ()
     recent: bytes = b""
+    crc: int = 0
+    checked: int = 0  # How many bytes at the end the CRC covers. Rows that were stored without one stay without.
 
     @property
     def name(self) -> str:
@@ -61,20 +76,30 @@ class Log(msgspec.Struct, frozen=True):
         return sum(segment.length for segment in self.segments) + len(self.recent)
 
     @property
+    def unchecked(self) -> int:
+        """How many bytes at the start no CRC covers."""
+        return self.length - self.checked
+
+    @property
     def revision(self) -> str:
         """The position at its end."""
-        return self.position(self.length)
+        return self.spell(Position(self.length, self.crc))
 
-    def position(self, offset: int) -> str:
-        """The position after this many bytes of rows."""
-        return f"{self.id}:{offset}"
+    def appended(self, rows: bytes) -> "Log":
+        """The log with these rows after its recent ones."""
+        crc, checked = zlib.crc32(rows, self.crc), self.checked + len(rows)
+        return msgspec.structs.replace(self, recent=self.recent + rows, crc=crc, checked=checked)
 
-    def offset_of(self, position: str) -> int:
-        """Undo `position`. Raises `WriteConflictError` for a position that is not in this log."""
-        log_id, _, offset = position.partition(":")
-        if log_id != self.id or not offset.isdecimal() or int(offset) > self.length:
-            raise WriteConflictError("its log has been replaced since it was last read")
-        return int(offset)
+    def spell(self, position: Position) -> str:
+        """A position as the contract shows it."""
+        return f"{self.id}:{position.offset}" + (f":{position.crc}" if position.crc else "")
+
+    def parse(self, position: str) -> Position:
+        """Undo `spell`. Raises `WriteConflictError` for a position that cannot be in this log."""
+        log_id, *numbers = position.split(":", 2)
+        if log_id != self.id or not numbers or not all(map(str.isdecimal, numbers)) or int(numbers[0]) > self.length:
+            raise replaced_error()
+        return Position(*map(int, numbers))
 
 
 class State(msgspec.Struct, frozen=True):
@@ -109,31 +134,9 @@ class Record(msgspec.Struct, frozen=True):
     state: State
 
 
-class _Marker(msgspec.Struct):
-    layout: int
-
-
-def marker(version: int = FIRST_LAYOUT) -> bytes:
-    """The content of the object that marks a prefix as a store."""
-    return msgspec.json.encode(_Marker(version)) + b"\n"
-
-
-def check_marker(content: bytes, location: str) -> int:
-    """The layout that a marker names. It refuses one that is damaged or newer."""
-    try:
-        version = msgspec.json.decode(content, type=_Marker).layout
-    except (ValueError, RecursionError):
-        version = 0
-    if version > LAYOUT_VERSION:
-        raise UnsupportedFormatError(
-            f"the store has object layout {version}, and this build reads up to {LAYOUT_VERSION}: "
-            "it was written by a newer turnlog",
-            hint="Upgrade turnlog",
-            location=location,
-        )
-    if version < 1:
-        raise CorruptLogError(f"{MARKER} is damaged", hint=RESTORE_HINT, location=location)
-    return version
+def replaced_error() -> WriteConflictError:
+    """The error for a position that is not in the log."""
+    return WriteConflictError("its log has been replaced since it was last read")
 
 
 def fresh_name() -> str:

@@ -1,10 +1,12 @@
 """S3, the one fsspec filesystem that turnlog writes to. This module needs the `s3` extra."""
 
+import base64
+import hashlib
 import logging
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from http import HTTPStatus
 from typing import Any
 
@@ -13,23 +15,29 @@ from botocore.exceptions import NoCredentialsError, ParamValidationError, Partia
 from fsspec.asyn import sync
 from s3fs import S3FileSystem
 
+from turnlog.backends.blobs import Blob, BlobStore
 from turnlog.backends.objects import layout
-from turnlog.backends.objects.files import CONCURRENT_REQUESTS, FileInfo, OnError, WritableFiles
+from turnlog.backends.objects.blobs import CONCURRENT_REQUESTS
+from turnlog.backends.objects.files import FileInfo, Files, OnError
 from turnlog.backends.objects.ranges import RangeFile
 from turnlog.format.errors import BackendError, ConfigError, TurnlogError
 
 logger = logging.getLogger(__name__)
 
-# The condition does not hold, or another conditional request for the object is under way.
-_CONDITION_STATUSES = (HTTPStatus.PRECONDITION_FAILED, HTTPStatus.CONFLICT)
+# A condition does not hold, another conditional request is under way, or a key is written too often.
+_REFUSALS = (HTTPStatus.PRECONDITION_FAILED, HTTPStatus.CONFLICT, HTTPStatus.TOO_MANY_REQUESTS)
+# Seconds between the attempts at one write. Cloudflare R2 allows one write a second to a key.
+_PAUSES = (0.05, 0.2, 1.1, 1.1, 0)
 _ALREADY_GONE = ("NoSuchKey", "NoSuchVersion")
 _KEYS_A_DELETE = 1000
 # With the defaults, botocore's retries inside those of s3fs take minutes to give up on a server that is down.
 _CLIENT = {"retries": {"mode": "standard", "total_max_attempts": 3}, "max_pool_connections": CONCURRENT_REQUESTS}
 
 
-class Bucket(WritableFiles):
+class Bucket(Files, BlobStore):
     """A prefix in an S3 bucket. It makes S3's own calls, since s3fs would add requests or expand patterns."""
+
+    is_read_only = False
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         super().__init__(url, options)
@@ -42,16 +50,14 @@ class Bucket(WritableFiles):
         # What the replies so far have shown. Asking would take more requests and more permissions.
         self._is_versioned = False
         self._made_delete_marker = False
+        self._demands_conditions = False
         self._server_software = ""
 
     def children(self, folder: str = "") -> list[FileInfo]:
-        return list(self._list(folder, Delimiter="/"))
+        return [*self._list(folder, Delimiter="/")]
 
     def below(self, folder: str, depth: int = 2, on_error: OnError | None = None) -> list[FileInfo]:
-        return list(self._list(folder))
-
-    def get(self, path: str, tag: str | None = None) -> bytes | None:
-        return self._get(path, **({"IfMatch": tag} if tag else {}))
+        return [*self._list(folder)]
 
     def open(self, found: FileInfo) -> RangeFile:
         def fetch(start: int, end: int) -> bytes:
@@ -59,43 +65,48 @@ class Bucket(WritableFiles):
 
         return RangeFile(found.size, fetch)
 
-    def create(self, path: str, data: bytes) -> bool:
-        for pause in (0.05, 0.2, 1, 0):
-            try:
-                with self.failures():
-                    self._call("put_object", Key=self._prefix + path, Body=data, IfNoneMatch="*")
-                return True
-            except FileNotFoundError:
-                raise self._no_bucket() from None
-            except _StatusError as refusal:
-                if refusal.status == HTTPStatus.PRECONDITION_FAILED:
-                    return False
-                logger.debug("another request for %s is under way; trying again", path)
-                time.sleep(pause)
-        raise BackendError("the server keeps reporting a conflicting request", hint="Try again", location=self.location)
+    def blob_store(self) -> BlobStore:
+        return self
 
-    def put(self, path: str, data: bytes) -> None:
-        try:
-            with self.failures():
-                self._call("put_object", Key=self._prefix + path, Body=data)
-        except FileNotFoundError:
-            raise self._no_bucket() from None
+    def get(self, key: str) -> bytes | None:
+        return self._get(key)
 
-    def remove(self, paths: Iterable[str]) -> None:
-        self._delete([{"Key": self._prefix + path} for path in paths])
+    def get_tagged(self, blob: Blob) -> bytes | None:
+        return self._get(blob.key, IfMatch=blob.tag)
 
-    def remove_old_versions(self, folder: str, keep: Callable[[str], bool] = lambda name: False) -> None:
+    def list(self, prefix: str) -> Iterator[Blob]:
+        return (Blob(found.path, found.size, found.modified, found.tag) for found in self._list(prefix.rstrip("/")))
+
+    def create(self, key: str, data: bytes) -> bool:
+        return self._put(key, data, IfNoneMatch="*")
+
+    def put(self, key: str, data: bytes) -> None:
+        if not self._demands_conditions:
+            with suppress(ConfigError):
+                self._put(key, data)
+                return
+        # A bucket's policy may refuse every write without a condition. If the object changes between these requests,
+        # that write counts as the later one.
+        if not self.create(key, data):
+            with suppress(FileNotFoundError), self.failures():
+                self._put(key, data, IfMatch=self._call("head_object", Key=self._prefix + key)["ETag"])
+        self._demands_conditions = True
+
+    def remove(self, keys: Sequence[str]) -> None:
+        self._delete([{"Key": self._prefix + key} for key in keys])
+
+    def remove_old_versions(self, prefix: str, keep: Callable[[str], bool]) -> None:
         if not self._is_versioned:
             return
         versions: list[dict[str, Any]] = []
         markers: list[dict[str, Any]] = []
         with self._removing_versions():
-            for page in self._version_pages(f"{self._prefix}{folder}/"):
+            for page in self._version_pages(self._prefix + prefix):
                 versions += [found for found in page.get("Versions", ()) if not found["IsLatest"]]
                 markers += page.get("DeleteMarkers", ())
             # The markers go last. Removing one that still hides a version would bring that version back.
             for group in (versions, markers):
-                doomed = [found for found in group if not keep(found["Key"].rpartition("/")[2])]
+                doomed = [found for found in group if not keep(found["Key"].removeprefix(self._prefix))]
                 self._delete([{"Key": found["Key"], "VersionId": found["VersionId"]} for found in doomed])
 
     def check_can_remove_versions(self) -> None:
@@ -115,13 +126,11 @@ class Bucket(WritableFiles):
         try:
             yield
         except ConfigError as error:
-            self.refuses_to_remove_versions = True
             raise ConfigError(
                 f"the bucket keeps old versions of what is deleted, and they cannot be removed: {error.finding}",
                 hint="Allow s3:ListBucketVersions and s3:DeleteObjectVersion, and lift any Object Lock",
                 location=self.location,
             ) from None
-        self.refuses_to_remove_versions = False
 
     def _version_pages(self, prefix: str) -> Iterator[dict[str, Any]]:
         """The pages of a listing of versions. There are none on a server that gives out version ids but keeps none."""
@@ -143,7 +152,7 @@ class Bucket(WritableFiles):
                 name: page[f"Next{name}"] for name in ("KeyMarker", "VersionIdMarker") if page.get(f"Next{name}")
             }
 
-    def _delete(self, objects: list[dict[str, str]]) -> None:
+    def _delete(self, objects: Sequence[dict[str, str]]) -> None:
         for start in range(0, len(objects), _KEYS_A_DELETE):
             try:
                 with self.failures():
@@ -159,15 +168,37 @@ class Bucket(WritableFiles):
                 kind = ConfigError if code == "AccessDenied" else BackendError
                 raise kind(f"{len(errors)} objects could not be deleted ({code})", location=self.location)
 
-    def _no_bucket(self) -> ConfigError:
-        return ConfigError("the bucket does not exist", hint="Create it first", location=self.location)
+    def _put(self, key: str, data: bytes, **condition: str) -> bool:
+        """Store an object. False if the condition does not hold."""
+        for pause in _PAUSES:
+            try:
+                with self.failures():
+                    self._call("put_object", Key=self._prefix + key, Body=data, **condition)
+                return True
+            except FileNotFoundError:
+                if "IfMatch" in condition:
+                    return False
+                raise ConfigError("the bucket does not exist", hint="Create it first", location=self.location) from None
+            except _StatusError as refusal:
+                # A create that has already lost need not wait for its turn.
+                if refusal.status == HTTPStatus.PRECONDITION_FAILED or (
+                    "IfNoneMatch" in condition and self._get(key) is not None
+                ):
+                    return False
+                logger.debug("the server is busy with %s; trying again", key)
+                time.sleep(pause)
+        raise BackendError("the server stays too busy to store an object", hint="Try again", location=self.location)
 
     def _get(self, path: str, **request: str) -> bytes | None:
         try:
             with self.failures():
                 body = self._call("get_object", Key=self._prefix + path, **request)["Body"]
                 return sync(self.fs.loop, _download, body)  # type: ignore[no-any-return]
-        except (FileNotFoundError, _StatusError):
+        except FileNotFoundError:
+            return None
+        except _StatusError as refusal:
+            if refusal.status == HTTPStatus.TOO_MANY_REQUESTS:  # That says nothing of whether the object exists.
+                raise
             return None
 
     def _list(self, folder: str, **request: str) -> Iterator[FileInfo]:
@@ -196,7 +227,7 @@ class Bucket(WritableFiles):
         except OSError as error:
             # The error that s3fs picks depends on details that servers do not agree on. The status does not.
             status = getattr(error.__cause__, "response", {}).get("ResponseMetadata", {}).get("HTTPStatusCode")
-            if status in _CONDITION_STATUSES or (status, method) == (
+            if status in _REFUSALS or (status, method) == (
                 HTTPStatus.NOT_IMPLEMENTED,
                 "list_object_versions",
             ):
@@ -212,7 +243,7 @@ class Bucket(WritableFiles):
         options = {**self._options, "config_kwargs": {**_CLIENT, **self._options.get("config_kwargs", {})}}
         fs = S3FileSystem(**options | {"skip_instance_cache": True, "use_listings_cache": False})
         fs.retries = 1
-        fs.connect()
+        fs.connect().meta.events.register("before-sign.s3.DeleteObjects", _checksum_with_md5)
         return fs, f"{self._bucket}/{self._prefix}".rstrip("/")
 
     def _disconnect(self, fs: Any) -> None:
@@ -230,6 +261,14 @@ class Bucket(WritableFiles):
                 f"the server cannot be reached ({self._quote(error)})", hint=hint, location=self.location
             )
         return super()._explain(error)
+
+
+def _checksum_with_md5(request: Any, **details: object) -> None:
+    """Every server accepts `Content-MD5` on a delete. Older ones refuse the CRC32 that botocore sends in its place."""
+    for name in ("Content-MD5", "x-amz-checksum-crc32", "x-amz-sdk-checksum-algorithm"):
+        del request.headers[name]
+    digest = hashlib.md5(request.body, usedforsecurity=False).digest()
+    request.headers["Content-MD5"] = base64.b64encode(digest).decode()
 
 
 async def _download(body: Any) -> bytes:

@@ -1,10 +1,11 @@
 """A log's rows in objects: which small segments to merge, and reading segments back."""
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate, chain
 
 from turnlog.backends.objects import layout
-from turnlog.backends.objects.files import Files
-from turnlog.backends.objects.layout import Log, Segment
+from turnlog.backends.objects.blobs import Blobs, locate
+from turnlog.backends.objects.layout import Log, Position, Segment
 from turnlog.backends.reader import LogReader, slices, whole_rows
 from turnlog.backends.records import StoredLog
 from turnlog.format.errors import CorruptLogError, error_context
@@ -24,8 +25,8 @@ class MissingSegmentError(CorruptLogError):
 class Segments:
     """The data objects of one session."""
 
-    def __init__(self, files: Files, key: str) -> None:
-        self.files = files
+    def __init__(self, blobs: Blobs, key: str) -> None:
+        self._blobs = blobs
         self.folder = f"{layout.DATA}/{key}"
 
     def path(self, name: str) -> str:
@@ -35,7 +36,7 @@ class Segments:
     def read(self, segment: Segment) -> bytes:
         """Fetch a segment, and check its checksum and size."""
         path = self.path(segment.name)
-        frame = self.files.get(path)
+        frame = self._blobs.get(path)
         if frame is None:
             raise MissingSegmentError(f"the object {path} is missing", hint=layout.RESTORE_HINT)
         try:
@@ -57,7 +58,8 @@ class Segments:
     def describe(self, log: Log, record_size: int | None = None) -> StoredLog:
         """A log as the contract shows it. `record_size` is for the live log, whose recent rows fill the record."""
         size = sum(segment.stored_size for segment in log.segments) + (record_size or len(log.header_line))
-        return StoredLog(log.name, log.version, self.files.locate(self.folder), size, log.modified, log.revision)
+        where = locate(self._blobs.location, self.folder)
+        return StoredLog(log.name, log.version, where, size, log.modified, log.revision)
 
 
 def last_row_of(rows: bytes) -> bytes:
@@ -88,32 +90,48 @@ class SegmentReader(LogReader):
         log: Log,
         *,
         reload: Callable[[], Log],
-        start: int = 0,
-        end: int | None = None,
+        after: str | None = None,
+        until: str | None = None,
         record_size: int | None = None,
     ) -> None:
         super().__init__(session_id, segments.describe(log, record_size), log.header_line)
         self._session_id, self._segments, self._snapshot = session_id, segments, log
         self._reload = reload
-        self._start = start
-        self._end = log.length if end is None else max(start, end)
+        with error_context(session_id, self.log.location):
+            self._start = Position() if after is None else log.parse(after)
+            self._end = log.length if until is None else max(self._start.offset, log.parse(until).offset)
+            self._rest = self._seek(self._start)
 
     def blocks(self) -> Iterator[bytes]:
-        offset = self._start
+        position, unchecked = self._start, self._snapshot.unchecked
         with error_context(self._session_id, self.log.location):
-            for block in whole_rows(piece for data in self._ranges() for piece in slices(data)):
-                offset += len(block)
-                self.position = self._snapshot.position(offset)
+            for block in whole_rows(piece for data in self._rest for piece in slices(data)):
+                position = position.after(block, unchecked)
+                self.position = self._snapshot.spell(position)
                 yield block
-            if offset != self._end:
+            if position.offset != self._end:
                 raise CorruptLogError("the log ends in the middle of a row", hint=layout.RESTORE_HINT)
 
     def close(self) -> None:
         """Nothing is held between requests."""
 
-    def _ranges(self) -> Iterator[bytes]:
-        """The bytes from `start` to `end`: first those in segments, then those among the recent rows."""
-        log, offset = self._snapshot, self._start
+    def _seek(self, start: Position) -> Iterator[bytes]:
+        """Check a position's CRC, from the nearest stored one, and give the bytes from there on."""
+        log, unchecked = self._snapshot, self._snapshot.unchecked
+        ends = map(Position, accumulate(each.length for each in log.segments), (each.crc for each in log.segments))
+        known = [Position(min(start.offset, unchecked)), *ends, Position(log.length, log.crc)]
+        reached = max(position for position in known if position.offset <= start.offset)
+        rest, first = self._ranges(reached.offset), b""
+        while missing := start.offset - reached.offset:
+            data = next(rest)
+            reached, first = reached.after(data[:missing], unchecked), data[missing:]
+        if reached != start:
+            raise layout.replaced_error()
+        return chain([first], rest)
+
+    def _ranges(self, offset: int) -> Iterator[bytes]:
+        """The bytes from `offset` to the reader's end: first those in segments, then those among the recent rows."""
+        log = self._snapshot
         recent_start = log.length - len(log.recent)
         segments_end = min(self._end, recent_start)
         while offset < segments_end:

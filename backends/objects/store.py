@@ -1,18 +1,23 @@
 """Sessions in turnlog's own object layout."""
 
 import logging
+import os
+import threading
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
-from turnlog.backends.abilities import Checkpoints, Labels
+from turnlog.backends.abilities import Access, Checkpoints, Labels
+from turnlog.backends.blobs import Blob, BlobStore
 from turnlog.backends.contract import Backend, Claim
 from turnlog.backends.objects import layout
 from turnlog.backends.objects.attachments import ObjectAttachments, WritableObjectAttachments
+from turnlog.backends.objects.blobs import Blobs, concurrently, locate
 from turnlog.backends.objects.claim import ObjectClaim
-from turnlog.backends.objects.files import FileInfo, Files, WritableFiles, require_writable
 from turnlog.backends.objects.journal import Head, Journal
 from turnlog.backends.objects.layout import Log
+from turnlog.backends.objects.marker import Marker
+from turnlog.backends.objects.probe import check_server
 from turnlog.backends.objects.segments import SHORT_ROW_BYTES, SegmentReader, Segments, last_row_of
 from turnlog.backends.reader import LogReader
 from turnlog.backends.records import Entry, StoredLog
@@ -30,56 +35,69 @@ logger = logging.getLogger(__name__)
 
 
 class ObjectStore(Backend):
-    """A store of journals and segments, whose marker has already been checked."""
+    """A store of journals and segments, on any `BlobStore`. Where there is nothing, the first write makes it."""
 
-    def __init__(self, files: Files, layout_version: int) -> None:
-        self._files = files
-        self.location = files.location
-        self._labels = self.labels = _Labels(files, layout_version)
-        self._checkpoints = self.checkpoints = _Checkpoints(files)
+    def __init__(self, driver: BlobStore, location: str, *, is_read_only: bool = False) -> None:
+        self.location, self.access = location, Access(is_read_only=is_read_only)
+        self._blobs = Blobs(driver, location)
+        self._marker = Marker(self._blobs)
+        self._is_ready_to_write = False
+        # By process id, since a child that is forked during the probe would find its parent's lock taken for ever.
+        self._first_write_locks: dict[int, threading.Lock] = {}
+        self.labels = _Labels(self._claim)
+        self._checkpoints = self.checkpoints = _Checkpoints(self._blobs, self._marker)
 
     def exists(self) -> bool:
-        return True
+        return self._marker.version() is not None
 
     def list(self) -> Sequence[Entry]:
         def entry_of(key: str) -> Entry | None:
-            head = Journal(self._files, key).head(listing=journals[key])
+            head = Journal(self._blobs, key).head(listing=journals[key])
             live = head.record.state.live if head.record else None
             if live and (live.recent or not live.segments) and len(row := last_row_of(live.recent)) <= SHORT_ROW_BYTES:
                 last_rows[live.revision] = row
             return self._entry(key, head) if head.holds_session else None
 
+        self._marker.require()
         last_rows: dict[str, bytes] = {}
         self._checkpoints.listed_last_rows = last_rows
-        journals: dict[str, list[FileInfo]] = defaultdict(list)
-        for found in self._files.below(layout.JOURNALS):
-            journals[found.path.split("/")[1]].append(found)
-        if not journals and self._files.get(layout.MARKER) is None:
+        journals: dict[str, list[Blob]] = defaultdict(list)
+        for found in self._blobs.below(layout.JOURNALS):
+            journals[found.key.split("/")[1]].append(found)
+        if not journals and self._blobs.get(layout.MARKER) is None:
             raise ConfigError("the store is no longer there", location=self.location)
-        return [entry for entry in self._files.concurrently(entry_of, [*journals]) if entry]
+        return [entry for entry in concurrently(entry_of, [*journals]) if entry]
 
     def stat(self, session_id: str) -> Entry:
-        return self._entry(layout.key_of(session_id), _existing(self._files, session_id), session_id)
+        return self._entry(layout.key_of(session_id), _existing(self._marker, self._blobs, session_id), session_id)
 
     def read(self, session_id: str, *, backup: str | None = None, after: str | None = None) -> LogReader:
-        return _reader(self._files, session_id, backup, after, None)
+        return _reader(self._marker, self._blobs, session_id, backup, after, None)
 
     def read_tail(self, session_id: str, name: str) -> bytes:
         with error_context(session_id, self.location):
-            segments = _existing(self._files, session_id).state.tails.get(name)
+            segments = _existing(self._marker, self._blobs, session_id).state.tails.get(name)
             if segments is None:
                 raise SessionNotFoundError(f"it has no saved tail {name!r}")
-            return b"".join(map(Segments(self._files, layout.key_of(session_id)).read, segments))
+            return b"".join(map(Segments(self._blobs, layout.key_of(session_id)).read, segments))
 
     def attachments(self) -> ObjectAttachments:
-        if isinstance(self._files, WritableFiles):
-            return WritableObjectAttachments(self._files, self.list)
-        return ObjectAttachments(self._files)
+        self._marker.require()
+        if self.access.is_read_only:
+            return ObjectAttachments(self._blobs)
+        return WritableObjectAttachments(self._blobs, self._marker, self.list)
 
     def claim(self, session_id: str, *, creating: Header | None = None) -> Claim:
+        return self._claim(session_id, creating=creating is not None)
+
+    def close(self) -> None:
+        self._blobs.driver.close()
+
+    def _claim(self, session_id: str, *, creating: bool = False) -> ObjectClaim:
+        self._prepare_to_write(may_create=creating)
         with error_context(session_id, self.location):
-            head = Journal(self._files, layout.key_of(session_id)).head()
-            claim = ObjectClaim(require_writable(self._files), session_id, head, self._labels.raise_layout)
+            head = Journal(self._blobs, layout.key_of(session_id)).head()
+            claim = ObjectClaim(self._blobs, session_id, head)
             if creating and head.holds_session:
                 raise SessionExistsError("it exists already")
             if creating or head.holds_session:
@@ -90,16 +108,31 @@ class ObjectStore(Backend):
                     claim.delete()
             raise SessionNotFoundError("there is no such session")
 
-    def close(self) -> None:
-        self._files.close()
+    def _prepare_to_write(self, *, may_create: bool) -> None:
+        """Once for each open store: test the server, and then make the store or bring its layout up to date."""
+        if self.access.is_read_only:
+            raise ConfigError(
+                "it is read-only: of fsspec's filesystems, turnlog writes only to s3://, where it can check that "
+                "creating an object is atomic",
+                hint="Copy the sessions to another store to change them",
+                location=self.location,
+            )
+        with self._first_write_locks.setdefault(os.getpid(), threading.Lock()):
+            if not self._is_ready_to_write:
+                version = self._marker.version() if may_create else self._marker.require()
+                check_server(self._blobs)
+                if version is None:
+                    self._marker.create()
+                self._marker.raise_to(layout.LAYOUT_WITH_LABELS)
+                self._is_ready_to_write = True
 
     def _entry(self, key: str, head: Head, session_id: str | None = None) -> Entry:
         size, modified = (head.listed.size, head.listed.modified) if head.listed else (0, 0.0)
         if head.record is None:
-            where = self._files.locate(Journal(self._files, key).folder)
+            where = locate(self.location, Journal(self._blobs, key).folder)
             unreadable = StoredLog("unreadable", None, where, size, modified, f"unreadable:{head.number}")
             return Entry(session_id or layout.id_of(key), malformed(str(head.fault)), unreadable)
-        state, segments = head.state, Segments(self._files, key)
+        state, segments = head.state, Segments(self._blobs, key)
         assert state.live
         return Entry(
             id=layout.to_text(head.record.session_id),
@@ -114,27 +147,17 @@ class ObjectStore(Backend):
 
 
 class _Labels(Labels):
-    def __init__(self, files: Files, layout_version: int) -> None:
-        self._files = files
-        self._layout = layout_version
+    def __init__(self, claim: Callable[[str], ObjectClaim]) -> None:
+        self._claim = claim
 
     def change(self, session_id: str, changes: Mapping[str, str | None]) -> None:
-        bucket = require_writable(self._files)
-        with ObjectClaim(bucket, session_id, _existing(bucket, session_id), self.raise_layout) as claim:
+        with self._claim(session_id) as claim:
             claim.label(changes)
-
-    def raise_layout(self) -> None:
-        """Mark the store as one with labels, so that a turnlog that would lose them refuses it."""
-        bucket, version = require_writable(self._files), layout.LAYOUT_WITH_LABELS
-        if self._layout < version:
-            if layout.check_marker(bucket.get(layout.MARKER) or b"", bucket.location) < version:
-                bucket.put(layout.MARKER, layout.marker(version))
-            self._layout = version
 
 
 class _Checkpoints(Checkpoints):
-    def __init__(self, files: Files) -> None:
-        self._files = files
+    def __init__(self, blobs: Blobs, marker: Marker) -> None:
+        self._blobs, self._marker = blobs, marker
         # By revision, the last rows that the latest listing came across. They spare `last_row` its requests.
         self.listed_last_rows: dict[str, bytes] = {}
 
@@ -143,44 +166,45 @@ class _Checkpoints(Checkpoints):
         claim.save_checkpoint(at, last_active, checkpoint)
 
     def load(self, session_id: str) -> bytes | None:
-        return self._files.get(Segments(self._files, layout.key_of(session_id)).path(layout.CHECKPOINT))
+        return self._blobs.get(Segments(self._blobs, layout.key_of(session_id)).path(layout.CHECKPOINT))
 
     def read_range(self, session_id: str, after: str | None, until: str) -> LogReader:
-        return _reader(self._files, session_id, None, after, until)
+        return _reader(self._marker, self._blobs, session_id, None, after, until)
 
     def last_row(self, entry: Entry) -> bytes | None:
         if (row := self.listed_last_rows.get(entry.live.revision)) is not None:
             return row
         try:
-            live = _existing(self._files, entry.id).state.live
-            return Segments(self._files, layout.key_of(entry.id)).last_row(live) if live else None
+            live = _existing(self._marker, self._blobs, entry.id).state.live
+            return Segments(self._blobs, layout.key_of(entry.id)).last_row(live) if live else None
         except CorruptLogError as error:  # A segment may just have been merged. A full read tells that from damage.
             logger.debug("session %r: cannot read the last row alone: %s", entry.id, error)
             return None
 
 
-def _reader(files: Files, session_id: str, backup: str | None, after: str | None, until: str | None) -> LogReader:
-    key, head = layout.key_of(session_id), _existing(files, session_id)
-    with error_context(session_id, files.location):
+def _reader(
+    marker: Marker, blobs: Blobs, session_id: str, backup: str | None, after: str | None, until: str | None
+) -> LogReader:
+    key, head = layout.key_of(session_id), _existing(marker, blobs, session_id)
+    with error_context(session_id, blobs.location):
         log = head.state.live if backup is None else _named(head.state.backups, backup)
         if log is None:
             raise SessionNotFoundError(f"it has no backup {backup!r}")
-        start = 0 if after is None else log.offset_of(after)
-        end = None if until is None else log.offset_of(until)
 
     def reload() -> Log:
-        if current := _named(Journal(files, key).head().state.logs, log.name):
+        if current := _named(Journal(blobs, key).head().state.logs, log.name):
             return current
         raise WriteConflictError("another writer destroyed the log while it was being read")
 
     size = head.listed.size if head.listed and backup is None else None
-    segments = Segments(files, key)
-    return SegmentReader(session_id, segments, log, reload=reload, start=start, end=end, record_size=size)
+    segments = Segments(blobs, key)
+    return SegmentReader(session_id, segments, log, reload=reload, after=after, until=until, record_size=size)
 
 
-def _existing(files: Files, session_id: str) -> Head:
-    with error_context(session_id, files.location):
-        head = Journal(files, layout.key_of(session_id)).head()
+def _existing(marker: Marker, blobs: Blobs, session_id: str) -> Head:
+    marker.require()
+    with error_context(session_id, blobs.location):
+        head = Journal(blobs, layout.key_of(session_id)).head()
         if not head.holds_session:
             raise SessionNotFoundError("there is no such session")
         return head

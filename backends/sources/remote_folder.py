@@ -160,7 +160,11 @@ class RemoteSessionsFolder(ReadOnlyBackend):
             return snapshot.read(layout.tail_file(name))
 
     def refusal(self) -> ConfigError:
-        return foreign_files_error(self.location)
+        return ConfigError(
+            "it holds files that turnlog did not put there, such as a harness's sessions folder, and so is read-only",
+            hint="Write to an empty prefix instead",
+            location=self.location,
+        )
 
     def attachments(self) -> Attachments:
         return self._attachments
@@ -225,15 +229,6 @@ class RemoteSessionsFolder(ReadOnlyBackend):
     def _no_store(self) -> ConfigError:
         hint = "A harness's sessions folder holds PROJECT/ID/session*.jsonl*"
         return ConfigError("it holds files, but no sessions", hint=hint, location=self.location)
-
-
-def foreign_files_error(location: str) -> ConfigError:
-    """The refusal to write where there are files that are not an object store's."""
-    return ConfigError(
-        "it holds files that turnlog did not put there, such as a harness's sessions folder, and so is read-only",
-        hint="Write to an empty prefix instead",
-        location=location,
-    )
 
 
 def _choose(folders: Sequence[_Snapshot]) -> tuple[Entry, _Snapshot]:

@@ -7,17 +7,20 @@
 
         def plant(self, location, session_id, version, header_line, body): ...
 
-Every backend takes `BackendConformance`, or `InProcessConformance` if no other process can open its stores. Each of the
-other classes is for an optional ability. docs/writing-a-backend.md describes them.
+A `BlobStore` takes `BlobStoreConformance`, and needs only `location`.
+
+Any other backend takes `BackendConformance`, or `InProcessConformance` if no other process can open its stores. Each of
+the other classes is for an optional ability. docs/writing-a-backend.md describes them.
 """
 
 import pytest
 
 # Before the imports, or a failed assertion would not show its values.
-_WITH_TESTS = ("attachments", "checkpoints", "commits", "concurrency", "damage", "labels", "reading", "seeking")
-pytest.register_assert_rewrite(*(f"{__name__}.{module}" for module in _WITH_TESTS))
+_WITH_TESTS = "attachments blobs checkpoints commits concurrency damage labels reading seeking"
+pytest.register_assert_rewrite(*(f"{__name__}.{module}" for module in _WITH_TESTS.split()))
 
 from turnlog.backends.testing.attachments import AttachmentConformance, InProcessAttachmentConformance  # noqa: E402
+from turnlog.backends.testing.blobs import BlobChecks  # noqa: E402
 from turnlog.backends.testing.checkpoints import CheckpointConformance  # noqa: E402
 from turnlog.backends.testing.commits import CommitChecks  # noqa: E402
 from turnlog.backends.testing.concurrency import ConcurrencyChecks, ProcessChecks  # noqa: E402
@@ -30,6 +33,7 @@ __all__ = [
     "ActivityIndexConformance",
     "AttachmentConformance",
     "BackendConformance",
+    "BlobStoreConformance",
     "CheckpointConformance",
     "ChecksumConformance",
     "InProcessAttachmentConformance",
@@ -46,3 +50,15 @@ class InProcessConformance(ReadingChecks, RefusalChecks, CommitChecks, Concurren
 
 class BackendConformance(InProcessConformance, ProcessChecks):
     """The tests for every backend. Supply a `location` fixture and `plant`, and if need be `locks` and `options`."""
+
+
+class BlobStoreConformance(
+    BlobChecks,
+    BackendConformance,
+    ChecksumConformance,
+    SeekingConformance,
+    CheckpointConformance,
+    LabelConformance,
+    AttachmentConformance,
+):
+    """All the tests for a `BlobStore`. Supply a `location` fixture, and if need be `options`."""

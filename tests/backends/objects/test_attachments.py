@@ -9,16 +9,7 @@ import pytest
 
 from turnlog.backends import open_backend
 from turnlog.backends.objects import attachments as module
-from turnlog.backends.testing import AttachmentConformance
 from turnlog.backends.testing.attachments import add, attachments_of, content_of
-
-
-class TestS3(AttachmentConformance):
-    locks = False
-
-    @pytest.fixture
-    def location(self, s3_url):
-        return s3_url
 
 
 @pytest.fixture

@@ -167,7 +167,7 @@ def fresh_stores(request):
         def empty_both():
             if next(numbers):
                 files = second._files
-                files.remove(found.path for folder in ("journal", "data") for found in files.below(folder))
+                files.remove([found.path for folder in ("journal", "data") for found in files.below(folder)])
             return first, second
 
         yield empty_both

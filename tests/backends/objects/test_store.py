@@ -19,14 +19,7 @@ import pytest
 from tests.support.s3 import MemoryS3, intercept, raw_s3
 from turnlog.backends import ForkPoint, open_backend, tail_name
 from turnlog.backends.objects import layout
-from turnlog.backends.testing import (
-    BackendConformance,
-    CheckpointConformance,
-    ChecksumConformance,
-    LabelConformance,
-    SeekingConformance,
-    logs,
-)
+from turnlog.backends.testing import BlobStoreConformance, logs
 from turnlog.backends.testing.logs import rows
 from turnlog.format.errors import (
     BackendError,
@@ -40,26 +33,13 @@ from turnlog.format.errors import (
 SECRET = "hunter2"
 
 
-class TestS3(BackendConformance, ChecksumConformance, SeekingConformance, CheckpointConformance, LabelConformance):
-    locks = False
-
+class TestS3(BlobStoreConformance):
     @pytest.fixture
     def location(self, s3_url):
         return s3_url
 
-    def plant(self, location, session_id, version, header_line, body):
-        s3 = raw_s3()
-        log = layout.Log("planted", version, header_line, 0.0, (layout.Segment("planted", len(body), len(body)),))
-        record = layout.Record(session_id.encode(), 1, ("nonce",), layout.State(log))
-        s3.pipe_file(f"{location}/data/{session_id}/planted", body)
-        s3.pipe_file(f"{location}/journal/{session_id}/000000000001", layout.encode_record(record))
-
-    def damage(self, location, session_id):
-        s3 = raw_s3()
-        path = max(s3.ls(f"{location}/data/{session_id}", detail=True), key=lambda info: info["size"])["name"]
-        content = bytearray(s3.cat_file(path))
-        content[len(content) // 2] ^= 1
-        s3.pipe_file(path, bytes(content))
+    def open_blobs(self, location, options):
+        return open_backend(location, options)._files
 
 
 @pytest.fixture
@@ -132,13 +112,22 @@ def test_a_store_with_labels_and_a_checkpoint_as_layout_2_wrote_it_still_reads()
     assert backend.stat("s").labels == {"user": "7", "title": "é"}
 
 
-def test_only_a_label_raises_the_layout_since_an_earlier_turnlog_would_drop_it():
+def test_a_store_with_checksummed_positions_as_layout_3_wrote_it_still_reads():
+    server = MemoryS3()
+    stored = json.loads(Path(__file__).with_name("layout_3.json").read_text())
+    server.objects = {key: bytes.fromhex(content) for key, content in stored.items()}
+    backend = server.open()
+    assert everything(backend) == FILLED
+    position = backend.checkpoints.load("s").decode()
+    assert (position.count(":"), logs.body(backend, "s", after=position)) == (2, rows(1, 3))
+
+
+def test_the_first_write_raises_layout_1_since_a_turnlog_that_knows_only_that_would_drop_labels():
     server = MemoryS3()
     stored = json.loads((Path(__file__).parents[1] / "test_objects_layout_1.json").read_text())
     server.objects = {key: bytes.fromhex(content) for key, content in stored.items()}
     backend = server.open()
-    logs.save_checkpoint(backend, "s", b"checkpoint")
-    backend.labels.change("s", {"absent": None})
+    assert everything(backend) == FILLED
     assert server.objects["store/turnlog-store.json"] == b'{"layout":1}\n'
     backend.labels.change("s", {"user": "7"})
     assert server.objects["store/turnlog-store.json"] == b'{"layout":2}\n'
@@ -158,9 +147,9 @@ def test_a_checkpoint_that_arrives_after_its_log_has_gone_does_not_stay(rival):
 
 
 def test_a_newer_layout_is_refused_and_left_alone(backend, s3_url):
-    raw_s3().pipe_file(f"{s3_url}/turnlog-store.json", b'{"layout":3,"more":true}')
+    raw_s3().pipe_file(f"{s3_url}/turnlog-store.json", b'{"layout":4,"more":true}')
     for use in (backend.list, lambda: logs.create(backend, "s")):
-        with pytest.raises(UnsupportedFormatError, match=r"layout 3.*up to 2.*Upgrade"):
+        with pytest.raises(UnsupportedFormatError, match=r"layout 4.*up to 3.*Upgrade"):
             use()
     assert len(raw_s3().find(s3_url)) == 1
 

@@ -9,6 +9,7 @@ import turnlog
 from tests.support.attachments import add_turn, has, image_block, png, put_unheld, turn_with
 from tests.support.logs import grow, plant, rows, turn
 from tests.support.meanwhile import just_before
+from tests.support.s3 import raw_s3
 from turnlog.backends.folder.backend import FolderBackend
 from turnlog.backends.testing.attachments import add, attachments_of
 from turnlog.core.attachments import cleanup
@@ -177,11 +178,14 @@ def test_logs_that_the_harness_wrote_count_though_they_have_no_holds(home):
 
 
 def test_logs_that_an_earlier_turnlog_put_in_a_bucket_count_too(s3_url):
+    raw_s3().pipe_file(marker := f"{s3_url}/turnlog-store.json", b'{"layout":1}')
     with turnlog.open(s3_url) as store:
         for content in (RED, BLUE):
-            add_turn(store, "new", 1, content)
             plant(store, f"earlier-{content == RED}", 4, turn_with(1, image_block(content)))
+        for content in (RED, BLUE):
+            add_turn(store, "new", 1, content)
             store.delete("new")
+            assert raw_s3().cat_file(marker) == b'{"layout":3}\n'  # The logs are not searched again.
         assert has(store, RED, BLUE) == [True, True]
         store.delete("earlier-True")
         assert has(store, RED, BLUE) == [False, True]

@@ -1,0 +1,91 @@
+"""A bucket goes back to an earlier state, while programs that knew the later one stay open."""
+
+import json
+import random
+from pathlib import Path
+
+import pytest
+
+import turnlog
+from tests.support.blobs import DictBlobs
+from tests.support.s3 import raw_s3
+from turnlog.backends import WriteConflictError
+from turnlog.backends.objects.segments import RECENT_BYTES
+from turnlog.backends.testing import logs
+from turnlog.backends.testing.logs import rows
+
+
+def stored(name):
+    driver = DictBlobs()
+    for key, content in json.loads((Path(__file__).parent / name).read_text()).items():
+        driver.put(key.removeprefix("store/"), bytes.fromhex(content))
+    return driver
+
+
+@pytest.mark.parametrize("older", [False, True], ids=["a new log", "a log that was stored without a CRC"])
+@pytest.mark.parametrize("more", [0, 1, 2 * RECENT_BYTES], ids=["at the end", "in the record", "in a segment"])
+def test_a_position_that_a_restore_undid_is_refused_though_the_log_is_as_long_again(older, more):
+    backend = (driver := stored("layout_2.json") if older else DictBlobs()).open()
+    kept = logs.revision(backend, "s") if older else logs.create(backend, "s", rows(0, 3))
+    saved = dict(driver.values)
+    undone = logs.append(backend, "s", rows(3, 4, "undone") + rows(4, 5))
+    driver.values = saved
+    written = rows(3, 4, "others") + rows(4, 5) + (rows(5, 6, "x" * more) if more else b"")
+    logs.append(driver.open(), "s", written)
+    with pytest.raises(WriteConflictError):
+        backend.read("s", after=undone)
+    with logs.claimed(backend, "s") as claim, pytest.raises(WriteConflictError):
+        claim.append(rows(5, 6), undone)
+    assert logs.body(backend, "s", after=kept) == written
+
+
+@pytest.mark.parametrize("older", [False, True])
+def test_every_position_stays_valid_through_merges(older):
+    backend = (stored("layout_2.json") if older else DictBlobs()).open()
+    at = logs.revision(backend, "s") if older else logs.create(backend, "s", rows(0, 3))
+    sizes, log, offsets = random.Random(1), rows(0, 3), {}
+    with logs.claimed(backend, "s") as claim:
+        for seq in range(3, 40):
+            offsets[at] = len(log)
+            log += (row := rows(seq, seq + 1, "x" * sizes.choice([1, 9_000, 70_000])))
+            at = claim.append(row, at)
+    assert all(logs.body(backend, "s", after=position) == log[offset:] for position, offset in offsets.items())
+    with backend.read("s") as reader:
+        assert (b"".join(reader.blocks()) == log, reader.position) == (True, at)
+
+
+def test_a_writer_that_closes_after_a_restore_leaves_the_restored_session_alone():
+    backend = (driver := DictBlobs()).open()
+    at = logs.create(backend, "s", rows(0, 1))
+    saved = dict(driver.values)
+    with logs.claimed(backend, "s") as claim:
+        claim.append(rows(1, 2), at)
+        driver.values = dict(saved)
+    assert driver.values == saved
+
+
+@pytest.mark.parametrize("more", [0, 300])
+def test_a_store_that_stayed_open_goes_on_from_the_restored_log(s3_url, more):
+    def say(writer, text):
+        with writer, writer.turn() as turn:
+            turn.user(text)
+            turn.assistant("answer")
+
+    def size(store):
+        return sum(len(event.line) for event in store.read("a").events)
+
+    s3 = raw_s3()
+    with turnlog.open(s3_url) as service, turnlog.open(s3_url) as other:
+        say(service.create("a"), "one")
+        saved = {key: s3.cat(key) for key in s3.find(s3_url)}
+        say(service.resume("a"), "two" * 300)
+        old_end = size(service)
+        s3.rm(s3.find(s3_url))
+        s3.pipe(saved)
+        with other.resume("a") as writer:
+            writer.compact("summary")
+            empty = len(writer.append("x/y", "", ignorable=True).line)
+            writer.append("x/y", "x" * (old_end - size(other) - empty + more), ignorable=True)
+        assert service.messages("a") == other.read("a").messages()
+        say(service.resume("a"), "three")
+        assert turnlog.verify(other).totals == {"ok": 1}
