@@ -45,7 +45,7 @@ class FileReader(LogReader):
             file.close()
             raise
         if not well_framed:
-            self.quirks.append("a first zstd frame that is not the header line alone")
+            self.departures.append("a first zstd frame that is not the header line alone")
 
     def blocks(self) -> Iterator[bytes]:
         plain_offset = self._start or len(self.header_line)
@@ -70,8 +70,10 @@ class FileReader(LogReader):
                 rest = yield from whole_rows(_without_first(0 if self._start else len(self.header_line), text))
                 self.lacks_final_lf = text.ends_in_whole_frame and self._is_next_row(rest)
                 self.torn_tail = text.torn_tail
-                self.quirks += [
-                    quirk for quirk in text.quirks if not (self.lacks_final_lf and quirk == frames.SPLIT_ROW)
+                self.departures += [
+                    departure
+                    for departure in text.departures
+                    if not (self.lacks_final_lf and departure == frames.SPLIT_ROW)
                 ]
             else:
                 start = self._start or len(self.header_line)

@@ -29,7 +29,7 @@ class LogReader(ABC):
         # These three are complete once `blocks` has run out.
         self.torn_tail = b""  # The unfinished end, as stored.
         self.lacks_final_lf = False  # The last row is whole, but its LF was added here. Nothing can follow it yet.
-        self.quirks: list[str] = []  # What is read past here that the harness would refuse, each as a short phrase.
+        self.departures: list[str] = []  # What is read past here that the harness would refuse, each as a short phrase.
 
     @abstractmethod
     def blocks(self) -> Iterator[bytes]:

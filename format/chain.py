@@ -44,9 +44,6 @@ class Chain:
             if version not in self._steps:
                 raise ValueError(f"the step from v{version} is missing")
 
-    def __repr__(self) -> str:
-        return f"Chain(v{min(self._codecs)} to v{self.current})"
-
     def codec(self, header: Header, departures: set[str] | None = None) -> Codec:
         """A decoder for the rows of the log that has this header."""
         self._require_known(header.version)

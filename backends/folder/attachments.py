@@ -4,7 +4,6 @@ import logging
 import os
 import re
 import shutil
-import time
 import unicodedata
 from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -18,11 +17,9 @@ from turnlog.backends.folder import layout
 from turnlog.backends.folder.home import attachments_folder
 from turnlog.backends.records import Entry
 from turnlog.format.attachments import AttachmentRef
-from turnlog.format.errors import BackendError, SessionLockedError
 
 logger = logging.getLogger(__name__)
 
-_LOCK_WAIT_SECONDS = 60
 _READ_ONLY = 0o400
 _HOLD = re.compile(r"[0-9a-f]{64}\.[0-9a-f]+")
 _TOKEN_DIGITS = 16
@@ -233,15 +230,7 @@ class FolderAttachments(WritableAttachments):
     @contextmanager
     def _locked(self) -> Iterator[None]:
         osfiles.make_root(self._holds)
-        deadline = time.monotonic() + _LOCK_WAIT_SECONDS
-        while True:
-            try:
-                lock = osfiles.Lock(os.path.join(self._path, "turnlog", "lock"))
-                break
-            except SessionLockedError:
-                if time.monotonic() > deadline:
-                    raise BackendError("another process keeps the attachments locked", hint="Try again") from None
-                time.sleep(0.005)
+        lock = osfiles.wait_for_lock(os.path.join(self._path, "turnlog", "lock"), "the attachments")
         try:
             yield
         finally:

@@ -66,9 +66,6 @@ class FolderClaim(Claim):
         self._has_unchecked_checkpoint = layout.CHECKPOINT_FILE in snapshot.files
         self._refusal: str | None = None  # Why nothing more may be written.
 
-    def __repr__(self) -> str:
-        return f"FolderClaim({self._folder.path!r})"
-
     def __del__(self) -> None:
         # A writer that is dropped without being closed must not keep its log open or its lock taken.
         if self._folders and not sys.is_finalizing():

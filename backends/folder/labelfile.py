@@ -1,7 +1,6 @@
 """The file `turnlog.labels`. It has a lock of its own, so that labelling works while a writer has the session."""
 
 import os
-import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 
@@ -13,10 +12,6 @@ from turnlog.backends.folder.snapshot import DiskSnapshot, Snapshot
 from turnlog.backends.records import merge_labels
 from turnlog.format.errors import CorruptLogError, SessionLockedError
 from turnlog.format.header import BYTE_ORDER_MARK
-
-# The lock is held for one small write, so this is reached only if its holder is stuck.
-_MAX_WAIT_SECONDS = 30.0
-_PAUSE_SECONDS = 0.002
 
 
 class _LabelFile(msgspec.Struct):
@@ -78,15 +73,7 @@ def tidy_up_labels(folder: str) -> None:
 @contextmanager
 def labels_lock(folder: str) -> Iterator[osfiles.Lock]:
     """Wait for the right to change or delete the labels in a session folder."""
-    deadline = time.monotonic() + _MAX_WAIT_SECONDS
-    while True:
-        try:
-            lock = osfiles.Lock(os.path.join(folder, layout.LABELS_LOCK_FILE))
-            break
-        except SessionLockedError:
-            if time.monotonic() > deadline:
-                raise SessionLockedError("another process is changing its labels", hint="Try again") from None
-            time.sleep(_PAUSE_SECONDS)
+    lock = osfiles.wait_for_lock(os.path.join(folder, layout.LABELS_LOCK_FILE), "its labels")
     try:
         yield lock
     finally:

@@ -59,9 +59,6 @@ class LogFile:
             self.close()
             raise
 
-    def __repr__(self) -> str:
-        return f"LogFile({self.path!r})"
-
     @property
     def revision(self) -> Revision:
         """The revision of the whole file."""

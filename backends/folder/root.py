@@ -50,9 +50,6 @@ class SessionsRoot:
         self._has_logs = False
         self._has_projects = False
 
-    def __repr__(self) -> str:
-        return f"SessionsRoot({self.path!r})"
-
     def for_job(self, listed_logs: Mapping[str, str]) -> Self:
         """The same folder, for a job whose listing found the live log of each of these ids at that path."""
         view = copy.copy(self)

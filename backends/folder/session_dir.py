@@ -38,9 +38,6 @@ class SessionDir:
         self._temporaries: set[str] = set()  # The names that we have reserved, and that may still be in use.
         self._is_unsettled = False  # A commit of ours has begun and not ended.
 
-    def __repr__(self) -> str:
-        return f"SessionDir({self.path!r})"
-
     def path_of(self, name: str) -> str:
         """The path of a file in the folder."""
         return f"{self.path}{os.sep}{name}"

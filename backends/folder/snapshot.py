@@ -47,9 +47,6 @@ class Snapshot(ABC):
         preferred = [generation for generation in self.generations if generation.compressed == compressed]
         self.live = max(preferred or self.generations, default=None)
 
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.path!r})"
-
     @abstractmethod
     def path_of(self, name: str) -> str:
         """Where the file of that name is."""

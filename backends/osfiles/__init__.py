@@ -10,10 +10,11 @@ import logging
 import os
 import stat
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from turnlog.format.errors import BackendError
+from turnlog.format.errors import BackendError, SessionLockedError
 
 if sys.platform == "win32":
     from turnlog.backends.osfiles import windows as _system
@@ -27,6 +28,7 @@ NO_SUCH_PATH = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
 OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS)
 
 _NO_HARD_LINKS = (errno.EPERM, errno.EACCES, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL)
+_LOCK_WAIT_SECONDS = 60
 
 Lock = _system.Lock
 can_replace = _system.can_replace
@@ -130,6 +132,16 @@ def make_root(path: str) -> None:
     make_folder(path)
     with suppress(PermissionError):  # Android lets an app pass through folders that it may not open.
         sync_folder(parent)
+
+
+def wait_for_lock(path: str, subject: str) -> Lock:
+    """Take a lock that is only ever held for a short time. `subject` says what it guards."""
+    deadline = time.monotonic() + _LOCK_WAIT_SECONDS
+    while time.monotonic() < deadline:
+        with suppress(SessionLockedError):
+            return Lock(path)
+        time.sleep(0.002)
+    raise SessionLockedError(f"another process is changing {subject}", hint="Try again")
 
 
 def remove_and_release(lock: Lock) -> None:

@@ -191,9 +191,6 @@ class Lock:
             self._file.close()
         raise SessionLockedError("another writer has it open", hint="Try again when that one has finished")
 
-    def __repr__(self) -> str:
-        return f"Lock({self._path!r})"
-
     def is_held(self) -> bool:
         """Whether it still keeps other writers out. It does not once its file has been removed or replaced."""
         try:

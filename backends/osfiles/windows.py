@@ -197,9 +197,6 @@ class Lock:
             self.release()
             raise
 
-    def __repr__(self) -> str:
-        return f"Lock({usual_path(self._path)!r})"
-
     def is_held(self) -> bool:
         """Whether it still keeps other writers out."""
         return bool(self._handles)

@@ -40,9 +40,6 @@ class SqlBackend(Backend):
         self.checkpoints = _Checkpoints(database)
         self.index = _Index(database)
 
-    def __repr__(self) -> str:
-        return f"SqlBackend({self.location!r})"
-
     def exists(self) -> bool:
         try:
             with self._database.borrowed():

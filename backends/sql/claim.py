@@ -65,9 +65,6 @@ class SqlClaim(Claim):
             raise
         self._last_seen = Position(*state[0]) if state else None  # The end of the live log.
 
-    def __repr__(self) -> str:
-        return f"SqlClaim({self._session_id!r}, {self._database.location!r})"
-
     def append(self, rows: bytes, at: str) -> str:
         with self._operation():
             start = Position.parse(at)

@@ -93,7 +93,7 @@ class Plaintext:
         self._file, self._size, self._start = file, size, start
         self.torn_tail = b""
         self.ends_in_whole_frame = True
-        self.quirks: list[str] = []
+        self.departures: list[str] = []
         # The offset in the file after the latest piece, if that piece ends both a frame and a row.
         self.boundary: int | None = None
         self._given = 0  # Bytes of text handed out frame by frame,
@@ -116,10 +116,10 @@ class Plaintext:
     def frame_by_frame(self, frames: "_Frames") -> Iterator[bytes]:
         offset = rows_end = self._start
         length = 0
-        self.quirks = []
+        self.departures = []
         while (end := frames.whole_frame_end(offset)) is not None:
-            if not self.quirks and frames.at(offset, 4) != MAGIC:
-                self.quirks.append("a skippable zstd frame")
+            if not self.departures and frames.at(offset, 4) != MAGIC:
+                self.departures.append("a skippable zstd frame")
             ends_row = rows_end == offset
             for piece in self._marking_boundary(_held_back(frames.decode(offset, end)), end):
                 ends_row = piece.endswith(b"\n")
@@ -133,13 +133,15 @@ class Plaintext:
         self.torn_tail = frames.at(rows_end, frames.size - rows_end)
         self.ends_in_whole_frame = offset == frames.size
         if rows_end < offset:
-            self.quirks.append(SPLIT_ROW)
+            self.departures.append(SPLIT_ROW)
         if offset == frames.size:
             return
         frames.refuse_whole_frame_after(offset)
         start = frames.at(offset, 4)
         if len(start) == 4 and (start != MAGIC or frames.frame_end(offset) is not None):
-            self.quirks.append("zero padding at the end" if frames.is_padded else "trailing bytes that are no frame")
+            self.departures.append(
+                "zero padding at the end" if frames.is_padded else "trailing bytes that are no frame"
+            )
         # Nothing counts of a torn frame that does not decode. If some of it is out already, that is damage.
         if start == MAGIC and (self._given > length or frames.decodes(offset, frames.unpadded_size)):
             self.boundary = None

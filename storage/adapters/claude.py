@@ -21,7 +21,7 @@ from turnlog import (
 )
 from turnlog.adapters import claude_ids
 from turnlog.adapters.lru import LruCache
-from turnlog.adapters.tail import Mark, Tail, blocking, mark_of, patient, require_objects
+from turnlog.adapters.tail import Mark, Tail, blocking, mark_of, require_objects, retrying
 from turnlog.aio import AsyncStore, SerialQueue
 from turnlog.conversation import ClaudeEntries, pack, unpack
 
@@ -124,12 +124,12 @@ class TurnlogSessionStore:
         return f"TurnlogSessionStore({self._store!r})"
 
     async def _in_order(self, key: SessionKey | SessionListSubkeysKey, call: Callable[[], _T]) -> _T:
-        return await self._queues.setdefault(_main_id(key), SerialQueue()).run(patient(call))
+        return await self._queues.setdefault(_main_id(key), SerialQueue()).run(retrying(call))
 
     async def _after_earlier_calls(self, call: Callable[[], _T]) -> _T:
         for queue in list(self._queues.values()):
             await queue.run(lambda: None)
-        return await SerialQueue().run(patient(call))
+        return await SerialQueue().run(retrying(call))
 
     def _at_end(self, session_id: str, work: Callable[[Tail], _T]) -> _T:
         tail = Tail.of(self._store, _MAPPING, session_id)

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from turnlog import ConfigError, Store, WriteConflictError
-from turnlog.adapters.tail import UNWRITTEN, Mark, Tail, blocking, patient, require_objects
+from turnlog.adapters.tail import UNWRITTEN, Mark, Tail, blocking, require_objects, retrying
 from turnlog.aio import AsyncStore, SerialQueue
 from turnlog.conversation import OpenAIItems, pack
 
@@ -146,7 +146,7 @@ class TurnlogSession:
     async def _run(self, work: Callable[[Tail], _T]) -> _T:
         """Run `work` in a thread, at the log's end, after this object's earlier calls."""
         tail = Tail.of(self._store, _MAPPING, self.session_id)
-        return await self._queue.run(patient(partial(tail.at_end, self._store, partial(work, tail))))
+        return await self._queue.run(retrying(partial(tail.at_end, self._store, partial(work, tail))))
 
     def _write(self, event_type: str, payload: dict[str, Any], tail: Tail) -> None:
         self._require_seen(tail)

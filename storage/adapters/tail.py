@@ -192,7 +192,7 @@ def mark_of(event: Event) -> Mark:
     return event.seq, hash(event.line)
 
 
-def patient(call: Callable[[], _T]) -> Callable[[], _T]:
+def retrying(call: Callable[[], _T]) -> Callable[[], _T]:
     """Wrap a call for a `SerialQueue`, so that it is made again while other writers are in the way."""
     deadline = 0.0
 

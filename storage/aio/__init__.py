@@ -44,8 +44,8 @@ def _writing(method: _Blocking[_P, _T]) -> _Awaitable[_P, _T]:
 
     @wraps(method)
     async def call(self: Any, /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
-        lane: SerialQueue = SerialQueue() if isinstance(self, AsyncStore) else self._lane
-        return await lane.run(partial(method, self.sync, *args, **kwargs))
+        queue: SerialQueue = SerialQueue() if isinstance(self, AsyncStore) else self._queue
+        return await queue.run(partial(method, self.sync, *args, **kwargs))
 
     return call
 
@@ -97,7 +97,7 @@ def _opening_writer(method: _Blocking[_P, Writer]) -> Callable[Concatenate[Any, 
 def _opening_turn(method: _Blocking[_P, Turn]) -> Callable[Concatenate[Any, _P], "AsyncTurn"]:
     @wraps(method)
     def call(self: Any, /, *args: _P.args, **kwargs: _P.kwargs) -> "AsyncTurn":
-        return AsyncTurn(method(self.sync, *args, **kwargs), self._lane)
+        return AsyncTurn(method(self.sync, *args, **kwargs), self._queue)
 
     return call
 
@@ -111,7 +111,7 @@ class AsyncStream:
     """From `AsyncTurn.stream`, for an `async with` block. Pieces are gathered in memory, so they need no thread."""
 
     def __init__(self, stream: Stream, queue: SerialQueue) -> None:
-        self.sync, self._lane = stream, queue
+        self.sync, self._queue = stream, queue
 
     text = _in_memory(Stream.text)
     reasoning = _in_memory(Stream.reasoning)
@@ -119,11 +119,11 @@ class AsyncStream:
     finish = _in_memory(Stream.finish)
 
     async def __aenter__(self) -> Self:
-        await self._lane.run(self.sync.__enter__)
+        await self._queue.run(self.sync.__enter__)
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        await self._lane.run(partial(self.sync.__exit__, kind, error, traceback))
+        await self._queue.run(partial(self.sync.__exit__, kind, error, traceback))
 
     def __repr__(self) -> str:
         return f"Async{self.sync!r}"
@@ -132,8 +132,8 @@ class AsyncStream:
 class AsyncTurn:
     """From `AsyncWriter.turn`, for an `async with` block."""
 
-    def __init__(self, turn: Turn, lane: SerialQueue) -> None:
-        self.sync, self._lane = turn, lane
+    def __init__(self, turn: Turn, queue: SerialQueue) -> None:
+        self.sync, self._queue = turn, queue
 
     @property
     def number(self) -> int | None:
@@ -149,21 +149,23 @@ class AsyncTurn:
 
     def stream(self, *, provider: str | None = None, model: str | None = None) -> AsyncStream:
         """As `Turn.stream`, for an `async with` block."""
-        return AsyncStream(self.sync.stream(provider=provider, model=model), self._lane)
+        return AsyncStream(self.sync.stream(provider=provider, model=model), self._queue)
 
     async def __aenter__(self) -> Self:
-        await self._lane.run(self.sync.__enter__, undo=lambda turn: turn.__exit__(None, asyncio.CancelledError(), None))
+        await self._queue.run(
+            self.sync.__enter__, undo=lambda turn: turn.__exit__(None, asyncio.CancelledError(), None)
+        )
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        await self._lane.run(partial(self.sync.__exit__, kind, error, traceback))
+        await self._queue.run(partial(self.sync.__exit__, kind, error, traceback))
 
 
 class AsyncWriter(AbstractAsyncContextManager["AsyncWriter"]):
     """From `AsyncStore.create` or `AsyncStore.resume`. Calls from several tasks are stored in the order made."""
 
     def __init__(self, writer: Writer) -> None:
-        self.sync, self._lane = writer, SerialQueue()
+        self.sync, self._queue = writer, SerialQueue()
 
     @property
     def id(self) -> str:
@@ -181,7 +183,7 @@ class AsyncWriter(AbstractAsyncContextManager["AsyncWriter"]):
     def paused(self) -> AsyncTurn | None:
         """As `Writer.paused`, for an `async with` block."""
         turn = self.sync.paused
-        return None if turn is None else AsyncTurn(turn, self._lane)
+        return None if turn is None else AsyncTurn(turn, self._queue)
 
     turn = _opening_turn(Writer.turn)
     compact = _writing(Writer.compact)

@@ -28,10 +28,6 @@ def folded(lines: list[str]) -> str:
     return f"({counted(len(lines), 'line')} folded)"
 
 
-def member(value: Any, key: str) -> Any:
-    return value.get(key) if isinstance(value, dict) else None
-
-
 def text_of(value: Any) -> str:
     return value if isinstance(value, str) else jsontext.dumps(value).decode()
 

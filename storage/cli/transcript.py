@@ -5,12 +5,13 @@ from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 
 from turnlog import CorruptLogError, Event, Header, Session, TornTail
-from turnlog.cli.content import Passage, Writing, blocks, details, folded, member, text_of
+from turnlog.cli.content import Passage, Writing, blocks, details, folded, text_of
 from turnlog.cli.tables import counted
 from turnlog.conversation import ItemMapping
 from turnlog.conversation.items import added_items
 from turnlog.conversation.mappings import mapping_for
 from turnlog.format.current import KNOWN_TYPES, SURFACE_TYPES
+from turnlog.format.shapes import member
 
 # What the harness notes for its own use, or says again in a message. `cat` has these.
 _BOOKKEEPING = frozenset(

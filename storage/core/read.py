@@ -61,7 +61,7 @@ class OpenLog:
 
 def stored_departures(reader: LogReader) -> Iterator[str]:
     """The departures that lie in the storage or the header line, and not in the rows."""
-    yield from reader.quirks
+    yield from reader.departures
     if reader.lacks_final_lf:
         yield "a last row without its line feed"
     if reader.header_line.startswith(BYTE_ORDER_MARK):

@@ -29,7 +29,7 @@ def reader_of(stored):
 
 def read(stored):
     with reader_of(stored) as reader:
-        return b"".join(reader.blocks()), reader.torn_tail, reader.quirks
+        return b"".join(reader.blocks()), reader.torn_tail, reader.departures
 
 
 def streamed(*blocks, **parameters):
@@ -73,8 +73,8 @@ def test_a_last_frame_cut_at_any_byte_keeps_its_finished_blocks():
     last = streamed(*(rows(n, n + 3) for n in (6, 9, 12)))
     kept = []
     for cut in range(1, len(last)):
-        text, tail, quirks = read(SOUND + last[:cut])
-        assert (text, tail, quirks) == (rows(0, text.count(b"\n")), last[:cut], [])
+        text, tail, departures = read(SOUND + last[:cut])
+        assert (text, tail, departures) == (rows(0, text.count(b"\n")), last[:cut], [])
         kept.append(text.count(b"\n"))
     assert kept == sorted(kept)
     assert set(kept) == {6, 9, 12, 15}
@@ -95,7 +95,7 @@ def test_a_large_torn_frame_gives_each_row_once():
 
 
 @pytest.mark.parametrize(
-    ("tail", "quirks"),
+    ("tail", "departures"),
     [
         (b"\0" * 3, []),
         (b"abc", []),
@@ -107,8 +107,8 @@ def test_a_large_torn_frame_gives_each_row_once():
     ],
     ids=lambda value: repr(value)[:20],
 )
-def test_trailing_bytes_are_a_torn_tail_and_a_quirk_if_the_harness_refuses_them(tail, quirks):
-    assert read(SOUND + tail) == (TEXT, tail, quirks)
+def test_trailing_bytes_are_a_torn_tail_and_a_departure_if_the_harness_refuses_them(tail, departures):
+    assert read(SOUND + tail) == (TEXT, tail, departures)
 
 
 def test_zero_padding_does_not_take_in_a_checksum_that_ends_in_zero():
@@ -125,18 +125,18 @@ def test_zero_padding_does_not_take_in_a_checksum_that_ends_in_zero():
     ],
     ids=["one frame", "no LF", "empty"],
 )
-def test_a_first_frame_that_is_not_the_header_alone_is_read_with_a_quirk(stored):
+def test_a_first_frame_that_is_not_the_header_alone_is_read_with_a_departure(stored):
     assert read(stored) == (TEXT, b"", ["a first zstd frame that is not the header line alone"])
 
 
 @pytest.mark.parametrize("tail", [b"", b"\x28"])
 @pytest.mark.parametrize("offset", STARTS)
-def test_a_skippable_frame_is_passed_over_with_a_quirk(monkeypatch, offset, tail):
+def test_a_skippable_frame_is_passed_over_with_a_departure(monkeypatch, offset, tail):
     for cut_bytes in range(8, len(SOUND), 7):
         monkeypatch.setattr(readahead, "_READ_BYTES", cut_bytes)
         monkeypatch.setattr(readahead, "_FIRST_RUN_BYTES", cut_bytes)
-        text, torn_tail, quirks = read(SOUND[:offset] + SKIPPABLE + SOUND[offset:] + tail)
-        assert (text, torn_tail, quirks[-1:]) == (TEXT, tail, ["a skippable zstd frame"])
+        text, torn_tail, departures = read(SOUND[:offset] + SKIPPABLE + SOUND[offset:] + tail)
+        assert (text, torn_tail, departures[-1:]) == (TEXT, tail, ["a skippable zstd frame"])
 
 
 def test_bytes_that_only_look_like_a_skippable_frame_are_none():
@@ -144,7 +144,7 @@ def test_bytes_that_only_look_like_a_skippable_frame_are_none():
     assert read(FRAMES[0] + uncompressed(text)) == (text, b"", [])
 
 
-def test_a_long_header_is_no_quirk():
+def test_a_long_header_is_no_departure():
     header = header_line("s", cwd="/" + random.Random(1).randbytes(200_000).hex())
     assert read(compress(header) + FRAMES[1]) == (BATCHES[0], b"", [])
 

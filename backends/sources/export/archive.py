@@ -178,9 +178,6 @@ class ZipWriter:
             self._file = open(self._temporary, "x+b", opener=osfiles.open_file)  # noqa: SIM115
         self._archive = zipfile.ZipFile(self._file, "w")
 
-    def __repr__(self) -> str:
-        return f"ZipWriter({self._path!r})"
-
     def __enter__(self) -> Self:
         return self
 
@@ -211,10 +208,10 @@ class ZipWriter:
         with osfiles.os_errors("compare it with the zip that is there"):
             for path in old.paths():
                 verdicts[path] = None
-                with suppress(KeyError), self._archive.open(path) as ours, closing(old.open(path).file) as theirs:
-                    chunks = iter(lambda: theirs.read(CHUNK_BYTES), b"")
-                    if all(chunk == ours.read(len(chunk)) for chunk in chunks):
-                        verdicts[path] = not ours.read(1)
+                with suppress(KeyError), self._archive.open(path) as new_file, closing(old.open(path).file) as old_file:
+                    chunks = iter(lambda: old_file.read(CHUNK_BYTES), b"")
+                    if all(chunk == new_file.read(len(chunk)) for chunk in chunks):
+                        verdicts[path] = not new_file.read(1)
         return verdicts
 
     def publish(self) -> None:

@@ -21,9 +21,6 @@ class Home:
         self.patch_file = self.path / "cordis.patch.yml"  # The harness applies it to every profile.
         self.settings_file = self.path / "turnlog.json"  # Ours. Only its owner can read it.
 
-    def __repr__(self) -> str:
-        return f"Home({str(self.path)!r})"
-
     def open_sessions(self) -> turnlog.Store:
         """The home's own sessions folder."""
         if not any(self.sessions.glob("*/*/session*")) and self._has_only_run("sdk-minimal"):

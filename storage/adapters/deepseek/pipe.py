@@ -59,9 +59,6 @@ class Call:
     def _frame(self, **members: object) -> bytes:
         return json.dumps({"id": self._number, **members}).encode() + b"\n"
 
-    def __repr__(self) -> str:
-        return f"Call({self.request.get('op')!r})"
-
 
 class RowBuffer:
     """Gathers rows into pieces, and passes each piece on."""

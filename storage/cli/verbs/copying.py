@@ -73,12 +73,12 @@ def copy(
     if interval and not follow:
         raise click.UsageError("--interval needs --follow.")
     with (
-        turnlog.open(source, event_types=event_types) as ours,
-        turnlog.open(target, event_types=event_types) as theirs,
+        turnlog.open(source, event_types=event_types) as source_store,
+        turnlog.open(target, event_types=event_types) as target_store,
         reporting.processes(jobs) as executor,
     ):
-        naming.refuse_abandoned_folder(source, ours)
-        for suggestion in naming.suggestions(ours, ids or ()):
+        naming.refuse_abandoned_folder(source, source_store)
+        for suggestion in naming.suggestions(source_store, ids or ()):
             output.error(suggestion)
         job: dict[str, Any] = {
             "upgrade": upgrade,
@@ -89,9 +89,13 @@ def copy(
             "executor": executor,
         }
         if follow:
-            return _follow(partial(turnlog.follow, ours, theirs, ids, **job), interval or _DEFAULT_INTERVAL, as_json)
+            return _follow(
+                partial(turnlog.follow, source_store, target_store, ids, **job), interval or _DEFAULT_INTERVAL, as_json
+            )
         with reporting.progress_bar("Copying") as progress:
-            report = turnlog.copy(ours, theirs, ids, recheck=recheck, dry_run=dry_run, progress=progress, **job)
+            report = turnlog.copy(
+                source_store, target_store, ids, recheck=recheck, dry_run=dry_run, progress=progress, **job
+            )
     return reporting.print_report(report, as_json, dry_run)
 
 

@@ -79,12 +79,12 @@ def are_as_recorded(source: Backend, target: Backend, session_id: str, last: Las
         return False
     if not last.attachments:
         return True
-    theirs, ours = target.attachments(), source.attachments()
-    if not isinstance(theirs, WritableAttachments):
+    in_target, in_source = target.attachments(), source.attachments()
+    if not isinstance(in_target, WritableAttachments):
         return False
-    held = {AttachmentRef(hold.digest) for hold in theirs.holds(session_id)}
-    stored = theirs.stored(held)
+    held = {AttachmentRef(hold.digest) for hold in in_target.holds(session_id)}
+    stored = in_target.stored(held)
     lacking = [ref for ref in held if ref.digest not in stored]
     if len(held) < last.attachments or len(lacking) != last.missing_attachments:
         return False
-    return not (lacking and ours and ours.stored(lacking))
+    return not (lacking and in_source and in_source.stored(lacking))

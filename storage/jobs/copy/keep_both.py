@@ -25,11 +25,11 @@ _LONGEST_STEM = 200  # A folder's name has 255 characters at most.
 
 def keep_both(source: SessionReader, target: SessionReader, session_id: str, options: Options) -> Outcome:
     """The target's own session is left as it is. The fork's id follows from the event at which the two part."""
-    ours, theirs = source.read(session_id), target.read(session_id)
-    parting = _shared_length(ours.events, theirs.events)
-    if parting >= _conversation_length(ours):
+    source_side, target_side = source.read(session_id), target.read(session_id)
+    parting = _shared_length(source_side.events, target_side.events)
+    if parting >= _conversation_length(source_side):
         return Outcome(session_id, "ahead")
-    event = ours.events[parting]
+    event = source_side.events[parting]
     stem = f"{session_id[:_LONGEST_STEM]}-fork-{hashlib.sha256(jsontext.dumps(event.to_dict())).hexdigest()[:8]}"
     for fork_id in (stem if number == 1 else f"{stem}-{number}" for number in count(1)):
         try:
@@ -37,19 +37,21 @@ def keep_both(source: SessionReader, target: SessionReader, session_id: str, opt
         except SessionNotFoundError:
             entry = None
             break
-        shared = _shared_length(ours.events, fork.events)
-        if shared == len(ours.events):
-            return _store_attachments(source, target, ours, fork_id, options, "unchanged")
+        shared = _shared_length(source_side.events, fork.events)
+        if shared == len(source_side.events):
+            return _store_attachments(source, target, source_side, fork_id, options, "unchanged")
         # A fork that nobody has continued holds nothing of its own, so it can follow the source as that grows.
         if fork.header.parent_session == session_id and shared >= _conversation_length(fork):
             break
-    header = Header(id=fork_id, created_at=event.time, cwd=ours.header.cwd, parent_session=session_id, is_seeded=True)
+    header = Header(
+        id=fork_id, created_at=event.time, cwd=source_side.header.cwd, parent_session=session_id, is_seeded=True
+    )
     if options.dry_run:
-        return _store_attachments(source, target, ours, fork_id, options, "forked")
-    lines = [event.line for event in (*ours.events, *first_own_events(header, ours.events))]
+        return _store_attachments(source, target, source_side, fork_id, options, "forked")
+    lines = [event.line for event in (*source_side.events, *first_own_events(header, source_side.events))]
     labels = parents_labels(target, header) | inherited_labels(source.entry(session_id))
     with target.backend.claim(fork_id, creating=None if entry else header) as claim:
-        outcome = _store_attachments(source, target, ours, fork_id, options, "forked")
+        outcome = _store_attachments(source, target, source_side, fork_id, options, "forked")
         staged = stage_current(target, claim, header, lines)
         manifest = _manifest_after(target, entry, staged.fingerprint) if entry else None
         labels = {key: value for key, value in labels.items() if not entry or key not in entry.labels}
@@ -58,23 +60,23 @@ def keep_both(source: SessionReader, target: SessionReader, session_id: str, opt
 
 
 def _store_attachments(
-    source: SessionReader, target: SessionReader, ours: Session, fork_id: str, options: Options, status: str
+    source: SessionReader, target: SessionReader, source_side: Session, fork_id: str, options: Options, status: str
 ) -> Outcome:
     """Give the target the fork's attachments, and return the session's outcome."""
-    refs = [ref for event in ours.events for ref in find_references(event.line)]
+    refs = [ref for event in source_side.events for ref in find_references(event.line)]
     transfer = AttachmentTransfer(source.backend, target.backend, fork_id, options)
     transfer.bring(refs, known=set(refs) if status == "unchanged" else ())
     reason = f"the two sides differ, so the source's is kept as the session {fork_id!r}"
     if transfer.shortfall:
-        return Outcome(ours.id, "incomplete", f"{reason}, but {transfer.shortfall}")
+        return Outcome(source_side.id, "incomplete", f"{reason}, but {transfer.shortfall}")
     if status == "unchanged":
-        return Outcome(ours.id, "updated" if transfer.sent else status)
-    return Outcome(ours.id, status, reason)
+        return Outcome(source_side.id, "updated" if transfer.sent else status)
+    return Outcome(source_side.id, status, reason)
 
 
-def _shared_length(ours: Sequence[Event], theirs: Sequence[Event]) -> int:
-    pairs = zip(ours, theirs, strict=False)
-    return next((seq for seq, (one, other) in enumerate(pairs) if one != other), min(len(ours), len(theirs)))
+def _shared_length(first: Sequence[Event], second: Sequence[Event]) -> int:
+    pairs = zip(first, second, strict=False)
+    return next((seq for seq, (one, other) in enumerate(pairs) if one != other), min(len(first), len(second)))
 
 
 def _conversation_length(session: Session) -> int:

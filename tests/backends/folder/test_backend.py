@@ -275,7 +275,7 @@ class TestAppending:
             with claimed(backend, "s") as claim:
                 claim.append(rows(kept, 5), claim.cut_tail(reader.log.revision))
             with backend.read("s") as mended:
-                assert (b"".join(mended.blocks()), mended.torn_tail, mended.quirks) == (rows(0, 5), b"", [])
+                assert (b"".join(mended.blocks()), mended.torn_tail, mended.departures) == (rows(0, 5), b"", [])
             for name in backend.stat("s").tails:
                 assert stored[:size].endswith(backend.read_tail("s", name))
                 path.with_name(f"torn-{name}.tail").unlink()

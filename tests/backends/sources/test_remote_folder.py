@@ -105,7 +105,7 @@ def everything(backend, entry):
     for backup in (None, *(log.name for log in entry.backups)):
         try:
             with backend.read(entry.id, backup=backup) as reader:
-                found.append((reader.header_line, hash(b"".join(reader.blocks())), reader.torn_tail, reader.quirks))
+                found.append((reader.header_line, hash(b"".join(reader.blocks())), reader.torn_tail, reader.departures))
         except TurnlogError as error:
             found.append((type(error), error.reason))
     return found
