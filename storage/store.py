@@ -13,6 +13,7 @@ import msgspec
 from turnlog.backends import Header, open_backend
 from turnlog.config import Location, Settings, resolve
 from turnlog.conversation import Message
+from turnlog.conversation.batch import now
 from turnlog.conversation.mappings import registered_types
 from turnlog.core import attachments
 from turnlog.core.find import summaries
@@ -32,7 +33,7 @@ from turnlog.core.write.publish import parents_labels, publish
 from turnlog.core.write.raw import RawWriter
 from turnlog.core.write.rollback import roll_back
 from turnlog.core.write.staging import stage_current
-from turnlog.core.write.writer import LogWriter, make_appendable, now
+from turnlog.core.write.writer import LogWriter, make_appendable
 from turnlog.filter import Filter
 from turnlog.format.current import Draft, encode, resume_rows
 from turnlog.format.errors import (

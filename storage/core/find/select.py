@@ -1,10 +1,10 @@
 """Applying a `Filter` to the sessions of a store."""
 
-import time
 from datetime import timedelta
 
 from turnlog.backends import ActivityQuery, Backend, Entry
 from turnlog.backends.records import UNOPENED
+from turnlog.conversation.batch import now
 from turnlog.core.age import last_active
 from turnlog.core.labels import check_labels
 from turnlog.filter import Filter
@@ -23,12 +23,12 @@ class Selection:
             if not isinstance(age, timedelta | None):
                 raise ConfigError(f"an age in a filter is a timedelta, not {age!r}")
         check_labels(where.labels)
-        now = time.time_ns() // 1_000_000
+        start = now()
         self.query = ActivityQuery(
             labels=where.labels,
             project=where.project,
-            earliest=None if where.newer_than is None else now - where.newer_than // timedelta(milliseconds=1),
-            latest=None if where.older_than is None else now - where.older_than // timedelta(milliseconds=1),
+            earliest=None if where.newer_than is None else start - where.newer_than // timedelta(milliseconds=1),
+            latest=None if where.older_than is None else start - where.older_than // timedelta(milliseconds=1),
         )
 
     @property

@@ -2,12 +2,12 @@
 
 import os
 import threading
-import time
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from turnlog.backends import Change, Claim, Entry
 from turnlog.backends.attachments import not_stored
+from turnlog.conversation.batch import now
 from turnlog.conversation.rules import check_writable
 from turnlog.core.attachments import hold_references
 from turnlog.core.follow.cache import StateCache
@@ -25,11 +25,6 @@ from turnlog.format.shapes import Violation
 
 _Result = TypeVar("_Result")
 _REOPEN_HINT = "Resume or open the session again"
-
-
-def now() -> int:
-    """The time for a new event, in milliseconds."""
-    return time.time_ns() // 1_000_000
 
 
 def make_appendable(cache: StateCache, claim: Claim, entry: Entry, state: LogState | None = None) -> LogState:
