@@ -10,7 +10,7 @@ from sqlalchemy import LargeBinary, bindparam, cast, delete, exists, func, inser
 
 from turnlog.backends.attachments import CHUNK_BYTES, Hold, Search, WritableAttachments, not_stored
 from turnlog.backends.contract import Backend
-from turnlog.backends.sql.database import Connection, Database, DuplicateKeyError, Row, Statement
+from turnlog.backends.sql.database import Connection, Database, DiskFullError, DuplicateKeyError, Row, Statement
 from turnlog.backends.sql.schema import SCHEMA_VERSION, attachments, chunks, holds, to_key, unindexed
 from turnlog.format.attachments import AttachmentRef
 from turnlog.format.errors import BackendError, error_context
@@ -37,10 +37,13 @@ _CHUNK = select(cast(chunks.c.data, LargeBinary)).where(*_of_chunk)
 _COUNT_CHUNKS = select(func.count()).where(chunks.c.digest == _DIGEST, chunks.c.number < _NUMBER)
 _ADD_CHUNK = insert(chunks)
 _DELETE_CHUNK = delete(chunks).where(*_of_chunk)
+_DELETE = delete(attachments).where(attachments.c.digest == _DIGEST)
+_LAST_CHUNK = select(func.max(chunks.c.number)).where(chunks.c.digest == _DIGEST)
 _DESTROY_UNLESS_HELD = [delete(table).where(table.c.digest == _DIGEST, _is_unheld) for table in (attachments, chunks)]
 
 _ADD_HOLD = insert(holds)
 _HOLDS = select(holds.c.digest, holds.c.token).where(holds.c.session_key == _KEY)
+_HOLDS_ON = select(holds.c.digest, holds.c.token).where(holds.c.digest == _DIGEST)
 _OLD_HOLDS = select(holds.c.digest, holds.c.token, holds.c.session_key).where(holds.c.taken < bindparam("before"))
 _DELETE_HOLD = delete(holds).where(holds.c.digest == _DIGEST, holds.c.token == bindparam("hold"))
 _IS_IN_USE = select(exists().select_from(holds) | exists().select_from(attachments))
@@ -53,9 +56,6 @@ class SqlAttachments(WritableAttachments):
 
     def __init__(self, database: Database, backend: Backend) -> None:
         self._database, self._backend = database, backend
-
-    def __repr__(self) -> str:
-        return f"SqlAttachments({self._database.location!r})"
 
     def read(self, ref: AttachmentRef) -> Generator[bytes, None, None]:
         if not (found := self._select(_CHUNK_COUNT, sha=ref.digest)):
@@ -81,6 +81,7 @@ class SqlAttachments(WritableAttachments):
         # A duplicate key means that another writer is storing the same bytes.
         count = size = 0
         while data := content.read(CHUNK_BYTES):
+            self._database.reserve_room(len(data))
             with suppress(DuplicateKeyError), self._writing(durable=False) as connection:
                 connection.execute(_DELETE_CHUNK, sha=ref.digest, place=count)
                 connection.execute(_ADD_CHUNK, digest=ref.digest, number=count, padding=_PADDING, data=data)
@@ -95,19 +96,17 @@ class SqlAttachments(WritableAttachments):
         return [Hold(*row) for row in self._select(_HOLDS, key=to_key(session_id))]
 
     def release(self, holds: Collection[Hold], keep: Collection[str] = ()) -> None:
-        digests, destroyed = sorted({hold.digest for hold in holds}), 0
+        doomed = sorted({hold.digest for hold in holds}.difference(keep))
         with self._database.room_to_delete():
-            with self._writing() as connection:
-                for digest in digests:
-                    connection.rows(_LOCK, sha=digest)
-                for hold in sorted(holds):
-                    connection.execute(_DELETE_HOLD, sha=hold.digest, hold=hold.token)
-                for digest in digests:
-                    if digest not in keep:
-                        destroyed += sum(
-                            connection.execute(statement, sha=digest) for statement in _DESTROY_UNLESS_HELD
-                        )
-            if destroyed:
+            try:
+                self._release(holds, doomed)
+            except DiskFullError:  # A transaction needs as much free space as it deletes.
+                for digest in doomed:
+                    while self._destroy_last_chunk(digest, set(holds)):
+                        with suppress(BackendError):  # It frees space for the next step. The last erasure is checked.
+                            self._database.erase_deleted()
+                self._release(holds, doomed)
+            if doomed:  # Even if nothing was stored, a failed write may have left the write-ahead log large.
                 self._database.erase_deleted()
 
     def abandoned(self, existing: Collection[str], before: float) -> Sequence[Hold]:
@@ -127,6 +126,26 @@ class SqlAttachments(WritableAttachments):
                     _add_holds(connection, entry.id, refs)
                     connection.execute(MARK_INDEXED, key=to_key(entry.id))
         return ()
+
+    def _release(self, holds: Collection[Hold], doomed: Sequence[str]) -> None:
+        """Remove the holds, and those of the `doomed` contents that then have none."""
+        with self._writing() as connection:
+            for digest in sorted({hold.digest for hold in holds}):
+                connection.rows(_LOCK, sha=digest)
+            for hold in sorted(holds):
+                connection.execute(_DELETE_HOLD, sha=hold.digest, hold=hold.token)
+            for digest in doomed:
+                for statement in _DESTROY_UNLESS_HELD:
+                    connection.execute(statement, sha=digest)
+
+    def _destroy_last_chunk(self, digest: str, released: set[Hold]) -> bool:
+        """False if the content has no chunk left, or another hold. Its own holds stay, in case of a crash."""
+        with self._writing(durable=False) as connection:
+            if not released.issuperset(connection.rows(_HOLDS_ON, sha=digest)):
+                return False
+            connection.execute(_DELETE, sha=digest)
+            last = connection.rows(_LAST_CHUNK, sha=digest)[0][0]
+            return connection.execute(_DELETE_CHUNK, sha=digest, place=last) > 0
 
     def _select(self, statement: Statement, **parameters: object) -> Sequence[Row]:
         """A store of schema 1 has none of these tables, and reading must not migrate it."""

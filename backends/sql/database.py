@@ -184,6 +184,9 @@ class Database(ABC):
     def locks(self, create: bool) -> Locks:
         """An empty set of locks for a new claim. The store is migrated, or made, as for `borrowed(write=True)`."""
 
+    def reserve_room(self, coming_bytes: int) -> None:  # noqa: B027
+        """Set aside the disk space for `room_to_delete`, before the store grows by this much."""
+
     def room_to_delete(self) -> AbstractContextManager[None]:
         """Surrounds a delete and its `erase_deleted`, which may then use disk space that other writes may not."""
         return nullcontext()

@@ -4,7 +4,7 @@ import logging
 import os
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 
 from turnlog.backends import osfiles
 from turnlog.backends.osfiles.network import network_file_system
@@ -77,16 +77,12 @@ class SqliteDatabase(Database):
                 raise
         return _FileLocks(self, self._locks_folder)
 
-    @contextmanager
-    def room_to_delete(self) -> Iterator[None]:
-        with self._reserve.released_if_needed() as is_short:
-            if is_short:
-                try:
-                    with self.borrowed(write=True) as connection:
-                        sqlite_erase.truncate_wal(connection)
-                except BackendError as error:
-                    logger.info("the write-ahead log of %s keeps its space: %s", self.location, error)
-            yield
+    def reserve_room(self, coming_bytes: int) -> None:
+        self._reserve.refill(coming_bytes)
+
+    def room_to_delete(self) -> AbstractContextManager[None]:
+        # No checkpoint comes first. On a full disk it would grow the database into the space that was just freed.
+        return self._reserve.released_if_needed()
 
     def erase_deleted(self) -> None:
         with self.borrowed(write=True) as connection:

@@ -28,10 +28,10 @@ class Reserve:
         self._folder = folder
         self._path = os.path.join(folder, "reserve")
 
-    def refill(self) -> None:
+    def refill(self, coming_bytes: int = 0) -> None:
         """Bring it to the size that the database calls for, as far as the disk has room. Never raises."""
         store_size = _size(self._database_path) + _size(f"{self._database_path}-wal")
-        wanted = min(_LARGEST_BYTES, (store_size // _UNIT_BYTES + 2) * _UNIT_BYTES)
+        wanted = min(_LARGEST_BYTES, ((store_size + coming_bytes) // _UNIT_BYTES + 2) * _UNIT_BYTES)
         present = _size(self._path)
         if not store_size or present == wanted:
             return
@@ -48,8 +48,8 @@ class Reserve:
             logger.info("%s is not refilled: %s", self._path, error.strerror)
 
     @contextmanager
-    def released_if_needed(self) -> Iterator[bool]:
-        """Give its space up for the length of the block if the disk is nearly full, and say whether it is."""
+    def released_if_needed(self) -> Iterator[None]:
+        """Give its space up for the length of the block if the disk is nearly full."""
         is_short = False
         try:
             if is_short := shutil.disk_usage(os.path.dirname(self._database_path)).free < _LARGEST_BYTES:
@@ -57,7 +57,7 @@ class Reserve:
         except OSError as error:
             logger.info("%s is not released: %s", self._path, error.strerror)
         try:
-            yield is_short
+            yield
         finally:
             if is_short:
                 self.refill()

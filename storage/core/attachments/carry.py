@@ -6,7 +6,14 @@ from typing import NamedTuple
 
 from turnlog.backends import Backend, Entry, StoredLog, WritableAttachments
 from turnlog.backends.attachments import not_stored
-from turnlog.core.attachments.content import find_fault, pending_holder, read_checked, require_writable, spooled
+from turnlog.core.attachments.content import (
+    find_fault,
+    pending_holder,
+    put_or_free,
+    read_checked,
+    require_writable,
+    spooled,
+)
 from turnlog.format.attachments import AttachmentRef, find_references
 from turnlog.format.errors import REFUSALS, AttachmentNotFoundError, BackendError
 
@@ -58,7 +65,7 @@ def carry(
     for ref in lacking:
         try:
             with spooled(read_checked(source, ref)) as content:
-                attachments.put(ref, content)
+                put_or_free(attachments, session_id, ref, content)
         except AttachmentNotFoundError:
             carried.missing.append(ref)
             continue

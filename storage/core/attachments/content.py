@@ -1,6 +1,7 @@
 """Adding an attachment to a store and reading one back, in bounded memory and checked against its hash."""
 
 import hashlib
+import logging
 import os
 import re
 from collections.abc import Generator, Iterable, Iterator, Sequence
@@ -16,10 +17,13 @@ from turnlog.format.errors import (
     BackendError,
     CorruptLogError,
     InvalidEventError,
+    TurnlogError,
     UnsupportedFormatError,
 )
 from turnlog.format.images import inspect_image
 from turnlog.format.limits import MAX_ATTACHMENT_BYTES, MIB
+
+logger = logging.getLogger(__name__)
 
 # What can be attached: the bytes, the path of a file, or a file that is open for reading bytes.
 Source = bytes | os.PathLike[str] | IO[bytes]
@@ -48,13 +52,27 @@ def attach(backend: Backend, session_id: str, content: Source, name: str | None,
         ref = AttachmentRef(digest.hexdigest(), None if image else members["name"])
         if attachments.hold(pending_holder(session_id), [ref]) or find_fault(backend, ref):
             file.seek(0)
-            attachments.put(ref, file)
+            put_or_free(attachments, pending_holder(session_id), ref, file)
     return {"type": "image" if image else "file", "attachment": members}
 
 
 def pending_holder(session_id: str) -> str:
     """The id under which a session holds what is attached but in no message yet, so that freeing a backup spares it."""
     return f"{session_id}\0pending"
+
+
+def put_or_free(attachments: WritableAttachments, holder: str, ref: AttachmentRef, content: IO[bytes]) -> None:
+    """Store a content that `holder` has just held. If that fails, free the part that was stored: it may fill a disk."""
+    try:
+        attachments.put(ref, content)
+    except BaseException:
+        try:
+            if not attachments.stored([ref]):
+                # One hold only, since another call for this holder may be storing the same content.
+                attachments.release([hold for hold in attachments.holds(holder) if hold.digest == ref.digest][:1])
+        except TurnlogError as error:
+            logger.warning("a part of %s stays in the store until its session is deleted: %s", ref, error)
+        raise
 
 
 def read_checked(backend: Backend, ref: AttachmentRef) -> Generator[bytes, None, None]:

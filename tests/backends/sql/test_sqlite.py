@@ -11,6 +11,7 @@ from contextlib import closing, suppress
 
 import pytest
 
+import turnlog
 from tests.support.meanwhile import just_before
 from tests.support.sql import files_in, in_child, run_sql, save_checkpoint, without_write_access
 from turnlog.backends.osfiles import network
@@ -309,6 +310,35 @@ def test_on_a_full_disk_one_delete_after_another_works_even_of_more_than_the_res
     with closing(open_backend(str(path))) as backend:
         assert {name: body(backend, name) for name in ids(backend)} == {"kept": rows(0, 3), "large": rows(0, 1)}
     assert run_sql(f"sqlite:///{path}", "PRAGMA integrity_check") == [("ok",)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("free_kib", [900, 1100, 2540, 4050, 4560, 6060, 7800, 13200, 30000])
+def test_an_attachment_that_does_not_fit_leaves_the_disk_as_it_was(small_disk, path, free_kib):
+    (small_disk / "filler").write_bytes(bytes((32 << 20) - (free_kib << 10)))
+    with turnlog.open(path) as store:
+        store.create("s").close()
+        with pytest.raises(BackendError, match="the disk is full"):
+            store.attach("s", bytes(40 << 20))
+        assert shutil.disk_usage(small_disk).free > (free_kib - 600) << 10
+        assert store.read_attachment(store.attach("s", b"small")) == b"small"
+
+
+@pytest.mark.slow
+def test_on_a_full_disk_an_attachment_larger_than_the_reserve_is_deleted_unless_it_is_shared(small_disk, path):
+    with turnlog.open(path) as store:
+        for session_id in ("s", "other"):
+            store.create(session_id).close()
+            shared = store.attach(session_id, b"shared" * 500_000)
+        large = store.attach("s", b"secret" * 2_000_000)
+    fill_disk(small_disk)
+    with turnlog.open(path) as store:
+        store.delete("s")
+        assert shutil.disk_usage(small_disk).free > 11_000_000
+        assert store.read_attachment(shared) == b"shared" * 500_000
+        with pytest.raises(turnlog.AttachmentNotFoundError):
+            store.read_attachment(large)
+    assert b"secret" not in path.read_bytes()
 
 
 @pytest.fixture
