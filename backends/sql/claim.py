@@ -291,8 +291,6 @@ class SqlClaim(Claim):
             )
         except DuplicateKeyError:
             raise _id_taken() from None
-        # A process that still has the store open as schema 1 deletes a session without its labels.
-        connection.execute(statements.DELETE_LABELS, key=self._key)
 
     def _switch_logs(self, connection: Connection, change: Change) -> tuple[set[int], list[int]]:
         """Give each log its new state. Returns the ids of those that were kept and of those that were destroyed."""

@@ -206,7 +206,7 @@ def refuse_options(options: Mapping[str, Any], location: str) -> None:
 
 
 # SQLAlchemy only compiles the statements, once each. Running them through its engine added about 160 µs to an append
-# on SQLite, which takes 60 to 260 µs without it.
+# on SQLite, which takes 60 to 260 µs without it (benchmarks/sqlite_engine.py).
 @functools.lru_cache(maxsize=4096)
 def _compile(statement: ClauseElement, dialect: Dialect, schema_name: str | None) -> tuple[str, dict[str, Any]]:
     """The SQL, and the values of those parameters that the statement itself supplies."""

@@ -17,7 +17,7 @@ from tests.support.sql import connection_class, in_child, run_sql, save_checkpoi
 from turnlog.backends.contract import children_of, create_store
 from turnlog.backends.records import ActivityQuery
 from turnlog.backends.registry import open_backend
-from turnlog.backends.testing.logs import append, backup_bodies, body, create, delete, ids, rows
+from turnlog.backends.testing.logs import append, backup_bodies, body, delete, ids, rows
 from turnlog.format.errors import BackendError
 
 STORED = Path(__file__).parent / "stored"
@@ -106,17 +106,13 @@ def test_a_reader_that_has_the_store_open_sees_the_migration(backend, url):
     assert backend.stat("s").labels == {"user": "7"}
 
 
-def test_the_writes_of_an_earlier_turnlog_that_has_the_store_open_leave_nothing_stale(backend, url):
+def test_in_a_migrated_store_a_change_to_a_log_forgets_its_last_activity(backend, url):
     load_schema_1(url)
     backend.labels.change("chat", {"user": "7"})
     save_checkpoint(backend, "chat", 5)
     run_sql(url, "UPDATE turnlog_logs SET plain_size = plain_size + 1 WHERE session_key = 'chat'")
     (entry,) = backend.index.candidates(ActivityQuery(labels={"user": "7"}, earliest=6))
     assert entry.last_active is None
-    for table in ("logs", "sessions"):
-        run_sql(url, f"DELETE FROM turnlog_{table} WHERE session_key = 'chat'")
-    create(backend, "chat")
-    assert backend.stat("chat").labels == {}
 
 
 @pytest.mark.slow
