@@ -103,6 +103,17 @@ class SessionsFolder(ABC):
         """The paths of logs outside any session's folder. The harness refuses those."""
 
     @abstractmethod
+    def copies(self, session_id: str) -> Sequence[Entry]:
+        """For each project that has a log of this id, the entry that it would have if it were the only one."""
+
+    @abstractmethod
+    def merge_copies(self, kept: Entry, others: Sequence[Entry]) -> None:
+        """Make the logs of the other copies backups of one, which also gains their labels and saved tails.
+
+        It takes the write locks itself. Raises `WriteConflictError` if the copies are no longer as described.
+        """
+
+    @abstractmethod
     def is_claimed(self, session_id: str) -> bool:
         """Whether a writer has the session now, so that a torn tail may yet be finished."""
 

@@ -12,9 +12,11 @@ from turnlog.backends.folder import checkpointfile, lastrow, layout
 from turnlog.backends.folder.acquire import claim_existing, claim_new
 from turnlog.backends.folder.attachments import FolderAttachments
 from turnlog.backends.folder.claim import FolderClaim
+from turnlog.backends.folder.entries import has_log, look_at
 from turnlog.backends.folder.labelfile import change_labels, labels_lock
 from turnlog.backends.folder.logfile import LogFile
 from turnlog.backends.folder.lookup import Lookup, is_file_of, log_of
+from turnlog.backends.folder.merging import merge_copies
 from turnlog.backends.folder.root import SessionsRoot
 from turnlog.backends.folder.snapshot import MAX_ATTEMPTS
 from turnlog.backends.folder.subagents import SubagentIndex
@@ -154,6 +156,15 @@ class _Folder(SessionsFolder):
 
     def with_known_locations(self, locations: Mapping[str, str]) -> Backend:
         return FolderBackend(self._root.for_job(locations), self._subagents)
+
+    def copies(self, session_id: str) -> Sequence[Entry]:
+        with self._lookup.errors(session_id, "look for its copies"):
+            entries = (look_at(self._root, place) for place in self._root.search(session_id).places)
+            return [entry for entry in entries if entry and has_log(entry)]
+
+    def merge_copies(self, kept: Entry, others: Sequence[Entry]) -> None:
+        with self._lookup.errors(kept.id, "merge its copies"):
+            merge_copies(self._root, kept, others)
 
     def stray_logs(self) -> Sequence[str]:
         strays = []

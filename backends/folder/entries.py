@@ -102,7 +102,7 @@ def stored_twice(paths: Iterable[str]) -> str:
     """The message for an id that has a log in each of these folders."""
     return (
         f"it is stored more than once, in {' and '.join(map(repr, paths))}. "
-        "Compare them, and move all but one out of the sessions folder"
+        "`turnlog repair` keeps the one that has all the events. If none does, move all but one out of the folder"
     )
 
 

@@ -33,12 +33,11 @@ def stranded_updates(log: Log) -> None:
     before[last_bound if last_bound.kind == "step/end" else None] = waiting
 
     items: list[Item] = []
-    for item in [*log.items, None]:
-        for update in before.get(item, ()):
-            items.append(_moved(log, update, (item or last_bound).step))
-        if item and (item not in to_move or item.replaces):
+    for item in log.items:
+        items += [_moved(log, update, item.step) for update in before.get(item, ())]
+        if item not in to_move or item.replaces:
             items.append(item)
-    log.items = items
+    log.items = items + [_moved(log, update, last_bound.step) for update in before[None]]
 
 
 def _moved(log: Log, update: Item, step: tuple[int, int]) -> Item:

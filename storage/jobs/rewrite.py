@@ -70,8 +70,14 @@ def move(
     job = Job(store, ids, where, progress, with_subagents=True)
     for family in job.relations.families(job.ids):
         moves = moving.move(job.sessions, family, destination, dry_run=dry_run)
-        job.record_family(family, (Outcome(each, "moved" if has_moved else "unchanged") for each, has_moved in moves))
+        job.record_family(family, (_outcome(job.sessions, *each, destination) for each in moves))
     return job.report()
+
+
+def _outcome(sessions: SessionReader, session_id: str, has_moved: bool, destination: moving.Destination) -> Outcome:
+    if not has_moved:
+        return Outcome(session_id, "unchanged")
+    return Outcome(session_id, "moved", notes=moving.directory_notes(sessions, session_id, destination))
 
 
 def _may_need_moving(entry: Entry, old: str) -> bool:

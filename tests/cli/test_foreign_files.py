@@ -48,6 +48,7 @@ def test_a_damaged_header_still_is(name):
     "command",
     [
         *("ls {}", "show {}", "cat {}", "grep tea {}", "verify {}", "backups {} s", "copy {} out.db", "repair {}"),
+        *("repair {} --apply", "upgrade {}", "fork {} s", "rollback {} s", "rm {} s --yes", "mv {} s --cwd /work"),
     ],
 )
 def test_every_verb_says_what_the_file_is(tmp_path, command):

@@ -85,6 +85,10 @@ class ExportBackend(ReadOnlyBackend, Index):
 
     def refusal(self) -> ConfigError:
         if self.bundle.exists():
+            try:
+                self.contents()
+            except ConfigError as error:  # It is no log or export at all, so advice to copy it would mislead.
+                return error
             path = f'"{self.location}"' if os.name == "nt" else shlex.quote(self.location)
             hint = f"To change a session, first copy it to a store: `turnlog copy {path} sessions.db`"
         else:

@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from functools import partial
 
+from msgspec.structs import replace
+
 from turnlog.backends import Change, Claim, Entry
 from turnlog.core.attachments import hold_references
 from turnlog.core.read import SessionReader
@@ -32,6 +34,11 @@ def repair(sessions: SessionReader, session_id: str, request: Request) -> Repair
         return _salvage_or_decline(sessions, plan, request)
     if not request.apply:
         return outcome("repairable")
+    if plan.merge:
+        plan.merge.carry_out()
+        rest = repair(sessions, session_id, request)  # The session has other backups now, and so needs a new plan.
+        status = "repaired" if rest.status == "sound" else rest.status
+        return replace(rest, status=status, faults=(plan.merge.fault, *rest.faults))
     with error_context(session_id, plan.entry.live.location), sessions.backend.claim(session_id) as claim:
         created = _carry_out(sessions, claim, plan)
     return outcome("repaired", created=created)

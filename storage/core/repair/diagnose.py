@@ -13,6 +13,7 @@ from turnlog.core.history.backups import Backups, describe
 from turnlog.core.manifest import vanished_live_log
 from turnlog.core.read import SessionReader, stored_departures
 from turnlog.core.repair import Request
+from turnlog.core.repair.copies import plan_merge
 from turnlog.core.repair.survey import Survey
 from turnlog.format.chain import CHAIN
 from turnlog.format.errors import REFUSALS, SessionNotFoundError
@@ -48,11 +49,14 @@ class Plan:
     """A session's faults, and the logs that would mend them."""
 
     def __init__(self, sessions: SessionReader, session_id: str, request: Request) -> None:
+        self.entry = sessions.backend.stat(session_id)
+        self.merge = plan_merge(sessions, self.entry)
+        if self.merge:  # The rest of the plan is about the copy that is kept.
+            self.entry, sessions = self.merge.kept
         self._sessions = sessions
         self._options = Options(event_types=sessions.event_types, ignore_types=request.ignore_types)
-        self.entry = sessions.backend.stat(session_id)
         self.children: Sequence[Entry] = ()
-        self.faults: list[Fault] = []
+        self.faults: list[Fault] = [self.merge.fault] if self.merge else []
         self.offshoots: list[Offshoot] = []
         # The live log is left alone, or only needs rewriting, or is replaced by what the rules made of it.
         self.needs_rewriting = False

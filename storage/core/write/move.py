@@ -6,13 +6,17 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from pathlib import PurePath, PurePosixPath, PureWindowsPath
 
+from turnlog.core.fingerprints import WholeRows
 from turnlog.core.read import SessionReader
 from turnlog.core.write.rewrite import rewrite
+from turnlog.format import jsontext, shapes
 from turnlog.format.errors import ConfigError
 from turnlog.format.header import Header, inspect_header
 
 # Gives a session's new project for its present one.
 Destination = Callable[[str | None], str | None]
+
+_ROOT_CHANGE = "workspace-root/change"
 
 
 def project_path(cwd: str | os.PathLike[str]) -> str:
@@ -57,6 +61,19 @@ def move(
                 with nullcontext(top_claim) if member == top else sessions.backend.claim(member) as claim:
                     rewrite(sessions, claim, member, projects[member])
             yield member, member in projects or member in unfinished
+
+
+def directory_notes(sessions: SessionReader, session_id: str, destination: Destination) -> tuple[str, ...]:
+    """A note if the log itself has changed the session's directory. No move alters that event."""
+    directory = None
+    with sessions.backend.read(session_id) as reader:
+        for block in WholeRows(reader):
+            for line in block.split(b"\n") if _ROOT_CHANGE.encode() in block else ():
+                if _ROOT_CHANGE.encode() in line and (row := jsontext.loads(line))["type"] == _ROOT_CHANGE:
+                    directory = shapes.member(row["data"], "cwd")
+    if directory in (None, destination(reader.header.cwd)):
+        return ()
+    return (f"it changed its directory to {directory!r}, and the harness goes on working there while that exists",)
 
 
 def is_within(cwd: str | None, folder: str) -> bool:
