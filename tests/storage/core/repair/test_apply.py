@@ -221,7 +221,9 @@ def test_a_misplaced_or_misnamed_log_goes_where_its_header_belongs(tmp_path, wro
 @pytest.mark.parametrize(("place", "id"), [("--other--/s", "s"), ("--work--/s-copy", "s-copy")])
 def test_a_second_copy_of_a_session_overwrites_nothing(folder, tmp_path, place, id):
     put(folder, sound())
-    shutil.copytree(path_of(folder).parent, tmp_path / "sessions" / place)
+    original = path_of(folder)
+    copy = shutil.copytree(original.parent, tmp_path / "sessions" / place) / original.name
+    copy.write_bytes(original.read_bytes().replace(b'"text":"q"', b'"text":"another"'))
     before = snapshot(tmp_path)
     outcome = folder.repair(id, apply=True, salvage=True)
     assert (outcome.status, [fault.kind for fault in outcome.faults]) == ("declined", ["misplaced"])
