@@ -303,7 +303,11 @@ class Store:
         cwd = move.project_path(cwd)
         self._sessions.entry(self._id(session_id))
         family = [session_id, *descendants(self._backend, session_id)]
-        return any(dict(move.move(self._sessions, family, lambda _: cwd)).values())
+        moved = [each for each, has_moved in move.move(self._sessions, family, lambda _: cwd) if has_moved]
+        for each in moved:
+            for note in move.directory_notes(self._sessions, each, lambda _: cwd):
+                logger.warning("session %r: %s", each, note)
+        return bool(moved)
 
     def delete(self, session_id: str) -> _List[str]:
         """Destroy a session, its backups, subagents and unshared attachments, but not its forks. Returns the ids."""
