@@ -15,7 +15,7 @@ from turnlog.config import Location, Settings, resolve
 from turnlog.conversation import Message
 from turnlog.conversation.batch import now
 from turnlog.conversation.mappings import registered_types
-from turnlog.core import attachments
+from turnlog.core import attachments, unjudged
 from turnlog.core.find import summaries
 from turnlog.core.follow import messages
 from turnlog.core.follow.cache import StateCache
@@ -243,8 +243,8 @@ class Store:
     ) -> RawWriter:
         """Lock a session for a harness that makes its own rows. Like `resume`, but it adds no event.
 
-        `on_event` is given every stored event, in the pass that checks them. Without `strict`, a log that breaks a
-        rule is opened too, so that the harness that wrote it can go on after losing its writer.
+        `on_event` is given every stored event, in the pass that checks them. Without `strict`, a current log that
+        reading refuses is opened too, for a harness that judges its own logs. `refusal` then has the error.
         """
         self.require_open()
         self._sessions.entry(self._id(session_id))  # A foreign log is refused before even a lock is left beside it.
@@ -253,6 +253,11 @@ class Store:
             writer = RawWriter.open(self._cache, claim, session_id, on_event, strict)
             on_error.pop_all()
         return self._adopt(writer)
+
+    def read_raw(self, session_id: str) -> Iterator[Event]:
+        """The rows of a current log as they are stored, for such a harness. Only their envelope and seq are checked."""
+        self.require_open()
+        return unjudged.read_raw(self._sessions, self._id(session_id))
 
     def fork(
         self, session_id: str, at: int | None = None, child_id: str | None = None, *, before: str | None = None

@@ -54,7 +54,11 @@ def test_importing_turnlog_leaves_asyncio_out():
 @pytest.mark.parametrize(
     ("blocking", "mirror", "internal"),
     [
-        (turnlog.Store, aio.AsyncStore, {"cursor", "require_open", "create_raw", "open_raw", "fetch_attachments"}),
+        (
+            turnlog.Store,
+            aio.AsyncStore,
+            {"cursor", "require_open", "create_raw", "open_raw", "read_raw", "fetch_attachments"},
+        ),
         (turnlog.Writer, aio.AsyncWriter, {"extend_with", "system_prompt"}),
         (turnlog.Turn, aio.AsyncTurn, set()),
     ],

@@ -25,9 +25,9 @@ const LF = 10
 const warn = (text) => process.stderr.write(`turnlog: ${text}\n`)
 
 export async function apply(ctx, config) {
-  const contract = await loadContract(ctx)
+  const { contract, release } = await loadContract(ctx)
   const { dshHomePath } = await ctx.loader.import('@deepseek-ai/dsh-home-paths')
-  const provider = new Provider(contract, config.python, dshHomePath())
+  const provider = new Provider(contract, release === TESTED_RELEASE, config.python, dshHomePath())
   await provider.start()
 
   let services
@@ -50,14 +50,14 @@ export async function apply(ctx, config) {
   await services
 }
 
-/** The runtime's own errors and checks. Throws if it is a release whose contract is not the one implemented here. */
+/** The runtime's release, and its own errors and checks. Throws if its contract is not the one implemented here. */
 async function loadContract(ctx) {
   const load = (specifier) => ctx.loader.import(specifier).catch(() => ({}))
   const contract = await load(CONTRACT_PACKAGE)
   const { SESSION_FORMAT_VERSION: version } = await load('@deepseek-ai/dsh-session')
   const missing = CONTRACT_EXPORTS.filter((each) => !(each in contract))
-  if (version === FORMAT_VERSION && !missing.length) return contract
   const release = (await load(`${CONTRACT_PACKAGE}/package.json`)).default?.version ?? '(unknown release)'
+  if (version === FORMAT_VERSION && !missing.length) return { contract, release }
   const difference = version === FORMAT_VERSION ? `lacks ${missing.join(', ')}` : `writes format v${version}`
   throw new Error(
     `turnlog cannot keep the sessions of DeepSeek Harness ${release}, which ${difference}. `
@@ -160,8 +160,8 @@ class Provider {
   child = null
   isStopped = false
 
-  constructor(contract, python, home) {
-    Object.assign(this, { contract, python, home })
+  constructor(contract, hasOurRules, python, home) {
+    Object.assign(this, { contract, hasOurRules, python, home })
   }
 
   async start() {
@@ -252,7 +252,7 @@ class Provider {
     const log = await this.retrying(request.session_id, async () => {
       const events = []
       let lastLine = null
-      const answer = await this.call(request, [], (lines) => {
+      const answer = await this.call({ ...request, has_our_rules: this.hasOurRules }, [], (lines) => {
         for (const line of lines) events.push(parseEvent(line))
         lastLine = lines.at(-1)
       })
@@ -499,6 +499,7 @@ function isCount(value) {
 function parseEvent(line) {
   const event = JSON.parse(line)
   const run = ([first, last]) => Array.from({ length: last - first + 1 }, (_, index) => first + index)
-  event.sourceEventSeqs &&= event.sourceEventSeqs.flatMap((cited) => Array.isArray(cited) ? run(cited) : cited)
+  const expand = (cited) => Array.isArray(cited) && cited.length === 2 && cited.every(isCount) ? run(cited) : [cited]
+  if (Array.isArray(event.sourceEventSeqs)) event.sourceEventSeqs = event.sourceEventSeqs.flatMap(expand)
   return event
 }

@@ -1,6 +1,7 @@
 """What the plugin can ask of its child process: the harness's session service, on a turnlog store."""
 
 import logging
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from itertools import islice
@@ -18,6 +19,9 @@ class Server:
     """Answers the plugin's requests. The plugin sends the writes of one session one at a time.
 
     `home` is the sessions folder of the harness's home. It is used only for the attachments that lie beside it.
+
+    The harness judges its own current logs, so it is sent those that our rules refuse too. The exception is a corrupt
+    log and a release that `has_our_rules`, which would refuse that log in its own folder.
     """
 
     def __init__(self, store: turnlog.Store, home: turnlog.Store) -> None:
@@ -46,42 +50,67 @@ class Server:
         return f"Server({self._store.location!r})"
 
     def _list(self, call: Call) -> list[Json]:
-        return [_snapshot(info, info.header) for info in self._store.list() if info.header and not info.reason]
+        return [
+            _snapshot(info, info.header) for info in self._store.list() if info.header and info.status != "malformed"
+        ]
 
     def _stat(self, call: Call, session_id: str) -> Json | None:
         try:
             info = self._store.stat(session_id)
         except turnlog.SessionNotFoundError:
             return None
-        if info.header is None or info.reason:
+        if info.header is None or info.status == "malformed":
             refusal = turnlog.UnsupportedFormatError if info.status == "unsupported" else turnlog.CorruptLogError
             raise refusal(str(info.reason), session_id=session_id, location=info.location)
         return _snapshot(info, info.header)
 
     def _read(
-        self, call: Call, session_id: str, start: int = 0, length: int | None = None, unless_revision: str | None = None
+        self,
+        call: Call,
+        session_id: str,
+        start: int = 0,
+        length: int | None = None,
+        unless_revision: str | None = None,
+        has_our_rules: bool = False,
     ) -> Json | None:
         """Send events without taking the lock. Gives None if the log is as the plugin has last seen it."""
-        revision = self._store.stat(session_id).revision
-        if revision == unless_revision:
+        info = self._store.stat(session_id)
+        if info.revision == unless_revision:
             return None
-        cursor, rows = self._store.cursor(session_id, start), self._rows_to(call, session_id)
-        for event in islice(cursor.read(), length):
-            rows.add(event)
+        rows, last_sent = self._rows_to(call, session_id), None
+        try:
+            cursor = self._store.cursor(session_id, start)
+            for last_sent in islice(cursor.read(), length):
+                rows.add(last_sent)
+            header, seed_length = cursor.header, cursor.seed_length
+        except (turnlog.UnsupportedFormatError, turnlog.CorruptLogError) as refusal:
+            if info.header is None or info.stored_version != info.header.version or _stands(refusal, has_our_rules):
+                raise
+            header, seed_length = info.header, 0
+            wanted = range(last_sent.seq + 1 if last_sent else start, sys.maxsize if length is None else start + length)
+            for event in self._store.read_raw(session_id):
+                if last_sent and event.seq == last_sent.seq and event.line != last_sent.line:
+                    raise turnlog.WriteConflictError("the log was replaced", session_id=session_id) from None
+                if event.seq in wanted:
+                    rows.add(event)
+                if _ends_seed(event):
+                    seed_length = event.seq
         rows.flush()
-        return _opened(cursor, revision)
+        return _opened(header, seed_length, info.revision)
 
     def _create(self, call: Call, header: Json) -> None:
         self._close(call, header["id"])
         self._writers[header["id"]] = self._store.create_raw(header)
 
-    def _open(self, call: Call, session_id: str) -> Json:
+    def _open(self, call: Call, session_id: str, has_our_rules: bool = False) -> Json:
         """Take the lock and send every event. If this fails, the plugin asks for `close`."""
         self._close(call, session_id)
         rows = self._rows_to(call, session_id)
-        writer = self._writers[session_id] = self._store.open_raw(session_id, on_event=rows.add)
+        writer = self._writers[session_id] = self._store.open_raw(session_id, on_event=rows.add, strict=False)
+        if writer.refusal and _stands(writer.refusal, has_our_rules):
+            raise writer.refusal
         rows.flush()
-        return _opened(writer, self._store.stat(session_id).revision)
+        return _opened(writer.header, writer.seed_length, self._store.stat(session_id).revision)
 
     def _append(self, call: Call, session_id: str) -> None:
         writer = self._writer(session_id)
@@ -139,9 +168,18 @@ class Server:
             logger.warning("session %r is stored without an attachment: %s", session_id, fault)
 
 
-def _opened(log: turnlog.Cursor | turnlog.RawWriter, revision: str) -> Json:
-    return {"header": log.header.to_dict(), "inheritedEventCount": log.seed_length, "revision": revision}
+def _ends_seed(event: turnlog.Event) -> bool:
+    return event.type == "session/end-seed" and isinstance(data := event.data, dict) and data.get("inherited") is True
+
+
+def _stands(refusal: turnlog.TurnlogError, has_our_rules: bool) -> bool:
+    return has_our_rules and isinstance(refusal, turnlog.CorruptLogError)
+
+
+def _opened(header: turnlog.Header, seed_length: int, revision: str) -> Json:
+    return {"header": header.to_dict(), "inheritedEventCount": seed_length, "revision": revision}
 
 
 def _snapshot(info: turnlog.SessionInfo, header: turnlog.Header) -> Json:
-    return {"header": header.to_dict(), "revision": info.revision, "formatStatus": info.status, "sizeBytes": info.size}
+    status = "current" if info.stored_version == header.version else info.status  # Also with values new to us.
+    return {"header": header.to_dict(), "revision": info.revision, "formatStatus": status, "sizeBytes": info.size}

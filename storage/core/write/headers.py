@@ -5,7 +5,7 @@ from typing import Any
 
 from turnlog.format.current import encode
 from turnlog.format.errors import InvalidEventError
-from turnlog.format.header import CURRENT_VERSION, Header, inspect_header
+from turnlog.format.header import CURRENT_VERSION, Header, inspect_header, unlisted_in
 
 
 def new_header(location: str, session_id: str | None, **members: Any) -> Header:
@@ -14,11 +14,17 @@ def new_header(location: str, session_id: str | None, **members: Any) -> Header:
         from uuid import uuid4
 
         session_id = f"session-{uuid4()}"
-    return _checked(location, lambda: Header(id=session_id, **members).to_line())
+    header = _checked(location, lambda: Header(id=session_id, **members).to_line())
+    if unlisted := unlisted_in(header):
+        raise InvalidEventError(f"no session was created: {unlisted}", location=location)
+    return header
 
 
 def header_from_dict(location: str, members: Mapping[str, Any]) -> Header:
-    """The header that a harness gives in the shape of `Header.to_dict()`. It may leave out `delegationDepth`."""
+    """The header that a harness gives in the shape of `Header.to_dict()`.
+
+    It may leave out `delegationDepth`, and may have keys and values that this build does not know.
+    """
     return _checked(location, lambda: encode({"type": "session", "delegationDepth": 0, **members}))
 
 
@@ -27,7 +33,7 @@ def _checked(location: str, make_line: Callable[[], bytes]) -> Header:
         found = inspect_header(make_line())
     except TypeError as error:
         raise InvalidEventError(f"no session was created: {error}", location=location) from None
-    if found.header is None or found.finding:
+    if found.header is None:
         raise InvalidEventError(f"no session was created: {found.finding}", location=location)
     if found.version != CURRENT_VERSION:
         raise InvalidEventError(f"no session was created: its version is not {CURRENT_VERSION}", location=location)

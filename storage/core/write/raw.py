@@ -1,7 +1,8 @@
 """The writer for harnesses that number their own events, and add their own markers and closers.
 
 Such a harness cannot take an event back, so refusing one would lose the rest of a live conversation. This writer
-therefore checks only each row's envelope and position. A broken rule is reported, and reading stays strict.
+therefore checks only each row's envelope and position. A broken rule or an unknown value is reported, and reading
+stays strict.
 """
 
 import logging
@@ -10,28 +11,23 @@ from io import BytesIO
 from itertools import islice
 from typing import Self
 
-from turnlog.backends import Claim, Header
+from msgspec.structs import replace
+
+from turnlog.backends import Claim, ForkPoint, Header
 from turnlog.core.attachments import hold_references
 from turnlog.core.follow.cache import StateCache
 from turnlog.core.follow.ranges import lines_of, replaced
 from turnlog.core.follow.state import LogState
+from turnlog.core.unjudged import Parsed, damaged, parse_row, stored_rows
 from turnlog.core.write.publish import parents_labels, publish
 from turnlog.core.write.staging import Staged, stage_current, stage_unchecked
 from turnlog.core.write.writer import LogWriter, make_appendable
 from turnlog.format import jsontext
-from turnlog.format.codec import NotJson, parse_line
-from turnlog.format.errors import (
-    REFUSALS,
-    REPAIR_HINT,
-    BackendError,
-    CorruptLogError,
-    InvalidEventError,
-)
+from turnlog.format.errors import REFUSALS, BackendError, InvalidEventError, TurnlogError, UnsupportedFormatError
 from turnlog.format.event import Event
-from turnlog.format.header import CURRENT_VERSION
-from turnlog.format.limits import MAX_ROW_BYTES, MIB
-from turnlog.format.rows import Row
-from turnlog.format.shapes import Violation
+from turnlog.format.header import CURRENT_VERSION, unlisted_in
+from turnlog.format.rows import is_inherited_marker
+from turnlog.format.shapes import Violation, refusal
 
 logger = logging.getLogger(__name__)
 
@@ -43,9 +39,9 @@ class RawWriter:
         """A writer at the end of `state`'s log. If that has no revision, the session is still to be made."""
         self.header = state.stored_header
         self.seed_length = state.validator.cut or 0  # How many events were inherited, as of opening or the first batch.
-        self.broken_rule: str | None = None  # Why reading will refuse the log, once that is so.
+        self.refusal: TurnlogError | None = None  # What reading will refuse the log with, once that is so.
         self._log = LogWriter(cache, claim, state)
-        self._unmet_rule: str | None = None  # A rule that later rows may still meet.
+        self._unmet_rule: Violation | None = None  # A rule that later rows may still meet.
 
     @classmethod
     def open(
@@ -54,15 +50,24 @@ class RawWriter:
         """A writer at the end of a stored log. See `Store.open_raw`."""
         entry = cache.sessions.entry(session_id)
         header = entry.inspection.require()
+        next_seq = 0
+
+        def pass_on(event: Event) -> None:
+            """A log that is refused is read a second time, and the caller has had its beginning."""
+            nonlocal next_seq
+            if on_event and event.seq == next_seq:
+                on_event(event)
+                next_seq += 1
+
         try:
-            state = _read_all(cache, header, on_event) if on_event and header.version == CURRENT_VERSION else None
+            state = _read_all(cache, header, pass_on) if on_event and header.version == CURRENT_VERSION else None
             state = make_appendable(cache, claim, entry, state)
         except REFUSALS as error:
             if strict or header.version != CURRENT_VERSION:
                 raise
             writer = cls(cache, claim, LogState(cache.sessions, header))
-            writer.broken_rule = error.finding
-            writer._find_end()
+            writer.refusal = error
+            writer._find_end(pass_on)
             return writer
         if on_event and header.version != CURRENT_VERSION:
             state = _read_all(cache, state.stored_header, on_event)
@@ -74,6 +79,11 @@ class RawWriter:
     def next_seq(self) -> int:
         """The seq that the next row must have."""
         return self._log.next_seq
+
+    @property
+    def broken_rule(self) -> str | None:
+        """Why reading will refuse the log, once that is so."""
+        return self.refusal.finding if self.refusal else None
 
     @property
     def id(self) -> str:
@@ -140,85 +150,85 @@ class RawWriter:
         log = self._log
         if not lines and log.revision is not None:
             return
-        self._apply_rules([self._parse(line, seq) for seq, line in enumerate(lines, self.next_seq)])
-        batch, is_valid = b"".join(lines), not self.broken_rule and not self._unmet_rule
+        rows = [self._parse(line, seq) for seq, line in enumerate(lines, self.next_seq)]
+        self._apply_rules(rows)
+        batch, is_valid = b"".join(lines), not self.refusal and not self._unmet_rule
         hold_references(log.backend, self.id, [batch])  # A missing attachment is no reason to lose the rows.
         if log.revision is not None:
             log.store(batch, len(lines), is_valid=is_valid)
             return
         sessions = log.cache.sessions
+        for parsed in rows:
+            self._note_cut(parsed)
         if is_valid:
             staged: Staged = stage_current(sessions, log.claim, self.header, lines)
         else:
-            staged = stage_unchecked(log.claim, self.header, lines)
+            fork = ForkPoint(self.header.parent_session, self.seed_length) if self.seed_length else None
+            staged = replace(stage_unchecked(log.claim, self.header, lines), fork=fork)
         publish(sessions, log.claim, staged, labels=parents_labels(sessions, self.header))
         if staged.state:
             log.go_on_from(staged.state)
-            self.seed_length = staged.state.validator.cut or 0
         else:
             log.go_on_unchecked(len(lines), staged.log.revision)
 
-    def _parse(self, line: bytes, seq: int) -> Row | None:
-        """Check that the line is an event with this seq. Returns None if it is nested too deeply to be parsed."""
-        if len(line) > MAX_ROW_BYTES:
-            raise _invalid(seq, f"it is longer than the limit of {MAX_ROW_BYTES // MIB} MiB")
-        if not line.startswith(b"{") or not line.endswith(b"}\n"):
-            raise _invalid(seq, "it is not one JSON object and a line feed")
+    def _parse(self, line: bytes, seq: int) -> Parsed:
         try:
-            row: Row = self._log.codec.check(parse_line(line))
-        except jsontext.NestingError:
-            return None
-        except NotJson:
-            raise _invalid(seq, "it is not JSON") from None
+            return parse_row(self._log.codec, line, seq)
         except Violation as violation:
-            raise _invalid(seq, str(violation)) from None
-        if row["seq"] != seq:
-            raise _invalid(seq, f"it has seq {row['seq']}")
-        return row
+            raise InvalidEventError(
+                f"the row for seq {seq} is not valid, so nothing was written: {violation}"
+            ) from None
 
-    def _apply_rules(self, rows: Sequence[Row | None]) -> None:
-        """Take the rules' state past these rows, or give it up at the first that breaks one."""
-        if self.broken_rule:
+    def _apply_rules(self, batch: Sequence[Parsed]) -> None:
+        """Take the rules' state past these rows, or give it up at the first that reading refuses."""
+        if self.refusal:
+            return
+        if self._log.revision is None and (unlisted := unlisted_in(self.header)):
+            self._report("the session", unlisted)
             return
         validator = self._log.state.validator
-        for seq, row in enumerate(rows, self.next_seq):
-            if row is None:
-                self._report(f"the event at seq {seq}", jsontext.NestingError().finding)
-                return
+        for event, row, objection in batch:
             try:
+                if objection:
+                    raise objection
                 validator.check(row)
             except Violation as violation:
-                self._report(f"the event at seq {seq} ({jsontext.quote(row['type'])})", str(violation))
+                self._report(f"the event at seq {event.seq} ({jsontext.quote(event.type)})", violation)
                 return
         try:
             validator.finish()
             self._unmet_rule = None
         except Violation as violation:
             # The closers of a turn that died in a compaction are valid only once the next batch's marker follows.
-            self._unmet_rule = str(violation)
+            self._unmet_rule = violation
 
-    def _report(self, subject: str, rule: str) -> None:
-        self.broken_rule, self._unmet_rule = f"{subject} breaks a rule of format v{CURRENT_VERSION}: {rule}", None
+    def _report(self, subject: str, violation: Violation) -> None:
+        verdict = f"breaks a rule of format v{CURRENT_VERSION}"
+        self.refusal, self._unmet_rule = refusal(violation, subject, verdict, is_current=True), None
+        if isinstance(self.refusal, UnsupportedFormatError):
+            verdict = "has something that this build cannot read"
         # The rule is not logged, since its wording may quote the conversation.
-        message = "session %r: %s breaks a rule of the format. It is stored, but reading will refuse the session. %s"
-        logger.warning(message, self.id, subject, REPAIR_HINT)
+        message = "session %r: %s %s. It is stored, but turnlog will refuse to read the session. %s"
+        logger.warning(message, self.id, subject, verdict, self.refusal.hint or "")
 
-    def _find_end(self) -> None:
-        """Count the rows of a log that breaks a rule, and cut off its torn tail."""
+    def _note_cut(self, parsed: Parsed) -> None:
+        if parsed.row and is_inherited_marker(parsed.row):
+            self.seed_length = parsed.event.seq
+
+    def _find_end(self, on_event: Callable[[Event], object]) -> None:
+        """Go through the rows of a log that reading refuses, and cut off its torn tail."""
         count = 0
         with self._log.backend.read(self.id) as reader:
-            for line in lines_of(reader.blocks()):
-                try:
-                    self._parse(line, count)
-                except InvalidEventError:
-                    raise _damaged(count) from None
+            for parsed in stored_rows(reader):
+                self._note_cut(parsed)
+                on_event(parsed.event)
                 count += 1
         if reader.lacks_final_lf:
-            raise _damaged(count - 1)
+            raise damaged(count - 1)
         revision = reader.log.revision
         if reader.torn_tail:
             if (folder := self._log.backend.folder) is None:
-                raise _damaged(count)
+                raise damaged(count)
             revision = folder.cut_tail(self._log.claim, revision)
         self._log.go_on_unchecked(count, revision)
 
@@ -237,11 +247,3 @@ def _read_all(cache: StateCache, header: Header, on_event: Callable[[Event], obj
     for event in state.events(0):
         on_event(event)
     return state
-
-
-def _invalid(seq: int, reason: str) -> InvalidEventError:
-    return InvalidEventError(f"the row for seq {seq} is not valid, so nothing was written: {reason}")
-
-
-def _damaged(seq: int) -> CorruptLogError:
-    return CorruptLogError(f"the row for seq {seq} is damaged, so nothing can be appended", hint=REPAIR_HINT)

@@ -29,7 +29,7 @@ def test_both_providers_keep_the_same_contract(home, tmp_path, provider):
     if provider == "turnlog":
         # The unknown type is reported, and the closers are not.
         [warning] = [line for line in said.splitlines() if line.startswith("turnlog: ")]
-        assert "seq 0 ('acme/unknown') breaks a rule" in warning and "turnlog repair" in warning
+        assert "seq 0 ('acme/unknown') has something that" in warning and "turnlog repair" in warning
 
 
 def test_a_long_read_does_not_hold_up_other_sessions_writes(home, connected):

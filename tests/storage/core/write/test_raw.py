@@ -41,7 +41,7 @@ def test_a_session_comes_into_being_with_its_first_batch(store):
         store.create_raw(HEADER)
 
 
-@pytest.mark.parametrize("change", [{"version": 3}, {"version": 5}, {"extra": 1}, {"id": ""}, {"cwd": object()}])
+@pytest.mark.parametrize("change", [{"version": 3}, {"version": 5}, {"seedLength": 1}, {"id": ""}, {"cwd": object()}])
 def test_a_wrong_header_is_refused(store, change):
     with pytest.raises(turnlog.InvalidEventError, match="no session was created"):
         store.create_raw(HEADER | change)
@@ -49,7 +49,14 @@ def test_a_wrong_header_is_refused(store, change):
 
 @pytest.mark.parametrize(
     "wrong",
-    [rows([note(1)], 3), rows([note(1)], 1), rows([note(1) | {"x": 1}], 2), b"{no}\n", b"\n", rows([note(1)], 2)[:-1]],
+    [
+        rows([note(1)], 3),
+        rows([note(1)], 1),
+        rows([note(1) | {"time": "now"}], 2),
+        b"{no}\n",
+        b"\n",
+        rows([note(1)], 2)[:-1],
+    ],
 )
 def test_a_wrong_envelope_or_position_refuses_the_batch_and_the_writer_goes_on(store, wrong):
     with store.create_raw(HEADER) as writer:
@@ -113,7 +120,7 @@ def test_a_broken_rule_is_stored_and_reported_once_and_ends_the_checkpoints(stor
         checkpoint = store._backend.checkpoints.load("s") if sound else None
         for seq in range(sound, len(events), 16):
             writer.append(rows(events[seq : seq + 16], seq))
-        assert f"seq {sound} ('acme/unknown') breaks a rule" in writer.broken_rule
+        assert f"seq {sound} ('acme/unknown') cannot be read" in writer.broken_rule
     [message] = caplog.messages
     assert f"seq {sound} " in message and "secret" not in message
     assert (stored_rows(store), store._backend.checkpoints.load("s")) == (rows(events), checkpoint)
