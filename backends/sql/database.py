@@ -51,6 +51,7 @@ class Connection(ABC):
     """
 
     dialect: Dialect
+    _in_use: AbstractContextManager[Any] = nullcontext()  # Held for the length of a transaction.
     # Named with every table, so that PostgreSQL's search path can never lead to another store.
     schema_name: str | None = None
     schema_version = 0  # Of the store that it leads to. 0 until that is known.
@@ -73,18 +74,19 @@ class Connection(ABC):
     @contextmanager
     def writing(self, *, durable: bool = True) -> Iterator[None]:
         """A transaction. One that is not `durable` skips the sync, so a crash of the machine may undo it."""
-        try:
-            self.begin(durable)
-            yield
+        with self._in_use:
             try:
-                self.commit()
-            except TurnlogError as error:
-                if durable and self.may_have_committed(error):
-                    raise unknown_outcome(error) from error
+                self.begin(durable)
+                yield
+                try:
+                    self.commit()
+                except TurnlogError as error:
+                    if durable and self.may_have_committed(error):
+                        raise unknown_outcome(error) from error
+                    raise
+            except BaseException:
+                self.roll_back()
                 raise
-        except BaseException:
-            self.roll_back()
-            raise
 
     def commit(self) -> None:
         """Commit the transaction."""

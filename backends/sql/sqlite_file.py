@@ -10,8 +10,7 @@ import stat
 import threading
 import time
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -52,7 +51,7 @@ class SqliteConnection(Connection):
         self.is_ready_to_write = False  # Set once the store has the current schema, and the pragmas are set.
         self._closed = False
         self._durable: bool | None = None
-        self._in_use = threading.RLock()
+        self._in_use: threading.RLock = threading.RLock()
         uri = f"{Path(path).as_uri()}?{uri_options}"
         with files_lock:
             try:
@@ -91,11 +90,6 @@ class SqliteConnection(Connection):
             else:
                 self._require_unchanged()
                 return result
-
-    @contextmanager
-    def writing(self, *, durable: bool = True) -> Iterator[None]:
-        with self._in_use, super().writing(durable=durable):
-            yield
 
     def begin(self, durable: bool) -> None:
         if durable != self._durable:
