@@ -110,7 +110,10 @@ class ObjectClaim(Claim):
     def commit(self, change: Change) -> None:
         def committed(head: Head) -> _Update:
             state = self._changed(head.state, change)
-            orphans = self._foreign_data() - head.state.segment_names()
+            stored = self._stored_data()
+            if (state.segment_names() & self._unpublished) - stored:  # The bucket may have been restored.
+                raise WriteConflictError("the staged log is no longer in the store", hint="Try again")
+            orphans = stored - self._unpublished - head.state.segment_names()
             if orphans - {layout.CHECKPOINT}:
                 state = replace(state, gc_token=layout.fresh_name())
             return _Update(state, orphans if change.live else orphans - {layout.CHECKPOINT})
@@ -160,7 +163,7 @@ class ObjectClaim(Claim):
         def deleted(head: Head) -> _Update:
             if head.number != last_seen.number and not _differ_only_in_labels(head, last_seen):
                 raise WriteConflictError("another writer has changed it meanwhile, so it was not deleted")
-            return _Update(State(gc_token=layout.fresh_name()), self._foreign_data())
+            return _Update(State(gc_token=layout.fresh_name()), self._stored_data() - self._unpublished)
 
         with self._writing():
             self._blobs.check_can_remove_versions()
@@ -328,9 +331,9 @@ class ObjectClaim(Claim):
         segments = self._store(all_but_last_row())
         return segments, held_back
 
-    def _foreign_data(self) -> frozenset[str]:
-        """The names of the session's data objects, but for those that this claim has yet to publish."""
-        return frozenset(name_of(found.key) for found in self._blobs.below(self._segments.folder)) - self._unpublished
+    def _stored_data(self) -> frozenset[str]:
+        """The names of the session's data objects."""
+        return frozenset(name_of(found.key) for found in self._blobs.below(self._segments.folder))
 
     def _collect_garbage(self, records: list[str]) -> None:
         """Remove outdated segments and these records, with their versions where the credentials allow it."""

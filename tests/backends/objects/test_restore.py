@@ -64,6 +64,17 @@ def test_a_writer_that_closes_after_a_restore_leaves_the_restored_session_alone(
     assert driver.values == saved
 
 
+def test_a_staged_log_that_a_restore_removed_is_not_committed():
+    backend = (driver := DictBlobs()).open()
+    at = logs.create(backend, "s", rows(0, 1))
+    saved = dict(driver.values)
+    with logs.claimed(backend, "s") as claim, pytest.raises(WriteConflictError):
+        staged = claim.stage(logs.header_line("s"), [rows(0, 5)])
+        driver.values = dict(saved)
+        claim.commit(logs.change(at, live=staged, discard_displaced=True))
+    assert driver.values == saved
+
+
 @pytest.mark.parametrize("more", [0, 300])
 def test_a_store_that_stayed_open_goes_on_from_the_restored_log(s3_url, more):
     def say(writer, text):
