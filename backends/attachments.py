@@ -86,22 +86,12 @@ class WritableAttachments(Attachments):
     def abandoned(self, existing: Collection[str], before: float) -> Sequence[Hold]:
         """The holds taken before that time, in seconds since the epoch, by sessions other than the `existing` ones."""
 
+    @abstractmethod
     def unheld(self, digests: Collection[str], search: Search) -> Collection[str]:
         """The `keep` for releasing holds on these contents: those that some log refers to without holding them.
 
         `search` each session whose writer may have taken no holds. Searching them all is always right.
         """
-        found = [(entry, search(entry) or ()) for entry in self.unindexed()]
-        if found:
-            self.mark_indexed(found)
-        return ()
-
-    def unindexed(self) -> Sequence[Entry]:
-        """The sessions that the default `unheld` searches."""
-        return ()
-
-    def mark_indexed(self, references: Sequence[tuple[Entry, Collection[AttachmentRef]]]) -> None:
-        """Hold what these sessions from `unindexed` refer to, so that they need not be read again."""
 
 
 def not_stored(ref: AttachmentRef) -> AttachmentNotFoundError:

@@ -350,7 +350,7 @@ class _Attachments(WritableAttachments):
             holds = self._store.holds.items()
             return [hold for hold, (holder, taken) in holds if taken < before and holder not in existing]
 
-    def unindexed(self) -> Sequence[Entry]:
+    def unheld(self, digests: Collection[str], search: object) -> Collection[str]:
         """None, since only this turnlog has written here."""
         return []
 

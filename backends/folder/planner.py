@@ -177,9 +177,11 @@ class RenamePlanner:
         }
         if self._change.labels:
             contents[layout.LABELS_FILE] = changed_labels(self._snapshot, self._change.labels)
+        # A new session's side files come before its log, so that a crash leaves nothing to be finished.
+        renames = self._after if self._old else self._before
         for name, content in contents.items():
             if content and content != self._snapshot.metadata(name):
-                self._after.append((self._folder.write_temporary([content]), name))
+                renames.append((self._folder.write_temporary([content]), name))
             elif not content and name in self._snapshot.files and name in self._snapshot.session_files():
                 self._after.append((name, self._folder.temporary_name()))
 

@@ -66,9 +66,6 @@ class Files:
         self._connecting, self._one_at_a_time = threading.Lock(), threading.Lock()
         self._connection: _Connection | None = None
 
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.location!r})"
-
     def children(self, folder: str = "") -> list[FileInfo]:
         """What is directly in a folder; nothing if there is no such folder."""
         if isinstance(self.fs, AbstractArchiveFileSystem):

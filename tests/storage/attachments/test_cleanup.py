@@ -254,3 +254,18 @@ def test_a_fork_is_refused_if_its_parents_image_is_deleted_meanwhile(store):
     ):
         store.fork("s")
     assert store.list() == []
+
+
+@pytest.mark.parametrize("any_location", ["jsonl", "sqlite", "postgres", "s3"], indirect=True)
+@pytest.mark.parametrize("delete", [turnlog.Store.delete, turnlog.delete], ids=["call", "job"])
+def test_deleting_a_family_lists_the_store_once_at_most(any_store, monkeypatch, delete):
+    add_turn(any_store, "parent", 1, RED)
+    for number in range(5):
+        any_store.create(f"kid{number}", parent_session="parent", origin="subagent", delegation_depth=1).close()
+    listings, backend_class = [], type(any_store._backend)
+    real = backend_class.list
+    monkeypatch.setattr(backend_class, "list", lambda backend: listings.append(backend) or real(backend))
+    delete(any_store, "parent")
+    # After the job's own listing, a folder is looked at again for what the harness has written meanwhile.
+    assert len(listings) <= (2 if any_store.is_sessions_folder and delete is turnlog.delete else 1)
+    assert (any_store.list(), has(any_store, RED)) == ([], [False])

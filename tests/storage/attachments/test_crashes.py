@@ -1,60 +1,22 @@
 """A kill at every call that changes the storage leaves no row whose attachment is not stored."""
 
-import multiprocessing
 import os
+from functools import partial
 from itertools import count
 
 import pytest
 
 import turnlog
 from tests.support.attachments import add_turn, has, png
+from tests.support.killing import is_killed_at
 from turnlog.backends.contract import create_store
-from turnlog.backends.sql.sqlite_file import SqliteConnection
 from turnlog.core.attachments import cleanup
-
-pytest.importorskip("s3fs", reason="the s3 extra is not installed")
-pytest.importorskip("psycopg", reason="the postgres extra is not installed")
-
-from turnlog.backends.objects.s3 import Bucket
-from turnlog.backends.sql.postgres_connection import PostgresConnection
-
-CHANGING_CALLS = [
-    *((os, name) for name in ("fsync", "fdatasync", "link", "replace", "unlink", "mkdir", "rmdir")),
-    (SqliteConnection, "commit"),
-    (PostgresConnection, "commit"),
-    (Bucket, "create"),
-    (Bucket, "remove"),
-]
-KILLED = 9
 
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(not hasattr(os, "fork"), reason="the child must inherit the test"),
     pytest.mark.parametrize("any_location", ["jsonl", "sqlite", "postgres", "s3"], indirect=True),
 ]
-
-
-def is_killed_at(number, location, operation):
-    """Run the operation in a process that dies before that call. False if it finishes first."""
-
-    def child():
-        calls = count()
-
-        def fatal(function):
-            return lambda *args, **kwargs: os._exit(KILLED) if next(calls) == number else function(*args, **kwargs)
-
-        with turnlog.open(location) as store:
-            create_store(store._backend)
-            for owner, name in CHANGING_CALLS:
-                setattr(owner, name, fatal(getattr(owner, name)))
-            operation(store)
-            os._exit(0)
-
-    process = multiprocessing.get_context("fork").Process(target=child)
-    process.start()
-    process.join()
-    assert process.exitcode in (0, KILLED)
-    return process.exitcode == KILLED
 
 
 def assert_whole(store):
@@ -67,13 +29,14 @@ def assert_whole(store):
 @pytest.mark.parametrize("is_new", [True, False], ids=["create", "extend"])
 def test_a_killed_copy_leaves_no_row_without_its_image_and_is_finished_by_the_next(any_location, tmp_path, is_new):
     with turnlog.open(tmp_path / "source") as source, turnlog.open(any_location) as target:
+        create_store(target._backend)
         for number in count():
             session_id = f"s{number}"
             if not is_new:
                 add_turn(source, session_id, 1)
                 turnlog.copy(source, target, session_id)
             add_turn(source, session_id, 1 if is_new else 2, png(number))
-            if not is_killed_at(number, any_location, lambda store: turnlog.copy(source, store, session_id)):  # noqa: B023
+            if not is_killed_at(number, partial(turnlog.copy, ids=session_id), source, target):
                 break
             assert_whole(target)
             assert turnlog.copy(source, target, session_id).ok
@@ -89,7 +52,7 @@ def test_a_killed_delete_spares_what_is_in_use_and_is_finished_by_a_later_one(an
         add_turn(store, "kept", 1, png(255))
         for number in count():
             add_turn(store, "doomed", 1, png(255), png(number))
-            if not is_killed_at(number, any_location, lambda store: store.delete("doomed")):
+            if not is_killed_at(number, lambda store: store.delete("doomed"), store):
                 break
             assert_whole(store)
             assert turnlog.delete(store, [info.id for info in store.list() if info.id == "doomed"]).ok

@@ -17,12 +17,16 @@ def files_of(name):
     return {path: base64.b64decode(data) for path, data in json.loads((STORED / name).read_text()).items()}
 
 
+def unpacked(name, root):
+    for path, data in files_of(name).items():
+        (root / path).parent.mkdir(parents=True, exist_ok=True)
+        (root / path).write_bytes(data)
+    return root
+
+
 @pytest.fixture
 def folder(tmp_path):
-    for path, data in files_of("folder.json").items():
-        (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / path).write_bytes(data)
-    return tmp_path
+    return unpacked("folder.json", tmp_path)
 
 
 @pytest.fixture
@@ -57,3 +61,10 @@ def test_they_are_read_and_go_with_their_last_session(request, kind):
         for block in (image, file):
             with pytest.raises(turnlog.AttachmentNotFoundError):
                 store.read_attachment(block)
+
+
+def test_holds_on_a_name_and_on_what_is_unsent_still_count(tmp_path):
+    with turnlog.open(unpacked("folder-named-holds.json", tmp_path)) as store:
+        for session_id, left in [("ann", ["bob.txt", "unsent.txt"]), ("bob", ["unsent.txt"]), ("unsent", [])]:
+            store.delete(session_id)
+            assert sorted(path.name for path in tmp_path.rglob("*.txt")) == left

@@ -1,16 +1,20 @@
 """A command destroys only what was named or is old, and a job that has skipped something fails."""
 
 import json
+import os
 import random
 import re
 import time
+from collections import defaultdict
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
 import turnlog
+from tests.support.killing import is_killed_at
 from tests.support.logs import (
     all_stored,
     grow,
@@ -25,14 +29,19 @@ from tests.support.logs import (
     snapshot,
     statuses,
     stored,
+    text,
     turn,
     turns,
 )
 from tests.support.meanwhile import just_before
 from turnlog import Filter
 from turnlog.backends.contract import create_store
+from turnlog.backends.testing.attachments import attachments_of, content_of, ref_to
 from turnlog.backends.zstd import frames
+from turnlog.core.attachments import cleanup
 from turnlog.core.read import SessionReader
+from turnlog.core.subagents import Relations
+from turnlog.format.attachments import find_references, reference_of
 
 OLD = Filter(older_than=timedelta(days=90))
 RECENT = Filter(newer_than=timedelta(days=7))
@@ -257,98 +266,242 @@ def test_a_writer_repeats_an_error_of_a_backends_own_class(store):
 
 
 class TwoStores:
-    """Random housekeeping on two stores. Each event has a word of its own, by which it is looked for in every log."""
+    """Random work on two stores, of which any step may be killed at any write.
+
+    Each event has a word of its own, by which it is looked for in every log. An action prepares what it needs, and
+    returns the work that may be killed: a function of the two stores.
+    """
 
     def __init__(self, stores, seed):
         self.stores, self.chance = stores, random.Random(seed)
-        self.young = set()  # The words of today's events.
         self.count = 0
+        self.young = set()  # The words of today's events.
+        self.owners = {}  # By word: the `user` label of the session in which it was said.
+        self.contents = [b"content 0"]
+        self.unsent = {store: defaultdict(set) for store in stores}  # By session: attached, but in no message.
+        self.strays = {store: set() for store in stores}  # The digests that a killed process may still hold.
+        self.may_go = {}  # By session: the words that the present step may destroy.
         for store in stores:
             create_store(store._backend)
 
-    def word(self):
+    def word(self, owner=None):
         self.count += 1
-        return f"word{self.count}x"
+        self.owners[word := f"word{self.count}x"] = owner
+        return word
 
-    def words(self, store):
-        """By session, the words in each of its logs."""
-        return {
-            each: [set(re.findall(r"word\d+x", log.decode())) for log in logs] for each, logs in snapshot(store).items()
-        }
+    def content(self):
+        """A new content or a recent one, so that sessions share some."""
+        if self.chance.random() < 0.5:
+            self.contents.append(b"content %d" % len(self.contents))
+        return self.chance.choice(self.contents[-2:])
 
     def begin(self, store, session_id):
-        parent = (
-            {"parentSession": session_id, "origin": "subagent"} if session_id and self.chance.random() < 0.4 else {}
-        )
-        version = self.chance.choice([0, 4])
-        plant(store, f"s{self.word()[4:]}", version, turn(1, version=version, says=self.word()), **parent)
+        is_subagent = session_id and self.chance.random() < 0.4
+        parent = {"parentSession": session_id, "origin": "subagent"} if is_subagent else {}
+        owner = owner_of(store, session_id) if is_subagent else self.chance.choice(["ann", "bob", None])
+        version, word = self.chance.choice([0, 4]), self.word(owner)
+        plant(store, new_id := f"s{word[4:]}", version, turn(1, version=version, says=word), **parent)
+        store.label(new_id, {"user": owner})
+
+    def create_subagent(self, store, session_id):
+        word = self.word(owner_of(store, session_id))
+
+        def work(store, _):
+            with store.create(f"k{word[4:]}", parent_session=session_id, origin="subagent") as writer:
+                writer.extend([note(word)])
+
+        return work
+
+    def relabel(self, store, session_id):
+        topic = self.chance.choice(["tea", "bread", None])
+        return lambda store, _: store.label(session_id, {"topic": topic})
 
     def append(self, store, session_id):
-        word, is_young = self.word(), self.chance.random() < 0.3
+        word, is_young = self.word(owner_of(store, session_id)), self.chance.random() < 0.3
         self.young |= {word} if is_young else set()
         event = note(word) | {"time": today() if is_young else 5000}
         if store.stat(session_id).stored_version == 0 and self.chance.random() < 0.5:  # As an old harness would.
             last = json.loads(stored(store, session_id).splitlines()[-1])
-            grow(store, session_id, rows([event], last["seq"] + 1))
-        else:
+            return grow(store, session_id, rows([event], last["seq"] + 1))
+
+        def work(store, _):
             with suppress(turnlog.WriteConflictError):  # After a rollback to another log of the same length.
                 store.append(session_id, [event], at=len(store.read(session_id).events))
 
+        return work
+
+    def attach(self, store, session_id):
+        content = self.content()
+        self.unsent[store][session_id].add(reference_of(store.attach(session_id, content, name="unsent.txt")))
+
+    def send_file(self, store, session_id):
+        word, content = self.word(owner_of(store, session_id)), self.content()
+        name = self.chance.choice(["a.txt", "b.txt", "unsent.txt"])
+        self.young.add(word)
+        self.unsent[store][session_id].discard(ref_to(content, "unsent.txt"))
+
+        def work(store, _):
+            with store.resume(session_id) as writer, writer.turn() as this_turn:
+                this_turn.user([*text(word), writer.attach(content, name=name)])
+
+        return work
+
+    def fork(self, store, session_id):
+        child_id = f"f{self.word()[4:]}"
+        return lambda store, _: store.fork(session_id, child_id=child_id)
+
+    def salvage(self, store, session_id):
+        if b"turn/end" not in stored(store, session_id):  # Only whole turns are salvaged.
+            return
+        store.upgrade(session_id)
+        grow(store, session_id, b"garbage\n" + rows(turn(2), 999))
+        self.may_go = self.words_of_family(store, session_id)
+
+        def work(store, _):
+            assert store.repair(session_id, apply=True, salvage=True).status == "salvaged"
+
+        self.perform(work, store, store)
+        work(store, store)  # In case that was killed.
+        store.delete(session_id)
+
+    def move(self, store, session_id):
+        cwd = f"/{self.chance.randrange(3)}"
+        return lambda store, _: store.move(session_id, cwd)
+
+    def upgrade(self, store, session_id):
+        return lambda store, _: store.upgrade(session_id)
+
     def roll_back(self, store, session_id):
-        if backups := store.backups(session_id):
+        if not (backups := store.backups(session_id)):
+            return None
+        name, force = self.chance.choice(backups).name, self.chance.random() < 0.8
+
+        def work(store, _):
             with suppress(turnlog.WriteConflictError):
-                store.rollback(session_id, self.chance.choice(backups).name, force=self.chance.random() < 0.8)
+                store.rollback(session_id, name, force=force)
+
+        return work
+
+    def free(self, store, session_id):
+        return lambda store, _: turnlog.free_backups(store)
 
     def free_by_name(self, store, session_id):
-        if backups := store.backups(session_id):
-            name = self.chance.choice(backups).name
-            named = set(re.findall(r"word\d+x", stored(store, session_id, name).decode()))
-            assert turnlog.free_backups(store, [session_id], names=[name]).ok
-            return {session_id: named}
-        return None
+        if not (backups := store.backups(session_id)):
+            return None
+        name = self.chance.choice(backups).name
+        self.may_go = {session_id: words_in([stored(store, session_id, name)])}
+        return lambda store, _: require_ok(turnlog.free_backups(store, [session_id], names=[name]))
+
+    def delete(self, store, session_id):
+        self.may_go = self.words_of_family(store, session_id)
+        return lambda store, _: require_ok(turnlog.delete(store, [session_id]))
 
     def delete_by_age(self, store, session_id):
-        before, parents = self.words(store), {info.id: info.header.subagent_of for info in store.list()}
+        before, relations = snapshot(store), Relations(store._backend.list())
+        doomed = {outcome.id for outcome in turnlog.delete(store, None, where=OLD, dry_run=True)}
+        self.may_go = {each: words_in(before[each]) for each in doomed}
+        assert all(doomed.issuperset(relations.family(each)) for each in doomed)
+        assert not any(self.young & words for words in self.may_go.values())
+        return lambda store, _: require_ok(turnlog.delete(store, None, where=OLD))
 
-        def root(member):
-            return root(parents[member]) if parents.get(member) in parents else member
+    def copy(self, store, session_id):
+        chances = {"backups": 0.5, "upgrade": 0.3, "keep_both": 0.6}
+        options = {name: self.chance.random() < chance for name, chance in chances.items()}
 
-        gone = [outcome.id for outcome in turnlog.delete(store, None, where=OLD)]
-        for member in before:
-            if root(member) in map(root, gone):
-                assert member in gone
-                assert not self.young & set().union(*before[member])
-        return {each: set().union(*before[each]) for each in gone}
+        def work(store, other):
+            assert not {"failed", "incomplete", "refused"} & turnlog.copy(store, other, **options).totals.keys()
+
+        return work
+
+    def words_of_family(self, store, session_id):
+        family = Relations(store._backend.list()).with_descendants([session_id])
+        return {each: words_in(all_stored(store, each)) for each in family}
+
+    def perform(self, work, store, other):
+        if self.chance.random() < 0.7:
+            work(store, other)
+        elif is_killed_at(self.chance.randrange(2 ** self.chance.randint(2, 7)), work, store, other):
+            print("killed")
+            for digests in self.strays.values():
+                digests.update(ref_to(content).digest for content in self.contents)
+            self.contents += [b"content %d" % (len(self.contents) + more) for more in (0, 1)]
 
     def step(self):
         store, other = self.chance.sample(self.stores, 2)
         session_id = self.chance.choice(ids(store) or [None])
-        before = [self.words(each) for each in (store, other)]
-        actions = [
-            *[self.append] * 5,
-            *[self.roll_back] * 3,
-            self.begin,
-            self.free_by_name,
-            self.delete_by_age,
-            lambda *_: store.fork(session_id, child_id=f"f{self.word()[4:]}") and None,
-            lambda *_: store.upgrade(session_id) and None,
-            *[lambda *_: store.move(session_id, f"/{self.chance.randrange(3)}") and None] * 2,
-            *[lambda *_: turnlog.free_backups(store) and None] * 2,
-            *[lambda *_: turnlog.copy(store, other, **self.copy_options()) and None] * 4,
-        ]
-        allowed = (self.chance.choice(actions) if session_id else self.begin)(store, session_id) or {}
-        for each, was, may_go in zip((store, other), before, (allowed, {}), strict=True):
-            now = self.words(each)
-            for member, logs in was.items():
-                assert set().union(*logs) - may_go.get(member, set()) <= set().union(*now.get(member, [])), member
+        weights = {self.append: 5, self.send_file: 4, self.copy: 5, self.roll_back: 3, self.move: 2, self.free: 2}
+        weights |= {self.begin: 2, self.free_by_name: 2}
+        rare = self.create_subagent, self.relabel, self.attach, self.fork, self.salvage, self.upgrade, self.delete
+        weights |= dict.fromkeys([*rare, self.delete_by_age], 1)
+        [action] = self.chance.choices(list(weights), list(weights.values())) if session_id else [self.begin]
+        print(action.__name__, session_id, store)  # Shown if the test fails.
 
-    def copy_options(self):
-        return {"backups": self.chance.random() < 0.5, "upgrade": self.chance.random() < 0.3}
+        before, labels = {each: snapshot(each) for each in self.stores}, labels_of(store)
+        self.may_go = {}
+        if work := action(store, session_id):
+            self.perform(work, store, other)
+        for each in self.stores:
+            now = snapshot(each)
+            for member, logs in before[each].items():
+                may_go = self.may_go.get(member, set()) if each is store else set()
+                assert words_in(logs) - may_go <= words_in(now.get(member, [])), member
+            self.check_labels(each, now)
+            self.check_attachments(each, now)
+            # A new session is derived from the one that was drawn, or by a copy from the one that its id begins with.
+            for new_id in () if action == self.begin else now.keys() - before[each].keys():
+                origin = session_id if each is store else new_id if new_id in labels else new_id.rpartition("-fork-")[0]
+                assert labels_of(each)[new_id].items() >= labels[origin].items(), new_id
+                if origin != new_id:  # A copy that is killed is finished by the next one.
+                    assert each.repair(new_id).status == "sound", new_id
+
+    def check_labels(self, store, logs):
+        """Wherever a word has got to, the session has the label of the user who said it."""
+        for session_id, labels in labels_of(store).items():
+            assert {self.owners[word] for word in words_in(logs[session_id])} <= {labels.get("user")}, session_id
+
+    def check_attachments(self, store, logs):
+        unsent = self.unsent[store]
+        for gone in unsent.keys() - logs.keys():
+            del unsent[gone]
+        needed = {ref for each in logs.values() for log in each for ref in find_references(log)}.union(*unsent.values())
+        attachments = attachments_of(store._backend)
+        assert [ref for ref in needed if content_of(attachments, ref) is None] == []
+        kept = attachments.stored([ref_to(content, "a.txt") for content in self.contents])
+        assert kept - self.strays[store] <= {ref.digest for ref in needed}
+
+    def finish(self):
+        """Deleting a user leaves none of their words, and deleting everything leaves no attachment."""
+        for store in self.stores:
+            require_ok(turnlog.delete(store, None, where=Filter(labels={"user": "ann"})))
+            assert "ann" not in {self.owners[word] for logs in snapshot(store).values() for word in words_in(logs)}
+            require_ok(turnlog.delete(store, ids(store)))
+            with patch.object(cleanup, "ABANDONED_AFTER_SECONDS", -60):
+                turnlog.delete(store, [])
+            self.strays[store].clear()
+            self.check_attachments(store, {})
+
+
+def words_in(logs):
+    return {word for log in logs for word in re.findall(r"word\d+x", log.decode())}
+
+
+def labels_of(store):
+    return {entry.id: dict(entry.labels) for entry in store._backend.list()}
+
+
+def owner_of(store, session_id):
+    return store._backend.stat(session_id).labels.get("user")
+
+
+def require_ok(report):
+    assert report.ok, list(report)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(6))
-def test_no_event_vanishes_unless_it_was_named_or_old(store, folder, seed):
-    world = TwoStores([store, folder], seed)
-    for _ in range(80):
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="the process that is killed must inherit the test")
+@pytest.mark.parametrize("seed", range(int(os.environ.get("TURNLOG_TEST_HISTORIES", 3))))
+def test_no_event_label_or_attachment_is_lost_and_no_attachment_is_left_behind(any_store, folder, seed):
+    world = TwoStores([any_store, folder], f"{seed} {any_store.settings.url.partition(':')[0]}")
+    for _ in range(30 if any_store.location.startswith("s3:") else 70):
         world.step()
+    world.finish()
