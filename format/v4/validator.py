@@ -61,6 +61,8 @@ class Validator:
         self.cut: int | None = None
         self.last_type: str | None = None
         self.last_time = header.created_at
+        # The log's types that are not the format's, in the order first met, and whether a reader must know each.
+        self.other_types: dict[str, bool] = {}
         self.own_types: list[str] = []  # Those of `event_types` that the log has, in the order first met.
         self._earlier = earlier = EarlierRows()
         self.turns = turns = Turns()
@@ -112,11 +114,11 @@ class Validator:
             if kind in (END_SEED, CATALOG, DELIVERY):
                 self._check_against_cut(row)
             elif kind not in KNOWN_TYPES:
-                self._note_own_type(kind)
+                self._note_other_type(kind, is_required=True)
         elif kind in (PAUSE, UNPAUSE):
             self.turns.note_pause(row)
-        elif kind in self.event_types:  # It is ignorable for other readers, but this one knows it.
-            self._note_own_type(kind)
+        elif kind not in self.other_types:
+            self._note_other_type(kind, is_required=False)
         self.next_seq, self.last_type, self.last_time = row["seq"] + 1, kind, row["time"]
 
     def finish(self) -> None:
@@ -135,7 +137,7 @@ class Validator:
         self._earlier.end, self._earlier.between = self.next_seq, rows
         return {
             "length": self.next_seq,
-            "end": [self.cut, self.last_type, self.last_time, self.own_types, self._deliveries.last_foreign],
+            "end": [self.cut, self.last_type, self.last_time, dict(self.other_types), self._deliveries.last_foreign],
             "turns": self.turns.fold(),
             "surface": self.surface.fold(),
             "prompt_changes": self.surface.fold_prompt_changes(),
@@ -150,11 +152,23 @@ class Validator:
         """How many rows the validator had seen when `fold` returned this."""
         return int(saved["length"])
 
+    @staticmethod
+    def suits(saved: Any, event_types: Collection[str]) -> bool:
+        """Whether a reader that knows these event types may go on from what `fold` returned."""
+        types = saved["end"][3]
+        if type(types) is list:
+            # The list leaves out ignorable types, whose events are the messages of a log that has no others.
+            return bool(types or saved["surface"][0]) and all(kind in event_types for kind in types)
+        return all(kind in event_types for kind, is_required in types.items() if is_required)
+
     def restore(self, saved: Any, rows: RowSource) -> None:
-        """Go on from what `fold` returned, in a new validator for the same header and event types."""
+        """Go on from what `fold` returned, in a new validator for the same header, which it `suits`."""
         self.next_seq = self._earlier.end = saved["length"]
         self._earlier.between = rows
-        self.cut, self.last_type, self.last_time, self.own_types, self._deliveries.last_foreign = saved["end"]
+        self.cut, self.last_type, self.last_time, types, self._deliveries.last_foreign = saved["end"]
+        # The first checkpoints list only the types that their store knew.
+        for kind, is_required in (dict.fromkeys(types, True) if type(types) is list else types).items():
+            self._note_other_type(kind, is_required=is_required)
         self.turns.restore(saved["turns"], self._earlier)
         self.surface.restore(saved["surface"], saved.get("prompt_changes"))
         self.compaction.restore(saved["compaction"], self._earlier)
@@ -162,9 +176,10 @@ class Validator:
         for ledger, state in zip(self._ledgers, saved["ledgers"], strict=True):
             ledger.restore(state)
 
-    def _note_own_type(self, kind: str) -> None:
-        if kind not in self.own_types:
+    def _note_other_type(self, kind: str, *, is_required: bool) -> None:
+        if kind not in self.other_types and kind in self.event_types:
             self.own_types.append(kind)
+        self.other_types[kind] = is_required
 
     def _check_against_cut(self, row: Row) -> None:
         if row["type"] == CATALOG:

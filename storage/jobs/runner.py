@@ -2,12 +2,15 @@
 
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from itertools import chain
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
+import msgspec
+
 from turnlog.backends import ActivityQuery, Entry
 from turnlog.config import Settings
+from turnlog.conversation.mappings import register_mapping, registered_mappings
 from turnlog.core.find.select import Selection
 from turnlog.core.read import ListedSubagents, SessionReader
 from turnlog.core.subagents import Relations
@@ -49,7 +52,7 @@ class _Listing(NamedTuple):
     def reader(self, store: Store) -> SessionReader:
         folder = store._backend.folder
         backend = folder.with_known_locations(self.locations) if folder else store._backend
-        return SessionReader(backend, store._sessions.event_types, self.subagents)
+        return SessionReader(backend, self.settings.event_types, self.subagents)
 
 
 def require_stores(*stores: object) -> None:
@@ -128,7 +131,9 @@ class Job:
         """Have the task work on a further store."""
         store.require_open()
         locations = {entry.id: entry.live.location for entry in listing if not entry.is_doubled}
-        self._listings.append(_Listing(store.settings, locations, subagents or {}))
+        # The store took its mappings' types when it was opened, and a worker must accept the same.
+        settings = msgspec.structs.replace(store.settings, event_types=frozenset(store._sessions.event_types))
+        self._listings.append(_Listing(settings, locations, subagents or {}))
         self._readers.append(self._listings[-1].reader(store))
         return self._readers[-1]
 
@@ -188,24 +193,37 @@ class Job:
         return verdict
 
     def _on_executor(self, task: Task, ids: Sequence[str], executor: "Executor") -> Iterator[Outcome]:
+        import pickle
         from concurrent.futures import as_completed
 
         # Dask would take a call that it has seen before for the same work, and give the old result.
         nonce = os.urandom(8)
-        batches = filter(None, (ids[start::_BATCHES] for start in range(_BATCHES)))
-        futures = [
-            executor.submit(_perform_batch, task, [each.part_for(set(batch)) for each in self._listings], batch, nonce)
-            for batch in batches
-        ]
+        mappings = b""
+        with suppress(pickle.PicklingError, AttributeError, TypeError):
+            mappings = pickle.dumps(registered_mappings())
+        futures = {}
+        for batch in filter(None, (ids[start::_BATCHES] for start in range(_BATCHES))):
+            listings = [each.part_for(set(batch)) for each in self._listings]
+            futures[executor.submit(_perform_batch, task, listings, batch, mappings, nonce)] = batch
         try:
             for future in as_completed(futures):
-                yield from future.result()
+                yield from future.result() or _perform(task, self._readers, futures[future])
         finally:
             for future in futures:
                 future.cancel()
 
 
-def _perform_batch(task: Task, listings: Sequence[_Listing], ids: Sequence[str], nonce: bytes) -> list[Outcome]:
+def _perform_batch(
+    task: Task, listings: Sequence[_Listing], ids: Sequence[str], mappings: bytes, nonce: bytes
+) -> list[Outcome] | None:
+    """Run the task in a worker. None if a mapping cannot be had there, so that the job's own process must run it."""
+    import pickle
+
+    try:
+        for mapping in pickle.loads(mappings):
+            register_mapping(mapping)
+    except (EOFError, ImportError, AttributeError, ConfigError):
+        return None
     with ExitStack() as stack:
         readers = [each.reader(stack.enter_context(Store(each.settings))) for each in listings]
         return list(_perform(task, readers, ids))

@@ -1,6 +1,8 @@
 import pytest
 
 import turnlog
+from tests.support.mappings import Lines
+from turnlog.conversation import mappings
 
 
 @pytest.fixture
@@ -26,3 +28,10 @@ def folder(tmp_path):
     """A plain folder, as a second store or for tests that touch its files."""
     with turnlog.open(f"jsonl://{tmp_path}/folder") as store:
         yield store
+
+
+@pytest.fixture
+def mapping(monkeypatch):
+    """`mapping(event_type)` makes a mapping of lists of texts. What a test registers is forgotten after it."""
+    monkeypatch.setattr(mappings, "_by_event_type", dict(mappings._by_event_type))
+    return Lines

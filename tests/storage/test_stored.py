@@ -12,12 +12,9 @@ import turnlog
 from tests.support.logs import header_line, rows, saved_tails, stored, turn, types
 from turnlog.adapters.openai_agents import TurnlogSession
 from turnlog.backends import ForkPoint
-from turnlog.format.current import RULES_VERSION
+from turnlog.conversation import register_mapping
 
 STORED = Path(__file__).with_name("stored")
-# What the checkpoint in `checkpoints-and-labels` was made under.
-ITS_RULES = "v4.2"
-ITS_EVENT_TYPES = {"claude-agent/entries", *(f"openai-agents/{each}" for each in ("clear", "items", "pop", "replace"))}
 
 
 def open_sample(name, kind, tmp_path):
@@ -81,13 +78,16 @@ def test_a_session_with_a_checkpoint_and_labels_is_found_read_and_continued(labe
     assert turnlog.verify(labelled).totals == {"ok": 3}
 
 
-def test_the_checkpoint_is_used_for_as_long_as_the_rules_are_the_same(tmp_path, whole_reads):
+@pytest.mark.parametrize("later_mappings", [0, 1, 2])
+@pytest.mark.parametrize("sample", ["checkpoints-and-labels", "checkpoint-2"])
+def test_a_stored_checkpoint_outlasts_new_mappings(sample, later_mappings, tmp_path, whole_reads, mapping):
+    for number in range(later_mappings):
+        register_mapping(mapping(f"acme/{number}"))
     # Only in a database: a folder's checkpoint is tied to the very file, and so does not apply to a copy.
-    with open_sample("checkpoints-and-labels", "sqlite", tmp_path) as store:
-        store._sessions.event_types = ITS_EVENT_TYPES
+    with open_sample(sample, "sqlite", tmp_path) as store:
         read_whole = whole_reads(store)
         assert store.cursor("long").next_seq == 150
-        assert read_whole == ([] if RULES_VERSION == ITS_RULES else ["long"])
+        assert read_whole == []
         assert store.messages("long") == store.read("long").messages()
 
 

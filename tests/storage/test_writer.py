@@ -1,15 +1,21 @@
 """A writer that is interrupted, or overtaken by a rival."""
 
+import asyncio
+import os
+import threading
+
 import pytest
 
 import turnlog
 from tests.support.logs import (
     note,
     plant,
+    rows,
     statuses,
     turn,
 )
 from tests.support.meanwhile import just_before
+from turnlog import aio
 from turnlog.backends import osfiles
 
 
@@ -79,3 +85,52 @@ def test_a_closed_writer_stores_no_attachment(store):
     writer.close()
     with pytest.raises(turnlog.BackendError, match="closed"):
         writer.attach(b"content")
+
+
+def test_a_block_whose_attachment_is_missing_is_refused_and_the_writer_goes_on(any_store):
+    any_store.create("draft").close()
+    block = any_store.attach("draft", b"content")
+    any_store.delete("draft")
+    with any_store.create("s") as writer, writer.turn() as current:
+        with pytest.raises(turnlog.InvalidEventError, match="attachment"):
+            current.user(["What is this?", block])
+        current.user(["What is this?", writer.attach(b"another")])
+    length = any_store.cursor("s").next_seq
+    message = {"id": "m", "role": "user", "source": {"kind": "user"}, "content": [block]}
+    event = {"type": "user/message", "data": message, "surfaceOp": "append"}
+    with pytest.raises(turnlog.InvalidEventError, match="attachment"):
+        any_store.append("s", [event], at=length)
+    assert statuses(turnlog.verify(any_store)) == {"s": "ok"}
+    with any_store.open_raw("s") as raw:
+        raw.append(rows([event], length))
+    assert statuses(turnlog.verify(any_store)) == {"s": "incomplete"}
+
+
+def test_asking_for_the_paused_turn_waits_for_no_write(any_store):
+    async def main():
+        async with aio.AsyncStore(any_store).create("s") as writer:
+            async with writer.turn() as current:
+                await current.pause()
+            with just_before(type(writer.sync._log.claim), "append", lambda: (writing.set(), asked.wait(5))):
+                write = asyncio.create_task(writer.extend([note("slow")]))
+                await asyncio.to_thread(writing.wait, 30)
+                assert (writer.paused.number, writer.next_seq) == (1, 2)
+                asked.set()
+                await write
+
+    writing, asked = threading.Event(), threading.Event()
+    asyncio.run(main())
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
+def test_a_forked_child_cannot_use_a_writer_whatever_the_backend():
+    with turnlog.open("memory://") as store, store.create("s") as writer:
+        if not (child := os.fork()):
+            try:
+                writer.extend([note("child")])
+            except turnlog.BackendError as error:
+                os._exit("another process" not in str(error))
+            finally:
+                os._exit(1)
+        assert os.waitpid(child, 0)[1] == 0
+        writer.extend([note("parent")])

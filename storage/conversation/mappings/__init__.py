@@ -37,6 +37,11 @@ def registered_types() -> frozenset[str]:
     return frozenset(_by_event_type)
 
 
+def registered_mappings() -> list[ItemMapping]:
+    """Every mapping that has been registered, once."""
+    return list({id(mapping): mapping for mapping in list(_by_event_type.values())}.values())
+
+
 def mapping_for(event_type: str) -> ItemMapping | None:
     """The mapping that has this event type, if any."""
     if event_type not in _by_event_type and event_type not in KNOWN_TYPES:

@@ -65,7 +65,7 @@ def _call_ids(message: Any) -> set[str]:
 
 def _newest_first(state: LogState, last: int | None) -> Iterator[Any]:
     surface = state.validator.surface
-    if not surface and (mapping := mapping_among(state.validator.own_types)):
+    if not surface and (mapping := mapping_among(state.validator.other_types)):
         return mapping.newest_messages(events_backwards(state, state.next_seq))
     # A backend that cannot seek reads from the start for each window, so a long log must not have more of them.
     widest = max(_WIDEST_WINDOW_ROWS, state.next_seq // 16)

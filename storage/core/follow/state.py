@@ -155,7 +155,7 @@ class LogState:
         active = activity_time(self.stored_header, self.validator.last_time if self.next_seq else None)
         checkpoint = None
         if self.is_checkpoint_due:
-            checkpoint = encode_checkpoint(self.snapshot(), self.sessions.event_types)
+            checkpoint = encode_checkpoint(self.snapshot())
             self._checkpoint_length, self._checkpoint_size = self.next_seq, len(checkpoint)
             self._bytes_since_checkpoint = 0
         try:
