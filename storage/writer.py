@@ -91,16 +91,18 @@ class Writer:
 
     def extend_with(self, compose: Callable[[Validator], Sequence[Draft]]) -> list[Event]:
         """For `Turn`: add the batch that `compose` makes from the state of the log, with no other write in between."""
+        log = self._log
 
         def write() -> list[Event]:
-            events = self._log.append(compose(self._log.validator()))
-            self._pause = Pause.of(self._log.validator())
+            validator = log.validator()
+            events = log.append_lines(log.encode(compose(validator)))
+            self._pause = Pause.of(validator)
             for event in events:
                 if event.type == "system/message":
                     self._prompt = event.seq, event.data["message"]["content"]
             return events
 
-        return self._log.run(write)
+        return log.run(write)
 
     def system_prompt(self, seq: int) -> Any:
         """For `Turn`: the content of the system message at that seq. One from before this writer is read back."""

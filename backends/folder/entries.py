@@ -197,13 +197,18 @@ def _other_encoding(compressed: bool) -> str:
     )
 
 
+def _is_of_side_file(rename: tuple[str, str]) -> bool:
+    return not {*layout.METADATA_FILES, layout.CHECKPOINT_FILE}.isdisjoint(rename)
+
+
 def _is_unfinished(entry: Entry, snapshot: DiskSnapshot) -> bool:
     """Whether a commit has taken effect but is not carried out, and no writer is at work on it."""
     journal, header = snapshot.journal, entry.inspection.header
     if journal is None or not journal.has_switched(snapshot.names):
         return False
     is_yet_to_move = journal.moving and header is not None and layout.home_of(header) != snapshot.place
-    if not is_yet_to_move and not journal.outstanding(snapshot.names):
+    # The harness does not read the side files, and turnlog finds them through the journal.
+    if not is_yet_to_move and all(map(_is_of_side_file, journal.outstanding(snapshot.names))):
         return False
     return not osfiles.is_locked(os.path.join(snapshot.path, layout.LOCK_FILE))
 

@@ -60,8 +60,8 @@ class Appender:
 
     def _append(self, claim: Claim, state: LogState, drafts: list[Draft]) -> list[Event]:
         writer = LogWriter(self._cache, claim, state)
-        events = writer.append(drafts)
-        writer.close()
+        events = writer.append_lines(writer.encode(drafts))
+        writer.save()
         return events
 
 

@@ -74,9 +74,10 @@ class LogWriter:
 
     def run(self, work: Callable[[], _Result]) -> _Result:
         """Do some work with no other in between. Any `TurnlogError` but a refused batch is the end of the writer."""
-        self.require_usable()  # Also before the mutex, which a forked child may have inherited locked.
+        self.require_usable()  # Before the mutex, which a forked child may have inherited locked.
         with self._mutex, error_context(self.header.id, self.backend.location):
-            self.require_usable()
+            if self._refusal:
+                raise _copy_of(self._refusal)
             try:
                 return work()
             except InvalidEventError:
@@ -118,13 +119,8 @@ class LogWriter:
         self.go_on_from(state)
         return state.validator
 
-    def append(self, drafts: Iterable[Draft]) -> list[Event]:
-        """Check a batch and store it, or raise `InvalidEventError` and store nothing."""
-        self.validator()
-        return self.append_lines(self.encode(drafts))
-
     def append_lines(self, lines: list[bytes]) -> list[Event]:
-        """The same for rows that are encoded already."""
+        """Check a batch and store it, or raise `InvalidEventError` and store nothing."""
         if not lines:
             return []
         events, rows = self.check(lines), b"".join(lines)
@@ -163,16 +159,21 @@ class LogWriter:
         return [self._checked(validator, line) for line in lines]
 
     def close(self) -> None:
-        """Save what the backend and the cache keep about the log's end, and give up the claim."""
+        """Save, unless the writer has failed, and give up the claim."""
         if os.getpid() != self._process:
             self.claim.release()  # The log stays the parent's to write.
             return
         with self._mutex:
             is_sound, self._refusal = self._refusal is None, BackendError("this writer is closed", hint=_REOPEN_HINT)
             with self.claim:
-                if is_sound and self.is_in_step and self.revision is not None:
-                    self.state.save(self.claim)
-                    self.cache.keep(self.state)
+                if is_sound:
+                    self.save()
+
+    def save(self) -> None:
+        """Save what the backend and the cache keep about the log's end."""
+        if self.is_in_step and self.revision is not None:
+            self.state.save(self.claim)
+            self.cache.keep(self.state)
 
     def _checked(self, validator: Validator, line: bytes) -> Event:
         # The rules see the line parsed again, which is what a reader will see.
