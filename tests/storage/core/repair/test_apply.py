@@ -223,7 +223,7 @@ def test_a_second_copy_of_a_session_overwrites_nothing(folder, tmp_path, place, 
     put(folder, sound())
     original = path_of(folder)
     copy = shutil.copytree(original.parent, tmp_path / "sessions" / place) / original.name
-    copy.write_bytes(original.read_bytes().replace(b'"text":"q"', b'"text":"another"'))
+    copy.write_bytes(original.read_bytes().replace(b'"text":"q2"', b'"text":"another"'))
     before = snapshot(tmp_path)
     outcome = folder.repair(id, apply=True, salvage=True)
     assert (outcome.status, [fault.kind for fault in outcome.faults]) == ("declined", ["misplaced"])
