@@ -10,7 +10,6 @@ from turnlog.format.v4.drafts import Draft, draft_line, is_plain_json
 from turnlog.format.v4.event_types import GROUPS, KNOWN_TYPES, PAUSE, SURFACE_TYPES, UNPAUSE
 from turnlog.format.v4.inbox import Inbox
 from turnlog.format.v4.messages import may_be_message, message_for_model, surface_of, visible_messages
-from turnlog.format.v4.prompt import prompt_in_force
 from turnlog.format.v4.surface import Range, Surface
 from turnlog.format.v4.unlisted import unlisted_values
 from turnlog.format.v4.validator import RULES_VERSION, Validator, is_known
@@ -38,7 +37,6 @@ __all__ = [
     "may_be_message",
     "message_for_model",
     "parse_abridged",
-    "prompt_in_force",
     "resume_rows",
     "surface_of",
     "unlisted_values",

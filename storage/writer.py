@@ -54,7 +54,7 @@ class Writer:
 
         More are kept if a tool call would otherwise be parted from its result. False if nothing was left to replace.
         """
-        return bool(self.extend_with(lambda log: compaction_rows(log, summary, keep_last, self._row_at)))
+        return bool(self.extend_with(lambda log: compaction_rows(log, summary, keep_last)))
 
     def append(
         self,
@@ -107,12 +107,9 @@ class Writer:
     def system_prompt(self, seq: int) -> Any:
         """For `Turn`: the content of the system message at that seq. One from before this writer is read back."""
         if self._prompt is None or self._prompt[0] != seq:
-            self._prompt = seq, self._row_at(seq)["data"]["message"]["content"]
+            [line] = self._log.state.ranges.lines(seq, seq)
+            self._prompt = seq, parse_known_row(line, seq)["data"]["message"]["content"]
         return self._prompt[1]
-
-    def _row_at(self, seq: int) -> dict[str, Any]:
-        [line] = self._log.state.ranges.lines(seq, seq)
-        return parse_known_row(line, seq)
 
     def close(self) -> None:
         """Give up the lock. Every event is stored already, so nothing is lost if this is never called."""

@@ -55,17 +55,17 @@ class Batch:
         if self.is_first_message:
             self.place_head([])
 
-    def place_head(self, blocks: list[Block], changes: Iterable[int] = (), **members: Any) -> None:
+    def place_head(self, blocks: list[Block], changes: Iterable[int] = ()) -> None:
         """Write the system prompt, in place of the previous one and of the later system messages at `changes`.
 
         The prompt comes last, because the harness takes the latest system message for the one in force.
         """
         for seq in changes:
             self._add_system_message([], seq)
-        self._add_system_message(blocks, self.head, **members)
+        self._add_system_message(blocks, self.head)
 
-    def _add_system_message(self, blocks: list[Block], replaced: int | None, **members: Any) -> None:
-        data = {"message": {**build.system_message(build.new_id(), blocks), **members}}
+    def _add_system_message(self, blocks: list[Block], replaced: int | None) -> None:
+        data = {"message": build.system_message(build.new_id(), blocks)}
         if replaced is None:
             self.add_in_step("system/message", data)
         else:

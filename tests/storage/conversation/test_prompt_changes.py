@@ -3,8 +3,10 @@
 import pytest
 
 import turnlog
-from tests.format.logs import Log, call, keep, put, text
+from tests.format.logs import Log, keep, put, text
 from tests.support import harness
+from turnlog.format.repairs.log import Options
+from turnlog.format.repairs.mending import mend
 
 
 def active(name, order, index, **more):
@@ -33,7 +35,7 @@ def changed(padding=0, **header):
     return log
 
 
-IN_FORCE = ["Cook.", "Kind.", "Cups."]
+PROMPTS = [["Cook.", "Grams.", "Brief."], ["Now:", "Cups.", "Void."], ["Kind."]]
 
 
 def prompts(store):
@@ -47,65 +49,49 @@ def roles(store):
 
 
 @pytest.mark.parametrize("padding", [0, 200], ids=["unfolded", "from a checkpoint"])
-@pytest.mark.parametrize(("keep_last", "kept"), [(0, []), (2, ["user", "assistant"])])
-def test_a_summary_leaves_the_prompt_in_force_as_the_first_message(location, padding, keep_last, kept):
+@pytest.mark.parametrize(
+    ("keep_last", "expected"),
+    [
+        (0, "system system system user"),
+        (2, "system system user user system assistant"),
+        (4, "system user system user assistant user system assistant"),
+    ],
+)
+def test_a_summary_leaves_the_changes_visible(location, padding, keep_last, expected):
     with turnlog.open(location) as store:
         keep(store, changed(padding))
         store.resume("s").close()
     with turnlog.open(location) as store:
         with store.resume("s") as writer:
             assert writer.compact("So far.", keep_last=keep_last)
-        assert (prompts(store), roles(store)) == ([IN_FORCE], ["system", "user", *kept])
-        assert store.messages("s")[0]["source"] == {
-            "kind": "system-prompt",
-            "sections": [active("who", -1, 0), active("tone", 1, 1), active("u", 1, 2)],
-            "reset": True,
-            "complete": True,
-        }
+        assert (prompts(store), roles(store)) == (PROMPTS, expected.split())
         assert turnlog.verify(store).ok
+        mended = mend(store.stat("s").header, [b"".join(event.line for event in store.events("s"))], Options())
+        assert mended.faults == []
 
 
-def test_a_summary_that_hides_no_change_leaves_the_prompt_alone(store):
+def test_a_later_summary_needs_no_turn_of_its_own(store):
     keep(store, changed())
-    before = prompts(store)
     with store.resume("s") as writer:
-        assert writer.compact("So far.", keep_last=5)
-    assert prompts(store) == before and len(before) == 3
+        writer.compact("So far.")
+        with writer.turn() as turn:
+            turn.user("Next")
+        writer.compact("Further.")
+        assert not writer.compact("Nothing.", keep_last=1)
+    assert [event.type for event in store.events("s")].count("turn/start") == turn.number == 5
+    assert (prompts(store), roles(store)) == (PROMPTS, ["system"] * 3 + ["user"])
 
 
-def test_a_turn_goes_on_after_such_a_summary(store):
+@pytest.mark.parametrize("in_step", [True, False])
+def test_a_turn_goes_on_after_such_a_summary(store, in_step):
     keep(store, changed())
     with store.resume("s") as writer, writer.turn() as turn:
-        turn.user("Next")
+        assert in_step or writer.compact("So far.")
         call_id = turn.tool_call("ls", {})
-        assert writer.compact("So far.")
+        assert not in_step or writer.compact("So far.")
         turn.tool_result(call_id, "a.txt")
         turn.assistant("Done")
-    assert (prompts(store), roles(store)) == ([IN_FORCE], ["system", "user", "assistant", "tool", "assistant"])
-
-
-@pytest.mark.parametrize("source", [{}, {"sections": [active("a", 0, 0)], "reset": True}])
-def test_a_whole_prompt_or_a_reset_voids_what_came_before(store, source):
-    log = changed()
-    log.start_turn(), log.start_step()
-    say(log, ["New."], **source)
-    log.assistant([call()])
-    keep(store, log)
-    with store.resume("s") as writer:
-        writer.compact("So far.")
-    assert prompts(store) == [["New."]]
-
-
-@pytest.mark.parametrize("section", [{"name": "u", "state": "paused"}, active("u", 1, 9)])
-def test_sections_that_cannot_be_followed_are_not_hidden(store, section):
-    log = changed()
-    log.start_turn(), log.start_step()
-    say(log, ["Later."], sections=[section])
-    keep(store, log)
-    before = prompts(store)
-    with store.resume("s") as writer, pytest.raises(turnlog.InvalidEventError, match="cannot follow"):
-        writer.compact("So far.")
-    assert prompts(store) == before
+    assert (prompts(store), roles(store)[3:]) == (PROMPTS, ["user", "assistant", "tool", "assistant"])
 
 
 @pytest.mark.parametrize("padding", [0, 200], ids=["unfolded", "from a checkpoint"])
