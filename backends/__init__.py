@@ -5,7 +5,16 @@ from turnlog.backends.attachments import Attachments, Hold, WritableAttachments,
 from turnlog.backends.blobs import Blob, BlobStore
 from turnlog.backends.contract import Backend, Claim
 from turnlog.backends.reader import BLOCK_BYTES, LogReader, regroup, slices, whole_rows
-from turnlog.backends.records import ActivityQuery, Change, Entry, ForkPoint, StoredLog, merge_labels, tail_name
+from turnlog.backends.records import (
+    ActivityQuery,
+    Change,
+    Entry,
+    ForkPoint,
+    StoredLog,
+    merge_labels,
+    resolve,
+    tail_name,
+)
 from turnlog.backends.registry import open_backend, without_password
 from turnlog.format.attachments import AttachmentRef
 from turnlog.format.errors import (
@@ -62,6 +71,7 @@ __all__ = [
     "not_stored",
     "open_backend",
     "regroup",
+    "resolve",
     "slices",
     "tail_name",
     "whole_rows",

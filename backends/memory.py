@@ -36,6 +36,7 @@ from turnlog.backends import (
     inspect_header,
     merge_labels,
     not_stored,
+    resolve,
     slices,
     tail_name,
     whole_rows,
@@ -143,6 +144,7 @@ class MemoryBackend(Backend):
         # These are optional.
         self.labels = _Labels(store)
         self.checkpoints = _Checkpoints(store)
+        self.attachments = _Attachments(store)
 
     def exists(self) -> bool:
         return self._store.exists
@@ -191,9 +193,6 @@ class MemoryBackend(Backend):
     def close(self) -> None:
         """There is no connection to let go of."""
 
-    def attachments(self) -> WritableAttachments:
-        return _Attachments(self._store)
-
 
 class _Reader(LogReader):
     def __init__(self, session_id: str, log: _Log, location: str, start: int) -> None:
@@ -218,9 +217,11 @@ class _Claim(Claim):
 
     def append(self, rows: bytes, at: str) -> str:
         with self._store.mutex, error_context(self._id, self._store.location):
-            log = self._session_at(at).live
-            log.extend(rows)
-            return log.revision
+            session = self._store.sessions.get(self._id)
+            if session is None or session.live.revision != at:
+                raise WriteConflictError("its log has changed", hint="Read it again before writing")
+            session.live.extend(rows)
+            return session.live.revision
 
     def stage(self, header_line: bytes, blocks: Iterable[bytes]) -> StoredLog:
         log = _Log(header_line)
@@ -234,29 +235,20 @@ class _Claim(Claim):
 
     def commit(self, change: Change) -> None:
         with self._store.mutex, error_context(self._id, self._store.location):
-            # Whatever can fail comes first, and works on copies.
-            session = None if change.expected is None else self._session_at(change.expected)
-            if session is None and self._id in self._store.sessions:
-                raise SessionExistsError("it exists already")
-            staged, backups = dict(self._staged), dict(session.backups if session else {})
-            for dropped in change.drop:
-                _take(backups, dropped)
-            for added in change.add:
-                backups[added.name] = _take(staged, added)
-            live = change.live and _take(staged if change.live.name in staged else backups, change.live)
-
-            if session is None:
-                assert live, "a new session needs a live log"
-                session = self._store.sessions[self._id] = _Session(live)
-            elif live:
-                if not change.discard_displaced:
-                    backups[session.live.name] = session.live
+            session = self._store.sessions.get(self._id)
+            old_live, old_backups = (session.live, session.backups) if session else (None, {})
+            live, backups = resolve(change, old_live, old_backups.values(), self._staged.values())
+            # Nothing can fail from here on.
+            session = self._store.sessions.setdefault(self._id, _Session(live))
+            if live is not old_live:
                 session.live, session.checkpoint = live, None
-            session.backups, session.fork, session.notes = backups, change.fork, change.notes
+            session.backups = {log.name: log for log in backups}
+            session.fork, session.notes = change.fork, change.notes
             session.labels = merge_labels(session.labels, change.labels)
             session.tails = {name: tail for name, tail in session.tails.items() if name not in change.drop_tails}
             session.tails.update((tail_name(tail), tail) for tail in change.tails)
-            self._staged = staged
+            for log in (live, *backups):
+                self._staged.pop(log.name, None)
 
     def save_checkpoint(self, at: str, last_active: int, checkpoint: bytes | None) -> None:
         with self._store.mutex:
@@ -273,12 +265,6 @@ class _Claim(Claim):
         with self._store.mutex:
             if self._store.claims.get(self._id) is self:
                 del self._store.claims[self._id]
-
-    def _session_at(self, revision: str) -> _Session:
-        session = self._store.sessions.get(self._id)
-        if session is None or session.live.revision != revision:
-            raise WriteConflictError("its log has changed", hint="Read it again before writing")
-        return session
 
 
 class _Labels(Labels):
@@ -353,11 +339,3 @@ class _Attachments(WritableAttachments):
     def unheld(self, digests: Collection[str], search: object) -> Collection[str]:
         """None, since only this turnlog has written here."""
         return []
-
-
-def _take(logs: dict[str, _Log], wanted: StoredLog) -> _Log:
-    """Remove a log from `logs` and return it, provided that it is still as the caller saw it."""
-    log = logs.pop(wanted.name, None)
-    if log is None or log.revision != wanted.revision:
-        raise WriteConflictError(f"its log {wanted.name} has changed or is gone", hint="Read the session again")
-    return log

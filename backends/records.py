@@ -49,13 +49,13 @@ class Entry(msgspec.Struct, frozen=True, gc=False):
     is_movable: bool = False  # Replacing the live log would put it where it belongs.
     is_doubled: bool = False  # The id is stored more than once, and this is but one of them. `misplaced` says where.
     # Set by `list` in a sessions folder, if a log of this session is not in the folder's encoding, which it names.
-    # Replacing the live log after `Claim.use_encoding` mends that.
+    # Replacing the live log after `SessionsFolder.use_encoding` mends that.
     proper_encoding: str | None = None
     rival_log: str | None = None  # With it, the backup in the other encoding that might as well be the live log.
     # Set if a crash interrupted a change that the next claim will finish. It says what is wrong until then.
     unfinished: str | None = None
     labels: Mapping[str, str] = {}
-    # As given to `Claim.save_checkpoint`, if the live log has not changed since. Only a backend with an index keeps it.
+    # As given to `Checkpoints.save`, if the live log has not changed since. Only a backend with an index keeps it.
     last_active: int | None = None
 
 

@@ -60,8 +60,9 @@ class RemoteBackend(Backend):
     def index(self) -> Index | None:  # type: ignore[override]
         return self._store().index
 
-    def create(self) -> None:
-        self._store().create()
+    @property
+    def attachments(self) -> Attachments | None:  # type: ignore[override]
+        return self._store().attachments
 
     def exists(self) -> bool:
         return self._store().exists()
@@ -77,9 +78,6 @@ class RemoteBackend(Backend):
 
     def read_tail(self, session_id: str, name: str) -> bytes:
         return self._store().read_tail(session_id, name)
-
-    def attachments(self) -> Attachments | None:
-        return self._store().attachments()
 
     def claim(self, session_id: str, *, creating: Header | None = None) -> Claim:
         return self._store().claim(session_id, creating=creating)

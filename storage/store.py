@@ -11,6 +11,7 @@ from typing import Any, Self, TypeVar
 import msgspec
 
 from turnlog.backends import Header, open_backend
+from turnlog.backends.contract import children_of
 from turnlog.config import Location, Settings, resolve
 from turnlog.conversation import Message
 from turnlog.conversation.batch import now
@@ -86,16 +87,16 @@ class Store:
     @property
     def is_read_only(self) -> bool:
         """Whether it is a kind of store that can only be read, such as a single log file or an export zip."""
-        return self._backend.is_read_only
+        return self._backend.access.is_read_only
 
     def main_session(self) -> str | None:
         """The id of the session in a single log file, or of the main one in an export. None for any other store."""
-        return self._backend.main_session()
+        return index.main_session() if (index := self._backend.index) else None
 
     @property
     def is_sessions_folder(self) -> bool:
         """Whether the store is a folder that the harness can open as it is."""
-        return self._backend.is_sessions_folder
+        return self._backend.folder is not None
 
     def exists(self) -> bool:
         """Whether anything has been written here yet. Until then, reading from it is a `ConfigError`."""
@@ -111,7 +112,7 @@ class Store:
 
     def subagents(self, session_id: str) -> _List[SessionInfo]:
         """What `list` gives for the direct subagents of a session, which need not exist itself."""
-        return sorted(map(SessionInfo.of, self._backend.children(self._id(session_id))), key=lambda info: info.id)
+        return sorted(map(SessionInfo.of, children_of(self._backend, self._id(session_id))), key=lambda info: info.id)
 
     def read(
         self, session_id: str, *, recovery: Recovery = "recoverable", validation: Validation = "current"

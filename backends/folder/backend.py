@@ -41,6 +41,7 @@ class FolderBackend(Backend):
         self.labels = _Labels(root)
         self.checkpoints = _Checkpoints(root)
         self.index = _Index(root, subagents)
+        self.attachments = FolderAttachments(root.path, self._lookup.list)
         self.folder = _Folder(root, subagents)
 
     def __repr__(self) -> str:
@@ -58,9 +59,6 @@ class FolderBackend(Backend):
 
     def read(self, session_id: str, *, backup: str | None = None, after: str | None = None) -> LogReader:
         return self._lookup.reader(session_id, backup, after, None)
-
-    def attachments(self) -> FolderAttachments:
-        return FolderAttachments(self._root.path, self._lookup.list)
 
     def read_tail(self, session_id: str, name: str) -> bytes:
         with self._lookup.errors(session_id, "read the saved tail"):

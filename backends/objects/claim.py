@@ -27,11 +27,10 @@ from turnlog.backends.objects.segments import (
     last_row_of,
 )
 from turnlog.backends.reader import LogReader, regroup
-from turnlog.backends.records import Change, StoredLog, merge_labels, tail_name
+from turnlog.backends.records import Change, StoredLog, merge_labels, resolve, tail_name
 from turnlog.backends.zstd.codec import compress
 from turnlog.format.errors import (
     BackendError,
-    SessionExistsError,
     SessionNotFoundError,
     TurnlogError,
     WriteConflictError,
@@ -257,23 +256,10 @@ class ObjectClaim(Claim):
 
     def _changed(self, state: State, change: Change) -> State:
         """The state after a commit. It stores the segments that the new state needs."""
-        if change.expected is not None:
-            _live_at(state, change.expected)
-        elif state.live:
-            raise SessionExistsError("it exists already")
-
-        live = state.live
-        backups = {log.name: log for log in state.backups}
-        for dropped in change.drop:
-            _take_backup(backups, dropped)
-        for added in change.add:
-            backups[added.name] = self._still_staged(added, state)
-        if change.live:
-            is_staged = change.live.name in self._staged
-            live = self._still_staged(change.live, state) if is_staged else _take_backup(backups, change.live)
-            if state.live and not change.discard_displaced:
-                # Its recent rows would otherwise be written again with every record.
-                backups[state.live.name] = self._move_recent_to_segments(state.live, len(state.live.segments))
+        staged = [log for log, gc_token in self._staged.values() if gc_token == state.gc_token]
+        live, backups = resolve(change, state.live, state.backups, staged)
+        if backups and backups[-1] is state.live:  # Its recent rows would otherwise be written again with every record.
+            backups[-1] = self._move_recent_to_segments(backups[-1], len(backups[-1].segments))
 
         tails = {name: segments for name, segments in state.tails.items() if name not in change.drop_tails}
         for tail in change.tails:
@@ -283,7 +269,7 @@ class ObjectClaim(Claim):
         return replace(
             state,
             live=live,
-            backups=tuple(backups.values()),
+            backups=tuple(backups),
             tails=tails,
             fork=layout.encode_fork(change.fork),
             notes=change.notes,
@@ -382,10 +368,3 @@ def _live_at(state: State, revision: str) -> Log:
     if state.live.revision != revision:
         raise WriteConflictError("another writer has changed it", hint="Read it again before writing")
     return state.live
-
-
-def _take_backup(backups: dict[str, Log], wanted: StoredLog) -> Log:
-    log = backups.pop(wanted.name, None)
-    if log is None or log.revision != wanted.revision:
-        raise WriteConflictError(f"its log {wanted.name} has changed or is gone", hint="Read the session again")
-    return log

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 from turnlog.backends.abilities import Access, Checkpoints, Labels
+from turnlog.backends.attachments import Attachments
 from turnlog.backends.blobs import Blob, BlobStore
 from turnlog.backends.contract import Backend, Claim
 from turnlog.backends.objects import layout
@@ -81,7 +82,8 @@ class ObjectStore(Backend):
                 raise SessionNotFoundError(f"it has no saved tail {name!r}")
             return b"".join(map(Segments(self._blobs, layout.key_of(session_id)).read, segments))
 
-    def attachments(self) -> ObjectAttachments:
+    @property
+    def attachments(self) -> Attachments:  # type: ignore[override]
         self._marker.require()
         if self.access.is_read_only:
             return ObjectAttachments(self._blobs)

@@ -116,7 +116,7 @@ class RemoteSessionsFolder(ReadOnlyBackend):
         self._places: dict[str, Sequence[Place]] = {}
         home = files.parent_if_named(layout.SESSIONS_IN_HOME)
         folder = layout.ATTACHMENTS_BESIDE if home else layout.ATTACHMENTS_INSIDE
-        self._attachments = _FolderAttachments(home or files, folder)
+        self.attachments = self._attachments = _FolderAttachments(home or files, folder)
 
     def exists(self) -> bool:
         return bool(self._places or any(self._survey()))
@@ -165,9 +165,6 @@ class RemoteSessionsFolder(ReadOnlyBackend):
             hint="Write to an empty prefix instead",
             location=self.location,
         )
-
-    def attachments(self) -> Attachments:
-        return self._attachments
 
     def close(self) -> None:
         self._attachments.files.close()

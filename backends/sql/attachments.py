@@ -2,14 +2,14 @@
 
 import secrets
 import time
-from collections.abc import Collection, Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import IO
 
 from sqlalchemy import LargeBinary, bindparam, cast, delete, exists, func, insert, select, update
 
 from turnlog.backends.attachments import CHUNK_BYTES, Hold, Search, WritableAttachments, not_stored
-from turnlog.backends.contract import Backend
+from turnlog.backends.records import Entry
 from turnlog.backends.sql.database import Connection, Database, DiskFullError, DuplicateKeyError, Row, Statement
 from turnlog.backends.sql.schema import SCHEMA_VERSION, attachments, chunks, holds, to_key, unindexed
 from turnlog.format.attachments import AttachmentRef
@@ -54,8 +54,8 @@ MARK_INDEXED = delete(unindexed).where(unindexed.c.session_key == _KEY)
 class SqlAttachments(WritableAttachments):
     """Taking and releasing a hold both lock the attachment's row first, so each sees what the other has done."""
 
-    def __init__(self, database: Database, backend: Backend) -> None:
-        self._database, self._backend = database, backend
+    def __init__(self, database: Database, list_sessions: Callable[[], Sequence[Entry]]) -> None:
+        self._database, self._list_sessions = database, list_sessions
 
     def read(self, ref: AttachmentRef) -> Generator[bytes, None, None]:
         if not (found := self._select(_CHUNK_COUNT, sha=ref.digest)):
@@ -118,7 +118,7 @@ class SqlAttachments(WritableAttachments):
     def unheld(self, digests: Collection[str], search: Search) -> Collection[str]:
         """Schema 1 had no holds. The sessions that were migrated from it are searched once, and given theirs."""
         keys = {key for (key,) in self._select(_UNINDEXED)}
-        for entry in self._backend.list() if keys else ():
+        for entry in self._list_sessions() if keys else ():
             if to_key(entry.id) in keys:
                 refs = search(entry) or ()
                 # Losing such a transaction loses nothing: the session is then read again.

@@ -39,6 +39,7 @@ class SqlBackend(Backend):
         self.labels = _Labels(database)
         self.checkpoints = _Checkpoints(database)
         self.index = _Index(database)
+        self.attachments = SqlAttachments(database, lambda: _select_entries(database, statements.ENTRIES))
 
     def exists(self) -> bool:
         try:
@@ -76,9 +77,6 @@ class SqlBackend(Backend):
                     raise CorruptLogError(f"the saved tail {name} fails its checksum")
                 return bytes(tail)
             raise SessionNotFoundError(f"there is no saved tail {jsontext.quote(name)}")
-
-    def attachments(self) -> SqlAttachments:
-        return SqlAttachments(self._database, self)
 
     def claim(self, session_id: str, *, creating: Header | None = None) -> Claim:
         with error_context(session_id, self.location):

@@ -22,7 +22,7 @@ pytest.register_assert_rewrite(*(f"{__name__}.{module}" for module in _WITH_TEST
 from turnlog.backends.testing.attachments import AttachmentConformance, InProcessAttachmentConformance  # noqa: E402
 from turnlog.backends.testing.blobs import BlobChecks  # noqa: E402
 from turnlog.backends.testing.checkpoints import CheckpointConformance  # noqa: E402
-from turnlog.backends.testing.commits import CommitChecks  # noqa: E402
+from turnlog.backends.testing.commits import CommitChecks, ErasureConformance  # noqa: E402
 from turnlog.backends.testing.concurrency import ConcurrencyChecks, ProcessChecks  # noqa: E402
 from turnlog.backends.testing.damage import ChecksumConformance, RefusalChecks, TornTailConformance  # noqa: E402
 from turnlog.backends.testing.labels import ActivityIndexConformance, LabelConformance  # noqa: E402
@@ -36,6 +36,7 @@ __all__ = [
     "BlobStoreConformance",
     "CheckpointConformance",
     "ChecksumConformance",
+    "ErasureConformance",
     "InProcessAttachmentConformance",
     "InProcessConformance",
     "LabelConformance",
@@ -59,6 +60,7 @@ class BlobStoreConformance(
     SeekingConformance,
     CheckpointConformance,
     LabelConformance,
+    ErasureConformance,
     AttachmentConformance,
 ):
     """All the tests for a `BlobStore`. Supply a `location` fixture, and if need be `options`."""

@@ -25,7 +25,7 @@ from turnlog.format.limits import MIB
 def attachments_of(backend: Backend) -> WritableAttachments:
     """The backend's attachments. Its store is made if need be."""
     create_store(backend)
-    attachments = backend.attachments()
+    attachments = backend.attachments
     assert isinstance(attachments, WritableAttachments)
     return attachments
 

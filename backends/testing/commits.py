@@ -219,16 +219,6 @@ class CommitChecks(Subject):
         assert tuple(backend.read_tail("s", tail_name(tail)) for tail in tails) == tails
         assert backup_bodies(backend, "s") == [FIRST]
 
-    def test_tails_are_dropped_by_name(self, backend: Backend, other: Backend) -> None:
-        create(backend, "neighbour", tails=(b"one",))
-        create(backend, "s", FIRST, tails=(b"one", b"two", b"three"))
-        commit(backend, "s", drop_tails=tuple(map(tail_name, (b"one", b"three", b"absent"))), tails=(b"three", b"four"))
-        assert sorted(other.read_tail("s", name) for name in other.stat("s").tails) == [b"four", b"three", b"two"]
-        with pytest.raises(SessionNotFoundError):
-            other.read_tail("s", tail_name(b"one"))
-        replace(backend, "s", SECOND, drop_tails=other.stat("s").tails)
-        assert (other.stat("s").tails, other.read_tail("neighbour", tail_name(b"one"))) == ((), b"one")
-
     def test_a_change_of_an_entry_keeps_what_it_does_not_name(self, backend: Backend) -> None:
         create(backend, "s", FIRST, fork=ForkPoint("p", 1), notes=b"old")
         with claimed(backend, "s") as claim:
@@ -263,3 +253,17 @@ class CommitChecks(Subject):
             revisions.append(replace(backend, "s", rows(0, 1, str(number + 1)), discard_displaced=True))
             delete(backend, "s")
         assert len(set(revisions)) == len(revisions)
+
+
+class ErasureConformance(Subject):
+    """For a backend that applies `Change.drop_tails`."""
+
+    def test_tails_are_dropped_by_name(self, backend: Backend, other: Backend) -> None:
+        create(backend, "neighbour", tails=(b"one",))
+        create(backend, "s", FIRST, tails=(b"one", b"two", b"three"))
+        commit(backend, "s", drop_tails=tuple(map(tail_name, (b"one", b"three", b"absent"))), tails=(b"three", b"four"))
+        assert sorted(other.read_tail("s", name) for name in other.stat("s").tails) == [b"four", b"three", b"two"]
+        with pytest.raises(SessionNotFoundError):
+            other.read_tail("s", tail_name(b"one"))
+        replace(backend, "s", SECOND, drop_tails=other.stat("s").tails)
+        assert (other.stat("s").tails, other.read_tail("neighbour", tail_name(b"one"))) == ((), b"one")

@@ -13,6 +13,7 @@ from turnlog import backends
 from turnlog.backends import ConfigError, memory, open_backend
 from turnlog.backends.testing import (
     CheckpointConformance,
+    ErasureConformance,
     InProcessAttachmentConformance,
     InProcessConformance,
     LabelConformance,
@@ -31,7 +32,12 @@ def named():
 
 
 class TestMemory(
-    InProcessConformance, SeekingConformance, CheckpointConformance, LabelConformance, InProcessAttachmentConformance
+    InProcessConformance,
+    SeekingConformance,
+    CheckpointConformance,
+    ErasureConformance,
+    LabelConformance,
+    InProcessAttachmentConformance,
 ):
     @pytest.fixture
     def location(self, named):

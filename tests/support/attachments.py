@@ -47,4 +47,4 @@ def put_unheld(store, content, stored_as=None):
 
 def has(store, *contents):
     """Whether the store has each of these images, whole."""
-    return [content_of(store._backend.attachments(), ref_to(content)) == content for content in contents]
+    return [content_of(store._backend.attachments, ref_to(content)) == content for content in contents]

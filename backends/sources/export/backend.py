@@ -80,7 +80,8 @@ class ExportBackend(ReadOnlyBackend, Index):
             on_error.pop_all()
             return reader
 
-    def attachments(self) -> Attachments:
+    @property
+    def attachments(self) -> Attachments:  # type: ignore[override]
         return _ExportAttachments(self)
 
     def refusal(self) -> ConfigError:

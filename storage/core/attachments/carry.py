@@ -37,7 +37,7 @@ def references_of(backend: Backend, entry: Entry, logs: Iterable[StoredLog]) -> 
 def hold_references(backend: Backend, session_id: str, rows: Iterable[bytes]) -> list[AttachmentRef]:
     """Hold what these rows refer to, before they are written. Returns the attachments that the store lacks."""
     refs = {ref: None for block in rows for ref in find_references(block)}
-    if not refs or not isinstance(attachments := backend.attachments(), WritableAttachments):
+    if not refs or not isinstance(attachments := backend.attachments, WritableAttachments):
         return list(refs)
     # An object store also asks for a content that another session's delete has condemned, but can still read it.
     missing = carry(backend, backend, session_id, refs).missing
@@ -79,7 +79,7 @@ def fetch(source: Backend, target: Backend, session_id: str, rows: bytes, *, onl
     """Carry what these rows refer to, as far as that can be done. Returns what is wrong with the rest."""
     faults = []
     for ref in find_references(rows):
-        if not isinstance(target.attachments(), WritableAttachments):
+        if not isinstance(target.attachments, WritableAttachments):
             faults.append(f"{ref} is left out, since {target.location} keeps no attachments")
         elif not (only_missing and _is_there(target, ref)):
             try:

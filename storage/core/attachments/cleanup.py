@@ -51,7 +51,7 @@ class Cleanup:
 
     def include_abandoned(self, existing: Collection[str]) -> None:
         """Also free what killed copies and deletes have left. `existing` are the ids of all the store's sessions."""
-        attachments = self._backend.attachments()
+        attachments = self._backend.attachments
         if isinstance(attachments, WritableAttachments) and not attachments.is_empty():
             holders = {*existing, *map(pending_holder, existing)}
             self._holds += attachments.abandoned(holders, time.time() - ABANDONED_AFTER_SECONDS)
@@ -59,7 +59,7 @@ class Cleanup:
     def finish(self) -> str | None:
         """Delete the attachments that are now unused. If that cannot be known, keep them all and return the reason."""
         holds, self._holds = self._holds, []
-        if not holds or not isinstance(attachments := self._backend.attachments(), WritableAttachments):
+        if not holds or not isinstance(attachments := self._backend.attachments, WritableAttachments):
             return None
         try:
             keep = attachments.unheld({hold.digest for hold in holds}, self._search)
@@ -70,7 +70,7 @@ class Cleanup:
 
     def _ending_holds(self, session_id: str, backups: Collection[StoredLog] | None) -> Sequence[Hold]:
         """The holds that end with a session, or with only some of its backups."""
-        attachments = self._backend.attachments()
+        attachments = self._backend.attachments
         if not isinstance(attachments, WritableAttachments) or attachments.is_empty():
             return ()
         entry, holds = self._backend.stat(session_id), attachments.holds(session_id)

@@ -77,7 +77,7 @@ def put_or_free(attachments: WritableAttachments, holder: str, ref: AttachmentRe
 
 def read_checked(backend: Backend, ref: AttachmentRef) -> Generator[bytes, None, None]:
     """An attachment's chunks. After the last, `CorruptLogError` is raised if they do not match the hash."""
-    attachments = backend.attachments()
+    attachments = backend.attachments
     if attachments is None:
         raise not_stored(ref)
     digest = hashlib.sha256()
@@ -112,7 +112,7 @@ def require_reference(block: Any) -> AttachmentRef:
 
 def require_writable(backend: Backend) -> WritableAttachments:
     """The attachments of a store that is to be given some."""
-    attachments = backend.attachments()
+    attachments = backend.attachments
     if isinstance(attachments, WritableAttachments):
         return attachments
     raise BackendError(

@@ -24,7 +24,9 @@ def find(cache: StateCache, where: Filter | None, limit: int | None, after: str 
     backend, selection = cache.sessions.backend, Selection(Filter() if where is None else where)
     start = None if after is None else _decode_cursor(after)
     found: list[tuple[_Place, Entry]] = []
-    for entry in backend.candidates(msgspec.structs.replace(selection.query, after=start, limit=limit)):
+    query = msgspec.structs.replace(selection.query, after=start, limit=limit)
+    candidates = backend.index.candidates(query) if backend.index else None
+    for entry in backend.list() if candidates is None else candidates:
         active = _active(cache, entry) if selection.admits_entry(entry) else None
         if active is not None and selection.admits_time(active) and (start is None or (active, entry.id) < start):
             found.append(((active, entry.id), entry))

@@ -49,8 +49,8 @@ def _carry_out(sessions: SessionReader, claim: Claim, plan: Plan) -> tuple[str, 
     entry = sessions.backend.stat(session_id)
     if (entry.live.revision, entry.notes) != (plan.entry.live.revision, plan.entry.notes):
         raise WriteConflictError("it changed while it was being examined. Try again")
-    if plan.encoding:
-        claim.use_encoding(plan.encoding)
+    if plan.encoding and sessions.backend.folder:
+        sessions.backend.folder.use_encoding(claim, plan.encoding)
     created = _create(sessions, entry, plan.offshoots)
     if plan.notes is not None:
         claim.commit(Change.of(entry, notes=plan.notes))

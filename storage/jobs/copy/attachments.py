@@ -33,7 +33,7 @@ class AttachmentTransfer:
         if not wanted:
             return
         self.needed = {ref.digest for ref in wanted}
-        attachments = self._target.attachments() if self._target.exists() else None
+        attachments = self._target.attachments if self._target.exists() else None
         if self._recheck:
             sound = {ref for ref in wanted if attachments and not find_fault(self._target, ref)}
         else:
@@ -56,7 +56,7 @@ class AttachmentTransfer:
     def confirm(self) -> None:
         """Check them again after the rows are written. Without locks, a rival may have released the session's holds."""
         refs = [ref for ref in self._newly_held if ref not in self.missing]
-        if refs and (attachments := self._target.attachments()):
+        if refs and (attachments := self._target.attachments):
             stored = attachments.stored(refs)
             lost = [ref for ref in refs if ref.digest not in stored]
             self.missing += carry(self._source, self._target, self._id, lost).missing
@@ -79,7 +79,7 @@ def are_as_recorded(source: Backend, target: Backend, session_id: str, last: Las
         return False
     if not last.attachments:
         return True
-    in_target, in_source = target.attachments(), source.attachments()
+    in_target, in_source = target.attachments, source.attachments
     if not isinstance(in_target, WritableAttachments):
         return False
     held = {AttachmentRef(hold.digest) for hold in in_target.holds(session_id)}

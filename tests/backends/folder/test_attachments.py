@@ -63,7 +63,7 @@ def test_a_home_has_them_in_the_harnesss_layout_and_each_content_is_one_file(hom
 @pytest.mark.parametrize("name", ["../../../../../escaped", "{}/escaped", "..", "a/b"])
 def test_a_name_from_a_log_never_leads_out_of_its_folder(home, tmp_path, name):
     create_store(home._backend)
-    digest = add(home._backend.attachments(), "s", b"x", name.format(tmp_path)).digest
+    digest = add(home._backend.attachments, "s", b"x", name.format(tmp_path)).digest
     outside_ours = [path for path in files_in(tmp_path) if not path.startswith("attachments/turnlog/")]
     assert outside_ours == [f"attachments/v1/file-objects/{digest[:2]}/{digest}"]
 

@@ -9,6 +9,7 @@ from turnlog.backends.testing import (
     BackendConformance,
     CheckpointConformance,
     ChecksumConformance,
+    ErasureConformance,
     LabelConformance,
     SeekingConformance,
     TornTailConformance,
@@ -22,7 +23,12 @@ def live_file(location, session_id):
 
 
 class FolderConformance(
-    BackendConformance, TornTailConformance, SeekingConformance, CheckpointConformance, LabelConformance
+    BackendConformance,
+    TornTailConformance,
+    SeekingConformance,
+    CheckpointConformance,
+    ErasureConformance,
+    LabelConformance,
 ):
     scheme: str
     ignores_case = sys.platform in ("win32", "darwin")

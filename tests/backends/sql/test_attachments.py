@@ -46,7 +46,7 @@ def test_a_log_from_schema_1_keeps_an_image_that_another_session_brings(tmp_path
     with closing(sqlite3.connect(path := tmp_path / "old.db")) as database:
         database.executescript(SCHEMA_1.read_text())
     with turnlog.open(path) as store:
-        assert store._backend.attachments().is_empty()
+        assert store._backend.attachments.is_empty()
         with pytest.raises(turnlog.AttachmentNotFoundError):
             store.read_attachment(image_block(RED))
         # The sample has no image, so one of its logs is given one in the way of that turnlog, without a hold.
@@ -56,6 +56,6 @@ def test_a_log_from_schema_1_keeps_an_image_that_another_session_brings(tmp_path
             add_turn(store, session_id, 1, RED)
             store.delete(session_id)
             assert has(store, RED) == [True]
-            store._backend.attachments().unheld([], lambda entry: pytest.fail(f"{entry.id} is searched again"))
+            store._backend.attachments.unheld([], lambda entry: pytest.fail(f"{entry.id} is searched again"))
         store.delete("s")
         assert has(store, RED) == [False]

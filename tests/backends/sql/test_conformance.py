@@ -6,6 +6,7 @@ from turnlog.backends.testing import (
     BackendConformance,
     CheckpointConformance,
     ChecksumConformance,
+    ErasureConformance,
     LabelConformance,
     SeekingConformance,
 )
@@ -17,6 +18,7 @@ class SqlConformance(
     ChecksumConformance,
     SeekingConformance,
     CheckpointConformance,
+    ErasureConformance,
     LabelConformance,
     ActivityIndexConformance,
 ):

@@ -163,7 +163,7 @@ def test_sessions_that_come_and_go_do_not_keep_a_deleted_ones_image(home, monkey
 def test_two_deletes_at_once_leave_no_image_that_both_sessions_had(any_store):
     add_turn(any_store, "a", 1, RED)
     add_turn(any_store, "b", 1, RED)
-    with just_before(type(any_store._backend.attachments()), "release", lambda: any_store.delete("b")):
+    with just_before(type(any_store._backend.attachments), "release", lambda: any_store.delete("b")):
         any_store.delete("a")
     assert has(any_store, RED) == [False]
 
@@ -229,7 +229,7 @@ def test_what_a_killed_copy_left_is_freed_a_day_later(any_store, monkeypatch):
 def test_a_copy_at_any_step_of_a_delete_keeps_its_image(any_store, home, step, copied):
     add_turn(any_store, "old", 1, RED)
     add_turn(home, copied, 1, RED)
-    with just_before(type(any_store._backend.attachments()), step, lambda: turnlog.copy(home, any_store)):
+    with just_before(type(any_store._backend.attachments), step, lambda: turnlog.copy(home, any_store)):
         any_store.delete("old")
     # A copy of the same id that comes before the session is gone finds it diverged, and writes nothing.
     assert turnlog.verify(any_store).totals == ({} if (step, copied) == ("holds", "old") else {"ok": 1})
@@ -240,7 +240,7 @@ def test_a_delete_at_any_step_of_a_copy_leaves_the_copy_whole(any_store, home, s
     add_turn(any_store, "old", 1, RED)
     add_turn(home, "new", 1, RED)
     with any_store._backend.claim("old") as claim:
-        owner = type(claim if step == "commit" else any_store._backend.attachments())
+        owner = type(claim if step == "commit" else any_store._backend.attachments)
     with just_before(owner, step, lambda: any_store.delete("old")):
         assert turnlog.copy(home, any_store).totals == {"copied": 1}
     assert turnlog.verify(any_store).totals == {"ok": 1}
@@ -249,7 +249,7 @@ def test_a_delete_at_any_step_of_a_copy_leaves_the_copy_whole(any_store, home, s
 def test_a_fork_is_refused_if_its_parents_image_is_deleted_meanwhile(store):
     add_turn(store, "s", 1, RED)
     with (
-        just_before(type(store._backend.attachments()), "hold", lambda: store.delete("s")),
+        just_before(type(store._backend.attachments), "hold", lambda: store.delete("s")),
         pytest.raises(turnlog.SessionNotFoundError),
     ):
         store.fork("s")

@@ -62,7 +62,7 @@ def test_bad_input_is_refused_clearly(store, tmp_path, monkeypatch):
     monkeypatch.setattr(content, "MAX_ATTACHMENT_BYTES", MIB)
     with pytest.raises(turnlog.UnsupportedFormatError, match="limit of 1 MiB"):
         store.attach("s", bytes(MIB + 1))
-    assert store._backend.attachments().is_empty()
+    assert store._backend.attachments.is_empty()
 
 
 @pytest.mark.slow

@@ -32,14 +32,14 @@ def test_each_content_is_sent_once_and_an_unchanged_session_is_not_read(source, 
     add_turn(source, "a", 1, RED, b"a file")
     add_turn(source, "b", 1, RED)
     create_store(any_store._backend)
-    with spying(any_store._backend.attachments(), "put") as put:
+    with spying(any_store._backend.attachments, "put") as put:
         assert statuses(source, any_store) == {"a": "copied", "b": "copied"}
         assert put.call_count == 2
         add_turn(source, "a", 2, RED, BLUE)
         put.reset_mock()
         assert statuses(source, any_store) == {"a": "updated", "b": "unchanged"}
         assert put.call_count == 1
-    with spying(source._backend, "read") as read_log, spying(source._backend.attachments(), "read") as read_content:
+    with spying(source._backend, "read") as read_log, spying(source._backend.attachments, "read") as read_content:
         assert statuses(source, any_store) == {"a": "unchanged", "b": "unchanged"}
     assert read_log.call_count == read_content.call_count == 0
     assert turnlog.verify(any_store).totals == {"ok": 2}
@@ -66,7 +66,7 @@ def test_what_only_a_backup_refers_to_goes_with_that_backup(source, store, backu
 
 def as_an_earlier_turnlog_left_it(store, session_id):
     """It carried no attachments, and its record of the copy had no word of them."""
-    entry, attachments = store._backend.stat(session_id), store._backend.attachments()
+    entry, attachments = store._backend.stat(session_id), store._backend.attachments
     attachments.release(attachments.holds(session_id))
     notes = json.loads(entry.notes)
     del notes["copy"]["attachments"]
@@ -93,7 +93,7 @@ def test_copying_again_completes_an_earlier_backup(source, any_store, is_ahead):
 def test_copying_again_brings_back_one_that_the_target_has_lost(source, store):
     add_turn(source, "s", 1, RED)
     turnlog.copy(source, store)
-    store._backend.attachments().release(store._backend.attachments().holds("s"))
+    store._backend.attachments.release(store._backend.attachments.holds("s"))
     assert statuses(source, store) == {"s": "updated"}
     assert has(store, RED) == [True]
 
@@ -129,7 +129,7 @@ def test_nothing_of_a_session_is_written_if_an_attachment_is_damaged_in_the_sour
     assert outcome.status == "refused"
     assert f"{image_block(BLUE)['attachment']['attachmentId']} is damaged" in outcome.reason
     assert store.list() == []
-    assert store._backend.attachments().is_empty()
+    assert store._backend.attachments.is_empty()
 
 
 def test_a_backend_without_attachments_takes_only_sessions_without(source, tmp_path):

@@ -54,7 +54,7 @@ def test_they_are_read_and_go_with_their_last_session(request, kind):
             message["content"] for message in store.read("both").messages() if message["role"] == "user"
         ]
         assert store.read_attachment(file) == b"tea,3\n"
-        assert len(store._backend.attachments().holds("both")) == 2
+        assert len(store._backend.attachments.holds("both")) == 2
         store.delete("both")
         assert store.read_attachment(image).startswith(b"\x89PNG")
         store.delete("image")

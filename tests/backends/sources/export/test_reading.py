@@ -77,7 +77,7 @@ def test_an_export_is_copied_whole_with_ids_from_its_headers(tmp_path, form):
 @pytest.mark.parametrize("form", FORMS)
 def test_an_export_serves_its_attachments(tmp_path, form):
     with turnlog.open(FORMS[form](tmp_path)) as export:
-        attachments = export._backend.attachments()
+        attachments = export._backend.attachments
         image, table, absent = AttachmentRef(sha(IMAGE)), AttachmentRef(sha(TABLE), "t.csv"), AttachmentRef("0" * 64)
         assert [b"".join(attachments.read(ref)) for ref in (image, table)] == [IMAGE, TABLE]
         assert attachments.stored([image, absent]) == {image.digest}
