@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Mapping
-from typing import Any, Protocol, TypeVar
+from typing import Any, Literal, Protocol, TypeVar
 
 import msgspec
 
@@ -34,6 +34,35 @@ class ForkPoint(msgspec.Struct, frozen=True, gc=False):
     seed_length: int  # Inherited events, in v4 numbering.
 
 
+ProblemKind = Literal[
+    "misplaced",  # The log is not where its header says it belongs. Replacing it would put it there.
+    "doubled",  # The id is stored more than once, and the entry describes only one of the copies.
+    "both-encodings",  # It has a plain log and a compressed one.
+    "other-encoding",  # It is not in the encoding with which the folder was opened.
+    "minority-encoding",  # Most of the folder is in the other encoding. Only `list` can tell.
+    "unfinished",  # A crash interrupted a change that the next claim will finish. It can be read meanwhile.
+    "needs-a-person",  # Anything that turnlog cannot put right.
+]
+
+
+class Problem(msgspec.Struct, frozen=True, gc=False):
+    """Something that is wrong with where or how a session is stored."""
+
+    kind: ProblemKind
+    finding: str
+    hint: str | None = None  # What the user can do.
+
+    def __str__(self) -> str:
+        return f"{self.finding}. {self.hint}" if self.hint else self.finding
+
+
+class MinorityEncoding(Problem, frozen=True, gc=False, kw_only=True):
+    """The problem of that kind. Replacing the live log after `SessionsFolder.use_encoding` mends it."""
+
+    folders_encoding: str
+    rival_log: str | None  # The backup in the other encoding that might as well be the live log.
+
+
 class Entry(msgspec.Struct, frozen=True, gc=False):
     """All that a backend knows of a session without reading past the live log's header line."""
 
@@ -44,19 +73,34 @@ class Entry(msgspec.Struct, frozen=True, gc=False):
     tails: tuple[str, ...] = ()  # The `tail_name` of each saved torn tail.
     fork: ForkPoint | None = None
     notes: bytes = b""  # The coordinator's records, opaque to the backend.
-    # Why the log is not where its header says it belongs, and what to do. It is then read only to repair it.
-    misplaced: str | None = None
-    is_movable: bool = False  # Replacing the live log would put it where it belongs.
-    is_doubled: bool = False  # The id is stored more than once, and this is but one of them. `misplaced` says where.
-    # Set by `list` in a sessions folder, if a log of this session is not in the folder's encoding, which it names.
-    # Replacing the live log after `SessionsFolder.use_encoding` mends that.
-    proper_encoding: str | None = None
-    rival_log: str | None = None  # With it, the backup in the other encoding that might as well be the live log.
-    # Set if a crash interrupted a change that the next claim will finish. It says what is wrong until then.
-    unfinished: str | None = None
+    problems: tuple[Problem, ...] = ()  # The gravest comes first.
     labels: Mapping[str, str] = {}
     # As given to `Checkpoints.save`, if the live log has not changed since. Only a backend with an index keeps it.
     last_active: int | None = None
+
+    def problem(self, *kinds: ProblemKind) -> Problem | None:
+        """The gravest problem of these kinds."""
+        return next((problem for problem in self.problems if problem.kind in kinds), None)
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why the session is read only to repair it, and what to do."""
+        return str(self.problems[0]) if self.problems and self.problems[0].kind != "unfinished" else None
+
+    @property
+    def is_movable(self) -> bool:
+        """Whether its gravest problem is one that replacing the live log would mend."""
+        return bool(self.problems) and self.problems[0].kind == "misplaced"
+
+    @property
+    def unfinished(self) -> str | None:
+        """What is wrong until the next claim has finished an interrupted change."""
+        return str(problem) if self.problems and (problem := self.problem("unfinished")) else None
+
+    @property
+    def is_doubled(self) -> bool:
+        """Whether another log has the same claim to be the live one."""
+        return bool(self.problems and self.problem("doubled", "both-encodings"))
 
 
 class ActivityQuery(msgspec.Struct, frozen=True, kw_only=True):

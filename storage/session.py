@@ -37,8 +37,8 @@ class SessionInfo(msgspec.Struct, frozen=True, gc=False):
         """From what a backend lists."""
         found, live = entry.inspection, entry.live
         status, reason = found.status, found.reason
-        if entry.misplaced and found.header:
-            status, reason = "malformed", entry.misplaced
+        if entry.obstacle and found.header:
+            status, reason = "malformed", entry.obstacle
         header = found.header and CHAIN.header(found.header)
         backups_size = sum(log.size for log in entry.backups)
         return cls(

@@ -13,7 +13,7 @@ from turnlog.backends.folder.labelfile import read_labels
 from turnlog.backends.folder.layout import Place
 from turnlog.backends.folder.root import SessionsRoot, is_broken_link, unreachable
 from turnlog.backends.folder.snapshot import MAX_ATTEMPTS, DiskSnapshot, Snapshot
-from turnlog.backends.records import UNOPENED, Entry, StoredLog
+from turnlog.backends.records import UNOPENED, Entry, MinorityEncoding, Problem, StoredLog
 from turnlog.format.errors import CorruptLogError
 from turnlog.format.header import Header, Inspection
 
@@ -22,7 +22,10 @@ NO_LIVE_LOG = (
     "Bring the log back, roll back to a backup with force, or delete the session"
 )
 BOTH_ENCODINGS = "it has both plain and zstd logs, which the harness refuses. Move one kind out of the sessions folder"
-_UNFINISHED = "a change to it was interrupted, and the harness may not find the session until that change is finished"
+_UNFINISHED = Problem(
+    "unfinished",
+    "a change to it was interrupted, and the harness may not find the session until that change is finished",
+)
 
 
 class Found(NamedTuple):
@@ -39,7 +42,7 @@ def look_at(root: SessionsRoot, place: Place) -> Entry | None:
             snapshot = root.snapshot(place)
             entry = entry_of(snapshot, root.path, root.compressed)
             if entry and _is_unfinished(entry, snapshot):
-                entry = replace(entry, unfinished=_UNFINISHED)
+                entry = replace(entry, problems=(*entry.problems, _UNFINISHED))
             if (entry and _opened_the_only_file(entry, snapshot)) or snapshot.is_current():
                 break
     except OSError as error:
@@ -55,7 +58,8 @@ def entry_of(snapshot: Snapshot, root: str, compressed: bool | None) -> Entry | 
     session_id = layout.unescape_id(snapshot.place[1])
     if snapshot.live:
         live, inspection = snapshot.describe(snapshot.live.name)
-        entry = _with_misplacement(Entry(session_id, inspection, live), snapshot, root, compressed)
+        problem = _storage_problem(live, inspection.header, snapshot, root, compressed)
+        entry = Entry(session_id, inspection, live, problems=(problem,) if problem else ())
     elif snapshot.holds_session:
         entry = entry_without_log(session_id, snapshot.path, _evicted_log(snapshot) or NO_LIVE_LOG)
     else:
@@ -65,7 +69,7 @@ def entry_of(snapshot: Snapshot, root: str, compressed: bool | None) -> Entry | 
     try:
         entry = replace(entry, labels=read_labels(snapshot))
     except CorruptLogError as error:
-        entry = replace(entry, misplaced=error.reason, is_movable=False)
+        entry = replace(entry, problems=(Problem("needs-a-person", error.finding, error.hint), *entry.problems))
     return replace(
         entry,
         backups=tuple(_describe_backup(snapshot, name) for name in snapshot.backups()),
@@ -90,11 +94,11 @@ def choose(candidates: Sequence[Found]) -> Found:
     if len(candidates) == 1:
         return candidates[0]
     rivals = [found for found in candidates if has_log(found.entry)] or [*candidates]
-    rivals.sort(key=lambda found: (bool(found.entry.misplaced), found.entry.live.location))
+    rivals.sort(key=lambda found: (bool(found.entry.obstacle), found.entry.live.location))
     entry, place = rivals[0]
     if len(rivals) > 1 and has_log(entry):
         reason = stored_twice(os.path.dirname(found.entry.live.location) for found in rivals)
-        entry = replace(entry, misplaced=reason, is_movable=False, is_doubled=True)
+        entry = replace(entry, problems=(Problem("doubled", reason), *entry.problems))
     return Found(entry, place)
 
 
@@ -120,26 +124,25 @@ def flag_minority_encoding(entries: list[Entry], asked: bool | None = None) -> l
     `asked` says whether the folder was opened as compressed. If most sessions are not as asked, it is the caller that
     is mistaken, and the entries say so already.
     """
-    names = [entry.live.name for entry in entries if has_log(entry) and entry.misplaced != BOTH_ENCODINGS]
+    names = [entry.live.name for entry in entries if has_log(entry) and not entry.problem("both-encodings")]
     most_are_plain = 2 * sum(name.endswith(".jsonl") for name in names) > len(names) if names else asked is False
     if asked == most_are_plain:
         return entries
-    reason = _other_encoding(compressed=most_are_plain)
 
     def flagged(entry: Entry) -> Entry:
-        is_proper = entry.live.name.endswith(".jsonl") == most_are_plain and entry.misplaced != BOTH_ENCODINGS
-        has_another_fault = entry.misplaced not in (None, reason, BOTH_ENCODINGS) and not entry.is_movable
-        if is_proper or has_another_fault or not has_log(entry):
+        is_proper = entry.live.name.endswith(".jsonl") == most_are_plain and not entry.problem("both-encodings")
+        if is_proper or entry.problem("doubled", "needs-a-person") or not has_log(entry):
             return entry
         live = layout.generation_of(entry.live.name)
         generations = filter(None, (layout.parse_generation(log.name) for log in entry.backups))
         rival = max((each for each in generations if each.version >= live.version), default=None)
-        return replace(
-            entry,
-            misplaced=entry.misplaced or reason,
-            proper_encoding="jsonl" if most_are_plain else "zstd",
+        problem = MinorityEncoding(
+            "minority-encoding",
+            _other_encoding(compressed=most_are_plain),
+            folders_encoding="jsonl" if most_are_plain else "zstd",
             rival_log=rival.name if rival else None,
         )
+        return replace(entry, problems=(*entry.problems, problem) if entry.obstacle else (problem, *entry.problems))
 
     return [flagged(entry) for entry in entries]
 
@@ -148,29 +151,30 @@ def _describe_backup(snapshot: Snapshot, name: str) -> StoredLog:
     return replace(snapshot.describe(name)[0], is_conflicted_copy=name in snapshot.conflicted_copies)
 
 
-def _with_misplacement(entry: Entry, snapshot: Snapshot, root: str, compressed: bool | None) -> Entry:
-    """Add what is wrong with where or how the live log is stored."""
+def _storage_problem(
+    live: StoredLog, header: Header | None, snapshot: Snapshot, root: str, compressed: bool | None
+) -> Problem | None:
+    """What is wrong with where or how the live log is stored."""
     encodings = {generation.compressed for generation in snapshot.generations}
     if len(encodings) > 1:
-        return replace(entry, misplaced=BOTH_ENCODINGS, is_doubled=True)
+        return Problem("both-encodings", BOTH_ENCODINGS)
     if compressed is not None and compressed not in encodings:
-        return replace(entry, misplaced=_other_encoding(compressed=not compressed))
+        return Problem("other-encoding", _other_encoding(compressed=not compressed))
     if not _has_one_file(snapshot) and (reason := _evicted_log(snapshot)):
-        return replace(entry, misplaced=reason)
-    header = entry.inspection.header
+        return Problem("needs-a-person", reason)
     if header is None:
-        return entry
+        return None
 
     if not _is_at_home(header, snapshot, root):
         home, here = os.path.join(*layout.home_of(header)), os.path.join(*snapshot.place)
-        reason = f"its header belongs in {home}, but it is in {here!r}"
+        finding = f"its header belongs in {home}, but it is in {here!r}"
         if not snapshot.is_sessions_own(header.id):
-            return replace(entry, misplaced=f"{reason}. {foreign_folder_hint(header)}")
-    elif entry.live.version != header.version:
-        reason = f"its header says v{header.version}, but the file is named {entry.live.name}"
+            return Problem("needs-a-person", finding, foreign_folder_hint(header))
+    elif live.version != header.version:
+        finding = f"its header says v{header.version}, but the file is named {live.name}"
     else:
-        return entry
-    return replace(entry, misplaced=f"{reason}. Run `turnlog repair`", is_movable=True)
+        return None
+    return Problem("misplaced", finding, "Run `turnlog repair`")
 
 
 def _is_at_home(header: Header, snapshot: Snapshot, root: str) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 from turnlog.backends.abilities import Access, Checkpoints, Index, Labels
 from turnlog.backends.contract import Backend, Claim
 from turnlog.backends.reader import LogReader
-from turnlog.backends.records import ActivityQuery, Entry, ForkPoint, StoredLog, tail_name
+from turnlog.backends.records import ActivityQuery, Entry, ForkPoint, Problem, StoredLog, tail_name
 from turnlog.backends.sql import statements
 from turnlog.backends.sql.attachments import SqlAttachments
 from turnlog.backends.sql.blocks import Position
@@ -198,9 +198,10 @@ def _entry(database: Database, rows: Sequence[Row]) -> Entry:
         elif log.state == "backup":
             backups.add(log)
     inspection = inspect_header(live.header_line) if live else malformed(_LOST_LOG)
-    misplaced = None
+    problems = []
     if inspection.header and inspection.header.id != session_id:
-        misplaced = f"its header has the id {jsontext.quote(inspection.header.id)}. Restore the log from a backup"
+        finding = f"its header has the id {jsontext.quote(inspection.header.id)}"
+        problems.append(Problem("needs-a-person", finding, "Restore the log from a backup"))
     return Entry(
         id=session_id,
         inspection=inspection,
@@ -209,7 +210,7 @@ def _entry(database: Database, rows: Sequence[Row]) -> Entry:
         tails=tuple(sorted({row[_TAIL_NAME] for row in rows} - {None})),
         fork=None if seed_length is None else ForkPoint(parent and from_text(parent), seed_length),
         notes=notes,
-        misplaced=misplaced,
+        problems=tuple(problems),
         labels={} if labels_json in (None, "{}") else json.loads(labels_json),
         last_active=last_active,
     )

@@ -144,7 +144,7 @@ class CommitChecks(Subject):
         ):
             commit(backend, "s", live=backend.stat("s").backups[0])
             (entry,) = backend.list()
-            assert (entry.misplaced, entry.tails) == (None, (tail_name(b"torn"),))
+            assert (entry.obstacle, entry.tails) == (None, (tail_name(b"torn"),))
             with backend.read("s") as reader:
                 assert (reader.header_line, entry.inspection.header) == (header, reader.header)
                 assert (entry.live.revision, b"".join(reader.blocks())) == live

@@ -119,7 +119,7 @@ class ProcessChecks(Subject):
         assert sorted(won for won, _ in wins) == processes.CONTESTED_IDS
         assert ids(backend) == sorted(names + processes.CONTESTED_IDS)
         for won, name in wins:
-            assert (body(backend, won), backend.stat(won).misplaced) == (rows(0, 1, name), None)
+            assert (body(backend, won), backend.stat(won).obstacle) == (rows(0, 1, name), None)
 
     def test_a_writer_killed_while_appending_loses_and_doubles_nothing(
         self, backend: Backend, location: str, options: Mapping[str, Any]

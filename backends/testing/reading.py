@@ -140,7 +140,7 @@ class ReadingChecks(Subject):
         appended = append(backend, "s", rows(3, 4))
         entry = backend.stat("s")
         assert list(backend.list()) == [entry]
-        assert (entry.id, entry.inspection.status, entry.misplaced) == ("s", "current", None)
+        assert (entry.id, entry.inspection.status, entry.obstacle) == ("s", "current", None)
         assert (entry.live.version, entry.live.revision) == (CURRENT_VERSION, appended)
         assert entry.live.size > 0
         assert abs(entry.live.modified - time.time()) < 600

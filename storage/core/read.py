@@ -86,8 +86,8 @@ class SessionReader:
         """Refuse a session whose header is foreign or damaged, that is in the wrong place, or that lost its log."""
         with error_context(entry.id, entry.live.location):
             entry.inspection.require()
-            if entry.misplaced:
-                raise CorruptLogError(entry.misplaced)
+            if entry.obstacle:
+                raise CorruptLogError(entry.obstacle)
             if error := vanished_live_log(self.backend, entry):
                 raise error
         return entry
@@ -177,7 +177,7 @@ class SessionReader:
         """What each subagent's log says about it, which converting an old parent needs."""
         found: dict[str, Child] = {}
         # A stray copy of a child must not outweigh the child.
-        for entry in sorted(children, key=lambda entry: entry.misplaced is not None):
+        for entry in sorted(children, key=lambda entry: entry.obstacle is not None):
             header = entry.inspection.header
             if header is None or header.id in found:
                 continue

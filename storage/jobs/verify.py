@@ -70,7 +70,7 @@ def _folder_fault(backend: Backend, entries: Collection[Entry]) -> _FolderFault 
     if strays := backend.folder.stray_logs():
         reason = f"the harness refuses the whole folder, because {strays[0]!r} is in no session's folder. Move it out"
         return _FolderFault(reason, repairable=False)
-    if culprit := next((entry for entry in entries if entry.proper_encoding), None):
+    if culprit := next((entry for entry in entries if entry.problem("minority-encoding")), None):
         return _FolderFault(
             f"the harness refuses the whole folder, because {culprit.id!r} is in another encoding", True
         )

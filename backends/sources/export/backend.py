@@ -14,7 +14,7 @@ from turnlog.backends.abilities import Index
 from turnlog.backends.attachments import CHUNK_BYTES, Attachments, not_stored
 from turnlog.backends.filereader import FileReader, inspect_file
 from turnlog.backends.reader import LogReader
-from turnlog.backends.records import UNOPENED, Entry, StoredLog
+from turnlog.backends.records import UNOPENED, Entry, Problem, StoredLog
 from turnlog.backends.sources.base import ReadOnlyBackend
 from turnlog.backends.sources.export import layout
 from turnlog.backends.sources.export.bundle import Bundle, OpenFile, SingleLog
@@ -191,5 +191,5 @@ def _is_compressed(opened: OpenFile) -> bool:
 def _flag_doubled(entry: Entry, paths: Sequence[str]) -> Entry:
     if len(paths) == 1:
         return entry
-    reason = f"it is stored more than once, in {' and '.join(map(repr, paths))}. Open one of those files by itself"
-    return replace(entry, misplaced=reason, is_doubled=True)
+    finding = f"it is stored more than once, in {' and '.join(map(repr, paths))}"
+    return replace(entry, problems=(Problem("doubled", finding, "Open one of those files by itself"),))

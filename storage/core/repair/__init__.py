@@ -10,6 +10,7 @@ from typing import Self
 import msgspec
 
 from turnlog.backends import Entry
+from turnlog.backends.records import MinorityEncoding
 from turnlog.format.errors import ConfigError
 from turnlog.format.repairs.fault import Fault
 from turnlog.report import Outcome
@@ -30,7 +31,7 @@ class Request(msgspec.Struct, frozen=True):
     apply: bool = False
     ignore_types: tuple[str, ...] = ()
     salvage: bool = False
-    wrong_encoding: Mapping[str, Entry] = {}  # By id, the listed entries that have a `proper_encoding`.
+    wrong_encoding: Mapping[str, MinorityEncoding] = {}  # By id. Only a listing shows that problem.
 
     @classmethod
     def of(cls, apply: bool, ignore_types: Iterable[str], salvage: bool) -> Self:
@@ -42,7 +43,8 @@ class Request(msgspec.Struct, frozen=True):
 
     def with_listing(self, entries: Iterable[Entry]) -> Self:
         """The same request, knowing which of these sessions are not in their folder's encoding."""
-        return msgspec.structs.replace(self, wrong_encoding={it.id: it for it in entries if it.proper_encoding})
+        found = {it.id: problem for it in entries for problem in it.problems if isinstance(problem, MinorityEncoding)}
+        return msgspec.structs.replace(self, wrong_encoding=found)
 
 
 def private_blocks_note(types: Iterable[str]) -> str:

@@ -53,7 +53,7 @@ def plan_merge(sessions: SessionReader, entry: Entry) -> Merge | None:
     if len(copies) < 2 or not all(header and header.id == entry.id for header in headers):
         return None
     # Of equal copies, the one that was written last is where the user has moved the session to.
-    copies.sort(key=lambda copy: (not copy.entry.misplaced, copy.entry.live.version, copy.entry.live.modified))
+    copies.sort(key=lambda copy: (not copy.entry.obstacle, copy.entry.live.version, copy.entry.live.modified))
     for kept in reversed(copies):
         others = [copy for copy in copies if copy is not kept]
         if all(_is_beginning(other, kept) for other in others):

@@ -7,7 +7,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from turnlog.backends import Entry, Header
-from turnlog.backends.records import UNOPENED
+from turnlog.backends.records import UNOPENED, Problem
 from turnlog.core.fingerprints import WholeRows
 from turnlog.core.history.backups import Backups, describe
 from turnlog.core.manifest import vanished_live_log
@@ -79,11 +79,11 @@ class Plan:
         if self.entry.unfinished:
             self.faults.append(unfinished_change(self.entry.unfinished))
         if listed := request.wrong_encoding.get(session_id):
-            self.encoding = listed.proper_encoding
+            self.encoding = listed.folders_encoding
             self.faults.append(self._wrong_encoding(listed.rival_log))
-        if self.entry.misplaced and (self.entry.is_movable or not self.encoding):
-            self.faults.append(self._misplacement(self.entry.misplaced, inspection.header))
-        if self.entry.misplaced or self.encoding or self._needs_the_rules():
+        if self.entry.obstacle and (self.entry.is_movable or not self.encoding):
+            self.faults.append(self._misplacement(self.entry.problems[0], inspection.header))
+        if self.entry.obstacle or self.encoding or self._needs_the_rules():
             self._mend_live(inspection.header)
         self._rescue_backups()
 
@@ -130,16 +130,15 @@ class Plan:
             return None
         return digest.digest()
 
-    def _misplacement(self, reason: str, header: Header) -> Fault:
-        if not self.entry.is_movable:
-            return Fault("misplaced", None, reason)
-        problem = reason.rpartition(". ")[0] or reason  # Without the advice to repair it.
+    def _misplacement(self, problem: Problem, header: Header) -> Fault:
+        if problem.kind != "misplaced":
+            return Fault("misplaced", None, str(problem))
         if header.id != self.entry.id:
             with suppress(SessionNotFoundError):
                 other = self._sessions.backend.stat(header.id).live.location
                 advice = "Compare the two, and move one out of the sessions folder"
-                return Fault("misplaced", None, f"{problem}, and {other!r} has that id too. {advice}")
-        return Fault("misplaced", None, problem, f"put it where its header belongs, as {quote(header.id)}")
+                return Fault("misplaced", None, f"{problem.finding}, and {other!r} has that id too. {advice}")
+        return Fault("misplaced", None, problem.finding, f"put it where its header belongs, as {quote(header.id)}")
 
     def _needs_the_rules(self) -> bool:
         """The rules hold the whole log in memory. So a log that is sound, or only needs rewriting, is spared them."""

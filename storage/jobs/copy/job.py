@@ -154,6 +154,6 @@ def _identity(store: Store) -> str:
 def _last_copy(there: Entry) -> LastCopy | None:
     """The target's record of it, unless the target has been written to or has lost a backup since."""
     manifest = Manifest.of(there)
-    is_whole = len(there.backups) == len(manifest.backups) and not there.misplaced and not there.unfinished
+    is_whole = len(there.backups) == len(manifest.backups) and not there.obstacle and not there.unfinished
     last = manifest.copy
     return last if last and is_whole and last.target_revision == there.live.revision else None

@@ -42,15 +42,15 @@ def copy_session(source: SessionReader, target: SessionReader, session_id: str, 
 def _copy(source: SessionReader, target: SessionReader, entry: Entry, options: Options) -> Outcome:
     header = entry.inspection.require()
     if header.id != entry.id or entry.is_doubled:
-        raise CorruptLogError(str(entry.misplaced))
+        raise CorruptLogError(str(entry.obstacle))
     if error := vanished_live_log(source.backend, entry):
         raise error
     children = source.children(entry) if header.version != CURRENT_VERSION else ()
     state = source_state(entry, children, options, source.event_types)
 
     there = _entry_in(target, entry.id)
-    if there and there.misplaced:
-        return Outcome(entry.id, "diverged", f"the target's copy was left alone, since {there.misplaced}")
+    if there and there.obstacle:
+        return Outcome(entry.id, "diverged", f"the target's copy was left alone, since {there.obstacle}")
     try:
         inventory = Inventory(target, there) if there else None
     except REFUSALS as error:

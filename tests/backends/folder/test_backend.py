@@ -140,9 +140,9 @@ class TestOddities:
         original = header_line("s", 0, cwd="/w") + rows(0, 1)
         plant(root, path, original)
         (entry,) = backend.list()
-        assert (entry.id, reason in entry.misplaced, body(backend, listed_as)) == (listed_as, True, rows(0, 1))
+        assert (entry.id, reason in entry.obstacle, body(backend, listed_as)) == (listed_as, True, rows(0, 1))
         replace(backend, listed_as, rows(0, 2), header=header_line("s", cwd="/w"))
-        assert [(entry.id, entry.misplaced) for entry in backend.list()] == [("s", None)]
+        assert [(entry.id, entry.obstacle) for entry in backend.list()] == [("s", None)]
         (backup,) = backend.stat("s").backups
         assert Path(backup.location).read_bytes() == original
         assert backup.name == ("session.v7.jsonl.1.bak" if "v7" in path else "session.jsonl")
@@ -153,13 +153,13 @@ class TestOddities:
         before = tree(root)
         with pytest.raises(SessionExistsError, match="belongs under the id 's'"):
             replace(backend, "s.bak", header=header_line("s"))
-        assert (tree(root), backend.stat("s").misplaced, body(backend, "s")) == (before, None, rows(0, 1))
+        assert (tree(root), backend.stat("s").obstacle, body(backend, "s")) == (before, None, rows(0, 1))
 
     def test_a_doubled_id_is_listed_once_and_can_only_be_deleted(self, backend, root):
         create(backend, "s")
         shutil.copytree(root / "_no-cwd", root / "--copy--")
         assert backend.list() == [entry := backend.stat("s")]
-        assert "--copy--" in entry.misplaced and "_no-cwd" in entry.misplaced
+        assert "--copy--" in entry.obstacle and "_no-cwd" in entry.obstacle
         for write in (replace, commit, lambda *session: append(*session, rows(0, 1))):
             with pytest.raises(ConfigError, match="more than once"):
                 write(backend, "s")
@@ -178,7 +178,7 @@ class TestOddities:
         (root / "_no-cwd/loop").symlink_to("loop")
         (root / "alias").symlink_to("_no-cwd")
         unreadable = ["dangling", "empty", "folder", "pipe"]
-        found = {entry.id: (entry.inspection.status, entry.misplaced) for entry in backend.list()}
+        found = {entry.id: (entry.inspection.status, entry.obstacle) for entry in backend.list()}
         assert found == {"s": ("current", None)} | dict.fromkeys([*unreadable, "loop"], ("malformed", None))
         with pytest.raises(BackendError, match="regular file"):
             backend.read("pipe")
@@ -232,7 +232,7 @@ class TestEncodings:
 
     def test_the_other_encoding_is_flagged_and_not_written_to(self, backend, root):
         create(open_backend(f"zstd://{root}"), "s", rows(0, 1))
-        assert "zstd://" in backend.list()[0].misplaced
+        assert "zstd://" in backend.list()[0].obstacle
         for write in (lambda: create(backend, "t"), lambda: replace(backend, "s"), lambda: append(backend, "s", b"\n")):
             with pytest.raises(ConfigError, match="zstd://"):
                 write()
@@ -242,7 +242,7 @@ class TestEncodings:
         for session_id, suffix in (("a", ""), ("b", ""), ("odd", ".zstd")):
             plant(root, f"_no-cwd/{session_id}/session.v4.jsonl{suffix}", header_line(session_id))
         backend = open_backend(str(root))
-        assert [entry.id for entry in backend.list() if entry.misplaced] == ["odd"]
+        assert [entry.id for entry in backend.list() if entry.obstacle] == ["odd"]
         with pytest.raises(ConfigError, match="both"):
             create(backend, "c")
         delete(backend, "odd")
@@ -449,6 +449,6 @@ class TestRacingReaders:
             writer = pool.submit(keep_committing)
             while not writer.done():
                 for entry in (backend.stat("s"), backend.list()[0]):
-                    assert (entry.misplaced, entry.notes.decode()) == (None, entry.inspection.header.cwd or "_no-cwd")
+                    assert (entry.obstacle, entry.notes.decode()) == (None, entry.inspection.header.cwd or "_no-cwd")
                 assert body(backend, "s") in (rows(0, 1), rows(0, 2))
             writer.result()

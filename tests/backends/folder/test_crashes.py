@@ -197,7 +197,7 @@ def state(backend, session_id):
         for log in (entry.live, *entry.backups)
     ]
     tails = [backend.read_tail(session_id, name) for name in entry.tails]
-    return logs, entry.inspection.header.cwd, tails, entry.fork, entry.notes, bool(entry.misplaced), entry.labels
+    return logs, entry.inspection.header.cwd, tails, entry.fork, entry.notes, bool(entry.obstacle), entry.labels
 
 
 def files(backend, session_id):

@@ -103,7 +103,7 @@ class TestMissingLog:
         assert ids(backend) == ["--old--/s", "s"]
         assert backend.stat("--old--/s") in backend.list()
         replace(backend, "s", rows(0, 2))
-        assert (backend.stat("s").misplaced, body(backend, "s")) == (None, rows(0, 2))
+        assert (backend.stat("s").obstacle, body(backend, "s")) == (None, rows(0, 2))
 
     def test_another_programs_folder_is_no_session(self, backend, root):
         create(backend, "s")

@@ -63,7 +63,7 @@ def test_labellers_beside_moves_lose_nothing(backend, root):
 
     def keep_labelling(prefix):
         for number in range(20):
-            open_backend(str(root)).label("s", {f"{prefix}{number}": "x"})
+            open_backend(str(root)).labels.change("s", {f"{prefix}{number}": "x"})
 
     with ThreadPoolExecutor(2) as pool:
         labellers = [pool.submit(keep_labelling, prefix) for prefix in "ab"]

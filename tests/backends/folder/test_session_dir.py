@@ -28,7 +28,7 @@ class TestOtherPeoplesFiles:
             plant(root, f"{folder}/{name}", b"mine")
         before = tree(root)
         (entry,) = backend.list()
-        assert not entry.is_movable and "Move the log yourself" in entry.misplaced
+        assert not entry.is_movable and "Move the log yourself" in entry.obstacle
         with pytest.raises(BackendError, match="Move the log yourself"):
             replace(backend, entry.id, header=header_line("s", cwd="/w"))
         assert tree(root) == before
@@ -101,7 +101,7 @@ class TestLinks:
         (root / "--w--/s").symlink_to(tmp_path / "disk/s" if target == "absolute" else target)
         replace(backend, "s", rows(0, 2), header=MOVED)
         assert (root / "--new--/s").is_symlink()
-        assert (backend.stat("s").misplaced, body(backend, "s")) == (None, rows(0, 2))
+        assert (backend.stat("s").obstacle, body(backend, "s")) == (None, rows(0, 2))
 
     @pytest.mark.parametrize(("link", "target"), [("s", ".real/s"), ("s/session.jsonl", "../.real/s/session.jsonl")])
     def test_a_move_that_would_break_a_relative_link_is_refused(self, backend, root, link, target):

@@ -96,8 +96,8 @@ def portable(entry):
     def bare(log):
         return replace(log, location="", modified=0, revision="")
 
-    misplaced = entry.misplaced and entry.misplaced[:20]
-    return replace(entry, live=bare(entry.live), backups=tuple(map(bare, entry.backups)), misplaced=misplaced)
+    problems = [(problem.kind, problem.finding[:20]) for problem in entry.problems]
+    return replace(entry, live=bare(entry.live), backups=tuple(map(bare, entry.backups)), problems=problems)
 
 
 def everything(backend, entry):
