@@ -307,7 +307,8 @@ def test_a_reader_with_a_rival_at_any_request_gets_the_old_log_or_the_new(rival)
     for number in count():
         server = MemoryS3()
         backend, other = server.open(), server.open()
-        prepare(backend, "append")
+        prepare(other, "append")
+        assert backend.exists()
         reached = at_request(backend, number, lambda send, other=other: (RIVALS[rival](other), send())[1])
         try:
             assert body(backend, "s") in (rows(0, 5), (contents(other) or [None])[0])

@@ -36,7 +36,7 @@ def test_merging_keeps_a_restore_short_and_rewrites_little_and_revisions_stay_go
     for held in (1, 700, 1990):
         assert body(backend, "s", after=revisions[held]) == b"".join(batches[held:])
     requests.clear()
-    assert (body(backend, "s", after=revisions[-1]), len(requests)) == (b"", 2)
+    assert (body(backend, "s", after=revisions[-1]), len(requests)) == (b"", 1)
 
 
 def test_hundreds_of_appends_are_restored_and_listed_in_a_few_requests(s3_url):
@@ -49,7 +49,9 @@ def test_hundreds_of_appends_are_restored_and_listed_in_a_few_requests(s3_url):
             assert body(backend, "s") == rows(0, 200, "x" * 2000)
             assert len(requests) <= 5
         logs.create(backend, "t")
-        requests.clear()
+    with closing(open_backend(s3_url)) as backend:
+        assert backend.exists()
+        requests = record_requests(backend)
         assert logs.ids(backend) == ["s", "t"]
         assert [method for method, _ in requests] == ["list_objects_v2", "get_object", "get_object"]
 
@@ -100,7 +102,7 @@ def test_a_range_fetches_only_its_own_segments_and_a_save_without_a_checkpoint_n
     requests = record_requests(backend)
     with backend.checkpoints.read_range("s", found[5][1], found[6][1]) as reader:
         assert hash(b"".join(reader.blocks())) == hash(found[6][0])
-    assert len(requests) == 3
+    assert len(requests) == 2  # A listing, which shows that the record is unchanged, and one segment.
     assert sum(len(block) for block, _ in found) == sum(map(len, blocks))
     with claimed(backend, "s") as claim:
         requests.clear()
