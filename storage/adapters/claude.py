@@ -59,7 +59,7 @@ class TurnlogSessionStore:
     """Implements `claude_agent_sdk.SessionStore`, optional methods included. It holds no lock and needs no closing.
 
     Each key is a session of the store, and one with a subpath is a subagent of its main transcript. Every session that
-    this adapter creates gets `cwd`, and every main transcript gets `labels`.
+    this adapter creates gets `cwd` and `labels`.
     """
 
     def __init__(
@@ -162,7 +162,7 @@ class TurnlogSessionStore:
         if subpath is None and (tail.next_seq + 1) % SUMMARY_INTERVAL == 0:
             payload["summary"] = _fold(_summary(tail), fresh)
         as_subagent = {"parent_session": _main_id(key), "origin": "subagent", "delegation_depth": 1}
-        creation = {"labels": self._labels} if subpath is None else as_subagent
+        creation = {"labels": self._labels, **({} if subpath is None else as_subagent)}
         seen.mark = tail.append(self._store, _MAPPING.ENTRIES, pack(payload), cwd=self._cwd, **creation)
 
     def _delete(self, session_id: str) -> None:

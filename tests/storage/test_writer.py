@@ -92,13 +92,13 @@ def test_a_block_whose_attachment_is_missing_is_refused_and_the_writer_goes_on(a
     block = any_store.attach("draft", b"content")
     any_store.delete("draft")
     with any_store.create("s") as writer, writer.turn() as current:
-        with pytest.raises(turnlog.InvalidEventError, match="attachment"):
+        with pytest.raises(turnlog.InvalidEventError, match=r"sha256:\w+\) is missing"):
             current.user(["What is this?", block])
         current.user(["What is this?", writer.attach(b"another")])
     length = any_store.cursor("s").next_seq
     message = {"id": "m", "role": "user", "source": {"kind": "user"}, "content": [block]}
     event = {"type": "user/message", "data": message, "surfaceOp": "append"}
-    with pytest.raises(turnlog.InvalidEventError, match="attachment"):
+    with pytest.raises(turnlog.InvalidEventError, match=r"sha256:\w+\) is missing"):
         any_store.append("s", [event], at=length)
     assert statuses(turnlog.verify(any_store)) == {"s": "ok"}
     with any_store.open_raw("s") as raw:

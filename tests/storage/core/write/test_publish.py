@@ -78,8 +78,8 @@ def test_a_rescued_backup_has_the_labels(any_store, folder):
 def test_a_backend_without_labels_makes_no_session_that_needs_them(any_store, folder, monkeypatch):
     say(folder, "one")
     any_store.create("other").close()
-    monkeypatch.setattr(any_store._backend, "labels", None)
-    monkeypatch.setattr(any_store._backend, "folder", None)  # Or the job would work on a backend of its own.
+    no_labels = property(lambda backend: None, lambda backend, labels: None)
+    monkeypatch.setattr(type(any_store._backend), "labels", no_labels, raising=False)
     with pytest.raises(turnlog.BackendError, match="cannot keep labels"):
         any_store.create("s", labels=OWNER)
     assert statuses(turnlog.copy(folder, any_store)) == {"s": "failed"}
