@@ -5,6 +5,7 @@ The format's rules do not ask for this, so such a log opens. What is checked her
 
 from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
+from itertools import dropwhile
 from typing import Any, Literal, TypeVar
 
 from turnlog.format.current import Validator
@@ -24,12 +25,12 @@ KNOWN_BLOCKS = {
 # Of the other messages, the harness sends only the text.
 SENT_WHOLE = ("user/message", "assistant/message", "tool/result")
 
-# What a message is to the model: what a user or a tool said, what the model said, or a change to its instructions.
-Part = Literal["input", "answer", "update"]
+# What a message is to the model: what a user or a tool said, what the model said, its instructions or a change to them.
+Part = Literal["input", "answer", "prompt", "update"]
 _PARTS: dict[str, Part] = {
     "user/message": "input",
     "tool/result": "input",
-    "system/message": "update",
+    "system/message": "prompt",
     "developer/message": "update",
     "assistant/message": "answer",
 }
@@ -125,15 +126,18 @@ def part_of(kind: str, content: Any) -> Part | None:
 
 
 def stranded(messages: Iterable[tuple[_Message, Part | None]]) -> Iterator[_Message]:
-    """The updates that lie between two answers with no input. DeepSeek's API takes an update only after input."""
-    waiting: list[_Message] | None = None  # The updates since the latest answer. None once input has come.
-    for message, part in messages:
+    """The updates that have no input between the answers around them. DeepSeek's API takes one only after input.
+
+    A system message is an update too, unless it is among those that the conversation begins with.
+    """
+    waiting: list[_Message] | None = []  # The updates since the latest answer. None once input has come.
+    for message, part in dropwhile(lambda each: each[1] in ("prompt", None), messages):
         if part == "answer":
             yield from waiting or ()
             waiting = []
         elif part == "input":
             waiting = None
-        elif part == "update" and waiting is not None:
+        elif part and waiting is not None:
             waiting.append(message)
 
 

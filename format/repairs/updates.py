@@ -9,7 +9,7 @@ from turnlog.format.repairs.sendable import part_of, stranded
 
 
 def stranded_updates(log: Log) -> None:
-    """Move each update that lies between two answers behind the next input, or else to the end.
+    """Move each update that follows no input behind the next input, or else to the end.
 
     Hiding the update would do too, but would put older instructions back in force.
     """
@@ -25,7 +25,7 @@ def stranded_updates(log: Log) -> None:
             waiting.append(item)
             continue
         # Such a row is in a step, and an update may precede it. No update may overtake a later one.
-        if not item.replaces and (part == "update" or (part == "answer" and follows_input)):
+        if not item.replaces and (part in ("prompt", "update") or (part == "answer" and follows_input)):
             before[item], waiting = waiting, []
         if part in ("input", "answer"):
             follows_input = part == "input"
@@ -42,7 +42,7 @@ def stranded_updates(log: Log) -> None:
 
 def _moved(log: Log, update: Item, step: tuple[int, int]) -> Item:
     """The update as a row of that step. One that hides messages also stays behind, empty, to go on hiding them."""
-    log.report("stranded-update", update, "a system update lies between two answers", "move it behind the next input")
+    log.report("stranded-update", update, "a system update follows no input", "move it behind the next input")
     moved = update
     if update.replaces:
         moved = log.new_item(update.kind, update.data, update, surfaceOp="append")

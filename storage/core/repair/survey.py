@@ -51,7 +51,7 @@ class Survey:
             )
         if self.stranded_updates:
             found.append(
-                f"the system update at seq {self.stranded_updates[0]} lies between two answers, "
+                f"the system update at seq {self.stranded_updates[0]} follows no input, "
                 "so the harness fails every turn with some models"
             )
         if self.inbox.fault:

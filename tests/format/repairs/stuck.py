@@ -310,3 +310,11 @@ def updates_whose_input_was_hidden(log):
     update(log, "digest", role="developer", source=log.plugin("acme"), hiding=log.surface[2:4])
     log.end_step(), log.end_turn(), log.exchange("q2", "a4")
     return ["q1", "a1", "a3", "q2", "digest", "u1", "a4"]
+
+
+@kind("stranded-update", since=4)
+def an_update_in_place_of_the_first_input(log):
+    log.start_turn(), log.start_step(), update(log, "prompt"), log.user("q1"), log.request(), log.answer("a1")
+    update(log, "digest", role="developer", source=log.plugin("acme"), hiding=log.surface[1:2])
+    log.end_step(), log.end_turn(), log.exchange("q2", "a2")
+    return ["prompt", "a1", "q2", "digest", "a2"]
