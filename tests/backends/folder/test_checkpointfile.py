@@ -53,7 +53,7 @@ def test_an_edit_in_place_ends_it_for_good(backend, log, restamped):
 
 def test_it_is_not_served_for_a_shorter_log_or_a_copy(backend, root, tmp_path, log):
     shutil.copytree(root, tmp_path / "copy")
-    assert open_backend(str(tmp_path / "copy")).read_checkpoint("s") is None
+    assert open_backend(str(tmp_path / "copy")).checkpoints.load("s") is None
     os.truncate(log, log.stat().st_size - len(rows(99, 100, "abc")))
     assert backend.checkpoints.load("s") is None
 

@@ -101,7 +101,7 @@ def test_children_are_those_of_a_fresh_listing_whatever_others_do(backend, root,
     """The clock is the real one, but for a pause before some steps, after which the cache trusts the times."""
     choices, other, names = random.Random(seed), open_backend(f"jsonl://{root}"), "abcde"
     monkeypatch.setattr(subagents, "_FINE_TICK_NS", 12_000_000)
-    other.create()
+    other.folder.create()
     for _ in range(40):
         session_id, parent = choices.choice(names), choices.choice([None, "a", "b"])
         line = header(session_id, parent, choices.choice(["/x", "/y"]))

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from tests.support.s3 import raw_s3, record_requests
 from turnlog.backends import Backend, ForkPoint, open_backend
+from turnlog.backends.contract import children_of
 from turnlog.backends.remote import RemoteBackend
 from turnlog.backends.testing import logs
 from turnlog.backends.testing.logs import body, header_line, rows
@@ -121,7 +122,7 @@ def test_it_lists_and_reads_as_the_local_folder_does_and_cannot_be_written(folde
             assert portable(remote.stat(session_id)) == portable(local.stat(session_id))
             assert everything(remote, entry) == everything(local, entry)
         assert {entry.id: portable(entry) for entry in remote.list()} == expected
-        assert [entry.id for entry in remote.children("rich")] == ["child"]
+        assert [entry.id for entry in children_of(remote, "rich")] == ["child"]
         assert body(remote, "rich", after=remote.stat("rich").live.revision) == b""
         for absent in ("no-session", "g*", "../index.db", "\ud83d/", "x" * 5000, ""):
             with pytest.raises(SessionNotFoundError):

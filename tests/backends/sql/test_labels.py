@@ -75,7 +75,7 @@ def test_labels_that_are_set_beside_a_writer_get_its_latest_activity(backend, ur
     create(backend, "s")
     with ThreadPoolExecutor(1) as pool:
         for number in range(30):
-            labelling = pool.submit(backend.label, "s", {str(number): "x"})
+            labelling = pool.submit(backend.labels.change, "s", {str(number): "x"})
             save_checkpoint(backend, "s", number)
             labelling.result()
             assert run_sql(url, "SELECT DISTINCT last_active FROM turnlog_labels") == [(number,)]

@@ -164,9 +164,9 @@ def test_a_role_that_does_not_own_the_tables_is_told_what_to_do_and_keeps_its_ri
             application.claim("s")
         with closing(open_backend(postgres_url)) as owner:
             owner.claim("s").release()
-        application.label("s", {"user": "7"})
+        application.labels.change("s", {"user": "7"})
         save_checkpoint(application, "s", 5, b"checkpoint")
-        assert (application.stat("s").labels, application.read_checkpoint("s")) == ({"user": "7"}, b"checkpoint")
+        assert (application.stat("s").labels, application.checkpoints.load("s")) == ({"user": "7"}, b"checkpoint")
 
 
 def test_the_pinned_store_of_schema_2_opens_whole_and_can_be_continued(url):
