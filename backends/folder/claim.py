@@ -329,10 +329,6 @@ class FolderClaim(Claim):
     def _writing(self, action: str, *, even_if_doubled: bool = False) -> Iterator[None]:
         """Check that the claim may write, and turn the block's errors into ours."""
         try:
-            if os.getpid() != self._process:  # A forked child has the parent's open log, but not its lock.
-                raise BackendError(
-                    "the session was opened for writing by another process", hint="Open it again in this one"
-                )
             if self._refusal:
                 raise BackendError(f"cannot {action}: {self._refusal}")
             if len(self._folders) > 1 and not even_if_doubled:

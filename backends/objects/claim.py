@@ -81,7 +81,7 @@ class ObjectClaim(Claim):
                 log = self._move_recent_to_segments(log, kept_in_merge(log.segments, len(log.recent)))
             return _Update(replace(head.state, live=log))
 
-        with self._writing():
+        with self._errors():
             live = self._write(appended).live
         assert live
         if self._garbage or len(self._head.listing) > 3 * RECORDS_KEPT:
@@ -90,7 +90,7 @@ class ObjectClaim(Claim):
         return live.revision
 
     def stage(self, header_line: bytes, blocks: Iterable[bytes]) -> StoredLog:
-        with self._writing():
+        with self._errors():
             gc_token = self._head.state.gc_token
         segments, recent = self._store_but_last_row(blocks)
         version, end = inspect_header(header_line).version, _end_of(segments)
@@ -120,7 +120,7 @@ class ObjectClaim(Claim):
         erases = bool(
             change.drop or change.drop_tails or (change.live and change.discard_displaced and change.expected)
         )
-        with self._writing():
+        with self._errors():
             if erases:
                 self._blobs.check_can_remove_versions()
             self._write(committed)
@@ -131,7 +131,7 @@ class ObjectClaim(Claim):
                 self._collect_garbage(self._head.outdated())
 
     def save_checkpoint(self, at: str, last_active: int, checkpoint: bytes | None) -> None:
-        with self._writing():
+        with self._errors():
             live = self._head.state.live
             if checkpoint is None or live is None or live.revision != at:
                 return
@@ -152,7 +152,7 @@ class ObjectClaim(Claim):
                 raise SessionNotFoundError("there is no such session")
             return _Update(replace(head.state, labels=merge_labels(head.state.labels, changes)))
 
-        with self._writing():
+        with self._errors():
             if labelled(self._head).state != self._head.state:
                 self._write(labelled)
 
@@ -164,7 +164,7 @@ class ObjectClaim(Claim):
                 raise WriteConflictError("another writer has changed it meanwhile, so it was not deleted")
             return _Update(State(gc_token=layout.fresh_name()), self._stored_data() - self._unpublished)
 
-        with self._writing():
+        with self._errors():
             self._blobs.check_can_remove_versions()
             self._write(deleted)
             # The mark comes last, and only after success, so that it also says that the delete was carried through.
@@ -192,15 +192,7 @@ class ObjectClaim(Claim):
             with self._best_effort("mark the newest record as seen"):
                 self._journal.mark_seen(finished)
 
-    def _writing(self) -> error_context:
-        """The context of every write. A forked child is refused, since it would share the parent's staged objects."""
-        if os.getpid() != self._process:
-            raise BackendError(
-                "the session was opened for writing by another process",
-                hint="Open it again in this one",
-                session_id=self._session_id,
-                location=self._blobs.location,
-            )
+    def _errors(self) -> error_context:
         return error_context(self._session_id, self._blobs.location)
 
     @contextmanager

@@ -4,6 +4,7 @@ Every write first compares the log with what the writer last saw, so it is safe 
 """
 
 import logging
+import os
 import secrets
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -50,6 +51,7 @@ class SqlClaim(Claim):
         self._key = to_key(session_id)
         self._stager: str | None = None  # Marks what this claim stages, and names a lock that shows it to be alive.
         self._staged: set[int] = set()
+        self._process = os.getpid()
         self._refusal: str | None = None  # Why it accepts no more writes.
         self._locks = database.locks(creating)
         try:
@@ -160,7 +162,8 @@ class SqlClaim(Claim):
     def release(self) -> None:
         self._refusal = "the writer is closed"
         try:
-            if self._staged and self._stager:
+            # In a forked child, what is staged belongs to the parent, which may yet commit it.
+            if self._staged and self._stager and os.getpid() == self._process:
                 self._staged.clear()
                 self._destroy_staged(self._stager)
         except TurnlogError as error:

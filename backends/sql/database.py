@@ -14,8 +14,6 @@ from turnlog.format.errors import BackendError, ConfigError, TurnlogError
 Statement = ClauseElement | str
 Row = Sequence[Any]
 
-INHERITED_WRITER = "the session was opened for writing by another process"
-
 
 class MissingStoreError(ConfigError):
     """Nothing has been stored at this location yet."""

@@ -18,7 +18,6 @@ from turnlog.backends.registry import without_password
 from turnlog.backends.sql import schema, statements
 from turnlog.backends.sql.backend import SqlBackend
 from turnlog.backends.sql.database import (
-    INHERITED_WRITER,
     Connection,
     Database,
     Locks,
@@ -209,9 +208,7 @@ class _AdvisoryLocks(Locks):
         return lock_id(f"{self._tables.store_id} {name}")
 
     def _require_connected(self) -> None:
-        """Refuse to write if this process already knows that the locks are not, or no longer, its own."""
-        if os.getpid() != self._process:
-            raise BackendError(INHERITED_WRITER, hint="Open it again in this one")
+        """Refuse to write if this process already knows that it has lost the locks."""
         if self._holder is not None and self._holder.is_closed:
             raise BackendError(
                 "the connection to PostgreSQL was lost, and the session's lock with it", hint="Open the session again"

@@ -10,7 +10,6 @@ from turnlog.backends import osfiles
 from turnlog.backends.osfiles.network import network_file_system
 from turnlog.backends.sql import migration, schema, sqlite_erase, statements
 from turnlog.backends.sql.database import (
-    INHERITED_WRITER,
     Connection,
     Database,
     DiskFullError,
@@ -229,7 +228,6 @@ class _FileLocks(Locks):
             return connection.rows(statements.SESSION_STATE, key=session_key)
 
     def try_acquire(self, name: str) -> bool:
-        self._require_own_process()
         with osfiles.os_errors("lock the session"):
             osfiles.make_folder(self._folder, owner_of=self._folder.removesuffix("-locks"))
             try:
@@ -253,13 +251,8 @@ class _FileLocks(Locks):
 
     @contextmanager
     def writing(self, *, durable: bool = True) -> Iterator[Connection]:
-        self._require_own_process()
         with self._database.borrowed(write=True) as connection, connection.writing(durable=durable):
             yield connection
-
-    def _require_own_process(self) -> None:
-        if os.getpid() != self._process:
-            raise BackendError(INHERITED_WRITER, hint="Open it again in this one")
 
 
 def _release_files(held: dict[str, osfiles.Lock], owner_process: int) -> None:

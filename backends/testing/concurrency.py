@@ -31,7 +31,7 @@ from turnlog.backends.testing.logs import (
 )
 from turnlog.backends.testing.processes import WriterProcess, numbered_log, writer_process
 from turnlog.backends.testing.subject import Subject
-from turnlog.format.errors import SessionExistsError, SessionLockedError, TurnlogError, WriteConflictError
+from turnlog.format.errors import SessionExistsError, SessionLockedError, WriteConflictError
 
 KILLS = 3
 
@@ -157,21 +157,11 @@ class ProcessChecks(Subject):
         assert (body(backend, "s"), backup_bodies(backend, "s")) == (numbered_log(live), [])
 
     @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-    def test_a_forked_child_can_neither_use_its_parents_claim_nor_spoil_it(self, backend: Backend) -> None:
+    def test_a_forked_child_that_releases_its_parents_claim_does_not_spoil_it(self, backend: Backend) -> None:
         at = create(backend, "s", rows(0, 1))
         with claimed(backend, "s") as claim:
             replacement = change(at, live=claim.stage(header_line("s"), [rows(0, 2)]))
-
-            def in_child() -> None:
-                with pytest.raises(TurnlogError):
-                    claim.append(rows(1, 2), at)
-                with pytest.raises(TurnlogError):
-                    claim.commit(replacement)
-                with pytest.raises(TurnlogError):
-                    claim.delete()
-                claim.release()
-
-            child = multiprocessing.get_context("fork").Process(target=in_child)
+            child = multiprocessing.get_context("fork").Process(target=claim.release)
             child.start()
             child.join(60)
             child.kill()

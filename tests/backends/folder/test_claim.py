@@ -6,7 +6,7 @@ import os
 import pytest
 
 from turnlog.backends.testing.logs import append, body, change, claimed, create, header_line, rows
-from turnlog.format.errors import BackendError, SessionLockedError
+from turnlog.format.errors import SessionLockedError
 
 
 def in_a_forked_child(work):
@@ -19,26 +19,13 @@ def in_a_forked_child(work):
     return os.waitpid(child, 0)[1] == 0
 
 
-def test_a_forked_child_can_neither_write_nor_spoil_the_claim(backend):
+def test_a_forked_child_that_releases_the_claim_leaves_its_parent_the_lock(backend):
     at = create(backend, "s")
     with claimed(backend, "s") as claim:
         at = claim.append(rows(0, 1), at)
         staged = claim.stage(header_line("s"), [rows(0, 3)])
 
-        def try_everything():
-            for write in (
-                lambda: claim.append(rows(1, 2), at),
-                lambda: claim.stage(header_line("s"), []),
-                lambda: claim.commit(change(at, live=staged)),
-                lambda: claim.cut_tail(at),
-                claim.delete,
-            ):
-                with pytest.raises(BackendError, match="another process"):
-                    write()
-            claim.release()
-            return True
-
-        assert in_a_forked_child(try_everything)
+        assert in_a_forked_child(lambda: claim.release() is None)
         with pytest.raises(SessionLockedError):
             backend.claim("s")
         claim.commit(change(at, live=staged))
