@@ -1,9 +1,8 @@
 """Where logs are kept. These names, and `turnlog.backends.testing`, are all that a backend's author needs."""
 
-from turnlog.backends.abilities import Access, Checkpoints, Index, Labels
 from turnlog.backends.attachments import Attachments, Hold, WritableAttachments, not_stored
 from turnlog.backends.blobs import Blob, BlobStore
-from turnlog.backends.contract import Backend, Claim
+from turnlog.backends.contract import Access, Backend, Checkpoints, Claim, Index, Labels
 from turnlog.backends.reader import BLOCK_BYTES, LogReader, regroup, slices, whole_rows
 from turnlog.backends.records import (
     ActivityQuery,

@@ -3,9 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from turnlog.backends.abilities import Access, Checkpoints, Index, Labels
 from turnlog.backends.attachments import Attachments
-from turnlog.backends.contract import Backend, Claim
+from turnlog.backends.contract import Access, Backend, Checkpoints, Claim, Index, Labels
 from turnlog.backends.objects import layout
 from turnlog.backends.objects.files import Files
 from turnlog.backends.objects.store import ObjectStore

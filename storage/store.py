@@ -11,7 +11,7 @@ from typing import Any, Self, TypeVar
 import msgspec
 
 from turnlog.backends import Header, open_backend
-from turnlog.backends.contract import children_of
+from turnlog.backends.contract import children_of, create_store
 from turnlog.config import Location, Settings, resolve
 from turnlog.conversation import Message
 from turnlog.conversation.batch import now
@@ -201,6 +201,10 @@ class Store:
         with suppress(SessionExistsError):  # Another writer has just made it.
             return self._create(header, labels)
         return self.resume(header.id)
+
+    def _create_store(self) -> None:
+        """Bring the store into being without a session, for another process that is about to read it."""
+        create_store(self._backend)
 
     def _create(self, header: Header, labels: Mapping[str, str] | None) -> Writer:
         with error_context(header.id, self.location), ExitStack() as on_error:

@@ -6,8 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from turnlog.backends import osfiles
-from turnlog.backends.abilities import Checkpoints, Index, Labels, SessionsFolder
-from turnlog.backends.contract import Backend, Claim
+from turnlog.backends.contract import Backend, Checkpoints, Claim, Index, Labels, SessionsFolder
 from turnlog.backends.folder import checkpointfile, lastrow, layout
 from turnlog.backends.folder.acquire import claim_existing, claim_new
 from turnlog.backends.folder.attachments import FolderAttachments

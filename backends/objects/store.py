@@ -7,10 +7,9 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
-from turnlog.backends.abilities import Access, Checkpoints, Labels
 from turnlog.backends.attachments import Attachments
 from turnlog.backends.blobs import Blob, BlobStore
-from turnlog.backends.contract import Backend, Claim
+from turnlog.backends.contract import Access, Backend, Checkpoints, Claim, Labels
 from turnlog.backends.objects import layout
 from turnlog.backends.objects.attachments import ObjectAttachments, WritableObjectAttachments
 from turnlog.backends.objects.blobs import Blobs, concurrently, locate

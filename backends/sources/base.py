@@ -3,8 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Mapping
 
-from turnlog.backends.abilities import Access, Labels
-from turnlog.backends.contract import Backend, Claim
+from turnlog.backends.contract import Access, Backend, Claim, Labels
 from turnlog.backends.reader import LogReader
 from turnlog.format.errors import ConfigError, SessionNotFoundError, error_context
 from turnlog.format.header import Header

@@ -7,7 +7,7 @@ from typing import Any
 import zstandard
 from sqlalchemy import LargeBinary, Select, and_, bindparam, cast, column, func, select, table
 
-from turnlog.backends.abilities import Index
+from turnlog.backends.contract import Index
 from turnlog.backends.records import Entry, StoredLog
 from turnlog.backends.sources.sqlite import BEFORE_ANY_KEY, ROWS_PER_FETCH, Lines, SqliteSource, paged, rows_by_id
 from turnlog.backends.sql.database import Row

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import LargeBinary, Text, bindparam, cast, column, func, select, table
 from sqlalchemy.sql.expression import ColumnClause, ColumnElement, TableClause
 
-from turnlog.backends.abilities import Index
+from turnlog.backends.contract import Index
 from turnlog.backends.records import Entry, StoredLog
 from turnlog.backends.sources.sqlite import BEFORE_ANY_KEY, ROWS_PER_FETCH, Lines, SqliteSource, paged
 from turnlog.backends.sql.database import Row, Statement

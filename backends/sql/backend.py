@@ -6,8 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from turnlog.backends.abilities import Access, Checkpoints, Index, Labels
-from turnlog.backends.contract import Backend, Claim
+from turnlog.backends.contract import Access, Backend, Checkpoints, Claim, Index, Labels
 from turnlog.backends.reader import LogReader
 from turnlog.backends.records import ActivityQuery, Entry, ForkPoint, Problem, StoredLog, tail_name
 from turnlog.backends.sql import statements

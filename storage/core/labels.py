@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from turnlog.backends import Backend
-from turnlog.backends.abilities import Labels
+from turnlog.backends.contract import Labels
 from turnlog.format.errors import BackendError, InvalidEventError
 from turnlog.format.jsontext import quote
 

@@ -123,14 +123,16 @@ def test_asking_for_the_paused_turn_waits_for_no_write(any_store):
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
-def test_a_forked_child_cannot_use_a_writer_whatever_the_backend():
-    with turnlog.open("memory://") as store, store.create("s") as writer:
+def test_a_forked_child_can_neither_use_a_writer_nor_spoil_it(any_store):
+    with any_store.create("s") as writer:
         if not (child := os.fork()):
             try:
                 writer.extend([note("child")])
             except turnlog.BackendError as error:
+                writer.close()
                 os._exit("another process" not in str(error))
             finally:
                 os._exit(1)
         assert os.waitpid(child, 0)[1] == 0
         writer.extend([note("parent")])
+    assert "child" not in repr(any_store.read("s").events) and "parent" in repr(any_store.read("s").events[-1].data)

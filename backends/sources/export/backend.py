@@ -10,8 +10,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from turnlog.backends import osfiles
-from turnlog.backends.abilities import Index
 from turnlog.backends.attachments import CHUNK_BYTES, Attachments, not_stored
+from turnlog.backends.contract import Index
 from turnlog.backends.filereader import FileReader, inspect_file
 from turnlog.backends.reader import LogReader
 from turnlog.backends.records import UNOPENED, Entry, Problem, StoredLog

@@ -11,7 +11,6 @@ import msgspec
 import turnlog
 from turnlog.adapters.deepseek import patch
 from turnlog.adapters.deepseek.home import Home
-from turnlog.backends.contract import create_store
 
 
 class Switch(msgspec.Struct, frozen=True):
@@ -42,7 +41,7 @@ def connect(
     with turnlog.open(settings) as target, files.open_sessions() as sessions:
         _require_fit(files, target, is_connected=patch.has_our_rows(before))
         _require_stopped(sessions)
-        create_store(target._backend)
+        target._create_store()
         report = _copy(sessions, target, progress)
     if not report.ok and not force:
         return Switch(False, target.location, files.patch_file, False, report)

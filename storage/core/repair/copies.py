@@ -6,7 +6,7 @@ from io import BytesIO
 from typing import NamedTuple
 
 from turnlog.backends import Entry
-from turnlog.backends.abilities import SessionsFolder
+from turnlog.backends.contract import SessionsFolder
 from turnlog.core.fingerprints import WholeRows
 from turnlog.core.history.containment import is_prefix
 from turnlog.core.read import SessionReader

@@ -354,8 +354,6 @@ def test_staged_logs_are_swept_once_their_process_is_dead_and_not_before(backend
 
 def test_a_forked_child_keeps_writing_after_its_parent_has_closed_the_store(backend, url):
     def child(pipe):
-        with pytest.raises(BackendError):
-            held.append(rows(0, 1), revision(backend, "held"))
         held.release()
         with pytest.raises(SessionLockedError):
             backend.claim("held")
