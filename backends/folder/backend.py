@@ -43,9 +43,6 @@ class FolderBackend(Backend):
         self.attachments = FolderAttachments(root.path, self._lookup.list)
         self.folder = _Folder(root, subagents)
 
-    def __repr__(self) -> str:
-        return f"FolderBackend({self.location!r})"
-
     def exists(self) -> bool:
         with self._lookup.errors(None, "look at the sessions folder"):
             return self._root.exists() and self._root.is_store()

@@ -46,9 +46,6 @@ class Server:
         arguments = dict(call.request)
         return self._operations[arguments.pop("op")](call, **arguments)
 
-    def __repr__(self) -> str:
-        return f"Server({self._store.location!r})"
-
     def _list(self, call: Call) -> list[Json]:
         return [
             _snapshot(info, info.header) for info in self._store.list() if info.header and info.status != "malformed"

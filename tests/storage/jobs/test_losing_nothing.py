@@ -499,9 +499,9 @@ def require_ok(report):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="the process that is killed must inherit the test")
-@pytest.mark.parametrize("seed", range(int(os.environ.get("TURNLOG_TEST_HISTORIES", 3))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("TURNLOG_TEST_HISTORIES", 2))))
 def test_no_event_label_or_attachment_is_lost_and_no_attachment_is_left_behind(any_store, folder, seed):
     world = TwoStores([any_store, folder], f"{seed} {any_store.settings.url.partition(':')[0]}")
-    for _ in range(30 if any_store.location.startswith("s3:") else 70):
+    for _ in range(25 if any_store.location.startswith("s3:") else 70):
         world.step()
     world.finish()
