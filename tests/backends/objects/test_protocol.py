@@ -414,7 +414,7 @@ def test_a_death_at_any_request_leaves_the_old_labels_and_checkpoint_or_the_new(
         with suppress(BackendError):
             write(backend, "new")
         successor = server.open()
-        outcomes.append(successor.stat("s").labels or successor.read_checkpoint("s"))
+        outcomes.append(successor.stat("s").labels or successor.checkpoints.load("s"))
         assert outcomes[-1] in (None, {"a": "new", "b": "new"}, b"new")
         assert contents(successor) == before
         write(successor, "next")
