@@ -111,7 +111,7 @@ def test_a_whole_store_is_upgraded_with_one_listing_and_one_bad_session_stops_no
     plant(store, "new", 4, turn(1))
     plant(store, "bad", 0, turn(2, version=0))
     before, parent = snapshot(store), store.read("parent").events
-    monkeypatch.setattr(store._backend, "children", None)
+    monkeypatch.setattr(type(store._backend.index), "children", None)
     expected = {"parent": "upgraded", "kid": "upgraded", "new": "current", "bad": "refused"}
     assert statuses(turnlog.upgrade(store, dry_run=True)) == expected
     assert snapshot(store) == before
