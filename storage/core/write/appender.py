@@ -7,6 +7,9 @@ from contextlib import suppress
 
 from turnlog.backends import Claim
 from turnlog.core.follow.cache import StateCache
+from turnlog.core.follow.cursor import Cursor
+from turnlog.core.follow.ranges import replaced
+from turnlog.core.follow.snapshot import Snapshot
 from turnlog.core.follow.state import LogState
 from turnlog.core.write.writer import LogWriter, make_appendable
 from turnlog.format.current import Draft
@@ -30,22 +33,35 @@ class Appender:
         self._turnstiles: weakref.WeakValueDictionary[str, _Turnstile] = weakref.WeakValueDictionary()
         self._mutex = threading.Lock()
 
-    def append(self, session_id: str, events: Iterable[Draft], at: int) -> list[Event]:
-        """Add one batch if the log has exactly `at` events."""
-        if not isinstance(at, int):  # Reported as a conflict, it would have the caller try again for ever.
-            raise ValueError(f"at is a number of events, not {at!r}")
-        cache, drafts = self._cache, list(events)
+    def append(self, session_id: str, events: Iterable[Draft], at: int | Cursor) -> list[Event]:
+        """Add one batch if the log has exactly `at` events, or is still as a cursor at its end last saw it."""
+        if isinstance(at, int):
+            return self._append_at(session_id, list(events), at, None)[0]
+        if not isinstance(at, Cursor) or at.header.id != session_id:
+            # Reported as a conflict, it would have the caller try again for ever.
+            raise ValueError(f"at is a number of events or a cursor of this session, not {at!r}")
+        stored, state = self._append_at(session_id, list(events), at.next_seq, at._state)
+        at._state, at.next_seq = state, state.next_seq
+        return stored
+
+    def _append_at(
+        self, session_id: str, drafts: list[Draft], at: int, seen: LogState | None
+    ) -> tuple[list[Event], LogState]:
+        """Returns the events, and the state after them. `seen` is a cursor's state, which is not changed."""
+        cache = self._cache
         backend = cache.sessions.backend
         with self._mutex:
             turnstile = self._turnstiles.setdefault(session_id, _Turnstile())
         with turnstile.lock, error_context(session_id, backend.location), backend.claim(session_id) as claim:
-            known = cache.get(session_id)
+            known = cache.get(session_id) if seen is None else _snapshot_of(seen)
             mark = known.writers_mark if known and known.length == at else None
             if known and mark and drafts:
                 # The backend compares revisions, so nothing is looked up first. A conflict may be only a torn tail.
                 with suppress(WriteConflictError):
                     return self._append(claim, LogState.restore(cache.sessions, known), drafts)
             entry = cache.sessions.entry(session_id)
+            if seen and seen.revision != entry.live.revision:
+                raise replaced()
             state = cache.at_end(entry)
             if state.next_seq != at or mark not in (None, state.mark):
                 raise _conflict(state.next_seq, at)
@@ -58,11 +74,15 @@ class Appender:
                 raise _conflict(state.next_seq, at)
             return self._append(claim, state, drafts)
 
-    def _append(self, claim: Claim, state: LogState, drafts: list[Draft]) -> list[Event]:
+    def _append(self, claim: Claim, state: LogState, drafts: list[Draft]) -> tuple[list[Event], LogState]:
         writer = LogWriter(self._cache, claim, state)
         events = writer.append_lines(writer.encode(drafts))
         writer.save()
-        return events
+        return events, writer.state
+
+
+def _snapshot_of(state: LogState) -> Snapshot | None:
+    return state.snapshot() if state.is_appendable else None
 
 
 def _conflict(count: int, at: int) -> WriteConflictError:
