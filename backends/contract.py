@@ -56,6 +56,12 @@ class Claim(ABC):
         self.release()
 
 
+class LabelledClaim(Claim):
+    """A claim that learnt the session's labels while it was taken. That saves a scoped store a `stat`."""
+
+    labels: Mapping[str, str]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Access:
     """Who can write to a store. By default any process can, and a claim keeps its lock until it is released."""

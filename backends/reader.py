@@ -1,7 +1,7 @@
 """Reading one log: the refusal that comes before any row, and cutting a stream of bytes into whole rows."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from typing import Self
 
 from turnlog.backends.records import StoredLog
@@ -23,6 +23,8 @@ class LogReader(ABC):
             self.header = inspect_header(header_line).require()
         self.log = log
         self.header_line = header_line
+        # The session's labels at the opening, if the backend learnt them anyway. It saves a scoped store a `stat`.
+        self.labels: Mapping[str, str] | None = None
         # A value for `after` that skips exactly the rows given so far. A backend that can seek sets it before it
         # gives a block, and sets None for a block after which reading cannot begin.
         self.position: str | None = None

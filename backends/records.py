@@ -108,6 +108,7 @@ class ActivityQuery(msgspec.Struct, frozen=True, kw_only=True):
 
     labels: Mapping[str, str] = {}  # A session must have all of these.
     project: str | None = None  # The header's `cwd`, compared without slashes or backslashes at the end.
+    subagents: bool = True  # Whether sessions whose header makes them subagents count.
     earliest: int | None = None  # Inclusive bounds on `last_active`, in milliseconds.
     latest: int | None = None
     after: tuple[int, str] | None = None  # The `last_active` and id of the last session on the page before.

@@ -16,6 +16,7 @@ class Filter(msgspec.Struct, frozen=True, kw_only=True, repr_omit_defaults=True)
     newer_than: timedelta | None = None
     older_than: timedelta | None = None
     labels: Mapping[str, str] = {}  # A session must have all of these.
+    subagents: bool = True  # False leaves subagents out, as a list of conversations should.
 
     def __hash__(self) -> int:
-        return hash((self.project, self.newer_than, self.older_than, frozenset(self.labels.items())))
+        return hash((self.project, self.newer_than, self.older_than, self.subagents, frozenset(self.labels.items())))

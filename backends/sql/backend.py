@@ -1,6 +1,5 @@
 """The backend that SQLite and PostgreSQL share."""
 
-import json
 import logging
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,7 +14,7 @@ from turnlog.backends.sql.blocks import Position
 from turnlog.backends.sql.claim import SqlClaim
 from turnlog.backends.sql.database import Database, MissingStoreError, Row, Statement
 from turnlog.backends.sql.labels import candidate_rows, change_labels
-from turnlog.backends.sql.reader import LogRow, open_log
+from turnlog.backends.sql.reader import LogRow, labels_from, open_log
 from turnlog.backends.sql.schema import SCHEMA_VERSION, from_text, to_key, to_text
 from turnlog.format import jsontext
 from turnlog.format.errors import CorruptLogError, SessionNotFoundError, UnsupportedFormatError, error_context
@@ -210,6 +209,6 @@ def _entry(database: Database, rows: Sequence[Row]) -> Entry:
         fork=None if seed_length is None else ForkPoint(parent and from_text(parent), seed_length),
         notes=notes,
         problems=tuple(problems),
-        labels={} if labels_json in (None, "{}") else json.loads(labels_json),
+        labels=labels_from(labels_json),
         last_active=last_active,
     )

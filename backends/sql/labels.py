@@ -114,7 +114,7 @@ def _candidate_keys(connection: Connection, query: ActivityQuery) -> set[str]:
         else:
             limit = _LARGEST  # It is stored in quotes, so the coordinator has to compare it.
 
-    search = _search(len(wanted), "project" in parameters)
+    search = _search(len(wanted), "project" in parameters, query.subagents)
     found = connection.rows(search, most=limit, **parameters)
     if limit != _LARGEST and _has_shortened_ids(found):
         found = connection.rows(search, most=_LARGEST, **parameters)
@@ -127,7 +127,7 @@ def _has_shortened_ids(found: Sequence[Row]) -> bool:
 
 
 @functools.cache
-def _search(label_count: int, by_project: bool) -> Statement:
+def _search(label_count: int, by_project: bool, with_subagents: bool) -> Statement:
     """The key and `sort_id` of a page's sessions, and of all that match but have no known activity."""
     source = labels if label_count else logs
     matching = select(source.c.session_key, source.c.sort_id).where(
@@ -141,11 +141,16 @@ def _search(label_count: int, by_project: bool) -> Statement:
             other.c.session_key == source.c.session_key, other.c.name == bindparam(f"name{number}")
         )
         conditions.append(value.scalar_subquery() == bindparam(f"value{number}"))
+    live = logs.alias()
+    is_its_header = (
+        live.c.session_key == source.c.session_key,
+        live.c.state == LIVE,
+        headers.c.log_id == live.c.log_id,
+    )
+    if not with_subagents:
+        conditions.append(select(headers.c.subagent_of_key).where(*is_its_header).scalar_subquery().is_(None))
     if by_project:
-        live = logs.alias()
-        cwd = select(headers.c.cwd).where(
-            live.c.session_key == source.c.session_key, live.c.state == LIVE, headers.c.log_id == live.c.log_id
-        )
+        cwd = select(headers.c.cwd).where(*is_its_header)
         conditions.append(func.rtrim(cwd.scalar_subquery(), _SLASHES) == bindparam("project"))
     # Without statistics, PostgreSQL expects fewer rows than a page, and would fetch and sort all that there are.
     # It follows the index instead if it can see neither how many rows the conditions drop, nor how many are wanted.

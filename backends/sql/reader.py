@@ -3,9 +3,10 @@
 A stored block never changes, so a reader needs no transaction and holds no connection between pages.
 """
 
+import json
 import re
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple, Self
 
@@ -70,10 +71,15 @@ class RowPosition(NamedTuple):
         return f"{self.block_end.revision}+{self.skip}" if self.skip else self.block_end.revision
 
 
+def labels_from(labels_json: str | None) -> dict[str, str]:
+    """A session's labels, as the statements select them."""
+    return {} if labels_json is None or labels_json == "{}" else json.loads(labels_json)
+
+
 def open_log(
     database: Database,
     session_id: str,
-    statement: Statement,
+    by_schema: Mapping[int, Statement],
     after: str | None = None,
     until: str | None = None,
     **which_log: Any,
@@ -86,15 +92,16 @@ def open_log(
     if stop and not stop.skip:
         page_end = min(page_end, stop.block_end.plain_size)
     with database.borrowed() as connection:
-        rows = connection.rows(statement, after=offset, until=page_end, **which_log)
+        rows = connection.rows(by_schema[connection.schema_version], after=offset, until=page_end, **which_log)
 
     log_row = next((row for row in rows if row[_LOG_ID] is not None), None)
     if log_row is None:
         return None
-    log, checksum_at_start = LogRow._make(log_row[:-1]), log_row[-1]
+    log, (checksum_at_start, labels_json) = LogRow._make(log_row[:-2]), log_row[-2:]
     page = sorted([row for row in rows if row[_LOG_ID] is None], key=_plain_end)
     del page[bisect_right(page, log.plain_size, key=_plain_end) :]
     reader = _SqlReader(database, session_id, log, page, stop)
+    reader.labels = labels_from(labels_json)
     if after is not None:
         reader.seek(start, checksum_at_start)
     return reader

@@ -115,18 +115,18 @@ def _entries(schema_version: int, *, of_few: bool) -> "Select[*tuple[Any, ...]]"
     return select(
         *_filled(sessions.c.id, sessions.c.notes),
         *_typed(sessions.c.parent_session, sessions.c.seed_length),
-        null() if schema_version == 1 else _labels_json,
+        null() if schema_version == 1 else _labels_json(sessions.c.session_key),
         *_typed(tails.c.name),
         null() if schema_version == 1 else _typed(logs.c.last_active)[0],
         *log_columns,
     ).select_from(joined.outerjoin(tails, tails.c.session_key == sessions.c.session_key))
 
 
-_labels_json = (
-    select(cast(_JsonObject(*_filled(labels.c.name, labels.c.value)), Text))
-    .where(labels.c.session_key == sessions.c.session_key)
-    .scalar_subquery()
-)
+def _labels_json(session_key: ColumnElement[Any]) -> ColumnElement[Any]:
+    gathered = cast(_JsonObject(*_filled(labels.c.name, labels.c.value)), Text)
+    return select(gathered).where(labels.c.session_key == session_key).scalar_subquery()
+
+
 _children = (
     select(logs.c.session_key)
     .join(headers, _header_of_log)
@@ -156,19 +156,25 @@ _blocks_in_range = select(*_filled(*blocks.c["plain_end", "checksum", "data"])).
 )
 
 
-def _log_and_blocks(which_log: ColumnElement[bool], log_id: ColumnElement[Any]) -> "CompoundSelect[*tuple[Any, ...]]":
+def _log_and_blocks(
+    which_log: ColumnElement[bool], log_id: ColumnElement[Any], schema_version: int
+) -> "CompoundSelect[*tuple[Any, ...]]":
     """All that opening a reader needs, in one round trip and from one snapshot. The rows come in any order.
 
-    One row is the log, followed by its checksum at `after`. The others are blocks, filled up with NULLs.
+    One row is the log, followed by its checksum at `after` and its session's labels. The others are blocks, filled up
+    with NULLs.
     """
     checksum = select(blocks.c.checksum).where(blocks.c.log_id == logs.c.log_id, blocks.c.plain_end == _AFTER)
-    log = select(*_LOG_COLUMNS, checksum.scalar_subquery()).select_from(_logs_with_headers).where(which_log)
+    labels_json = null() if schema_version == 1 else _labels_json(logs.c.session_key)
+    log = (
+        select(*_LOG_COLUMNS, checksum.scalar_subquery(), labels_json).select_from(_logs_with_headers).where(which_log)
+    )
     padding = [null() for _ in range(len(log.selected_columns) - len(_blocks_in_range.selected_columns))]
     return union_all(log, _blocks_in_range.add_columns(*padding).where(blocks.c.log_id == log_id))
 
 
-OPEN_LIVE_LOG = _log_and_blocks(_is_live_log, _live_log_id)
-OPEN_LOG = _log_and_blocks(logs.c.log_id == _LOG, _LOG)
+OPEN_LIVE_LOG = {version: _log_and_blocks(_is_live_log, _live_log_id, version) for version in ENTRIES}
+OPEN_LOG = {version: _log_and_blocks(logs.c.log_id == _LOG, _LOG, version) for version in ENTRIES}
 BLOCKS = _blocks_in_range.where(blocks.c.log_id == _LOG).order_by(blocks.c.plain_end)
 BEFORE_LAST_TWO_BLOCKS = (
     select(*_filled(blocks.c.plain_end, blocks.c.checksum))

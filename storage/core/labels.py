@@ -1,6 +1,7 @@
 """What a label may be. Labels are text that a service keeps beside a log, to find the session by."""
 
 from collections.abc import Mapping
+from types import MappingProxyType
 
 from turnlog.backends import Backend
 from turnlog.backends.contract import Labels
@@ -29,6 +30,22 @@ def check_labels(changes: Mapping[str, str | None]) -> None:
                 f"the label {quote(key)} takes text of up to {MAX_VALUE_CHARACTERS} characters without NUL, "
                 f"not {quote(value)}"
             )
+
+
+def check_within_scope(changes: Mapping[str, str | None], scope: Mapping[str, str]) -> None:
+    """Refuse to give one of a scope's labels another value, or to remove it."""
+    for key, value in scope.items():
+        if changes.get(key, value) != value:
+            raise InvalidEventError(f"this store is scoped by the label {quote(key)}, and cannot change it")
+
+
+def narrowed_scope(scope: Mapping[str, str], labels: Mapping[str, str]) -> Mapping[str, str]:
+    """A scope with these labels added. A missing value, as from a failed lookup, must not give everyone's sessions."""
+    check_labels(labels)
+    if not labels or None in labels.values():
+        raise InvalidEventError(f"a scope is one or more labels, each with a value, not {quote(dict(labels))}")
+    check_within_scope(labels, scope)
+    return MappingProxyType({**scope, **labels})
 
 
 def require_labels(backend: Backend) -> Labels:

@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from turnlog.backends import Backend, Entry, Header, LogReader
 from turnlog.backends.contract import children_of
 from turnlog.core.manifest import vanished_live_log
+from turnlog.core.scope.view import scope_of, unscoped
 from turnlog.format.chain import CHAIN
 from turnlog.format.errors import REFUSALS, CorruptLogError, SessionNotFoundError, error_context
 from turnlog.format.event import Event
@@ -76,7 +77,7 @@ class SessionReader:
     def __init__(self, backend: Backend, event_types: Collection[str], listed: ListedSubagents | None = None) -> None:
         self.backend = backend
         self.event_types = event_types
-        self._listed = listed or {}
+        self._listed = {} if scope_of(backend) else listed or {}  # One owner's listing may lack some subagents.
 
     def entry(self, session_id: str) -> Entry:
         """Look a session up, and refuse it if that alone shows that it cannot be read."""
@@ -161,12 +162,15 @@ class SessionReader:
         return is_claimed or self.backend.stat(session_id).live.revision != revision
 
     def children(self, entry: Entry) -> Sequence[Entry]:
-        """The session's subagents as they are now. They name it by the id in its header."""
+        """The session's subagents as they are now. They name it by the id in its header.
+
+        They are looked for in the whole store, since an old log must convert to the same events in every scope.
+        """
         parent = entry.inspection.header.id if entry.inspection.header else entry.id
         # A log that has grown since a job's listing may have started more.
         listed = self._listed.get((parent, entry.live.revision))
         if listed is None:
-            return children_of(self.backend, parent)
+            return children_of(unscoped(self.backend), parent)
         entries = []
         for child_id in listed:
             with suppress(SessionNotFoundError):
@@ -182,7 +186,7 @@ class SessionReader:
             if header is None or header.id in found:
                 continue
             try:
-                with self.backend.read(entry.id) as reader:
+                with unscoped(self.backend).read(entry.id) as reader:
                     found[header.id] = child_evidence(reader.header, reader.blocks(), self.event_types)
             except REFUSALS as error:
                 logger.info("the subagent %r is listed as unknown: %s", header.id, type(error).__name__)

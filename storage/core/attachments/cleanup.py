@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from turnlog.backends import Backend, Entry, Hold, StoredLog, WritableAttachments
 from turnlog.core.attachments.carry import references_of
 from turnlog.core.attachments.content import pending_holder
+from turnlog.core.scope.view import scope_of, unscoped
 from turnlog.format.attachments import AttachmentRef
 from turnlog.format.errors import (
     BackendError,
@@ -36,7 +37,8 @@ class Cleanup:
     """
 
     def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+        self._backend = unscoped(backend)  # Another owner's session may need the same content.
+        self._is_scoped = bool(scope_of(backend))
         self._holds: list[Hold] = []
         self.sessions: set[str] = set()  # Those whose deleted logs had attachments.
 
@@ -52,7 +54,7 @@ class Cleanup:
     def include_abandoned(self, existing: Collection[str]) -> None:
         """Also free what killed copies and deletes have left. `existing` are the ids of all the store's sessions."""
         attachments = self._backend.attachments
-        if isinstance(attachments, WritableAttachments) and not attachments.is_empty():
+        if not self._is_scoped and isinstance(attachments, WritableAttachments) and not attachments.is_empty():
             holders = {*existing, *map(pending_holder, existing)}
             self._holds += attachments.abandoned(holders, time.time() - ABANDONED_AFTER_SECONDS)
 
@@ -64,7 +66,7 @@ class Cleanup:
         try:
             keep = attachments.unheld({hold.digest for hold in holds}, self._search)
         except _SearchError as error:
-            return str(error)
+            return "another session may need them, and cannot be read" if self._is_scoped else str(error)
         attachments.release(holds, keep)
         return None
 

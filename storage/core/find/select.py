@@ -27,6 +27,7 @@ class Selection:
         self.query = ActivityQuery(
             labels=where.labels,
             project=where.project,
+            subagents=where.subagents,
             earliest=None if where.newer_than is None else start - where.newer_than // timedelta(milliseconds=1),
             latest=None if where.older_than is None else start - where.older_than // timedelta(milliseconds=1),
         )
@@ -44,10 +45,12 @@ class Selection:
         return None if active is None else self.admits_time(active)
 
     def admits_entry(self, entry: Entry) -> bool | None:
-        """The same for the conditions that need no event: labels and project."""
+        """The same for the conditions that need no event: labels, project and being a subagent."""
         header, project = entry.inspection.header, self.query.project
         if not self.query.labels.items() <= entry.labels.items():
             return None if entry.live.revision == UNOPENED else False
+        if not self.query.subagents and header and header.subagent_of is not None:
+            return False
         if project is None:
             return True
         if header is None:

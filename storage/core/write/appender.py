@@ -1,5 +1,6 @@
 """Appending at an expected position, for callers that can hold no lock between calls."""
 
+import copy
 import threading
 import weakref
 from collections.abc import Iterable
@@ -32,6 +33,12 @@ class Appender:
         # Threads wait for each other here. At the session's lock, all but one would be refused.
         self._turnstiles: weakref.WeakValueDictionary[str, _Turnstile] = weakref.WeakValueDictionary()
         self._mutex = threading.Lock()
+
+    def over(self, cache: StateCache) -> "Appender":
+        """The appender of a scoped store. Its threads wait at the same turnstiles."""
+        scoped = copy.copy(self)
+        scoped._cache = cache
+        return scoped
 
     def append(self, session_id: str, events: Iterable[Draft], at: int | Cursor) -> list[Event]:
         """Add one batch if the log has exactly `at` events, or is still as a cursor at its end last saw it."""

@@ -1,0 +1,154 @@
+"""An owner's attachments: those that one of the owner's sessions holds or refers to.
+
+Owners share a content that they have both stored, but knowing its digest is never enough to get at it. So a hold on a
+content that is not yet the owner's is taken only once its bytes are given, and no row may refer to it before that.
+"""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
+from contextlib import suppress
+from typing import IO
+
+from turnlog.backends import AttachmentRef, Attachments, Entry, Hold, WritableAttachments, not_stored
+from turnlog.core.attachments import find_fault, references_of
+from turnlog.core.attachments.content import pending_holder
+from turnlog.core.scope.owner import Owner
+from turnlog.format.attachments import find_references
+from turnlog.format.errors import REFUSALS, InvalidEventError, SessionNotFoundError, WriteConflictError
+
+_REMEMBERED_DIGESTS = 16384
+
+
+class KnownDigests:
+    """Which contents were lately found to be whose. A store's scopes share it, so that a request need not search."""
+
+    def __init__(self) -> None:
+        self._sessions: OrderedDict[tuple[frozenset[tuple[str, str]], str], str] = OrderedDict()
+        self._mutex = threading.Lock()
+
+    def has(self, owner: Owner, digest: str) -> bool:
+        return (frozenset(owner.labels.items()), digest) in self._sessions
+
+    def add(self, owner: Owner, session_id: str, digests: Iterable[str]) -> None:
+        labels = frozenset(owner.labels.items())
+        with self._mutex:
+            self._sessions.update(((labels, digest), session_id) for digest in digests)
+            while len(self._sessions) > _REMEMBERED_DIGESTS:
+                self._sessions.popitem(last=False)
+
+    def forget(self, session_id: str) -> None:
+        with self._mutex:
+            for key in [key for key, holder in self._sessions.items() if holder == session_id]:
+                del self._sessions[key]
+
+
+class OwnedDigests:
+    """Finds out which contents are one owner's."""
+
+    def __init__(self, owner: Owner, known: KnownDigests) -> None:
+        self.owner, self.known = owner, known
+
+    def among(self, digests: Iterable[str]) -> set[str]:
+        """Those that are the owner's."""
+        wanted = set(digests)
+        if unknown := {digest for digest in wanted if not self.known.has(self.owner, digest)}:
+            for session_id, found in self._by_session():
+                self.known.add(self.owner, session_id, found)
+                if not (unknown := unknown - found):
+                    break
+        return wanted - unknown
+
+    def require(self, rows: bytes) -> bytes:
+        """The rows, unless they refer to what is not the owner's. Stored, they would make it so."""
+        refs = list(find_references(rows))
+        owned = self.among(ref.digest for ref in refs)
+        if ref := next((ref for ref in refs if ref.digest not in owned), None):
+            reason = f"nothing was written, since {not_stored(ref).finding}"
+            raise InvalidEventError(reason, hint="Attach it to this session first")
+        return rows
+
+    def _by_session(self) -> Iterator[tuple[str, set[str]]]:
+        """The likeliest and cheapest places first. Logs come last: only the harness writes one without holds."""
+        backend = self.owner.backend
+        if latest := self.owner.latest:
+            with suppress(SessionNotFoundError):
+                yield from self._held(self.owner.stat(latest.id))
+        entries = sorted(self.owner.sessions(), key=lambda entry: entry.live.modified, reverse=True)
+        for entry in entries:
+            yield from self._held(entry)
+        for entry in entries:
+            found: set[str] = set()
+            for log in (entry.live, *entry.backups):
+                with suppress(SessionNotFoundError, WriteConflictError, *REFUSALS):
+                    found.update(ref.digest for ref in references_of(backend, entry, [log]))
+            yield entry.id, found
+
+    def _held(self, entry: Entry) -> Iterator[tuple[str, set[str]]]:
+        if isinstance(attachments := self.owner.backend.attachments, WritableAttachments):
+            for holder in (entry.id, pending_holder(entry.id)):
+                yield entry.id, {hold.digest for hold in attachments.holds(holder)}
+
+
+class ScopedAttachments(Attachments):
+    def __init__(self, inner: Attachments, digests: OwnedDigests) -> None:
+        self._readable, self._digests = inner, digests
+
+    def read(self, ref: AttachmentRef) -> Generator[bytes, None, None]:
+        if not self._is_known(ref) and not self.stored([ref]):
+            raise not_stored(ref)
+        yield from self._readable.read(ref)
+
+    def stored(self, refs: Collection[AttachmentRef]) -> set[str]:
+        return self._digests.among(self._readable.stored(refs))
+
+    def _is_known(self, ref: AttachmentRef) -> bool:
+        return self._digests.known.has(self._digests.owner, ref.digest)
+
+
+class ScopedWritableAttachments(ScopedAttachments, WritableAttachments):
+    def __init__(self, inner: WritableAttachments, digests: OwnedDigests) -> None:
+        super().__init__(inner, digests)
+        self._inner, self._owner = inner, digests.owner
+        self._deferred = threading.local()  # The `holder` and `refs` of this thread's last `hold`, for `put`.
+
+    def is_empty(self) -> bool:
+        return self._inner.is_empty()
+
+    def hold(self, session_id: str, refs: Collection[AttachmentRef]) -> list[AttachmentRef]:
+        self._owner.require_usable(_session_of(session_id))
+        owned = {ref.digest for ref in refs if self._is_known(ref)}
+        unknown = [ref for ref in refs if ref.digest not in owned]
+        if unknown and session_id == _session_of(session_id):  # `attach` has the bytes, which saves the search.
+            owned |= self.stored(unknown)
+        held, deferred = ([ref for ref in refs if (ref.digest in owned) is wanted] for wanted in (True, False))
+        self._deferred.holder, self._deferred.refs = session_id, set(deferred)
+        return [*(self._inner.hold(session_id, held) if held else ()), *deferred]
+
+    def put(self, ref: AttachmentRef, content: IO[bytes]) -> None:
+        holder = self._deferred.holder
+        if ref not in self._deferred.refs or self._inner.hold(holder, [ref]) or find_fault(self._owner.backend, ref):
+            self._inner.put(ref, content)
+        self._digests.known.add(self._owner, _session_of(holder), [ref.digest])
+
+    def holds(self, session_id: str) -> Sequence[Hold]:
+        try:
+            self._owner.require_usable(_session_of(session_id))
+        except SessionNotFoundError:
+            return ()
+        return self._inner.holds(session_id)
+
+    def release(self, holds: Collection[Hold], keep: Collection[str] = ()) -> None:
+        self._inner.release(holds, keep)
+
+    def abandoned(self, existing: Collection[str], before: float) -> Sequence[Hold]:
+        """None, since a hold without a session has no owner."""
+        return ()
+
+    def unheld(self, digests: Collection[str], search: object) -> Collection[str]:
+        """All, since other owners' logs cannot be searched from here. `Cleanup` asks the whole store."""
+        return digests
+
+
+def _session_of(holder: str) -> str:
+    return holder.removesuffix(pending_holder(""))
