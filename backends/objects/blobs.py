@@ -22,8 +22,6 @@ class Blobs:
         self.driver, self.location = driver, location
         # Whether removing old versions has been refused, so that routine clean-ups need not keep trying.
         self.refuses_to_remove_versions = False
-        # One request of a chat reads the same record several times.
-        self._last_fetched: tuple[Blob, bytes] | None = None
 
     def get(self, key: str) -> bytes | None:
         with self._failures():
@@ -31,14 +29,8 @@ class Blobs:
 
     def get_listed(self, blob: Blob) -> bytes | None:
         """A listed blob's value. If the blob has no tag, the value may be a later one."""
-        if not blob.tag:
-            return self.get(blob.key)
-        if (last := self._last_fetched) and last[0] == blob:
-            return last[1]
         with self._failures():
-            data = self.driver.get_tagged(blob)
-        self._last_fetched = None if data is None else (blob, data)
-        return data
+            return self.driver.get_tagged(blob) if blob.tag else self.driver.get(blob.key)
 
     def below(self, folder: str) -> Iterator[Blob]:
         with self._failures():

@@ -13,8 +13,8 @@ from msgspec.structs import replace
 
 from turnlog.backends.contract import Claim
 from turnlog.backends.objects import layout
-from turnlog.backends.objects.blobs import Blobs, name_of
-from turnlog.backends.objects.journal import RECORDS_KEPT, Head, Journal
+from turnlog.backends.objects.blobs import name_of
+from turnlog.backends.objects.journal import RECORDS_KEPT, Head, Journals
 from turnlog.backends.objects.layout import Log, Position, Segment, State
 from turnlog.backends.objects.segments import (
     RECENT_BYTES,
@@ -43,6 +43,7 @@ logger = logging.getLogger(__name__)
 # Labelling does not wait for a writer, so several processes may compete for the next record and all be right.
 _ATTEMPTS = 30
 _BACKOFF_SECONDS = 0.01
+_WORTH_PRUNING = 8  # A writer that closes leaves fewer outdated records and marks than this to the next one.
 
 
 class _Update(NamedTuple):
@@ -60,12 +61,11 @@ class _Staged(NamedTuple):
 class ObjectClaim(Claim):
     """A writer of one session. It holds no lock: a write counts only if it directly follows the journal's head."""
 
-    def __init__(self, blobs: Blobs, session_id: str, head: Head) -> None:
-        key = layout.key_of(session_id)
-        self._blobs = blobs
+    def __init__(self, journals: Journals, session_id: str, head: Head) -> None:
+        self._blobs = journals.blobs
         self._session_id = session_id
-        self._journal = Journal(blobs, key)
-        self._segments = Segments(blobs, key)
+        self._journal = journals.of(session_id)
+        self._segments = Segments(self._blobs, self._journal.key)
         self._process = os.getpid()
         self._head = head
         self._staged: dict[str, _Staged] = {}
@@ -82,7 +82,9 @@ class ObjectClaim(Claim):
             return _Update(replace(head.state, live=log))
 
         with self._errors():
-            live = self._write(appended).live
+            seen = self._journal.just_seen()
+            is_as_expected = seen and seen.state.live and seen.state.live.revision == at
+            live = self._write(appended, seen if is_as_expected else None).live
         assert live
         if self._garbage or len(self._head.listing) > 3 * RECORDS_KEPT:
             with self._best_effort("remove outdated objects"):
@@ -183,11 +185,13 @@ class ObjectClaim(Claim):
         # If the bucket has been restored since, what was outdated may be the session again.
         with self._best_effort("remove outdated objects"):
             if written or self._garbage:
-                self._head = self._journal.head(known=self._head)
+                seen = self._journal.just_seen()
+                self._head = seen if seen and seen.continues(self._head) else self._journal.head(known=self._head)
             needed = self._head.record.state.segment_names() if self._head.record else set()
             self._garbage = (self._garbage - needed) | unpublished
             finished = written if written and self._head.continues(written) else None
-            self._collect_garbage(finished.outdated() if finished else [])
+            outdated = finished.outdated() if finished else []
+            self._collect_garbage(outdated if self._garbage or len(outdated) >= _WORTH_PRUNING else [])
         if finished:
             with self._best_effort("mark the newest record as seen"):
                 self._journal.mark_seen(finished)
@@ -203,10 +207,10 @@ class ObjectClaim(Claim):
         except TurnlogError as error:
             logger.warning("session %r: could not %s: %s", self._session_id, action, error)
 
-    def _write(self, update_of: Callable[[Head], _Update]) -> State:
+    def _write(self, update_of: Callable[[Head], _Update], just_seen: Head | None = None) -> State:
         """Publish what `update_of` makes of the head. If another writer is quicker, it is called with the new head."""
         # Without this look a long-stale writer would still lose, but could not always tell that it had.
-        self._head = self._journal.head(known=self._head)
+        self._head = just_seen or self._journal.head(known=self._head)
         for attempt in range(_ATTEMPTS):
             if attempt > 1:
                 time.sleep(random.uniform(0, attempt * _BACKOFF_SECONDS))

@@ -14,7 +14,7 @@ from turnlog.backends.objects import layout
 from turnlog.backends.objects.attachments import ObjectAttachments, WritableObjectAttachments
 from turnlog.backends.objects.blobs import Blobs, concurrently, locate
 from turnlog.backends.objects.claim import ObjectClaim
-from turnlog.backends.objects.journal import Head, Journal
+from turnlog.backends.objects.journal import Head, Journal, Journals
 from turnlog.backends.objects.layout import Log
 from turnlog.backends.objects.marker import Marker
 from turnlog.backends.objects.probe import check_server
@@ -41,18 +41,19 @@ class ObjectStore(Backend):
         self.location, self.access = location, Access(is_read_only=is_read_only)
         self._blobs = Blobs(driver, location)
         self._marker = Marker(self._blobs)
+        self._journals = Journals(self._blobs)
         self._is_ready_to_write = False
         # By process id, since a child that is forked during the probe would find its parent's lock taken for ever.
         self._first_write_locks: dict[int, threading.Lock] = {}
         self.labels = _Labels(self._claim)
-        self._checkpoints = self.checkpoints = _Checkpoints(self._blobs, self._marker)
+        self._checkpoints = self.checkpoints = _Checkpoints(self._journals, self._marker)
 
     def exists(self) -> bool:
         return self._marker.version() is not None
 
     def list(self) -> Sequence[Entry]:
         def entry_of(key: str) -> Entry | None:
-            head = Journal(self._blobs, key).head(listing=journals[key])
+            head = Journal(self._journals, key).head_in(journals[key])
             live = head.record.state.live if head.record else None
             if live and (live.recent or not live.segments) and len(row := last_row_of(live.recent)) <= SHORT_ROW_BYTES:
                 last_rows[live.revision] = row
@@ -69,14 +70,15 @@ class ObjectStore(Backend):
         return [entry for entry in concurrently(entry_of, [*journals]) if entry]
 
     def stat(self, session_id: str) -> Entry:
-        return self._entry(layout.key_of(session_id), _existing(self._marker, self._blobs, session_id), session_id)
+        head = _existing(self._marker, self._journals, session_id)
+        return self._entry(layout.key_of(session_id), head, session_id)
 
     def read(self, session_id: str, *, backup: str | None = None, after: str | None = None) -> LogReader:
-        return _reader(self._marker, self._blobs, session_id, backup, after, None)
+        return _reader(self._marker, self._journals, session_id, backup, after, None)
 
     def read_tail(self, session_id: str, name: str) -> bytes:
         with error_context(session_id, self.location):
-            segments = _existing(self._marker, self._blobs, session_id).state.tails.get(name)
+            segments = _existing(self._marker, self._journals, session_id).state.tails.get(name)
             if segments is None:
                 raise SessionNotFoundError(f"it has no saved tail {name!r}")
             return b"".join(map(Segments(self._blobs, layout.key_of(session_id)).read, segments))
@@ -89,16 +91,17 @@ class ObjectStore(Backend):
         return WritableObjectAttachments(self._blobs, self._marker, self.list)
 
     def claim(self, session_id: str, *, creating: Header | None = None) -> Claim:
-        return self._claim(session_id, creating=creating is not None)
+        just_seen = None if creating else self._journals.of(session_id).just_seen()
+        return self._claim(session_id, just_seen, creating=creating is not None)
 
     def close(self) -> None:
         self._blobs.driver.close()
 
-    def _claim(self, session_id: str, *, creating: bool = False) -> ObjectClaim:
+    def _claim(self, session_id: str, just_seen: Head | None = None, *, creating: bool = False) -> ObjectClaim:
         self._prepare_to_write(may_create=creating)
         with error_context(session_id, self.location):
-            head = Journal(self._blobs, layout.key_of(session_id)).head()
-            claim = ObjectClaim(self._blobs, session_id, head)
+            head = just_seen or self._journals.of(session_id).head()
+            claim = ObjectClaim(self._journals, session_id, head)
             if creating and head.holds_session:
                 raise SessionExistsError("it exists already")
             if creating or head.holds_session:
@@ -130,7 +133,7 @@ class ObjectStore(Backend):
     def _entry(self, key: str, head: Head, session_id: str | None = None) -> Entry:
         size, modified = (head.listed.size, head.listed.modified) if head.listed else (0, 0.0)
         if head.record is None:
-            where = locate(self.location, Journal(self._blobs, key).folder)
+            where = locate(self.location, Journal(self._journals, key).folder)
             unreadable = StoredLog("unreadable", None, where, size, modified, f"unreadable:{head.number}")
             return Entry(session_id or layout.id_of(key), malformed(str(head.fault)), unreadable)
         state, segments = head.state, Segments(self._blobs, key)
@@ -157,8 +160,8 @@ class _Labels(Labels):
 
 
 class _Checkpoints(Checkpoints):
-    def __init__(self, blobs: Blobs, marker: Marker) -> None:
-        self._blobs, self._marker = blobs, marker
+    def __init__(self, journals: Journals, marker: Marker) -> None:
+        self._journals, self._blobs, self._marker = journals, journals.blobs, marker
         # By revision, the last rows that the latest listing came across. They spare `last_row` its requests.
         self.listed_last_rows: dict[str, bytes] = {}
 
@@ -170,13 +173,13 @@ class _Checkpoints(Checkpoints):
         return self._blobs.get(Segments(self._blobs, layout.key_of(session_id)).path(layout.CHECKPOINT))
 
     def read_range(self, session_id: str, after: str | None, until: str) -> LogReader:
-        return _reader(self._marker, self._blobs, session_id, None, after, until)
+        return _reader(self._marker, self._journals, session_id, None, after, until)
 
     def last_row(self, entry: Entry) -> bytes | None:
         if (row := self.listed_last_rows.get(entry.live.revision)) is not None:
             return row
         try:
-            live = _existing(self._marker, self._blobs, entry.id).state.live
+            live = _existing(self._marker, self._journals, entry.id).state.live
             return Segments(self._blobs, layout.key_of(entry.id)).last_row(live) if live else None
         except CorruptLogError as error:  # A segment may just have been merged. A full read tells that from damage.
             logger.debug("session %r: cannot read the last row alone: %s", entry.id, error)
@@ -184,28 +187,28 @@ class _Checkpoints(Checkpoints):
 
 
 def _reader(
-    marker: Marker, blobs: Blobs, session_id: str, backup: str | None, after: str | None, until: str | None
+    marker: Marker, journals: Journals, session_id: str, backup: str | None, after: str | None, until: str | None
 ) -> LogReader:
-    key, head = layout.key_of(session_id), _existing(marker, blobs, session_id)
+    blobs, head = journals.blobs, _existing(marker, journals, session_id)
     with error_context(session_id, blobs.location):
         log = head.state.live if backup is None else _named(head.state.backups, backup)
         if log is None:
             raise SessionNotFoundError(f"it has no backup {backup!r}")
 
     def reload() -> Log:
-        if current := _named(Journal(blobs, key).head().state.logs, log.name):
+        if current := _named(journals.of(session_id).head().state.logs, log.name):
             return current
         raise WriteConflictError("another writer destroyed the log while it was being read")
 
     size = head.listed.size if head.listed and backup is None else None
-    segments = Segments(blobs, key)
+    segments = Segments(blobs, layout.key_of(session_id))
     return SegmentReader(session_id, segments, log, reload=reload, after=after, until=until, record_size=size)
 
 
-def _existing(marker: Marker, blobs: Blobs, session_id: str) -> Head:
+def _existing(marker: Marker, journals: Journals, session_id: str) -> Head:
     marker.require()
-    with error_context(session_id, blobs.location):
-        head = Journal(blobs, layout.key_of(session_id)).head()
+    with error_context(session_id, journals.blobs.location):
+        head = journals.of(session_id).head()
         if not head.holds_session:
             raise SessionNotFoundError("there is no such session")
         return head

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from benchmarks.cases import adapters, baseline, commands, connected, finding, reading, serving, writing
+from benchmarks.cases import adapters, baseline, commands, connected, finding, reading, s3, serving, writing
 from benchmarks.results import Outcome
 from benchmarks.runner import Bench
 
@@ -20,6 +20,7 @@ CASES: dict[str, Case] = {
     "list-sqlite": reading.list_sqlite,
     "request": serving.request,
     "request-s3": serving.request_on_s3,
+    "request-s3-open": s3.chat_request,
     "find": serving.find,
     "append": writing.append,
     "append-adapter": writing.append_through_adapter,

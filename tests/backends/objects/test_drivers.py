@@ -107,6 +107,7 @@ def test_blobs_without_a_marker_are_refused_and_left_alone(key, error):
     assert [*driver.values] == [key]
 
 
+@pytest.mark.usefixtures("eager_pruning")
 def test_without_tags_a_reader_never_takes_a_stray_for_the_record_that_it_saw_listed():
     driver, rival = DictBlobs(), DictBlobs()
     at = logs.create(writer := driver.open(), "s")

@@ -112,10 +112,19 @@ def at_request(backend, number, handler):
     return reached
 
 
+def at_create(backend, handler):
+    """The same for the first request that stores an object."""
+    numbers = count()
+    intercept(
+        backend, lambda send, method, request: handler(send) if method == "put_object" and not next(numbers) else send()
+    )
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("repeated", [False, True], ids=["before a request", "between a request and its repeat"])
 @pytest.mark.parametrize("rival", RIVALS)
 @pytest.mark.parametrize("kind", WRITES)
+@pytest.mark.usefixtures("eager_pruning")
 def test_a_rival_at_any_request_leaves_what_the_two_would_leave_in_turn(kind, rival, repeated):
     for number in count():
         server = MemoryS3()
@@ -247,6 +256,7 @@ def test_a_request_that_collides_with_its_own_first_attempt_has_succeeded(s3_url
 
 
 @pytest.mark.parametrize("rival", ["appends the same rows", "merges", "replaces", "deletes", "re-creates"])
+@pytest.mark.usefixtures("eager_pruning")
 def test_a_writer_that_stalls_before_its_create_is_refused_though_the_number_is_free_again(s3_url, rival):
     with closing(open_backend(s3_url)) as backend, closing(open_backend(s3_url)) as other:
         entry, accepted = prepare(backend, "append"), []
@@ -258,7 +268,7 @@ def test_a_writer_that_stalls_before_its_create_is_refused_though_the_number_is_
             return accepted[0]
 
         with claimed(backend, "s") as claim, pytest.raises(WriteConflictError):
-            at_request(backend, 1, stall)
+            at_create(backend, stall)
             claim.append(ROW, entry.live.revision)
         assert accepted
         assert contents(other) == in_turn("append", "write", RIVALS[rival])
@@ -279,11 +289,12 @@ def test_a_writer_overtaken_by_too_many_in_mid_request_is_told_that_the_outcome_
     backend = server.open()
     at = logs.create(backend, "s")
     with claimed(backend, "s") as claim, pytest.raises(BackendError, match="not known whether"):
-        at_request(backend, 1, lambda send: (send(), append_many(server.open(), NONCES_KEPT))[0])
+        at_create(backend, lambda send: (send(), append_many(server.open(), NONCES_KEPT))[0])
         claim.append(ROW, at)
     assert body(server.open(), "s") == ROW * (NONCES_KEPT + 1)
 
 
+@pytest.mark.usefixtures("eager_pruning")
 def test_a_reader_never_gets_a_stray_in_place_of_the_record_that_it_saw_listed(s3_url):
     with closing(open_backend(s3_url)) as reader, closing(open_backend(s3_url)) as writer:
         at, stalled = logs.create(writer, "s"), []
@@ -293,7 +304,7 @@ def test_a_reader_never_gets_a_stray_in_place_of_the_record_that_it_saw_listed(s
             raise TimeoutError
 
         with claimed(writer, "s") as claim, pytest.raises(BackendError):
-            at_request(writer, 1, stall)
+            at_create(writer, stall)
             claim.append(rows(0, 1, "never acknowledged"), at)
         logs.append(writer, "s", ROW)
         reader.exists()
@@ -303,6 +314,7 @@ def test_a_reader_never_gets_a_stray_in_place_of_the_record_that_it_saw_listed(s
 
 @pytest.mark.slow
 @pytest.mark.parametrize("rival", RIVALS)
+@pytest.mark.usefixtures("eager_pruning")
 def test_a_reader_with_a_rival_at_any_request_gets_the_old_log_or_the_new(rival):
     for number in count():
         server = MemoryS3()

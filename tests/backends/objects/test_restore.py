@@ -10,6 +10,7 @@ import turnlog
 from tests.support.blobs import DictBlobs
 from tests.support.s3 import raw_s3
 from turnlog.backends import WriteConflictError
+from turnlog.backends.objects import journal
 from turnlog.backends.objects.segments import RECENT_BYTES
 from turnlog.backends.testing import logs
 from turnlog.backends.testing.logs import rows
@@ -62,6 +63,66 @@ def test_a_writer_that_closes_after_a_restore_leaves_the_restored_session_alone(
         claim.append(rows(1, 2), at)
         driver.values = dict(saved)
     assert driver.values == saved
+
+
+class DistantBlobs(DictBlobs):
+    """Each listing takes a round trip, on a clock that nothing else moves."""
+
+    def __init__(self, monkeypatch, round_trip):
+        super().__init__()
+        self.now, self.round_trip, self.listings = 0, round_trip, 0
+        monkeypatch.setattr(journal, "time", self)
+
+    def monotonic(self):
+        return self.now
+
+    def list(self, prefix):
+        self.now, self.listings = self.now + self.round_trip, self.listings + 1
+        return super().list(prefix)
+
+
+@pytest.mark.parametrize("round_trip", [0, 1])
+@pytest.mark.parametrize("slow_listing", [0, 100])
+def test_a_restore_that_takes_one_round_trip_stops_an_open_writer(monkeypatch, round_trip, slow_listing):
+    backend = (driver := DistantBlobs(monkeypatch, round_trip)).open()
+    at = logs.create(backend, "s", rows(0, 1))
+    saved = dict(driver.values)
+    with logs.claimed(backend, "s") as claim:
+        driver.round_trip += slow_listing
+        at = claim.append(rows(1, 2), at)
+        driver.values, driver.now = dict(saved), driver.now + round_trip
+        with pytest.raises(WriteConflictError):
+            claim.append(rows(2, 3), at)
+    assert driver.values == saved
+
+
+def test_a_look_is_spared_only_straight_after_another_and_never_for_a_reader(monkeypatch):
+    backend = (driver := DistantBlobs(monkeypatch, 1)).open()
+    at = logs.create(backend, "s", rows(0, 1))
+    for pause, expected in (0, 1), (1, 3):  # Without tags, a look that fetches the record lists twice.
+        driver.now, driver.listings = driver.now + pause, 0
+        with logs.claimed(backend, "s") as claim:
+            at = claim.append(rows(1, 2), at)
+        assert driver.listings == expected
+
+    rival = DictBlobs()  # It is so near that it writes within this store's round trip.
+    rival.values = driver.values
+    later = logs.append(rival.open(), "s", rows(2, 3))
+    with logs.claimed(backend, "s") as claim:
+        claim.append(rows(3, 4), later)
+    later = logs.append(rival.open(), "s", rows(4, 5))
+    assert logs.revision(backend, "s") == later
+
+
+def test_a_rival_within_the_round_trip_of_a_spared_look_wins(monkeypatch):
+    backend = (driver := DistantBlobs(monkeypatch, 1)).open()
+    at = logs.create(backend, "s", rows(0, 1))
+    rival = DictBlobs()
+    rival.values = driver.values
+    with logs.claimed(backend, "s") as claim, pytest.raises(WriteConflictError):
+        logs.append(rival.open(), "s", rows(1, 2, "rival"))
+        claim.append(rows(1, 2), at)
+    assert logs.body(backend, "s") == rows(0, 1) + rows(1, 2, "rival")
 
 
 def test_a_staged_log_that_a_restore_removed_is_not_committed():

@@ -11,6 +11,7 @@ from turnlog.backends.testing.logs import body, claimed, rows
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("eager_pruning")
 def test_merging_keeps_a_restore_short_and_rewrites_little_and_revisions_stay_good():
     server = MemoryS3()
     backend = server.open()
@@ -37,6 +38,18 @@ def test_merging_keeps_a_restore_short_and_rewrites_little_and_revisions_stay_go
         assert body(backend, "s", after=revisions[held]) == b"".join(batches[held:])
     requests.clear()
     assert (body(backend, "s", after=revisions[-1]), len(requests)) == (b"", 1)
+
+
+def test_writers_that_come_and_go_prune_seldom_and_leave_few_records():
+    server = MemoryS3()
+    backend = server.open()
+    logs.create(backend, "s")
+    requests = record_requests(backend)
+    for seq in range(40):
+        logs.append(backend, "s", rows(seq, seq + 1))
+        assert sum("/journal/" in key for key in server.objects) <= 10
+    methods = [method for method, _ in requests]
+    assert (methods.count("get_object"), methods.count("delete_objects")) == (0, 10)
 
 
 def test_hundreds_of_appends_are_restored_and_listed_in_a_few_requests(s3_url):

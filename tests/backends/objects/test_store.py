@@ -62,6 +62,7 @@ FILLED = (rows(0, 3), [rows(0, 1)], b"torn")
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("eager_pruning")
 def test_every_missing_or_damaged_object_is_noticed():
     server = MemoryS3()
     fill(server.open())

@@ -78,6 +78,7 @@ def fill(backend, how):
 
 
 @pytest.mark.parametrize("how", DESTROY)
+@pytest.mark.usefixtures("eager_pruning")
 def test_no_version_keeps_what_was_destroyed_even_those_left_by_earlier_writers(bucket, backend, s3_url, how):
     logs.create(backend, "s2", rows(0, 1, "neighbour"))
     refuse(backend, "list")
