@@ -30,6 +30,8 @@ def test_merging_keeps_a_restore_short_and_rewrites_little_and_revisions_stay_go
     assert sum(map(len, segments)) < 8 * sum(map(len, server.objects.values()))
     assert first_block + b"".join(early_blocks) == b"".join(batches[:701])
 
+    backend = server.open()
+    assert backend.exists()
     requests = record_requests(backend)
     assert body(backend, "s") == b"".join(batches)
     assert len(requests) <= 16
