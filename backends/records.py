@@ -108,6 +108,7 @@ class ActivityQuery(msgspec.Struct, frozen=True, kw_only=True):
 
     labels: Mapping[str, str] = {}  # A session must have all of these.
     project: str | None = None  # The header's `cwd`, compared without slashes or backslashes at the end.
+    id_prefix: str = ""  # What a session's id must begin with.
     subagents: bool = True  # Whether sessions whose header makes them subagents count.
     earliest: int | None = None  # Inclusive bounds on `last_active`, in milliseconds.
     latest: int | None = None

@@ -1,6 +1,7 @@
 """The backend that SQLite and PostgreSQL share."""
 
 import logging
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -25,6 +26,7 @@ logger = logging.getLogger(__name__)
 # A row of `statements.ENTRIES` has the session's columns first, and then these.
 _TAIL_NAME, _LAST_ACTIVE, _FIRST_LOG_COLUMN = 5, 6, 7
 _LOST_LOG = "the database has lost the session's live log"
+_PLAIN_START = re.compile(r"[\w./:-]{1,200}", re.ASCII)  # What a key keeps as it is, even if it is quoted or shortened.
 
 
 class SqlBackend(Backend):
@@ -147,6 +149,10 @@ class _Index(Index):
         return [e for e in entries if e.inspection.header and e.inspection.header.subagent_of == session_id]
 
     def candidates(self, query: ActivityQuery) -> Sequence[Entry] | None:
+        if not query.labels and (start := _PLAIN_START.match(query.id_prefix)):
+            first, last = start[0], start[0][:-1] + chr(ord(start[0][-1]) + 1)
+            ranges = {"first": first, "last": last, "first_quoted": f'"{first}', "last_quoted": f'"{last}'}
+            return _select_entries(self._database, statements.IN_RANGES, **ranges)
         with error_context(None, self._database.location), self._database.borrowed() as connection:
             if connection.schema_version == SCHEMA_VERSION:
                 return _entries(self._database, candidate_rows(connection, query))

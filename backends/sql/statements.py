@@ -18,6 +18,7 @@ from sqlalchemy import (
     insert,
     literal_column,
     null,
+    or_,
     select,
     union_all,
     update,
@@ -65,6 +66,18 @@ class _IsAmong(FunctionElement[bool]):
 def _compile_is_among(element: _IsAmong, compiler: SQLCompiler, **options: Any) -> str:
     column, subquery = (compiler.process(clause, **options) for clause in element.clauses)
     return f"{column} IN {subquery}" if compiler.dialect.name == "sqlite" else f"{column} = ANY(ARRAY{subquery})"
+
+
+class _Bytewise(FunctionElement[str]):
+    """Text that is compared by its bytes. A language's collation does not keep the ids with one prefix together."""
+
+    inherit_cache = True
+
+
+@compiles(_Bytewise)
+def _compile_bytewise(element: _Bytewise, compiler: SQLCompiler, **options: Any) -> str:
+    column = compiler.process(element.clauses, **options)
+    return column if compiler.dialect.name == "sqlite" else f'({column} COLLATE "C")'
 
 
 def _typed(*columns: ColumnElement[Any]) -> list[ColumnElement[Any]]:
@@ -138,6 +151,14 @@ ENTRIES = {version: _entries(version, of_few=False) for version in (1, 2)}
 FEW_ENTRIES = {version: _entries(version, of_few=True) for version in (1, 2)}
 ENTRY = {version: query.where(sessions.c.session_key == KEY) for version, query in FEW_ENTRIES.items()}
 CHILDREN = {version: query.where(sessions.c.session_key.in_(_children)) for version, query in FEW_ENTRIES.items()}
+# Two ranges of keys: those of plain ids, and those of ids that are stored in quotes.
+_in_ranges = or_(
+    *(
+        _Bytewise(sessions.c.session_key).between(*(bindparam(end, None, sessions.c.session_key.type) for end in ends))
+        for ends in (("first", "last"), ("first_quoted", "last_quoted"))
+    )
+)
+IN_RANGES = {version: query.where(_in_ranges) for version, query in FEW_ENTRIES.items()}
 
 # No row if there is no such session. Otherwise the position of its live log, or NULLs if that is lost.
 SESSION_STATE = (
