@@ -30,11 +30,12 @@ from turnlog.format.header import Header
 from turnlog.format.repairs.fault import Fault
 from turnlog.jobs.copy.job import copy, follow
 from turnlog.jobs.delete import delete, free_backups
+from turnlog.jobs.redact import redact
 from turnlog.jobs.repair import repair
 from turnlog.jobs.rewrite import move, upgrade
 from turnlog.jobs.search.job import search
 from turnlog.jobs.verify import Verdict, verify
-from turnlog.report import Deletion, Found, Match, Outcome, Progress, Report
+from turnlog.report import Deletion, Found, Match, Outcome, Progress, Redaction, Report
 from turnlog.session import Backup, Session, SessionInfo, Summary, TornTail
 from turnlog.store import Store, open
 from turnlog.writer import Writer
@@ -72,6 +73,7 @@ __all__ = [
     "Outcome",
     "Progress",
     "RawWriter",
+    "Redaction",
     "Repair",
     "Report",
     "Session",
@@ -96,6 +98,7 @@ __all__ = [
     "move",
     "open",
     "providers",
+    "redact",
     "repair",
     "search",
     "settings_of",

@@ -36,12 +36,19 @@ class Deletion(Outcome, frozen=True):
     forks: tuple[str, ...] = ()  # The sessions that stay, and keep a copy of the events that they inherited.
 
 
+class Redaction(Outcome, frozen=True):
+    """Where `redact` found the texts in one session."""
+
+    places: dict[str, int] = {}  # How many times, by a place in words, such as "the log" or "labels".
+
+
 class Match(msgspec.Struct, frozen=True):
     """A line that `search` found."""
 
-    seq: int | None  # Of its event, or None if it is in a torn tail.
+    seq: int | None  # Of its event, or None if it is in no event.
     line: str
     backup: str | None = None  # The name of the backup that has it, or None for the live log.
+    place: str | None = None  # Where it is if it has no seq, such as "torn tail" or "header".
 
 
 class Found(Outcome, frozen=True):

@@ -3,7 +3,8 @@
 It is stored as JSON in `Entry.notes`, so the names of its fields are part of a stored format.
 """
 
-from collections.abc import Callable, Mapping
+import os
+from collections.abc import Callable, Iterable, Mapping
 
 import msgspec
 
@@ -11,6 +12,8 @@ from turnlog.backends import Backend, Entry, StoredLog
 from turnlog.core.fingerprints import Fingerprint, digested
 from turnlog.format.errors import CorruptLogError
 from turnlog.format.header import BYTE_ORDER_MARK
+
+_REMEMBERED_REWRITES = 16  # An adapter may prune at every turn, and the manifest is read at every lookup.
 
 
 class BackupRecord(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -45,12 +48,54 @@ class LastCopy(msgspec.Struct, frozen=True, omit_defaults=True):
     notes: tuple[str, ...] = ()  # Those of its outcome, which hold for as long as the source is unchanged.
 
 
+class ErasedLog(msgspec.Struct, frozen=True):
+    """A log that was redacted. Of the original only the size is kept, since a guess could be tried on a hash."""
+
+    size_before: int
+    after: Fingerprint
+
+
+class Erasures(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What has been erased from a session, in this store or in one that it was copied from. Each id is random."""
+
+    redactions: tuple[str, ...] = ()
+    logs: tuple[ErasedLog, ...] = ()
+    rewrite_count: int = 0
+    rewrites: tuple[str, ...] = ()  # The ids of the latest, oldest first.
+
+    @staticmethod
+    def of_redaction() -> "Erasures":
+        """The record of one new redaction."""
+        return Erasures(redactions=(os.urandom(6).hex(),))
+
+    def after_rewrite(self) -> "Erasures":
+        """The record once `Store.rewrite` has changed the session again."""
+        rewrites = (*self.rewrites, os.urandom(6).hex())[-_REMEMBERED_REWRITES:]
+        return msgspec.structs.replace(self, rewrite_count=self.rewrite_count + 1, rewrites=rewrites)
+
+    def joined(self, other: "Erasures") -> "Erasures":
+        """The record of a session that has had the erasures of both."""
+        latest = other if other.rewrite_count > self.rewrite_count else self
+        redactions, logs = dict.fromkeys(self.redactions + other.redactions), dict.fromkeys(self.logs + other.logs)
+        return msgspec.structs.replace(latest, redactions=tuple(redactions), logs=tuple(logs))
+
+    def lacks_redaction_of(self, other: "Erasures") -> bool:
+        """Whether that side has had a redaction which this one has not."""
+        return not set(other.redactions) <= set(self.redactions)
+
+    def lacks_rewrite_of(self, other: "Erasures") -> bool:
+        """Whether that side has had a rewrite which this one has not."""
+        is_forgotten = other.rewrite_count <= self.rewrite_count - _REMEMBERED_REWRITES
+        return bool(other.rewrites) and other.rewrites[-1] not in self.rewrites and not is_forgotten
+
+
 class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
     """The records of one session."""
 
     backups: tuple[BackupRecord, ...] = ()  # Oldest first.
     live: LiveRecord | None = None
     copy: LastCopy | None = None
+    erased: Erasures = Erasures()
 
     @staticmethod
     def of(entry: Entry) -> "Manifest":
@@ -59,6 +104,16 @@ class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
 
     def encode(self) -> bytes:
         return b"" if self == Manifest() else msgspec.json.encode(self)
+
+    @property
+    def texts(self) -> list[str]:
+        """All of it that may come from the session's own text."""
+        last = self.copy
+        return [*last.labels, *last.labels.values(), last.reason or "", *last.notes] if last else []
+
+    def with_logs(self, backups: Iterable[BackupRecord], live: LiveRecord | None) -> "Manifest":
+        """The manifest once the session has these logs. The last copy no longer holds, but the erasures always do."""
+        return Manifest(tuple(backups), live, erased=self.erased)
 
     def match(
         self,
@@ -107,7 +162,7 @@ class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
     def after_replacing(self, displaced: BackupRecord, successor: Fingerprint, *, is_upgrade: bool) -> "Manifest":
         """The manifest once `successor` has taken the live log's place."""
         live = LiveRecord(successor, str(displaced.lineage), displaced.fingerprint if is_upgrade else None)
-        return Manifest((*self.backups, displaced), live)
+        return self.with_logs((*self.backups, displaced), live)
 
 
 def vanished_live_log(backend: Backend, entry: Entry) -> CorruptLogError | None:

@@ -81,7 +81,7 @@ def fetch(source: Backend, target: Backend, session_id: str, rows: bytes, *, onl
     for ref in find_references(rows):
         if not isinstance(target.attachments, WritableAttachments):
             faults.append(f"{ref} is left out, since {target.location} keeps no attachments")
-        elif not (only_missing and _is_there(target, ref)):
+        elif not (only_missing and is_stored(target, ref)):
             try:
                 faults += (not_stored(missing).finding for missing in carry(source, target, session_id, [ref]).missing)
             except REFUSALS as error:
@@ -89,7 +89,7 @@ def fetch(source: Backend, target: Backend, session_id: str, rows: bytes, *, onl
     return faults
 
 
-def _is_there(backend: Backend, ref: AttachmentRef) -> bool:
+def is_stored(backend: Backend, ref: AttachmentRef) -> bool:
     """Unlike `Attachments.stored`, it asks for a file under the very name that the reference has."""
     try:
         with closing(require_writable(backend).read(ref)) as chunks:

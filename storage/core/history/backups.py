@@ -39,7 +39,7 @@ class Backups:
     def manifest_without(self, *gone: StoredLog) -> Manifest:
         """The manifest once these are no longer backups."""
         remaining = tuple(record for log, record in self.records.items() if log not in gone)
-        return Manifest(remaining, self.manifest.live)
+        return self.manifest.with_logs(remaining, self.manifest.live)
 
 
 def describe(log: StoredLog, *, changed: bool, reason: str | None = None) -> Backup:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from turnlog.backends import Change, Claim, Entry, ForkPoint, StoredLog
 from turnlog.core.fingerprints import digested
 from turnlog.core.history.backups import Backups, describe
-from turnlog.core.manifest import LiveRecord, Manifest, vanished_live_log
+from turnlog.core.manifest import LiveRecord, vanished_live_log
 from turnlog.core.read import SessionReader
 from turnlog.core.write.publish import publish
 from turnlog.core.write.staging import Staged, fork_point
@@ -38,7 +38,7 @@ def roll_back(sessions: SessionReader, session_id: str, to: str | None, force: b
                 )
         lineage = restored.fingerprint.lineage if restored.changed or not restored.lineage else restored.lineage
         records = (*manifest.backups, displaced) if displaced else manifest.backups
-        manifest = Manifest(records, LiveRecord(restored.fingerprint, lineage))
+        manifest = manifest.with_logs(records, LiveRecord(restored.fingerprint, lineage))
         staged = Staged(session_id, chosen, restored.fingerprint, _fork_point_of(sessions, entry, chosen))
         publish(sessions, claim, staged, labels={}, replacing=entry, manifest=manifest)
     return next(backup for backup in backups.described() if backup.name == chosen.name)
@@ -52,7 +52,7 @@ def _vanished(sessions: SessionReader, entry: Entry) -> Exception | None:
 
 def _accept_as_live(claim: Claim, entry: Entry, backups: Backups) -> Backup:
     """Give up a live log that has vanished. The backup that the backend shows in its place stays where it is."""
-    live, manifest = entry.live, Manifest(backups.manifest.backups)
+    live, manifest = entry.live, backups.manifest.with_logs(backups.manifest.backups, None)
     claim.commit(Change.of(entry, notes=manifest.encode()))
     return describe(live, changed=False)
 

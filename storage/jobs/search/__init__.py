@@ -1,1 +1,1 @@
-"""The search job. `prefilter` rules logs out by their bytes, and `said` finds the text in the events of the others."""
+"""The search job. `said` finds the text of messages, and `everything` searches all the rest for `backups`."""

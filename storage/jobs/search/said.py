@@ -12,7 +12,7 @@ from turnlog.format.shapes import member, objects_in
 _NOT_TEXT = frozenset({"type", "id", "signature", "attachmentId", "mediaType", "format", "url", "encrypted_content"})
 
 
-def texts_of(event: Event, *, with_attempts: bool) -> Iterator[tuple[str, ...]]:
+def texts_of(event: Event) -> Iterator[tuple[str, ...]]:
     """Each text of the event, as one or more spellings of it. The first that has a match is the one to show."""
     if event.type == "session/title":
         yield from _strings(member(event.data, "title"))
@@ -21,20 +21,8 @@ def texts_of(event: Event, *, with_attempts: bool) -> Iterator[tuple[str, ...]]:
         yield from _strings([member(data, key) for key in ("summary", "arguments", "content")])
     elif event.type == "agent/inbox/spliced":
         yield from _strings([message.get("content") for message in objects_in(member(event.data, "inserted"))])
-    elif event.type == "assistant/attempt" and with_attempts:
-        yield ("".join(_tokens(member(event.data, "stream"))),)
     for message in messages_in(event):
         yield from _strings(message.get("content"))
-
-
-def _tokens(stream: Any) -> Iterator[str]:
-    """The pieces of text in the records of an answer's stream, with a line end where a block begins."""
-    for record in objects_in(stream):
-        chunk = record.get("chunk")
-        if member(chunk, "type") == "block-start":
-            yield "\n"
-        pieces = [record.get("texts"), record.get("args"), member(chunk, "text"), member(chunk, "argumentsDelta")]
-        yield from (spellings[0] for spellings in _strings(pieces))
 
 
 def _strings(value: Any) -> Iterator[tuple[str, ...]]:

@@ -1,0 +1,94 @@
+"""The verb `redact`."""
+
+import sys
+from collections.abc import Sequence
+from typing import IO
+
+import click
+from msgspec.structs import replace
+
+import turnlog
+from turnlog import Filter, Outcome, Redaction, Report, Store
+from turnlog.cli import options, output, reporting
+from turnlog.cli.tables import counted
+from turnlog.cli.verbs.removing import confirm
+
+
+@click.command()
+@options.store()
+@options.ids
+@click.option(
+    "--texts", "file", type=click.File("rb"), metavar="FILE", help="Read the texts, one a line. - is standard input."
+)
+@click.option("-y", "--yes", is_flag=True, help="Do not ask.")
+@options.dry_run
+@options.filters
+@options.event_types
+@options.as_json
+def redact(
+    store: Store,
+    ids: Sequence[str] | None,
+    file: IO[bytes] | None,
+    yes: bool,
+    dry_run: bool,
+    where: Filter | None,
+    as_json: bool,
+) -> bool:
+    """Replace a text, such as a pasted key, by [redacted] for good.
+
+    It is taken out of logs, backups, labels and attached files, and the sessions go on. Named sessions bring their
+    subagents and forks. The text comes from a hidden prompt or from --texts, and never from an argument, which a
+    shell would remember. What was found is listed first, and you are asked.
+
+    \b
+    Examples:
+      turnlog redact ~/.dsh/sessions
+      turnlog redact sessions.db --texts keys.txt --yes
+    """
+    texts = _read_texts(file)
+
+    def run(ids: Sequence[str] | None, dry_run: bool) -> Report:
+        with reporting.progress_bar("Searching" if dry_run else "Redacting") as progress:
+            report = turnlog.redact(store, texts, ids, where=where, dry_run=dry_run, progress=progress)
+        return _without(texts, report)
+
+    if yes or dry_run:
+        return reporting.print_report(run(ids, dry_run), as_json, dry_run, _remarks)
+    plan = run(ids, dry_run=True)
+    if count := plan.totals.get("redacted"):
+        for line in reporting.listing(filter(reporting.is_eventful, plan), dry_run=True, remarks=_remarks):
+            output.say(line)
+        confirm(f"Redact {counted(count, 'session')} for good?", "redacted")
+    # Even if nothing was found, since a run that was killed may have left files which no search sees.
+    return reporting.print_report(run(ids, dry_run=False), as_json, remarks=_remarks)
+
+
+def _read_texts(file: IO[bytes] | None) -> list[str]:
+    if file is None:
+        if not (sys.stdin and sys.stdin.isatty()):
+            raise click.UsageError("there is no terminal to ask for the text. Give --texts FILE, or - for standard input.")
+        return [click.prompt("Text to redact (hidden)", hide_input=True, err=True).strip()]
+    try:
+        lines = file.read().decode("utf-8-sig").split("\n")
+    except UnicodeDecodeError:
+        raise click.UsageError("the file of texts is not in UTF-8.") from None
+    return [line.strip() for line in lines if line.strip()]
+
+
+def _without(texts: Sequence[str], report: Report) -> Report:
+    """A session's id may have a text, which must not be printed."""
+    outcomes: dict[str, Outcome] = {}
+    for outcome in report:
+        shown = outcome.id
+        for text in texts:
+            shown = shown.replace(text, "[redacted]")
+        while shown in outcomes:
+            shown += "*"
+        outcomes[shown] = replace(outcome, id=shown)
+    return Report(outcomes.values())
+
+
+def _remarks(outcome: Outcome) -> list[str]:
+    places = outcome.places if isinstance(outcome, Redaction) else {}
+    found = ", ".join(f"{count} in {place}" for place, count in places.items())
+    return [*filter(None, [found]), *reporting.reason_and_notes(outcome)]

@@ -1,0 +1,70 @@
+"""Taking texts out of a session's attached files."""
+
+import hashlib
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+
+from turnlog.backends import Backend
+from turnlog.core.attachments.content import put_or_free, read_checked, require_writable, spooled
+from turnlog.core.erase.places import FileText
+from turnlog.core.erase.texts import MARKER, CleanFile, Texts, edited
+from turnlog.format.attachments import AttachmentRef
+from turnlog.format.errors import AttachmentNotFoundError
+
+_LONGEST_SPELLING = 32  # Characters that one character of a text may take, under several levels of escapes.
+
+
+class Files:
+    """The attachments of one session, each searched once."""
+
+    def __init__(self, backend: Backend, refs: Collection[AttachmentRef], texts: Texts) -> None:
+        self._backend, self._texts = backend, texts
+        self.count = 0  # The places that have a text.
+        self.clean: dict[str, CleanFile] = {}  # By the digest of each attachment that has a text.
+        self._readable: dict[str, AttachmentRef] = {}
+        for ref in refs:
+            if ref.digest not in self._readable:
+                with suppress(AttachmentNotFoundError):
+                    self._search(ref)
+        # Each reference that changes, if only in its name, and what it becomes.
+        changes = ((ref, texts.cleaned_reference(ref, self.clean)) for ref in refs if ref.digest in self._readable)
+        self.replaced = {old: new for old, new in changes if new != old}
+
+    def store(self, session_id: str) -> None:
+        """Store the cleaned copies, before any row refers to them."""
+        for old, new in self.replaced.items():
+            attachments = require_writable(self._backend)
+            if attachments.hold(session_id, [new]):
+                with spooled(chunk for chunk, _ in self._cleaned(self._readable[old.digest])) as content:
+                    put_or_free(attachments, session_id, new, content)
+
+    def _search(self, ref: AttachmentRef) -> None:
+        digest, size, count = hashlib.sha256(), 0, 0
+        for chunk, places in self._cleaned(ref):
+            digest.update(chunk)
+            size, count = size + len(chunk), count + places
+        self._readable[ref.digest] = ref
+        if count:
+            self.clean[ref.digest] = CleanFile(digest.hexdigest(), size)
+            self.count += count
+
+    def _cleaned(self, ref: AttachmentRef) -> Iterator[tuple[bytes, int]]:
+        """The cleaned content in chunks, each with the number of places that were changed in it."""
+        file, held = FileText(read_checked(self._backend, ref)), ""
+        for part in file:
+            held += part
+            # The end waits for the next part, in which a text may go on.
+            chunk, count, end = self._up_to(file, held, len(held) - self._texts.longest * _LONGEST_SPELLING)
+            held = held[end:]
+            yield chunk, count
+        chunk, count, _ = self._up_to(file, held, len(held))
+        yield chunk + file.leftover, count
+
+    def _up_to(self, file: FileText, text: str, end: int) -> tuple[bytes, int, int]:
+        """Clean the text up to `end`, or to the end of a place that begins before it."""
+        edits = [edit for edit in self._texts.edits(text) if edit.start < end] if end > 0 else []
+        end = max(0, end, *(edit.end for edit in edits[-1:]))
+        if file.is_binary:  # Its lengths and offsets must still hold.
+            sizes = [len(file.encode(text[edit.start : edit.end])) for edit in edits]
+            edits = [edit._replace(text=MARKER.ljust(size, "*")[:size]) for edit, size in zip(edits, sizes, strict=True)]
+        return file.encode(edited(text[:end], edits)), len(edits), end

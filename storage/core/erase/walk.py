@@ -1,0 +1,168 @@
+"""The walker: every string in a log of any version, to be searched or replaced.
+
+It knows no list of places. It knows only how a stream is cut into pieces, and which strings are names.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from io import BytesIO
+from typing import Any, NamedTuple
+
+import msgspec
+
+from turnlog.format import jsontext
+from turnlog.format.peek import loads_or_none
+from turnlog.format.shapes import member, objects_in
+
+# By the `type` of a stream's record or chunk: the kind of block, and the member that has the next pieces of its text.
+_PIECES = {
+    "text-chunks": ("text", "texts"),
+    "reasoning-chunks": ("reasoning", "texts"),
+    "tool-call-chunks": ("tool-call", "args"),
+    "text-delta": ("text", "text"),
+    "reasoning-delta": ("reasoning", "text"),
+    "tool-call-delta": ("tool-call", "argumentsDelta"),
+}
+# A stream may run on through any events, such as an old log's chunks or a live answer's, until one of these.
+_STREAM_ENDS = ("assistant/message", "assistant/attempt", "step/end", "turn/end")
+_IDS = "id uuid parentUuid parentSession sessionId messageId attachmentId callId toolCallId call_id tool_use_id"
+_NAMES = dict.fromkeys(_IDS.split(), "an id") | dict.fromkeys(("type", "kind", "role"), "a type")
+# Below these members is what a model or a tool made up, so nothing there is a name that the log relies on.
+_FREE_FORM = frozenset({"input", "arguments", "output", "toolUseResult", "meta", "metadata"})
+_LONGEST_COUNT = 6  # Digits. A shorter number in a payload is a seq or a count, and equals a text only by chance.
+
+
+class Row:
+    """A line of a log, or several that need no looking into."""
+
+    __slots__ = ("is_changed", "line", "value")
+
+    def __init__(self, line: bytes, value: Any = None) -> None:
+        self.line = line
+        self.value = value  # None if it was not parsed, or is no JSON object.
+        self.is_changed = False
+
+    @property
+    def seq(self) -> int | None:
+        seq = member(self.value, "seq")
+        return seq if type(seq) is int else None
+
+
+class Piece(NamedTuple):
+    """A string in a row: `holder[key]`. Without a holder, it is the row's whole line."""
+
+    row: Row
+    holder: Any
+    key: Any
+    text: str
+
+
+class Passage(msgspec.Struct, frozen=True, gc=False):
+    """One text: a string, a member's name, a number, a line that is not JSON, or all the pieces of a streamed block."""
+
+    text: str
+    pieces: list[Piece]
+    name: str | None = None  # Set if changing it would break the log: what it is, as in "an id".
+    is_key: bool = False
+    is_number: bool = False
+
+    @property
+    def is_broken_row(self) -> bool:
+        return self.pieces[0].holder is None
+
+    @property
+    def may_be_cut_short(self) -> bool:
+        """Whether it may end in the middle of what it was taken from."""
+        return self.is_broken_row or self.pieces[0].key == "title" or self.text.endswith(("…", "..."))
+
+
+class Run(NamedTuple):
+    """Some rows in order, and their passages. No passage reaches outside its run."""
+
+    rows: list[Row]
+    passages: list[Passage]
+
+
+def walk(blocks: Iterable[bytes], may_hold: Callable[[bytes], bool]) -> Iterator[Run]:
+    """Cut blocks of rows into runs. Of the rows that `may_hold` rules out, only the streams are looked at."""
+    run = Run([], [])
+    streams: dict[object, list[Piece]] = {}
+    for block in blocks:
+        is_suspect = may_hold(block)
+        for line in BytesIO(block) if is_suspect or streams or _has_pieces(block) else [block]:
+            is_wanted = is_suspect and may_hold(line)
+            is_parsed = is_wanted or bool(streams) or _has_pieces(line)
+            value = loads_or_none(line) if is_parsed else None
+            run.rows.append(row := Row(line, value if type(value) is dict else None))
+            if row.value is not None:
+                _take_row(row, run.passages, streams, is_wanted)
+            elif is_parsed:
+                text = line.decode(errors="surrogateescape")
+                run.passages.append(Passage(text, [Piece(row, None, None, text)]))
+            if not streams:
+                yield run
+                run = Run([], [])
+    _end_streams(streams, run.passages)
+    yield run
+
+
+def _has_pieces(rows: bytes) -> bool:
+    return b'-chunks"' in rows or b'-delta"' in rows
+
+
+def _take_row(row: Row, passages: list[Passage], streams: dict[object, list[Piece]], is_wanted: bool) -> None:
+    if is_end := row.value.get("type") in _STREAM_ENDS:
+        _end_streams(streams, passages)
+    streamed = set()
+    for kind, record in _records(row.value):
+        if kind == "finish":
+            _end_streams(streams, passages)
+        elif type(kind) is str and kind in _PIECES:
+            block, key = _PIECES[kind]
+            value = record.get(key)
+            places = [(value, index) for index in range(len(value))] if type(value) is list else [(record, key)]
+            if value is not None and all(type(holder[at]) is str for holder, at in places):
+                pieces = streams.setdefault((block, str(record.get("index"))), [])
+                pieces += [Piece(row, holder, at, holder[at]) for holder, at in places]
+                streamed.add((id(record), key))
+    if is_wanted:
+        passages += _passages(row, streamed)
+    if is_end:
+        _end_streams(streams, passages)
+
+
+def _records(value: dict[str, Any]) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """Whatever in a row may be a part of a stream, with its type."""
+    for data in objects_in([value.get("data")]):
+        yield value.get("type"), data  # An old log's packed row.
+        for record in objects_in([data.get("chunk")]) + objects_in(data.get("stream")):
+            chunk = record["chunk"] if type(record.get("chunk")) is dict else record
+            yield chunk.get("type"), chunk
+
+
+def _end_streams(streams: dict[object, list[Piece]], passages: list[Passage]) -> None:
+    for pieces in filter(None, streams.values()):
+        passages.append(Passage("".join([piece.text for piece in pieces]), pieces))
+    streams.clear()
+
+
+def _passages(row: Row, streamed: set[tuple[int, str]]) -> Iterator[Passage]:
+    """The row's strings, but for the pieces of streams. A member's name comes after its value, to be changed last."""
+    is_plugins = str(row.value.get("type")).startswith("plugin:")
+    pending: list[tuple[Any, bool]] = [(row.value, False)]  # Not by recursion, since a row may be nested deeply.
+    while pending:
+        holder, is_free = pending.pop()
+        is_payload = holder is not row.value
+        for key, value in holder.items() if type(holder) is dict else enumerate(holder):
+            if (id(holder), key) in streamed:
+                continue
+            if type(value) is str:
+                yield Passage(value, [Piece(row, holder, key, value)], None if is_free else _NAMES.get(key))
+            elif type(value) in (dict, list):
+                pending.append((value, is_free or key in _FREE_FORM or (is_plugins and key == "data")))
+            elif type(value) in (int, float) and is_payload:
+                text = jsontext.dumps(value).decode()
+                if is_free or len(text) > _LONGEST_COUNT:
+                    yield Passage(text, [Piece(row, holder, key, text)], is_number=True)
+        for key in holder if type(holder) is dict else ():
+            is_name = not is_free and key.replace("_", "").isalpha()
+            yield Passage(key, [Piece(row, holder, key, key)], "a member's name" if is_name else None, is_key=True)

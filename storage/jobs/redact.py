@@ -1,0 +1,72 @@
+"""The job that takes texts out of sessions for good."""
+
+from collections.abc import Iterable
+from functools import partial
+
+from msgspec.structs import replace
+
+from turnlog.core.attachments import Cleanup
+from turnlog.core.attachments.carry import is_stored
+from turnlog.core.erase.redact import redact_session
+from turnlog.core.erase.texts import Texts
+from turnlog.core.manifest import Erasures
+from turnlog.core.read import SessionReader
+from turnlog.filter import Filter
+from turnlog.format.attachments import AttachmentRef
+from turnlog.format.errors import REFUSALS, ConfigError, TurnlogError
+from turnlog.jobs.runner import Job, failure, require_writable
+from turnlog.report import Outcome, Progress, Redaction, Report
+from turnlog.store import Store
+
+
+def redact(
+    store: Store,
+    texts: Iterable[str],
+    ids: Iterable[str] | None = None,
+    *,
+    where: Filter | None = None,
+    dry_run: bool = False,
+    progress: Progress | None = None,
+) -> Report:
+    """Replace the texts by `[redacted]` in logs, backups, saved tails, labels and attached files, keeping no original.
+
+    Named sessions bring their subagents and forks. Statuses: `redacted`, `unchanged`, and the failures `refused` and
+    `failed`, and `incomplete` for one that is clean but for an attached file which could not be destroyed.
+    """
+    wanted = Texts(texts)
+    require_writable(store)
+    job = Job(store, ids, where, progress, with_subagents=False)
+    job.ids = job.relations.with_derived(job.ids)
+    cleanup, old_files = Cleanup(job.sessions.backend), dict[str, list[AttachmentRef]]()
+    task = partial(_redact, texts=wanted, cleanup=cleanup, old_files=old_files, dry_run=dry_run)
+    report = job.run(task, None)
+    obstacle = wanted.cleaned(cleanup.finish() or "another session has it too. Redact that one as well")
+    for session_id, refs in old_files.items():
+        if any(is_stored(job.sessions.backend, ref) for ref in refs):
+            reason = f"it is redacted, but an attached file with the text is kept: {obstacle}"
+            job.record(replace(report[session_id], status="incomplete", reason=reason))
+    return job.report()
+
+
+def _redact(
+    sessions: SessionReader,
+    session_id: str,
+    *,
+    texts: Texts,
+    cleanup: Cleanup,
+    old_files: dict[str, list[AttachmentRef]],
+    dry_run: bool,
+) -> Outcome:
+    try:
+        found = redact_session(sessions, session_id, texts, cleanup, Erasures.of_redaction(), dry_run=dry_run)
+    except ConfigError:
+        raise
+    except REFUSALS as error:
+        # A refusal may quote any part of a row, and so a part of a text.
+        what = error.reason if error.finding.startswith("its backup") else "it cannot be read. Run `turnlog verify`"
+        return Outcome(session_id, "refused", texts.cleaned(what))
+    except TurnlogError as error:
+        return replace(failure(session_id, error), reason=texts.cleaned(error.reason))
+    if not dry_run:
+        old_files[session_id] = list(found.files.replaced)
+    return Redaction(session_id, "redacted" if found.places else "unchanged", places=found.places)
