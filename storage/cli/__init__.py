@@ -9,7 +9,7 @@ import click
 
 from turnlog import ConfigError, TurnlogError, __version__
 from turnlog.cli import output
-from turnlog.cli.verbs import changing, connecting, copying, listing, reading, removing, searching, showing
+from turnlog.cli.verbs import changing, connecting, copying, listing, reading, redacting, removing, searching, showing
 from turnlog.format import scanning
 
 _READER = "with the compiled module" if scanning.is_compiled else "pure Python"
@@ -27,6 +27,7 @@ VERBS = [
     changing.rollback,
     changing.repair,
     removing.rm,
+    redacting.redact,
     changing.mv,
     connecting.connect,
     connecting.disconnect,

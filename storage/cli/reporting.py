@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 # Sessions that needed nothing are counted, and listed only if there is something to remark.
 _UNEVENTFUL = frozenset({"unchanged", "current", "sound"})
-_CHANGES = frozenset({"copied", "updated", "forked", "upgraded", "moved", "deleted", "freed"})
+_CHANGES = frozenset({"copied", "updated", "forked", "upgraded", "moved", "deleted", "freed", "redacted"})
 
 _FOLDER_SCHEMES = ("file://", "jsonl://", "zstd://")
 _MOST_PROCESSES = 8  # Without `--jobs`. Each takes about 50 MiB.

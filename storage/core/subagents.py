@@ -1,10 +1,14 @@
 """Who is whose subagent, and who is whose fork."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 
 from turnlog.backends import Backend, Entry
+
+# `repair` names a session that it salvages or rescues after the original, whose time of creation it keeps.
+_OFFSHOOT = re.compile(r"(.+)-(?:salvaged|backup|branch)-[0-9a-f]{12}", re.DOTALL)
 
 
 def descendants(backend: Backend, session_id: str) -> list[str]:
@@ -22,9 +26,12 @@ class Relations:
         self._parents: dict[str, str] = {}
         self._forks: defaultdict[str, list[str]] = defaultdict(list)
         self._ids: set[str] = set()
+        self._by_creation: defaultdict[int, list[str]] = defaultdict(list)
         for entry in entries:
             self._ids.add(entry.id)
             header = entry.inspection.header
+            if header:
+                self._by_creation[header.created_at].append(entry.id)
             if header and header.subagent_of is not None:
                 self._children[header.subagent_of][entry.id] = None
                 self._parents[entry.id] = header.subagent_of
@@ -37,6 +44,15 @@ class Relations:
     def with_descendants(self, session_ids: Iterable[str]) -> list[str]:
         """These sessions, then their subagents, then those of the subagents, and so on. Never a fork."""
         return _reachable(session_ids, self.children)
+
+    def with_derived(self, session_ids: Iterable[str]) -> list[str]:
+        """These sessions, and all that came from them: subagents, forks, and what `repair` has set apart."""
+        offshoots = defaultdict(list)
+        for peers in self._by_creation.values():
+            for found in filter(None, map(_OFFSHOOT.fullmatch, peers)):
+                for original in (each for each in peers if each.startswith(found[1])):
+                    offshoots[original].append(found[0])
+        return _reachable(session_ids, lambda each: [*self.children(each), *self._forks[each], *offshoots[each]])
 
     def family(self, session_id: str) -> list[str]:
         """The session, its ancestors, and all their subagents."""

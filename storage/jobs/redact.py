@@ -5,8 +5,8 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from turnlog.core.attachments import Cleanup
 from turnlog.core.attachments.carry import is_stored
+from turnlog.core.erase.files import OldFiles
 from turnlog.core.erase.redact import redact_session
 from turnlog.core.erase.texts import Texts
 from turnlog.core.manifest import Erasures
@@ -37,7 +37,7 @@ def redact(
     require_writable(store)
     job = Job(store, ids, where, progress, with_subagents=False)
     job.ids = job.relations.with_derived(job.ids)
-    cleanup, old_files = Cleanup(job.sessions.backend), dict[str, list[AttachmentRef]]()
+    cleanup, old_files = OldFiles(job.sessions.backend), dict[str, list[AttachmentRef]]()
     task = partial(_redact, texts=wanted, cleanup=cleanup, old_files=old_files, dry_run=dry_run)
     report = job.run(task, None)
     obstacle = wanted.cleaned(cleanup.finish() or "another session has it too. Redact that one as well")
@@ -53,7 +53,7 @@ def _redact(
     session_id: str,
     *,
     texts: Texts,
-    cleanup: Cleanup,
+    cleanup: OldFiles,
     old_files: dict[str, list[AttachmentRef]],
     dry_run: bool,
 ) -> Outcome:

@@ -66,7 +66,9 @@ def redact(
 def _read_texts(file: IO[bytes] | None) -> list[str]:
     if file is None:
         if not (sys.stdin and sys.stdin.isatty()):
-            raise click.UsageError("there is no terminal to ask for the text. Give --texts FILE, or - for standard input.")
+            raise click.UsageError(
+                "there is no terminal to ask for the text. Give --texts FILE, or - for standard input."
+            )
         return [click.prompt("Text to redact (hidden)", hide_input=True, err=True).strip()]
     try:
         lines = file.read().decode("utf-8-sig").split("\n")

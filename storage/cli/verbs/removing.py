@@ -1,4 +1,4 @@
-"""The one verb that destroys, and the question that it asks first."""
+"""The verb `rm`, and the question that it asks first."""
 
 import sys
 from collections.abc import Callable, Collection, Sequence
@@ -62,7 +62,7 @@ def rm(
         return reporting.print_report(plan, as_json)
     for line in reporting.listing(filter(reporting.is_eventful, plan), dry_run=True, remarks=_remarks):
         output.say(line)
-    _confirm(_question(store, doomed.values(), only_backups))
+    confirm(_question(store, doomed.values(), only_backups), "deleted")
 
     # The question may have stood for hours, while a harness went on and started subagents.
     if _doomed(_run(remove, list(doomed), dry_run=True)) != doomed:
@@ -95,12 +95,13 @@ def _doomed(plan: Report) -> dict[str, Deletion]:
     return {outcome.id: outcome for outcome in plan if isinstance(outcome, Deletion) and outcome.status in _DESTROYED}
 
 
-def _confirm(question: str) -> None:
+def confirm(question: str, done: str) -> None:
+    """Ask, and end the command unless the answer is yes. `done` is what would have been, as in "deleted"."""
     output.say(f"{question} [y/N] ", end="")
     answer = sys.stdin.buffer.readline(80) if sys.stdin else b""
     if not answer or not sys.stdin.isatty():
         output.say("")  # No terminal has echoed the end of the line.
     if not answer:
-        raise click.ClickException("there was no answer, so nothing was deleted. Give --yes to delete without asking")
+        raise click.ClickException(f"there was no answer, so nothing was {done}. Give --yes to go on without asking")
     if answer.strip().lower() not in (b"y", b"yes"):
-        raise click.ClickException("nothing was deleted")
+        raise click.ClickException(f"nothing was {done}")

@@ -41,7 +41,7 @@ def _with_error_status(verb: options.Verb) -> options.Verb:
 @click.option("-i", "--ignore-case", is_flag=True, help="Match capital and small letters alike.")
 @click.option("-F", "--fixed-strings", "fixed", is_flag=True, help="PATTERN is plain text. This is the quickest.")
 @click.option("-l", "--files-with-matches", "only_ids", is_flag=True, help="Print only the ids of the sessions.")
-@click.option("--backups", is_flag=True, help="Also search backups, torn tails and answers that broke off.")
+@click.option("--backups", is_flag=True, help="Search everything: all events, backups, labels and attached files.")
 @options.filters
 @options.jobs_or_cores
 @options.event_types
@@ -113,11 +113,17 @@ class _Printer:
             title = self._store.summary(found.id).title
         if self._as_json:
             session = {"id": found.id, "title": title}
-            matches = ({"seq": match.seq, "line": match.line, "backup": match.backup} for match in found.matches)
+            matches = (
+                {"seq": match.seq, "line": match.line, "backup": match.backup}
+                | ({"place": match.place} if match.place else {})
+                for match in found.matches
+            )
             return output.objects([session] if self._only_ids else (session | match for match in matches))
         if (room := terminal.width()) is None:
             start = [output.escaped(found.id), output.escaped(title or "-")]
-            return output.lines("\t".join([*start, _place(match), match.line]) for match in found.matches)
+            return output.lines(
+                "\t".join([*start, output.escaped(_place(match)), match.line]) for match in found.matches
+            )
         return output.prepared_lines(self._grouped(found, title, room))
 
     def _grouped(self, found: Found, title: str | None, room: int) -> Iterator[str]:
@@ -142,7 +148,7 @@ class _Printer:
 
 def _place(match: Match) -> str:
     if match.seq is None:
-        return "torn tail"
+        return f"{match.place} in {match.backup}" if match.backup else str(match.place)
     return f"#{match.seq} in {match.backup}" if match.backup else f"#{match.seq}"
 
 

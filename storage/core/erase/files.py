@@ -4,7 +4,8 @@ import hashlib
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 
-from turnlog.backends import Backend
+from turnlog.backends import Backend, Entry, WritableAttachments
+from turnlog.core.attachments import Cleanup, references_of
 from turnlog.core.attachments.content import put_or_free, read_checked, require_writable, spooled
 from turnlog.core.erase.places import FileText
 from turnlog.core.erase.texts import MARKER, CleanFile, Texts, edited
@@ -66,5 +67,26 @@ class Files:
         end = max(0, end, *(edit.end for edit in edits[-1:]))
         if file.is_binary:  # Its lengths and offsets must still hold.
             sizes = [len(file.encode(text[edit.start : edit.end])) for edit in edits]
-            edits = [edit._replace(text=MARKER.ljust(size, "*")[:size]) for edit, size in zip(edits, sizes, strict=True)]
+            edits = [
+                edit._replace(text=MARKER.ljust(size, "*")[:size]) for edit, size in zip(edits, sizes, strict=True)
+            ]
         return file.encode(edited(text[:end], edits)), len(edits), end
+
+
+class OldFiles(Cleanup):
+    """Deletes the attachments that changed logs no longer refer to. The caller has the session's claim."""
+
+    def hold_all(self, entry: Entry) -> None:
+        """Before the change. The harness takes no holds, and with them a later run can finish one that is killed."""
+        refs = set(references_of(self._backend, entry, [entry.live, *entry.backups]))
+        if refs and isinstance(attachments := self._backend.attachments, WritableAttachments):
+            held = {hold.digest for hold in attachments.holds(entry.id)}
+            attachments.hold(entry.id, [ref for ref in refs if ref.digest not in held])
+
+    def include_unused(self, session_id: str) -> None:
+        """After the change: leave to `finish` whatever the session holds and does not refer to."""
+        attachments = self._backend.attachments
+        if isinstance(attachments, WritableAttachments) and (holds := attachments.holds(session_id)):
+            entry = self._backend.stat(session_id)
+            needed = {ref.digest for ref in references_of(self._backend, entry, [entry.live, *entry.backups])}
+            self._holds += [hold for hold in holds if hold.digest not in needed]

@@ -7,8 +7,7 @@ from itertools import chain
 from msgspec.structs import replace
 
 from turnlog.backends import Claim, Entry, StoredLog
-from turnlog.core.attachments import Cleanup
-from turnlog.core.erase.files import Files
+from turnlog.core.erase.files import Files, OldFiles
 from turnlog.core.erase.places import plain_tail, tail_forms
 from turnlog.core.erase.replace import Replacement, commit, stage_changed
 from turnlog.core.erase.texts import Texts
@@ -21,7 +20,7 @@ from turnlog.format.errors import REFUSALS, BackendError, InvalidEventError, Ses
 
 
 class Findings:
-    """Where one session has the texts. Making it reads all of the session, and raises if the texts cannot be taken out."""
+    """Where one session has the texts. Making it reads everything, and raises if they cannot be taken out."""
 
     def __init__(self, sessions: SessionReader, entry: Entry, texts: Texts) -> None:
         self.entry = entry
@@ -46,9 +45,9 @@ class Findings:
         """Refuse a live log that breaks a rule, since nothing could show that changing it did no further harm."""
         self._sessions.check(self.entry.id)
 
-    def erase(self, claim: Claim, cleanup: Cleanup, record: Erasures) -> None:
+    def erase(self, claim: Claim, cleanup: OldFiles, record: Erasures) -> None:
         """Take the texts out, and record that with the id of `record`. The old attachments are left to `cleanup`."""
-        entry, texts = self.entry, self._texts
+        entry = self.entry
         manifest = Backups(self._sessions, entry).manifest
         # A log that has only the beginning of a text, in a title, is changed too. Only changing it can tell.
         staged = {log: self._stage(claim, log) for log in self._logs}
@@ -115,7 +114,13 @@ class Findings:
 
 
 def redact_session(
-    sessions: SessionReader, session_id: str, texts: Texts, cleanup: Cleanup, record: Erasures, *, dry_run: bool = False
+    sessions: SessionReader,
+    session_id: str,
+    texts: Texts,
+    cleanup: OldFiles,
+    record: Erasures,
+    *,
+    dry_run: bool = False,
 ) -> Findings:
     """Take the texts out of a session, and return where they were. One that has none of them is not even locked."""
     backend = sessions.backend

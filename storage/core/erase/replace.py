@@ -116,7 +116,9 @@ def _after(manifest: Manifest, fingerprints: Mapping[Fingerprint, Fingerprint]) 
 
     def changed(record: BackupRecord) -> BackupRecord:
         new = present[record.fingerprint]
-        return replace(record, fingerprint=new, lineage=record.lineage and lineages.setdefault(record.lineage, new.lineage))
+        return replace(
+            record, fingerprint=new, lineage=record.lineage and lineages.setdefault(record.lineage, new.lineage)
+        )
 
     backups, live = tuple(map(changed, manifest.backups)), manifest.live
     if live:

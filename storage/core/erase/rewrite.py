@@ -6,7 +6,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from turnlog.core.attachments import Cleanup, hold_references
+from turnlog.core.attachments import hold_references
+from turnlog.core.erase.files import OldFiles
 from turnlog.core.erase.replace import commit, stage_changed
 from turnlog.core.history.backups import Backups, irreplaceable
 from turnlog.core.read import SessionReader
@@ -62,7 +63,7 @@ def rewrite_events(sessions: SessionReader, session_id: str, new_data: NewData, 
                     hint="Free it with `turnlog rm --backups --name`",
                 )
             manifest = replace(backups.manifest, backups=(), live=None, erased=backups.manifest.erased.after_rewrite())
-            cleanup = Cleanup(backend)
+            cleanup = OldFiles(backend)
             cleanup.hold_all(entry)
             commit(sessions, claim, entry, manifest, {entry.live: new}, drop=entry.backups, drop_tails=entry.tails)
             cleanup.include_unused(session_id)

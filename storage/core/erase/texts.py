@@ -55,7 +55,9 @@ class Texts:
         if edits and text.lstrip().startswith(("{", "[")) and loads_or_none(_encoded(text)) is not None:
             edits = _keeping_json(text, edits)
         for reading in readings(text, is_broken_row=is_broken_row):
-            spans = ((reading.origin(start), reading.origin(end), end - start) for start, end in self._spans(reading.text))
+            spans = (
+                (reading.origin(start), reading.origin(end), end - start) for start, end in self._spans(reading.text)
+            )
             edits += (Edit(start, end) for start, end, length in spans if end - start != length)
         if may_be_cut_short:
             edits += self._beginnings(text.removesuffix("…").removesuffix("..."))
@@ -195,7 +197,9 @@ def _point_at_clean_file(passage: Passage, files: Mapping[str, CleanFile]) -> No
     row, holder, key, _ = passage.pieces[0]
     if passage.is_key and key == "attachment" and (ref := reference_of(holder)) and ref.digest in files:
         clean = files[ref.digest]
-        holder[key] |= {"attachmentId": ID_PREFIX + clean.digest} | ({"bytes": clean.size} if "bytes" in holder[key] else {})
+        holder[key] |= {"attachmentId": ID_PREFIX + clean.digest} | (
+            {"bytes": clean.size} if "bytes" in holder[key] else {}
+        )
         row.is_changed = True
 
 

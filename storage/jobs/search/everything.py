@@ -22,7 +22,9 @@ _SHORTEST_IN_BINARY = 4  # Anything shorter is there by chance.
 class Searcher:
     """Looks for a pattern in every spelling. `may_hold` rules rows out by their bytes."""
 
-    def __init__(self, pattern: re.Pattern[str], lines_in: Callable[[str], list[str]], may_hold: Callable[[bytes], bool]):
+    def __init__(
+        self, pattern: re.Pattern[str], lines_in: Callable[[str], list[str]], may_hold: Callable[[bytes], bool]
+    ):
         self._pattern, self._lines_in, self._may_hold = pattern, lines_in, may_hold
 
     def rows(self, blocks: Iterable[bytes]) -> Iterator[tuple[int | None, str]]:

@@ -7,15 +7,15 @@ from itertools import chain, islice
 from typing import TYPE_CHECKING
 
 from turnlog.backends import Entry
+from turnlog.core.erase.prefilter import Prefilter, SpellingsPrefilter
 from turnlog.core.fingerprints import WholeRows
 from turnlog.core.read import SessionReader
 from turnlog.filter import Filter
+from turnlog.format.attachments import AttachmentRef, searching
 from turnlog.format.errors import REFUSALS, ConfigError
+from turnlog.format.header import CURRENT_VERSION
 from turnlog.jobs.runner import Job
 from turnlog.jobs.search.everything import Searcher
-from turnlog.core.erase.prefilter import Prefilter, SpellingsPrefilter
-from turnlog.format.attachments import AttachmentRef, searching
-from turnlog.format.header import CURRENT_VERSION
 from turnlog.jobs.search.said import texts_of
 from turnlog.report import Found, Match, Progress, Report
 from turnlog.store import Store
