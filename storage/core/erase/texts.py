@@ -129,7 +129,8 @@ class Texts:
 
 def edited(text: str, edits: Iterable[Edit]) -> str:
     """The string after edits that are in order."""
-    parts, position = [], 0
+    parts: list[str] = []
+    position = 0
     for edit in edits:
         parts += text[position : edit.start], edit.text
         position = edit.end

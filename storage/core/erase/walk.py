@@ -119,6 +119,7 @@ def _take_row(row: Row, passages: list[Passage], streams: dict[object, list[Piec
         elif type(kind) is str and kind in _PIECES:
             block, key = _PIECES[kind]
             value = record.get(key)
+            places: list[tuple[Any, Any]]
             places = [(value, index) for index in range(len(value))] if type(value) is list else [(record, key)]
             if value is not None and all(type(holder[at]) is str for holder, at in places):
                 pieces = streams.setdefault((block, str(record.get("index"))), [])
@@ -156,7 +157,7 @@ def _passages(row: Row, streamed: set[tuple[int, str]]) -> Iterator[Passage]:
             if (id(holder), key) in streamed:
                 continue
             if type(value) is str:
-                yield Passage(value, [Piece(row, holder, key, value)], None if is_free else _NAMES.get(key))
+                yield Passage(value, [Piece(row, holder, key, value)], None if is_free else _NAMES.get(str(key)))
             elif type(value) in (dict, list):
                 pending.append((value, is_free or key in _FREE_FORM or (is_plugins and key == "data")))
             elif type(value) in (int, float) and is_payload:

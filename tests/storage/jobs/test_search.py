@@ -7,7 +7,7 @@ import pytest
 
 import turnlog
 from tests.support.logs import plant, rows, statuses, turn, turns
-from turnlog.jobs.search.prefilter import Prefilter
+from turnlog.core.erase.prefilter import Prefilter
 
 
 def lines(store, pattern, **options):
