@@ -43,7 +43,7 @@ def redact(
     \b
     Examples:
       turnlog redact ~/.dsh/sessions
-      turnlog redact sessions.db --texts keys.txt --yes
+      turnlog redact sessions.db --texts - --yes
     """
     texts = _read_texts(file)
 
