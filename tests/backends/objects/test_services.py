@@ -31,7 +31,9 @@ def test_a_limit_of_one_write_a_second_to_a_key_fails_no_write():
 
 
 def test_a_read_that_is_refused_as_too_frequent_is_not_taken_for_damage():
-    logs.create(backend := MemoryS3().open(), "s", rows(0, 1))
+    bucket = MemoryS3()
+    logs.create(bucket.open(), "s", rows(0, 1))
+    backend = bucket.open()  # The one that wrote the session remembers it, and would fetch nothing.
 
     def limited(send, method, request):
         if method == "get_object":
