@@ -30,7 +30,7 @@ from turnlog.format.header import Header
 from turnlog.format.repairs.fault import Fault
 from turnlog.jobs.copy.job import copy, follow
 from turnlog.jobs.delete import delete, free_backups
-from turnlog.jobs.redact import redact
+from turnlog.jobs.redact import redact, rewrite_events
 from turnlog.jobs.repair import repair
 from turnlog.jobs.rewrite import move, upgrade
 from turnlog.jobs.search.job import search
@@ -100,6 +100,7 @@ __all__ = [
     "providers",
     "redact",
     "repair",
+    "rewrite_events",
     "search",
     "settings_of",
     "upgrade",

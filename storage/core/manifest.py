@@ -69,7 +69,7 @@ class Erasures(msgspec.Struct, frozen=True, omit_defaults=True):
         return Erasures(redactions=(os.urandom(6).hex(),))
 
     def after_rewrite(self) -> "Erasures":
-        """The record once `Store.rewrite` has changed the session again."""
+        """The record once `rewrite_events` has changed the session again."""
         rewrites = (*self.rewrites, os.urandom(6).hex())[-_REMEMBERED_REWRITES:]
         return msgspec.structs.replace(self, rewrite_count=self.rewrite_count + 1, rewrites=rewrites)
 

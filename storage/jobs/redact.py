@@ -1,4 +1,4 @@
-"""The job that takes texts out of sessions for good."""
+"""Taking texts out of sessions for good, and changing the events of one session for good."""
 
 from collections.abc import Iterable
 from functools import partial
@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from turnlog.core.attachments.carry import is_stored
 from turnlog.core.erase.files import OldFiles
 from turnlog.core.erase.redact import redact_session
+from turnlog.core.erase.rewrite import NewData, rewrite_session
 from turnlog.core.erase.texts import Texts
 from turnlog.core.manifest import Erasures
 from turnlog.core.read import SessionReader
@@ -70,3 +71,14 @@ def _redact(
     if not dry_run:
         old_files[session_id] = list(found.files.replaced)
     return Redaction(session_id, "redacted" if found.places else "unchanged", places=found.places)
+
+
+def rewrite_events(store: Store, session_id: str, new_data: NewData, *, at: int | None = None) -> int:
+    """Change the payloads of a session's events in one commit, keeping no original. Returns how many have changed.
+
+    `new_data` is given each event in order, and returns its new `data`, or None to leave it. Every seq, type and time
+    stays. The session's backups, saved tails and the attachments that it no longer refers to are destroyed. With `at`,
+    it raises `WriteConflictError` unless the log has exactly that many events.
+    """
+    require_writable(store)
+    return rewrite_session(store._sessions, store._id(session_id), new_data, at)

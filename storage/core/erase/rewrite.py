@@ -21,8 +21,8 @@ from turnlog.format.event import Event
 NewData = Callable[[Event], Any]
 
 
-def rewrite_events(sessions: SessionReader, session_id: str, new_data: NewData, at: int | None) -> int:
-    """See `Store.rewrite`."""
+def rewrite_session(sessions: SessionReader, session_id: str, new_data: NewData, at: int | None) -> int:
+    """See `turnlog.rewrite_events`."""
     backend, changed, length = sessions.backend, 0, 0
 
     def transform(blocks: Iterable[bytes]) -> Iterator[tuple[bytes, bytes]]:
