@@ -18,12 +18,12 @@ from turnlog.format.shapes import is_text, member, objects_in
 
 
 class ClaudeEntries(ItemMapping):
-    """An entry of the user or the assistant is a message, and so is each tool result in it. Other entries are none."""
+    """An entry of the user or the assistant is a message, and so is each tool result in it, and each queued prompt."""
 
     ENTRIES = "claude-agent/entries"
 
     name = "Claude Agent SDK"
-    event_types = frozenset({ENTRIES})
+    event_types = adding_types = frozenset({ENTRIES})
 
     def edit(self, event: Event) -> Edit:
         return Edit(objects_of(event, unpack(event), "entries"))
@@ -54,13 +54,20 @@ class ClaudeEntries(ItemMapping):
 
     def visible(self, items: Sequence[Item]) -> Sequence[Item]:
         entries, parents = _tree(items)
-        path = _path_to_newest_leaf(entries, parents)
-        return _with_parallel_calls(path, list(entries.values()))
+        places: dict[str, float] = {key: place for place, key in enumerate(entries)}
+        _move_preserved(entries, parents, places)
+        path = _with_parallel_calls(_path_to_newest_leaf(entries, parents, places), list(entries.values()))
+        # A failed request is logged as an answer, for the user to see. The model is never sent it.
+        return [item for item in path if not item.value.get("isApiErrorMessage")]
 
     def to_messages(self, item: Item) -> list[Message]:
         entry = item.value
         if not _is_message(entry):
             return []
+        if _is_queued(entry):
+            queued = entry["attachment"]
+            is_typed = queued.get("commandMode", "prompt") == "prompt" and not queued.get("isMeta")
+            return [build.user_message(item.id, _blocks(queued["prompt"]), "user" if is_typed else "meta")]
         content = entry["message"].get("content")
         if entry["type"] == "assistant":
             model = entry["message"].get("model")
@@ -90,6 +97,8 @@ def _tree(items: Sequence[Item]) -> tuple[dict[str, Item], dict[str, str | None]
     entries: dict[str, Item] = {}
     parents: dict[str, str | None] = {}
     previous = None
+    predecessors: dict[str, str | None] = {}  # The entry that came before each, among sidechains or outside them.
+    latest: dict[bool, str] = {}
     for item in items:
         uuid = item.value.get("uuid")
         if not is_text(uuid) and not _is_message(item.value):
@@ -100,13 +109,41 @@ def _tree(items: Sequence[Item]) -> tuple[dict[str, Item], dict[str, str | None]
         # An entry that names no parent, not even null, follows the one before it.
         parent = item.value.get("parentUuid", parents.get(key, previous))
         if key not in parents:
-            previous = key
+            is_sidechain = bool(item.value.get("isSidechain"))
+            predecessors[key] = latest.get(is_sidechain)
+            previous = latest[is_sidechain] = key
         parents[key] = parent if is_text(parent) else None
+    # The SDK drops a batch that it cannot store. Claude Code goes on across such a gap, and so do we.
+    parents |= {key: predecessors[key] for key, parent in parents.items() if parent and parent not in entries}
     return entries, parents
 
 
-def _path_to_newest_leaf(entries: dict[str, Item], parents: dict[str, str | None]) -> list[Item]:
-    places = {key: place for place, key in enumerate(entries)}
+def _move_preserved(entries: dict[str, Item], parents: dict[str, str | None], places: dict[str, float]) -> None:
+    """Put the entries that each compaction kept right after its anchor, which is usually the summary."""
+    moves = [move for item in entries.values() if (move := _preserved_by(item.value, entries))]
+    last_after = {anchor: last for anchor, _, last in moves}
+    parents |= {key: last_after[parent] for key, parent in parents.items() if parent in last_after}
+    for anchor, chain, last in moves:
+        parents |= dict(zip(chain, [anchor, *chain], strict=False))
+        places |= dict.fromkeys([*chain, last], places[anchor] + 0.5)
+
+
+def _preserved_by(entry: dict[str, Any], entries: dict[str, Item]) -> tuple[str, list[str], str] | None:
+    """A compaction's anchor, the entries to chain to it, and the last one kept. None unless all of them are here."""
+    match entry.get("compactMetadata"):
+        case {"preservedMessages": {"anchorUuid": anchor, "uuids": [*chain]}} if chain:
+            last = chain[-1]
+        case {"preservedSegment": {"anchorUuid": anchor, "headUuid": head, "tailUuid": last}}:
+            chain = [head]  # The others follow it already.
+        case _:
+            return None
+    is_whole = all(is_text(key) and key in entries for key in (anchor, *chain, last))
+    return (anchor, chain, last) if is_whole else None
+
+
+def _path_to_newest_leaf(
+    entries: dict[str, Item], parents: dict[str, str | None], places: dict[str, float]
+) -> list[Item]:
     has_child = set(parents.values())
     leaves: list[str] = []
     visited: set[str] = set()
@@ -120,7 +157,7 @@ def _path_to_newest_leaf(entries: dict[str, Item], parents: dict[str, str | None
                 break
             key = parents[key]
 
-    def rank(leaf: str) -> tuple[bool, int]:
+    def rank(leaf: str) -> tuple[bool, float]:
         is_aside = any(entries[leaf].value.get(flag) for flag in ("isSidechain", "teamName", "isMeta"))
         return not is_aside, places[leaf]
 
@@ -168,7 +205,15 @@ def _ids(item: Item, block_type: str, key: str) -> list[str]:
 
 
 def _is_message(entry: dict[str, Any]) -> bool:
-    return entry.get("type") in ("user", "assistant") and isinstance(entry.get("message"), dict)
+    return _is_queued(entry) or (entry.get("type") in ("user", "assistant") and isinstance(entry.get("message"), dict))
+
+
+def _is_queued(entry: dict[str, Any]) -> bool:
+    """Whether this is what the user typed during a turn, or a notice that was queued in the same way."""
+    match entry:
+        case {"type": "attachment", "attachment": {"type": "queued_command", "prompt": str() | list()}}:
+            return True
+    return False
 
 
 def _parts(content: Any) -> list[Any]:

@@ -165,6 +165,57 @@ def test_entries_without_parents_are_a_list_and_a_loop_ends(store):
     assert len(messages_after(store, ("claude-agent/entries", {"entries": loop}))) == 3
 
 
+def uuid_of(name):
+    return entry(name, None, "user")["uuid"]
+
+
+def compaction(summary, **kept):
+    """A boundary that names the kept entries, and its summary."""
+    boundary = entry(f"before {summary}", None, "system", subtype="compact_boundary", compactMetadata=kept)
+    return [boundary, entry(summary, f"before {summary}", "user", isCompactSummary=True)]
+
+
+def listing(anchor, *names):
+    return {"preservedMessages": {"anchorUuid": uuid_of(anchor), "uuids": list(map(uuid_of, names))}}
+
+
+def queued(name, parent, **members):
+    attachment = {"type": "queued_command", "prompt": name, **members}
+    return {"type": "attachment", "uuid": uuid_of(name), "parentUuid": uuid_of(parent), "attachment": attachment}
+
+
+CHAT = [entry("q1", None, "user"), entry("a1", "q1", "assistant"), entry("q2", "a1", "user")]
+KEPT = [*CHAT, *compaction("S", **listing("S", "a1", "q2"))]
+SEGMENT = {"anchorUuid": uuid_of("S"), "headUuid": uuid_of("a1"), "tailUuid": uuid_of("q2")}
+A2 = entry("a2", "S", "assistant")
+SENT = {
+    "preserved": ([*KEPT, A2], "S a1 q2 a2"),
+    "preserved, and no answer yet": (KEPT, "S a1 q2"),
+    "preserved, and answered there": ([*KEPT, entry("a2", "q2", "assistant")], "S a1 q2 a2"),
+    "a preserved segment": ([*CHAT, *compaction("S", preservedSegment=SEGMENT), A2], "S a1 q2 a2"),
+    "preserved twice": (
+        [*KEPT, A2, *compaction("T", **listing("T", "q2", "a2")), entry("q3", "T", "user")],
+        "T q2 a2 q3",
+    ),
+    "preserved before the summary": ([*CHAT, *compaction("S", **listing("before S", "q1", "a1")), A2], "q1 a1 S a2"),
+    "preserved but unknown": ([*CHAT, *compaction("S", **listing("S", "a1", "nobody")), A2], "S a2"),
+    "a gap": ([*CHAT, entry("x", None, "user", isSidechain=True), entry("q3", "lost", "user")], "q1 a1 q2 q3"),
+    "a gap at the start": (CHAT[1:], "a1 q2"),
+    "an error": (
+        [*CHAT, entry("e", "q2", "assistant", isApiErrorMessage=True), entry("q3", "e", "user")],
+        "q1 a1 q2 q3",
+    ),
+    "a queued prompt": ([*CHAT, queued("more", "q2"), entry("a2", "more", "assistant")], "q1 a1 q2 more a2"),
+    "queued blocks at the end": ([*CHAT, queued("x", "q2", prompt=[{"type": "text", "text": "y"}])], "q1 a1 q2 y"),
+}
+
+
+@pytest.mark.parametrize(("entries", "expected"), SENT.values(), ids=SENT)
+def test_a_transcript_has_what_claude_code_sends(store, entries, expected):
+    messages = messages_after(store, ("claude-agent/entries", {"entries": entries}))
+    assert [text for _, text in outline(messages)] == expected.split()
+
+
 def test_an_event_type_has_one_mapping():
     register_mapping(ClaudeEntries())
     for taken in ("claude-agent/entries", "user/message"):
