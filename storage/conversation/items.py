@@ -42,6 +42,7 @@ class ItemMapping(ABC):
 
     name: str  # The SDK, as people call it.
     event_types: frozenset[str]
+    adding_types: frozenset[str] = frozenset()  # Those that never remove an item. Naming them makes titles cheaper.
 
     @abstractmethod
     def edit(self, event: Event) -> Edit:

@@ -20,6 +20,7 @@ class OpenAIItems(ItemMapping):
 
     name = "OpenAI Agents SDK"
     event_types = frozenset({ITEMS, POP, CLEAR, REPLACE})
+    adding_types = frozenset({ITEMS})
 
     def edit(self, event: Event) -> Edit:
         if event.type in (self.POP, self.CLEAR):
