@@ -20,8 +20,9 @@ from turnlog import (
     WriteConflictError,
 )
 from turnlog.adapters import claude_ids
+from turnlog.adapters.item_log import Batch, ItemLog, LogEnd, blocking, require_objects
 from turnlog.adapters.lru import LruCache
-from turnlog.adapters.tail import Mark, Tail, blocking, mark_of, require_objects, retrying
+from turnlog.adapters.retry import Retrying
 from turnlog.aio import AsyncStore, SerialQueue
 from turnlog.conversation import ClaudeEntries, pack, unpack
 
@@ -39,6 +40,8 @@ except ImportError as error:
 
 # Every so many events of a main transcript carry the SDK's summary of it, so that listing reads no further back.
 SUMMARY_INTERVAL = 16
+# The SDK tries a batch three times within a second and then drops it, but allows each try a minute.
+OUTAGE_SECONDS = 30.0
 
 _MAPPING = ClaudeEntries()
 _UNREADABLE = (CorruptLogError, UnsupportedFormatError)
@@ -46,13 +49,6 @@ _UNREADABLE = (CorruptLogError, UnsupportedFormatError)
 _logger = logging.getLogger(__name__)
 
 _T = TypeVar("_T")
-
-
-class _SeenPosition:
-    """Where a transcript ended when one adapter last loaded or wrote it. None if it has done neither."""
-
-    def __init__(self, session_id: str) -> None:
-        self.mark: Mark | None = None
 
 
 class TurnlogSessionStore:
@@ -71,11 +67,11 @@ class TurnlogSessionStore:
     ) -> None:
         self._store = blocking(store)
         self._labels, self._cwd = labels, cwd
-        # By main transcript, while a call is under way: calls keep their order, yet no session waits for another.
+        # By main transcript: calls keep their order, yet no session waits for another.
         self._queues: weakref.WeakValueDictionary[str, SerialQueue] = weakref.WeakValueDictionary()
-        self._seen = LruCache(_SeenPosition)
+        self._logs: LruCache[ItemLog] = LruCache()
         # By project, the summaries of its latest listing. A session's info changes whenever its log does.
-        self._summaries: dict[str, dict[SessionInfo, dict[str, Any] | None]] = {}
+        self._summaries: LruCache[dict[SessionInfo, dict[str, Any] | None]] = LruCache()
 
     @staticmethod
     def id_of(key: SessionKey) -> str:
@@ -85,19 +81,21 @@ class TurnlogSessionStore:
 
     async def append(self, key: SessionKey, entries: list[SessionStoreEntry]) -> None:
         """Store the entries as one event. Sending an entry with a `uuid` again, unchanged, adds nothing."""
-        if entries := require_objects(entries, "entries"):
-            append = partial(self._append, key.copy(), entries)
-            await self._in_order(key, partial(self._at_end, self.id_of(key), append))
+        if not (entries := require_objects(entries, "entries")):
+            return
+        log = self._log(key)
+        await log.awrite(partial(_next_event, log, key.copy(), entries))
 
     async def load(self, key: SessionKey) -> list[SessionStoreEntry] | None:
         """All the transcript's entries, or None if it has none."""
+        log = self._log(key)
 
-        def load(tail: Tail) -> list[SessionStoreEntry] | None:
-            items = _MAPPING.items(reversed(list(tail.newest_first())))
-            self._seen[tail.id].mark = tail.mark
+        def look(end: LogEnd) -> list[SessionStoreEntry] | None:
+            items = _MAPPING.items(reversed(list(end.newest_first())))
+            log.seen = end.mark
             return [item.value for item in items] or None
 
-        return await self._in_order(key, partial(self._at_end, self.id_of(key), load))
+        return await log.aread(look)
 
     async def list_sessions(self, project_key: str) -> list[SessionStoreListEntry]:
         """The project's main transcripts. It reads header lines only."""
@@ -123,51 +121,37 @@ class TurnlogSessionStore:
     def __repr__(self) -> str:
         return f"TurnlogSessionStore({self._store!r})"
 
+    def _log(self, key: SessionKey) -> ItemLog:
+        """This adapter's handle on a transcript, which remembers how much of it has been seen."""
+        session_id = self.id_of(key)
+        return self._logs.get(
+            session_id,
+            lambda: ItemLog(
+                self._store,
+                _MAPPING,
+                session_id,
+                labels=self._labels,
+                cwd=self._cwd,
+                subagent_of=None if key.get("subpath") is None else _main_id(key),
+                outage_seconds=OUTAGE_SECONDS,
+                queue=self._queue(key),
+            ),
+        )
+
+    def _queue(self, key: SessionKey | SessionListSubkeysKey) -> SerialQueue:
+        return self._queues.setdefault(_main_id(key), SerialQueue())
+
     async def _in_order(self, key: SessionKey | SessionListSubkeysKey, call: Callable[[], _T]) -> _T:
-        return await self._queues.setdefault(_main_id(key), SerialQueue()).run(retrying(call))
+        return await Retrying(self._store, call, OUTAGE_SECONDS).run_in(self._queue(key))
 
     async def _after_earlier_calls(self, call: Callable[[], _T]) -> _T:
         for queue in list(self._queues.values()):
             await queue.run(lambda: None)
-        return await SerialQueue().run(retrying(call))
-
-    def _at_end(self, session_id: str, work: Callable[[Tail], _T]) -> _T:
-        tail = Tail.of(self._store, _MAPPING, session_id)
-        return tail.at_end(self._store, partial(work, tail))
-
-    def _append(self, key: SessionKey, entries: list[Any], tail: Tail) -> None:
-        pack({"entries": entries})  # Refuses what is not JSON, before anything is compared.
-        seen = self._seen[tail.id]
-        unseen = _events_since(seen.mark, tail)
-        missed = _count_missed(unseen, entries)
-        # Comparing with the log's end catches a retry. An older repeat is stored, and left out when it is loaded.
-        fresh = _without_repeats(entries, max(unseen, list(tail.recent), key=len))
-        if not fresh:
-            tail.confirm(self._store)
-            if seen.mark and not missed:
-                seen.mark = tail.mark  # The batch was stored by an earlier try, whose answer was lost.
-            return
-        if missed:
-            seen.mark = None  # Raise only once: the SDK tries a batch three times, and would then drop it.
-            raise WriteConflictError(
-                f"another writer has added {missed} entries that this one has not loaded, so nothing was written",
-                hint="Load the transcript, or append again to put the batch after them",
-            )
-
-        subpath = key.get("subpath")
-        payload: dict[str, Any] = {"entries": fresh}
-        name = key["session_id"] if subpath is None else subpath
-        if claude_ids.is_digest(claude_ids.encode(name)):
-            payload["name"] = name
-        if subpath is None and (tail.next_seq + 1) % SUMMARY_INTERVAL == 0:
-            payload["summary"] = _fold(_summary(tail), fresh)
-        as_subagent = {"parent_session": _main_id(key), "origin": "subagent", "delegation_depth": 1}
-        creation = {"labels": self._labels, **({} if subpath is None else as_subagent)}
-        seen.mark = tail.append(self._store, _MAPPING.ENTRIES, pack(payload), cwd=self._cwd, **creation)
+        return await Retrying(self._store, call, OUTAGE_SECONDS).run_in(SerialQueue())
 
     def _delete(self, session_id: str) -> None:
         try:
-            self._at_end(session_id, lambda tail: None)  # Refuses some other conversation.
+            ItemLog(self._store, _MAPPING, session_id).read(lambda end: None)  # Refuses some other conversation.
         except _UNREADABLE as error:
             _logger.info("session %r is deleted although it cannot be read: %s", session_id, type(error).__name__)
         if not self._store.exists():
@@ -179,25 +163,20 @@ class TurnlogSessionStore:
                 self._delete(subagent.id)
 
     def _summarise(self, project_key: str) -> list[SessionSummaryEntry]:
-        earlier, current = self._summaries.get(project_key, {}), {}
+        known = self._summaries.get(project_key, dict)
+        earlier, current = known.copy(), {}
         found: list[SessionSummaryEntry] = []
         for name, info in self._sessions(project_key):
-            data = current[info] = earlier[info] if info in earlier else self._for_listing(info.id, _summary)
+            data = current[info] = earlier[info] if info in earlier else _for_listing(self._store, info.id, _summary)
             if data is not None:
                 found.append({"session_id": name, "mtime": _mtime(info), "data": copy.deepcopy(data)})
-        self._summaries[project_key] = current
+        known.clear()
+        known.update(current)
         return found
 
-    def _for_listing(self, session_id: str, work: Callable[[Tail], _T]) -> _T | None:
-        """One bad log must not hide the rest. Loading it says what is wrong."""
-        try:
-            return self._at_end(session_id, work)
-        except (*_UNREADABLE, SessionExistsError) as error:
-            _logger.warning("session %r is passed over: %s", session_id, type(error).__name__)
-            return None
-
     def _sessions(self, project_key: str) -> Iterator[tuple[str, SessionInfo]]:
-        return self._named(claude_ids.id_of(project_key), self._store.list() if self._store.exists() else ())
+        prefix = claude_ids.id_of(project_key)
+        return self._named(prefix, self._store.list() if self._store.exists() else ())
 
     def _subagents(self, session_id: str) -> list[SessionInfo]:
         return self._store.subagents(session_id) if self._store.exists() else []
@@ -207,9 +186,47 @@ class TurnlogSessionStore:
         for info in sessions:
             start, _, part = info.id.rpartition(".")
             if start == prefix:
-                name = self._for_listing(info.id, _name) if claude_ids.is_digest(part) else claude_ids.decode(part)
+                is_digest = claude_ids.is_digest(part)
+                name = _for_listing(self._store, info.id, _name) if is_digest else claude_ids.decode(part)
                 if isinstance(name, str) and claude_ids.encode(name) == part:
                     yield name, info
+
+
+def _next_event(log: ItemLog, key: SessionKey, entries: list[Any], end: LogEnd) -> Batch:
+    """The event that stores those of the entries that are new, or none if all are repeats."""
+    pack({"entries": entries})  # Refuses what is not JSON, before anything is compared.
+    unseen = log.unseen(end)
+    missed = _count_missed(unseen, entries)
+    if log.seen and not missed:
+        log.seen = end.mark  # The batch brings along whatever came in between.
+    # Comparing with the log's end catches a retry. An older repeat is stored, and left out when it is loaded.
+    fresh = _without_repeats(entries, max(unseen, list(end.recent), key=len))
+    if not fresh:
+        return []
+    if missed:
+        log.seen = None  # Raise only once: the SDK tries a batch three times, and would then drop it.
+        raise WriteConflictError(
+            f"another writer has added {missed} entries that this one has not loaded, so nothing was written",
+            hint="Load the transcript, or append again to put the batch after them",
+        )
+
+    subpath = key.get("subpath")
+    payload: dict[str, Any] = {"entries": fresh}
+    name = key["session_id"] if subpath is None else subpath
+    if claude_ids.is_digest(claude_ids.encode(name)):
+        payload["name"] = name
+    if subpath is None and (end.next_seq + 1) % SUMMARY_INTERVAL == 0:
+        payload["summary"] = _fold(_summary(end), fresh)
+    return [(_MAPPING.ENTRIES, payload)]
+
+
+def _for_listing(store: Store, session_id: str, look: Callable[[LogEnd], _T]) -> _T | None:
+    """One bad log must not hide the rest. Loading it says what is wrong."""
+    try:
+        return ItemLog(store, _MAPPING, session_id).read(look)
+    except (*_UNREADABLE, SessionExistsError) as error:
+        _logger.warning("session %r is passed over: %s", session_id, type(error).__name__)
+        return None
 
 
 def _main_id(key: SessionKey | SessionListSubkeysKey) -> str:
@@ -224,10 +241,10 @@ def _entries(event: Event) -> list[Any]:
     return list(_MAPPING.edit(event).add)
 
 
-def _latest_with(member: str, tail: Tail) -> tuple[Any, list[Event]]:
+def _latest_with(member: str, end: LogEnd) -> tuple[Any, list[Event]]:
     """A member of the latest payload that has it, or None, and the events after that one, oldest first."""
     later: list[Event] = []
-    for event in tail.newest_first():
+    for event in end.newest_first():
         payload = unpack(event)
         if isinstance(payload, dict) and member in payload:
             return payload[member], later[::-1]
@@ -235,14 +252,14 @@ def _latest_with(member: str, tail: Tail) -> tuple[Any, list[Event]]:
     return None, later[::-1]
 
 
-def _name(tail: Tail) -> Any:
+def _name(end: LogEnd) -> Any:
     """The session id or the subpath, where the log's own id has only a digest of it."""
-    return _latest_with("name", tail)[0]
+    return _latest_with("name", end)[0]
 
 
-def _summary(tail: Tail) -> dict[str, Any] | None:
+def _summary(end: LogEnd) -> dict[str, Any] | None:
     """The SDK's summary of the whole transcript, or None if that is empty."""
-    stored, later = _latest_with("summary", tail)
+    stored, later = _latest_with("summary", end)
     summary = stored if isinstance(stored, dict) else None
     for event in later:
         summary = _fold(summary, _entries(event))
@@ -252,17 +269,6 @@ def _summary(tail: Tail) -> dict[str, Any] | None:
 def _fold(summary: dict[str, Any] | None, entries: list[Any]) -> dict[str, Any]:
     previous: SessionSummaryEntry = {"session_id": "", "mtime": 0, "data": summary or {}}
     return fold_session_summary(previous, {"project_key": "", "session_id": ""}, entries)["data"]
-
-
-def _events_since(mark: Mark | None, tail: Tail) -> list[Event]:
-    """The events after the marked one, the latest first. In a transcript that was begun again, that is all of them."""
-    events: list[Event] = []
-    if mark not in (None, tail.mark):
-        for event in tail.newest_first():
-            if mark_of(event) == mark:
-                break
-            events.append(event)
-    return events
 
 
 def _count_missed(unseen: list[Event], batch: list[Any]) -> int:

@@ -3,30 +3,27 @@
 import os
 import sys
 from collections.abc import Callable, Mapping
-from functools import partial
-from itertools import islice
-from typing import TYPE_CHECKING, Any, TypeVar
+from itertools import dropwhile, islice
+from typing import TYPE_CHECKING, Any
 
-from turnlog import ConfigError, Store, WriteConflictError
-from turnlog.adapters.tail import UNWRITTEN, Mark, Tail, blocking, require_objects, retrying
-from turnlog.aio import AsyncStore, SerialQueue
-from turnlog.conversation import OpenAIItems, pack
+from turnlog import Store
+from turnlog.adapters.item_log import UNWRITTEN, Batch, ItemLog, LogEnd, require_objects
+from turnlog.aio import AsyncStore
+from turnlog.conversation import OpenAIItems
 
 if TYPE_CHECKING:
     from agents import SessionSettings, TResponseInputItem
     from agents.memory.session import _CompactionSnapshot
 
 _MAPPING = OpenAIItems()
-
-_T = TypeVar("_T")
+_HINT = "Read them again with get_items"
 
 
 class TurnlogSession:
     """Implements `agents.Session`. It is cheap to make, holds no lock between calls and needs no closing.
 
-    The session is created at its first write, with `labels` and `cwd`. Once this object has read or written, it writes
-    only on top of what it has seen. If another writer has come in between, it raises `WriteConflictError` until
-    `get_items` is called again.
+    The session is created at its first write, with `labels` and `cwd`. Items are always added, after whatever is there.
+    Taking items back raises `WriteConflictError` if another writer has come in since this object's last `get_items`.
     """
 
     def __init__(
@@ -38,18 +35,13 @@ class TurnlogSession:
         labels: Mapping[str, str] | None = None,
         cwd: str | os.PathLike[str] | None = None,
     ) -> None:
-        if not isinstance(session_id, str) or not session_id:
-            raise ConfigError(f"a session's id is text that is not empty, not {session_id!r}")
+        self._log = ItemLog(store, _MAPPING, session_id, labels=labels, cwd=cwd)
         if isinstance(session_settings, dict):
             from agents import SessionSettings
 
             session_settings = SessionSettings(**session_settings)
         self.session_id = session_id
         self.session_settings = session_settings
-        self._store = blocking(store)
-        self._labels, self._cwd = labels, cwd
-        self._queue = SerialQueue()
-        self._seen: Mark | None = None  # The log's last event when this object last read or wrote.
 
     async def get_items(self, limit: int | None = None) -> "list[TResponseInputItem]":
         """The items in order, or the latest `limit` of them."""
@@ -57,45 +49,40 @@ class TurnlogSession:
             limit = self.session_settings.limit
         self._report_limit(limit)
 
-        def read(tail: Tail) -> list[Any]:
-            items = _latest(tail, limit)
-            self._seen = tail.mark
+        def look(end: LogEnd) -> list[Any]:
+            items = _latest(end, limit)
+            self._log.seen = end.mark
             return items
 
-        return await self._run(read)
+        return await self._log.aread(look)
 
     async def add_items(self, items: "list[TResponseInputItem]") -> None:
         """Add items at the end. They are stored as one event, so all or none."""
         if items := require_objects(items, "items"):
-            await self._run(partial(self._write, _MAPPING.ITEMS, {"items": items}))
+            await self._log.awrite(lambda end: [(_MAPPING.ITEMS, {"items": items})])
 
     async def pop_item(self) -> "TResponseInputItem | None":
         """Take back the latest item and return it, or None if there is none."""
+        latest: list[TResponseInputItem] = []
 
-        def pop(tail: Tail) -> "TResponseInputItem | None":
-            self._require_seen(tail)
-            latest: list[TResponseInputItem] = _latest(tail, 1)
-            if not latest:
-                tail.confirm(self._store)
-                return None
-            self._write(_MAPPING.POP, {}, tail)
-            return latest[0]
+        def pop(end: LogEnd) -> Batch:
+            self._log.require_seen(end, _HINT)
+            latest[:] = _latest(end, 1)
+            return [(_MAPPING.POP, {})] if latest else []
 
-        return await self._run(pop)
+        return latest[0] if await self._log.awrite(pop) else None
 
     async def clear_session(self) -> None:
         """Take back all items. They stay in the log, which only grows. `Store.delete` destroys them."""
 
-        def clear(tail: Tail) -> None:
-            self._require_seen(tail)
-            if tail.mark != UNWRITTEN:
-                self._write(_MAPPING.CLEAR, {}, tail)
-            self._seen = None  # What follows builds on nothing, so it may come after another writer's items.
+        def clear(end: LogEnd) -> Batch:
+            self._log.require_seen(end, _HINT)
+            return [] if end.mark == UNWRITTEN else [(_MAPPING.CLEAR, {})]
 
-        await self._run(clear)
+        await self._log.awrite(clear)
 
     def __repr__(self) -> str:
-        return f"TurnlogSession({self._store!r}, {self.session_id!r})"
+        return f"TurnlogSession({self._log.store!r}, {self.session_id!r})"
 
     # The SDK looks for the next three on a session. Its own sessions have them, though they are not in its protocol.
 
@@ -105,30 +92,42 @@ class TurnlogSession:
         """Replace all items in one event, for manual compaction. Clearing and then adding could stop halfway."""
         if self._is_customised():
             return False
-        await self._run(partial(self._write, _MAPPING.REPLACE, {"items": require_objects(items, "items")}))
+        payload = {"items": require_objects(items, "items")}
+
+        def replace(end: LogEnd) -> Batch:
+            self._log.require_seen(end, _HINT)
+            return [(_MAPPING.REPLACE, payload)]
+
+        await self._log.awrite(replace)
         return True
 
-    async def _get_compaction_snapshot(self, limit: int) -> "_CompactionSnapshot | None":
-        """The last items and a way to replace some, for automatic compaction. That gives way to another writer."""
+    async def _get_compaction_snapshot(
+        self, limit: int, *, prune_prefix: Callable[[Any], bool] | None = None, **unknown: object
+    ) -> "_CompactionSnapshot | None":
+        """The last items and a way to replace some, for automatic compaction. That gives way to another writer.
+
+        `prune_prefix` tells the items that have expired, which go too if they begin the history.
+        """
         from agents.memory.session import _CompactionSnapshot
 
-        if self._is_customised():
+        if self._is_customised() or unknown:  # A later SDK may ask for more than this can do.
             return None
-        items, mark = await self._run(lambda tail: (_latest(tail, limit + 1), tail.mark))
+        items, mark = await self._log.aread(lambda end: (_latest(end, limit + 1), end.mark))
         is_complete = len(items) <= limit
         window = items if is_complete else items[1:]
 
-        def replace(payload: dict[str, Any], tail: Tail) -> bool:
-            if tail.mark != mark:
-                return False
-            written = tail.append(self._store, _MAPPING.REPLACE, pack(payload))
-            if self._seen == mark:
-                self._seen = written
-            return True
-
         async def replace_suffix(start: int, output: "list[TResponseInputItem]") -> bool:
-            payload = {"items": require_objects(output, "items"), "count": len(window[start:])}
-            return await self._run(partial(replace, payload))
+            output, count = require_objects(output, "items"), len(window[start:])
+
+            def replace(end: LogEnd) -> Batch:
+                if end.mark != mark:
+                    return []
+                earlier = _latest(end, None)[: -count or None] if prune_prefix else []
+                if prune_prefix and earlier and prune_prefix(earlier[0]):
+                    return [(_MAPPING.REPLACE, {"items": [*dropwhile(prune_prefix, earlier), *output]})]
+                return [(_MAPPING.REPLACE, {"items": output, "count": count})]
+
+            return bool(await self._log.awrite(replace))
 
         return _CompactionSnapshot(window, is_complete, replace_suffix)
 
@@ -143,24 +142,8 @@ class TurnlogSession:
         """A subclass that changes how items are stored, as by encrypting them, must not be bypassed."""
         return type(self).add_items is not TurnlogSession.add_items
 
-    async def _run(self, work: Callable[[Tail], _T]) -> _T:
-        """Run `work` in a thread, at the log's end, after this object's earlier calls."""
-        tail = Tail.of(self._store, _MAPPING, self.session_id)
-        return await self._queue.run(retrying(partial(tail.at_end, self._store, partial(work, tail))))
 
-    def _write(self, event_type: str, payload: dict[str, Any], tail: Tail) -> None:
-        self._require_seen(tail)
-        self._seen = tail.append(self._store, event_type, pack(payload), labels=self._labels, cwd=self._cwd)
-
-    def _require_seen(self, tail: Tail) -> None:
-        if self._seen not in (None, tail.mark):
-            raise WriteConflictError(
-                "another writer has changed its items since this one saw them, so nothing was written",
-                hint="Read them again with get_items, or run the agent again",
-            )
-
-
-def _latest(tail: Tail, limit: int | None) -> list[Any]:
+def _latest(end: LogEnd, limit: int | None) -> list[Any]:
     """The latest `limit` items, or all, in order."""
     count = None if limit is None else min(max(limit, 0), sys.maxsize)
-    return [item.value for item in islice(_MAPPING.newest_items(tail.newest_first()), count)][::-1]
+    return [item.value for item in islice(_MAPPING.newest_items(end.newest_first()), count)][::-1]

@@ -28,6 +28,7 @@ sdk = pytest.importorskip("claude_agent_sdk", reason="the Claude Agent SDK is no
 
 from claude_agent_sdk.testing import run_session_store_conformance  # noqa: E402
 
+from turnlog.adapters import claude  # noqa: E402
 from turnlog.adapters.claude import TurnlogSessionStore  # noqa: E402
 
 KEY = {"project_key": "project", "session_id": "s"}
@@ -99,7 +100,8 @@ def test_writers_racing_with_the_same_entries_store_each_once(location):
         assert list(pool.map(mirror, range(4))) == [entries(*map(str, range(15)))] * 4
 
 
-def test_an_entry_is_no_repeat_of_one_whose_writer_then_fails_to_sync_it(tmp_path):
+def test_an_entry_is_no_repeat_of_one_whose_writer_then_fails_to_sync_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(claude, "OUTAGE_SECONDS", 0)
     with turnlog.open(tmp_path) as one, turnlog.open(tmp_path) as other, ThreadPoolExecutor(1) as pool:
         failing, second = TurnlogSessionStore(one), TurnlogSessionStore(other)
         run(failing.append(KEY, entries("a")))
@@ -238,6 +240,7 @@ def test_entries_of_a_transcript_begun_again_are_all_missed(store):
 
 
 def test_a_batch_whose_answer_was_lost_is_not_another_writers(store, monkeypatch):
+    monkeypatch.setattr(claude, "OUTAGE_SECONDS", 0)
     adapter, append = TurnlogSessionStore(store), store.append
 
     def unanswered(*arguments, at):
@@ -290,3 +293,21 @@ def test_the_stored_forms_never_change(tmp_path):
         assert run(adapter.load(key)) == [*entries("u"), {"type": "tag", "tag": "later"}]
         [summary] = run(adapter.list_session_summaries("p"))
     assert summary["data"] == {"is_sidechain": False, "custom_title": "Stored", "tag": "later"}
+
+
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_an_outage_is_waited_out_and_the_batch_is_stored_once(store, monkeypatch, is_stored):
+    adapter, append, calls = TurnlogSessionStore(store), store.append, count()
+
+    def failing(*arguments, at):
+        if (number := next(calls)) > 2:
+            return append(*arguments, at=at)
+        if is_stored and number == 0:
+            append(*arguments, at=at)
+        raise turnlog.BackendError("no answer")
+
+    run(adapter.append(KEY, entries("a")))
+    monkeypatch.setattr(store, "append", failing)
+    run(adapter.append(KEY, [{"type": "tag"}]))  # Without a uuid, a repeat would stay.
+    run(adapter.append(KEY, entries("b")))
+    assert run(adapter.load(KEY)) == [*entries("a"), {"type": "tag"}, *entries("b")]

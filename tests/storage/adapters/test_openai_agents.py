@@ -18,7 +18,7 @@ import pytest
 import turnlog
 from tests.storage.adapters.values import UNUSUAL, nested
 from turnlog import aio
-from turnlog.adapters import tail
+from turnlog.adapters import retry
 from turnlog.adapters.openai_agents import TurnlogSession
 
 needs_sdk = pytest.mark.skipif(not find_spec("agents"), reason="the OpenAI Agents SDK is not installed")
@@ -67,19 +67,20 @@ def test_nothing_but_a_valid_item_creates_anything(store, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("before", [[], ["first"]])
-def test_a_writer_that_missed_anothers_items_must_read_again(store, location, before):
+def test_a_writer_that_missed_anothers_items_adds_but_must_read_again_to_take_back(store, location, before):
     ours = TurnlogSession(store, "s")
     run(ours.add_items(said(*before)))
     assert run(ours.get_items()) == said(*before)
     with turnlog.open(location) as elsewhere:
         run(TurnlogSession(elsewhere, "s").add_items(said("theirs")))
     items(store)  # That some other session object has read them changes nothing.
-    for write in (lambda: ours.add_items(said("ours")), ours.pop_item, ours.clear_session):
-        with pytest.raises(turnlog.WriteConflictError, match="get_items"):
-            run(write())
-    assert run(ours.get_items()) == said(*before, "theirs")
-    run(ours.add_items(said("ours")))
-    assert items(store) == said(*before, "theirs", "ours")
+    for number in range(2):  # Its own items on top do not make it know the others.
+        for write in (ours.pop_item, ours.clear_session):
+            with pytest.raises(turnlog.WriteConflictError, match="get_items"):
+                run(write())
+        run(ours.add_items(said(number)))
+    assert run(ours.get_items()) == said(*before, "theirs", 0, 1)
+    assert [run(ours.pop_item())] == said(1)
 
 
 def test_a_session_begun_again_with_as_many_events_is_another(store, location):
@@ -89,8 +90,7 @@ def test_a_session_begun_again_with_as_many_events_is_another(store, location):
         elsewhere.delete("s")
         run(TurnlogSession(elsewhere, "s").add_items(said("new")))
     with pytest.raises(turnlog.WriteConflictError):
-        run(ours.add_items(said("ours")))
-    run(ours.get_items())
+        run(ours.pop_item())
     run(ours.add_items(said("ours")))
     assert items(store) == said("new", "ours")
 
@@ -153,7 +153,7 @@ def test_an_event_of_the_wrong_shape_is_not_read_as_items(store):
 
 
 def test_a_session_held_open_is_waited_for_and_then_reported(store, monkeypatch):
-    monkeypatch.setattr(tail, "PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(retry, "PATIENCE_SECONDS", 0.05)
     with store.create("s"), pytest.raises(turnlog.SessionLockedError):
         run(TurnlogSession(store, "s").add_items(said("a")))
 
@@ -193,7 +193,7 @@ async def main(store, name):
         print("ready", flush=True)
         input()
         try:
-            await session.add_items([{"by": name}])
+            assert await session._atomic_replace_items([{"by": name}])
             print("won", flush=True)
         except turnlog.WriteConflictError:
             assert len(await session.get_items()) == 1
@@ -205,7 +205,7 @@ asyncio.run(main(turnlog.open(sys.argv[1]), sys.argv[2]))
 
 
 @pytest.mark.slow
-def test_of_processes_racing_on_the_first_item_one_wins_and_the_others_conflict(store, location):
+def test_of_processes_racing_to_replace_one_wins_and_all_that_add_succeed(store, location):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
     racers = {name: subprocess.Popen([sys.executable, "-c", RACER, location, name], **pipes) for name in "abc"}
     try:
@@ -395,3 +395,52 @@ def test_compaction_goes_through_a_subclass_that_changes_what_is_stored(store):
     run(TurnlogSession(store, "s").add_items(said("old")))
     run(compacting(Shouting(store, "s")).run_compaction({"force": True}))
     assert items(store) == said("rival", "SUMMARY")
+
+
+@needs_sdk
+def test_a_tool_that_ran_during_another_run_is_on_record(store):
+    from agents import Agent, RunConfig, Runner, function_tool
+    from agents.testing import ScriptedModel, assistant_message, function_call
+
+    async def ask(text, *answers, tools=()):
+        agent = Agent("a", model=ScriptedModel([[answer] for answer in answers]), tools=list(tools))
+        await Runner.run(agent, text, session=TurnlogSession(store, "s"), run_config=RunConfig(tracing_disabled=True))
+
+    @function_tool
+    async def charge() -> str:
+        await ask("Hello?", assistant_message("Hi."))
+        return "charged"
+
+    run(ask("Charge me", function_call("charge", {}, call_id="c"), assistant_message("Done."), tools=[charge]))
+    kinds = [item.get("type") or item["content"] for item in items(store)]
+    assert kinds == ["Charge me", "Hello?", "message", "function_call", "function_call_output", "message"]
+
+
+@needs_sdk
+@pytest.mark.parametrize("is_outside", [False, True])
+def test_an_encrypted_session_is_compacted(store, is_outside):
+    pytest.importorskip("cryptography")
+    from agents.extensions.memory import EncryptedSession
+
+    session, always = TurnlogSession(store, "s"), {"should_trigger_compaction": lambda context: True}
+    if is_outside:
+        session = EncryptedSession("s", compacting(session, **always), "k" * 32)
+    else:
+        session = compacting(EncryptedSession("s", session, "k" * 32), **always)
+    run_agent(session, "Hello")
+    assert run(session.get_items()) == said("summary")
+    assert not any(word in event.line for event in store.events("s") for word in (b"Hello", b"summary"))
+
+
+@needs_sdk
+@pytest.mark.parametrize(("first", "kept"), [("old", ["a", "old"]), ("z", ["z", "old", "a", "old"])])
+def test_compaction_drops_the_expired_items_at_the_start(store, first, kept):
+    async def main():
+        session = TurnlogSession(store, "s")
+        await session.add_items(said(first, "old", "a", "old", "b", "c"))
+        assert await session._get_compaction_snapshot(3, a_later_option=True) is None
+        snapshot = await session._get_compaction_snapshot(3, prune_prefix=lambda item: item["content"] == "old")
+        assert await snapshot.replace_suffix(1, said("summary"))
+
+    run(main())
+    assert items(store) == said(*kept, "summary")

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import turnlog
-from turnlog.adapters import tail
+from turnlog.adapters import log_end
 from turnlog.adapters.openai_agents import TurnlogSession
 
 KEY = {"project_key": "project", "session_id": "x" * 99}  # So long that only its digest is in the id.
@@ -102,9 +102,9 @@ def test_a_new_process_reads_only_the_end_to_append_entries_and_to_list(location
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recent_bytes", [0, 700, tail.RECENT_BYTES])
+@pytest.mark.parametrize("recent_bytes", [0, 700, log_end.RECENT_BYTES])
 def test_every_window_is_the_same_part_of_a_full_read(location, monkeypatch, recent_bytes):
-    monkeypatch.setattr(tail, "RECENT_BYTES", recent_bytes)
+    monkeypatch.setattr(log_end, "RECENT_BYTES", recent_bytes)
     dice, expected = random.Random(recent_bytes), []
 
     async def change(store, number):

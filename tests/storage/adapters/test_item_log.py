@@ -1,0 +1,72 @@
+"""`ItemLog`, as the author of another adapter would use it."""
+
+import asyncio
+from asyncio import run
+
+import pytest
+
+import turnlog
+from turnlog.adapters.item_log import ItemLog
+from turnlog.conversation import OpenAIItems
+
+MAPPING = OpenAIItems()
+
+
+def adding(text):
+    return lambda end: [(MAPPING.ITEMS, {"items": [{"role": "user", "content": text}]})]
+
+
+def texts(end):
+    return [item.value["content"] for item in MAPPING.newest_items(end.newest_first())][::-1]
+
+
+def quoting(end):
+    """An event that depends on what the log holds."""
+    return adding("+".join(texts(end)))(end)
+
+
+def test_a_write_is_decided_again_if_the_log_has_grown(any_store, any_location):
+    log = ItemLog(any_store, MAPPING, "s")
+    assert [event.seq for event in log.write(adding("a"))] == [0]
+    generation = log.read(lambda end: end.generation)
+    with turnlog.open(any_location) as elsewhere:
+        ItemLog(elsewhere, MAPPING, "s").write(adding("b"))
+    log.write(quoting)
+    assert log.read(lambda end: (texts(end), end.generation)) == (["a", "b", "a+b"], generation)
+    assert [event.seq for event in log.read(log.unseen)] == [2, 1]
+
+
+def test_a_rewritten_log_of_the_same_length_is_noticed(any_store, any_location):
+    log = ItemLog(any_store, MAPPING, "s")
+    for text in ("secret", "last"):
+        log.write(adding(text))
+    generation = log.read(lambda end: end.generation)
+    with turnlog.open(any_location) as elsewhere:
+        assert turnlog.redact(elsewhere, ["secret"]).ok
+    any_store.messages("s")
+    log.write(quoting)
+    assert log.read(texts) == ["[redacted]", "last", "[redacted]+last"]
+    assert log.read(lambda end: end.generation) != generation
+
+
+@pytest.fixture
+def out_of_reach(store, monkeypatch):
+    def fail(*arguments, **options):
+        raise turnlog.BackendError("no answer")
+
+    monkeypatch.setattr(store, "cursor", fail)
+    return store
+
+
+def test_an_outage_that_lasts_is_reported(out_of_reach):
+    with pytest.raises(turnlog.BackendError, match="no answer"):
+        ItemLog(out_of_reach, MAPPING, "s", outage_seconds=0.1).write(adding("a"))
+
+
+def test_cancelling_or_closing_ends_the_wait_for_an_outage(out_of_reach):
+    log = ItemLog(out_of_reach, MAPPING, "s", outage_seconds=3600)
+    with pytest.raises(TimeoutError):
+        run(asyncio.wait_for(log.awrite(adding("a")), 0.05))
+    out_of_reach.close()
+    with pytest.raises(turnlog.BackendError, match="closed"):
+        log.read(texts)
