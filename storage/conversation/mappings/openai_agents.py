@@ -7,7 +7,12 @@ from turnlog.conversation.items import Edit, Item, ItemMapping, objects_of, unpa
 from turnlog.conversation.types import Block, Message
 from turnlog.format.errors import CorruptLogError
 from turnlog.format.event import Event
-from turnlog.format.shapes import is_count, member, objects_in
+from turnlog.format.shapes import is_count, is_text, member, objects_in
+
+# The tools that the API defines and the caller runs. Each has an item `NAME_call`, and one `NAME_call_output`.
+_BUILT_IN_TOOLS = ("shell", "local_shell", "apply_patch", "computer")
+_BUILT_IN_CALLS = {f"{name}_call": name for name in _BUILT_IN_TOOLS}
+_OUTPUTS = {f"{name}_call_output" for name in ("function", "custom_tool", *_BUILT_IN_TOOLS)}
 
 
 class OpenAIItems(ItemMapping):
@@ -43,8 +48,13 @@ class OpenAIItems(ItemMapping):
             case {"role": "developer", "content": content}:
                 blocks = self._blocks(content)
                 return [{"id": item.id, "role": "developer", "source": {"kind": "developer"}, "content": blocks}]
-            case {"type": "function_call_output" | "custom_tool_call_output", "call_id": str(call_id)}:
-                return [build.tool_message(item.id, self._blocks(item.value.get("output")), call_id, is_error=False)]
+            # The API names the call of a local shell's output by `id`.
+            case {"type": str(kind), "call_id": str(call_id)} | {"type": str(kind), "id": str(call_id)} if (
+                kind in _OUTPUTS
+            ):
+                output = item.value.get("output")
+                has_failed = item.value.get("status") == "failed" or any(map(_failure_of, objects_in(output)))
+                return [build.tool_message(item.id, self._blocks(output), call_id, has_failed)]
         model = member(item.value, "provider_data", "model")
         model = model if isinstance(model, str) else build.UNKNOWN
         return [build.assistant_message(item.id, self._answer(item.value), build.UNKNOWN, model)]
@@ -57,6 +67,9 @@ class OpenAIItems(ItemMapping):
                 return [build.tool_call_block(call_id, name, arguments)]
             case {"type": "custom_tool_call", "call_id": str(call_id), "name": str(name), "input": text}:
                 return [build.tool_call_block(call_id, name, {"input": text})]
+            case {"type": str(kind), "call_id": str(call_id)} if kind in _BUILT_IN_CALLS:
+                arguments = {key: value[key] for key in ("action", "actions", "operation") if value.get(key)}
+                return [build.tool_call_block(call_id, _BUILT_IN_CALLS[kind], arguments)]
             case {"type": "reasoning"}:
                 parts = objects_in(value.get("summary")) + objects_in(value.get("content"))
                 texts = [part["text"] for part in parts if isinstance(part.get("text"), str)]
@@ -66,14 +79,30 @@ class OpenAIItems(ItemMapping):
     def _blocks(self, content: Any) -> list[Block]:
         if content is None:
             return []
-        return [self._block(part) for part in (content if isinstance(content, list) else [content])]
+        return [block for part in (content if isinstance(content, list) else [content]) for block in self._part(part)]
 
-    def _block(self, part: Any) -> Block:
+    def _part(self, part: Any) -> list[Block]:
         match part:
             case str(text) | {"type": "text" | "input_text" | "output_text", "text": str(text)}:
-                return build.text_block(text)
+                return [build.text_block(text)]
             case {"type": "refusal", "refusal": str(text)}:
-                return build.text_block(text)
-            case {"type": "input_image", "image_url": str(url)}:
-                return {"type": "image", "url": url}
-        return build.opaque_block(self.name, part)
+                return [build.text_block(text)]
+            case {"type": "input_image" | "computer_screenshot", "image_url": str(url)}:
+                return [{"type": "image", "url": url}]
+            case {"stdout": str(out), "stderr": str(err)}:
+                return [build.text_block("\n".join(filter(None, (out, err, _failure_of(part)))))]
+            case {"type": "input_file" | "input_image" | "input_audio" | "computer_screenshot" as kind}:
+                # An opaque block is not sent to a model, which must still learn that something was here.
+                name = next(filter(is_text, map(part.get, ("filename", "file_url", "file_id"))), kind)
+                return [build.text_block(f"[Attached file: {name}]"), build.opaque_block(self.name, part)]
+        return [build.opaque_block(self.name, part)]
+
+
+def _failure_of(command: dict[str, Any]) -> str | None:
+    """A note on how one of a shell call's commands failed, if it did."""
+    match command.get("outcome"):
+        case {"type": "timeout"}:
+            return "[Timed out]"
+        case {"exit_code": int(code)} if code:
+            return f"[Exit code {code}]"
+    return None

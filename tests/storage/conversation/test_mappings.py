@@ -101,6 +101,49 @@ TRANSCRIPTS = {
 }
 
 
+def ran(outcome, out="", err=""):
+    return {"output": [{"stdout": out, "stderr": err, "outcome": outcome}]}
+
+
+@pytest.mark.parametrize(
+    ("tool", "output", "said", "is_error"),
+    [
+        ("shell", ran({"type": "exit", "exit_code": 0}, "ok"), "ok", False),
+        ("shell", ran({"type": "exit", "exit_code": 2}, "3 failed", "oh"), "3 failed\noh\n[Exit code 2]", True),
+        ("shell", ran({"type": "timeout"}), "[Timed out]", True),
+        ("local_shell", {"call_id": None, "id": "c", "output": "ok"}, "ok", False),
+        ("apply_patch", {"status": "failed", "output": "No such file"}, "No such file", True),
+        (
+            "computer",
+            {"output": {"type": "computer_screenshot", "image_url": "data:image/png;base64,"}},
+            "image",
+            False,
+        ),
+    ],
+)
+def test_a_built_in_tools_items_are_a_call_and_its_result(store, tool, output, said, is_error):
+    items = [
+        {"role": "user", "content": "Go"},
+        {"type": f"{tool}_call", "id": "item", "call_id": "c", "action": {"do": "it"}, "status": "completed"},
+        {"type": f"{tool}_call_output", "id": "other", "call_id": "c", **output},
+    ]
+    messages = messages_after(store, ("openai-agents/items", {"items": items}))
+    assert outline(messages) == [("user", "Go"), ("assistant", tool), ("tool", said)]
+    assert messages[1]["content"][0]["arguments"] == '{"action": {"do": "it"}}'
+    assert (messages[2]["toolCallId"], messages[2]["isError"]) == ("c", is_error)
+    check_openai(to_openai(messages))
+
+
+def test_a_file_that_cannot_be_sent_is_named_and_kept(store):
+    parts = [
+        {"type": "input_file", "filename": "a.pdf", "file_data": "data:,"},
+        {"type": "input_image", "file_id": "f"},
+    ]
+    messages = messages_after(store, ("openai-agents/items", {"items": [{"role": "user", "content": parts}]}))
+    assert all(f"[Attached file: {name}]" in str(to_openai(messages)) for name in ("a.pdf", "f"))
+    assert [block["value"] for block in messages[0]["content"] if block["type"] == "opaque"] == parts
+
+
 def test_the_items_of_the_openai_agents_sdk(store):
     image = {"type": "input_image", "image_url": "data:image/png;base64,UE5H"}
     items = [
