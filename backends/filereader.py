@@ -53,6 +53,7 @@ class FileReader(LogReader):
             self._latest_block = block
             plain_offset += len(block)
             self.position = self._position(self._text.boundary if self._text else plain_offset)
+            self.compressed = self._text.compressed if self._text else None
             yield block
 
     def _position(self, offset: int | None) -> str | None:

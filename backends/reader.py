@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Iterator, Mapping
-from typing import Self
+from typing import NamedTuple, Self
 
 from turnlog.backends.records import StoredLog
 from turnlog.format.errors import UnsupportedFormatError, error_context
@@ -10,6 +10,14 @@ from turnlog.format.header import BYTE_ORDER_MARK, inspect_header
 from turnlog.format.limits import MAX_HEADER_BYTES, MAX_ROW_BYTES, MIB
 
 BLOCK_BYTES = 1 * MIB
+
+
+class CompressedBlock(NamedTuple):
+    """A block's `text`, and checked zstd frames that have it at offset `start` of theirs."""
+
+    text: bytes
+    frames: bytes
+    start: int
 
 
 class LogReader(ABC):
@@ -28,6 +36,7 @@ class LogReader(ABC):
         # A value for `after` that skips exactly the rows given so far. A backend that can seek sets it before it
         # gives a block, and sets None for a block after which reading cannot begin.
         self.position: str | None = None
+        self.compressed: CompressedBlock | None = None  # Optional: the latest block, for a caller that keeps it.
         # These three are complete once `blocks` has run out.
         self.torn_tail = b""  # The unfinished end, as stored.
         self.lacks_final_lf = False  # The last row is whole, but its LF was added here. Nothing can follow it yet.

@@ -1,6 +1,6 @@
 """An event of a session."""
 
-from typing import Any
+from typing import Any, SupportsBytes
 
 import msgspec
 
@@ -25,7 +25,13 @@ class Event(msgspec.Struct, frozen=True, gc=False):
     type: str
     seq: int
     time: int  # Milliseconds since the epoch.
-    line: bytes  # As a v4 log stores it, with the final LF.
+    _line: SupportsBytes  # The line itself, or in a large session its place in compressed text.
+
+    @property
+    def line(self) -> bytes:
+        """Its JSON as a v4 log stores it, with the final LF."""
+        line = self._line
+        return line if type(line) is bytes else bytes(line)
 
     @property
     def data(self) -> Any:
@@ -69,6 +75,9 @@ class Event(msgspec.Struct, frozen=True, gc=False):
 
     def __hash__(self) -> int:
         return hash((self.type, self.seq, self.time))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Event, (self.type, self.seq, self.time, self.line)
 
     def __repr__(self) -> str:
         return f"Event(type={self.type!r}, seq={self.seq}, time={self.time})"

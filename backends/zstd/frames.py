@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 
 import zstandard
 
-from turnlog.backends.reader import BLOCK_BYTES, slices, take_header_line
+from turnlog.backends.reader import BLOCK_BYTES, CompressedBlock, slices, take_header_line
 from turnlog.backends.zstd.codec import compress, decompressor, new_decompressor
 from turnlog.backends.zstd.readahead import MAGIC, SKIPPABLE, SeekableFile, read_ahead
 from turnlog.format.errors import REPAIR_HINT, CorruptLogError, UnsupportedFormatError
@@ -96,13 +96,17 @@ class Plaintext:
         self.departures: list[str] = []
         # The offset in the file after the latest piece, if that piece ends both a frame and a row.
         self.boundary: int | None = None
+        self.compressed: CompressedBlock | None = None  # The latest piece, if it came from the sweep.
         self._given = 0  # Bytes of text handed out frame by frame,
         self._seam = b""  # and the last of them.
 
     def __iter__(self) -> Iterator[bytes]:
-        for end, pieces in read_ahead(self._file, self._start, self._size):
-            self._start = end
-            yield from self._marking_boundary(pieces, end)
+        for run, pieces in read_ahead(self._file, self._start, self._size):
+            self._start, offset = self._start + len(run), 0
+            for piece in self._marking_boundary(pieces, self._start):
+                self.compressed, offset = CompressedBlock(piece, run, offset), offset + len(piece)
+                yield piece
+        self.compressed = None
         while self._start < self._size:
             frames = _Frames(self._file, self._size)
             try:

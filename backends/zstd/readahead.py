@@ -35,8 +35,8 @@ class SeekableFile(Protocol):
     def close(self) -> None: ...
 
 
-def read_ahead(file: SeekableFile, start: int, end: int) -> Iterator[tuple[int, list[bytes]]]:
-    """Runs of whole, checked frames that end with a row: where each ends in the file, and its text in pieces.
+def read_ahead(file: SeekableFile, start: int, end: int) -> Iterator[tuple[bytes, list[bytes]]]:
+    """Runs of whole, checked frames that end with a row: each as it is stored, and its text in pieces.
 
     Stops without a word before the first that is anything else, which is the caller's to look into.
     """
@@ -44,12 +44,11 @@ def read_ahead(file: SeekableFile, start: int, end: int) -> Iterator[tuple[int, 
     # Two keep up with any parser. With only two cores, the second would take time from the caller's thread.
     threads = 2 if (os.cpu_count() or 1) > 2 else 1
     with closing(map_ahead(_Decoder().decode, runs, threads)) as texts:
-        for size, pieces in texts:
+        for run, pieces in texts:
             if not pieces:
                 return
-            runs.adjust(size, sum(map(len, pieces)))
-            start += size
-            yield start, pieces
+            runs.adjust(len(run), sum(map(len, pieces)))
+            yield run, pieces
 
 
 class _Runs:
@@ -93,20 +92,20 @@ class _Decoder(threading.local):
         # a child that was forked while a thread was using it.
         self._buffer = mmap.mmap(-1, _MOST_TEXT_BYTES, access=mmap.ACCESS_COPY)
 
-    def decode(self, run: bytes) -> tuple[int, list[bytes]]:
-        """The run's stored size, and its text in pieces. There are none if it cannot be decoded here."""
+    def decode(self, run: bytes) -> tuple[bytes, list[bytes]]:
+        """The run, and its text in pieces. There are none if it cannot be decoded here."""
         # A skippable frame would be passed over in silence, and the harness refuses it.
         if any(int.from_bytes(match[1], "little") < len(run) for match in SKIPPABLE.finditer(run)):
-            return len(run), []
+            return run, []
         text = self._buffer
         try:
             size = cramjam.zstd.decompress_into(run, text)
         except cramjam.DecompressionError:
-            return len(run), []
+            return run, []
         pieces, start = [], 0
         while start < size and text[size - 1] == ord("\n"):
             limit = min(start + BLOCK_BYTES, size)
             end = text.rfind(b"\n", start, limit) + 1 or limit
             pieces.append(text[start:end])
             start = end
-        return len(run), pieces
+        return run, pieces

@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from turnlog.backends import Backend, Entry, Header, LogReader
 from turnlog.backends.contract import children_of
 from turnlog.core.manifest import vanished_live_log
+from turnlog.core.packing import packed
 from turnlog.core.scope.view import scope_of, unscoped
 from turnlog.format.chain import CHAIN
 from turnlog.format.errors import REFUSALS, CorruptLogError, SessionNotFoundError, error_context
@@ -129,7 +130,7 @@ class SessionReader:
         if recovery not in ("recoverable", "strict") or validation not in ("current", "transformed"):
             raise ValueError("recovery is 'recoverable' or 'strict', and validation is 'current' or 'transformed'")
         with self.open(session_id, validate=validation == "current") as log:
-            events = tuple(log.events(keep_messages=True))
+            events = tuple(packed(log.events(keep_messages=True), log.reader))
             torn_tail = self.torn_tail(session_id, log)
             if torn_tail and recovery == "strict":
                 raise CorruptLogError(
