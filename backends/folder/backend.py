@@ -20,7 +20,7 @@ from turnlog.backends.folder.root import SessionsRoot
 from turnlog.backends.folder.snapshot import MAX_ATTEMPTS
 from turnlog.backends.folder.subagents import SubagentIndex
 from turnlog.backends.reader import LogReader
-from turnlog.backends.records import Entry
+from turnlog.backends.records import ActivityQuery, Entry
 from turnlog.format.errors import (
     BackendError,
     SessionNotFoundError,
@@ -135,6 +135,9 @@ class _Index(Index):
         with self._lookup.errors(session_id, "look for its subagents"):
             entries = self._lookup.entries_at(self._subagents.children(session_id))
             return [e for e in entries if e.inspection.header and e.inspection.header.subagent_of == session_id]
+
+    def candidates(self, query: ActivityQuery) -> Sequence[Entry] | None:
+        return self._lookup.with_prefix(query.id_prefix) if query.id_prefix else None
 
 
 class _Folder(SessionsFolder):

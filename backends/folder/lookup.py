@@ -37,6 +37,14 @@ class Lookup:
                 self.root.require_store()
             return flag_minority_encoding(entries, self.root.compressed)
 
+    def with_prefix(self, id_prefix: str) -> Sequence[Entry]:
+        """The sessions whose ids begin like this. No other session's folder is looked into."""
+        with self.errors(None, "list the sessions"):
+            places, _ = self._all_places()
+            if not places:
+                self.root.require_store()
+            return [*self.entries_at(place for place in places if layout.unescape_id(place[1]).startswith(id_prefix))]
+
     def stat(self, session_id: str) -> Entry:
         with self.errors(session_id, "look up the session"):
             return self._unreadable_folder(session_id) or self.find(session_id).entry
