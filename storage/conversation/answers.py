@@ -1,20 +1,26 @@
-"""A model's answer, from plain content or as the Chat Completions and Messages APIs give it."""
+"""A model's answer, from plain content or as the Chat Completions, Messages and Responses APIs give it."""
 
 import logging
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, cast
 
-from turnlog.conversation.anthropic_blocks import ANTHROPIC, kept_whole
-from turnlog.conversation.content import as_dict, is_answer_block, to_blocks, to_call, to_calls
+from turnlog.conversation import build
+from turnlog.conversation.anthropic_blocks import from_answer_block, kept_whole
+from turnlog.conversation.chat_blocks import from_chat_message
+from turnlog.conversation.content import as_dict, to_blocks, to_calls
+from turnlog.conversation.native import ANTHROPIC, OPENAI, RESPONSES, other_members, with_native
+from turnlog.conversation.response_blocks import from_output
 from turnlog.conversation.types import Block, ToolCallBlock, Usage
 from turnlog.format.errors import InvalidEventError
 from turnlog.format.jsontext import quote
-from turnlog.format.shapes import is_count, is_text, member
+from turnlog.format.shapes import is_count, is_text, member, objects_in
 
 logger = logging.getLogger(__name__)
 
-OPENAI = "openai"
+_CUT_OFF = ("length", "model_length", "max_tokens", "max_output_tokens", "model_context_window_exceeded")
+# A response of the Responses API repeats its request. These are the long parts of that.
+_FROM_THE_REQUEST = ("instructions", "tools", "text", "prompt")
 
 
 @dataclass
@@ -25,24 +31,41 @@ class Answer:
     usage: Usage | None = None
     provider: str | None = None
     model: str | None = None
+    source: dict[str, Any] = field(default_factory=dict)  # What the message's source has beside those two.
 
     @property
     def calls(self) -> list[ToolCallBlock]:
         return [block for block in self.blocks if block["type"] == "tool-call"]
 
+    @property
+    def is_cut_off(self) -> bool:
+        """Whether it ended at a limit of tokens."""
+        return self.source.get("stopReason") in _CUT_OFF
+
+    @property
+    def is_void(self) -> bool:
+        """Whether the API says to discard it, and to run none of its calls."""
+        reason = self.source.get("stopReason")
+        return reason == "schema_enforcement_failed" or (reason == "refusal" and bool(self.calls))
+
 
 def to_answer(content: Any, tool_calls: Iterable[Any] | None = None, usage: Any = None) -> Answer:
     """Convert the arguments of `Turn.assistant`. Raises `InvalidEventError` for what is malformed."""
     content = as_dict(content)
-    answer = _from_api(content) if isinstance(content, dict) else Answer(_blocks_or_none(content))
+    answer = _from_api(content) if isinstance(content, dict) else _from_content(content)
     answer.blocks += to_calls(tool_calls)
+    used: set[str] = set()
+    for call in answer.calls:  # Some servers give all the calls of an answer one id.
+        if not call["id"] or call["id"] in used:
+            call["id"] = build.new_call_id()
+        used.add(call["id"])
     if usage is not None:
         answer.usage = to_usage(usage)
     return answer
 
 
 def to_usage(usage: Any) -> Usage:
-    """Token counts from either API's `usage`, or from a `Usage`."""
+    """Token counts from any API's `usage`, or from a `Usage`."""
     match usage := as_dict(usage):
         case {"inputTokens": _, "outputTokens": _}:
             counts = usage
@@ -50,6 +73,13 @@ def to_usage(usage: Any) -> Usage:
             counts = _openai_counts(usage, prompt, completion, "prompt_tokens_details", "completion_tokens_details")
         case {"input_tokens": int(prompt), "output_tokens": completion, "input_tokens_details": _}:
             counts = _openai_counts(usage, prompt, completion, "input_tokens_details", "output_tokens_details")
+        case {"input_tokens": int(prompt), "output_tokens": completion, "input_token_details": _}:  # LangChain's.
+            details = {"cached_tokens": "cache_read", "cache_write_tokens": "cache_creation"}
+            usage = usage | {
+                "input": {ours: member(usage, "input_token_details", theirs) for ours, theirs in details.items()},
+                "output": {"reasoning_tokens": member(usage, "output_token_details", "reasoning")},
+            }
+            counts = _openai_counts(usage, prompt, completion, "input", "output")
         case {"input_tokens": prompt, "output_tokens": completion}:
             counts = {
                 "inputTokens": prompt,
@@ -84,19 +114,29 @@ def _openai_counts(usage: Any, prompt: int, completion: Any, prompt_key: str, co
 
 def _from_api(response: dict[str, Any]) -> Answer:
     match response:
-        case {"choices": [{"message": dict(message)}]}:
-            answer = Answer(_from_chat_message(message), provider=OPENAI)
+        case {"choices": [{"message": dict(message)} as choice]}:
+            answer = _from_chat_message(message, is_from_server=True)
+            rest = other_members(response, "choices", "object")
+            if others := other_members(choice, "message", "index", "finish_reason"):
+                rest["choices"] = [others]
+            _note_response(answer, OPENAI, choice.get("finish_reason"), rest)
         case {"choices": list(choices)}:
             raise InvalidEventError(
                 f"a completion with {len(choices)} choices, or a piece of a stream, is not one answer",
                 hint="Pass the message of the choice that you keep, or use turn.stream()",
             )
         case {"type": "message", "role": "assistant", "content": list(content), "stop_reason": _}:
-            # The API gains types of block. In a whole response an unknown one is no typo, and must not be lost.
-            content = [_kept_if_unknown(as_dict(block)) for block in content]
-            answer = Answer(to_blocks(content, "assistant"), provider=ANTHROPIC)
+            answer = Answer(_from_messages_content([as_dict(block) for block in content]))
+            rest = other_members(response, "type", "role", "content", "stop_reason")
+            _note_response(answer, ANTHROPIC, response["stop_reason"], rest)
+        case {"output": list(items)}:
+            answer = Answer(from_output(objects_in([as_dict(item) for item in items])))
+            reason = member(response, "incomplete_details", "reason") or response.get("status")
+            _note_response(answer, RESPONSES, reason, other_members(response, "object", "output", *_FROM_THE_REQUEST))
+        case {"type": "message", "role": "assistant", "content": list(content)}:
+            answer = _from_content([response] if _has_output_parts(response) else content)
         case {"role": "assistant"}:
-            answer = Answer(_from_chat_message(response))
+            answer = _from_chat_message(response, is_from_server=False)
         case _:
             raise InvalidEventError(
                 f"an answer is text, a list of blocks, or an API's response or assistant message, not {quote(response)}"
@@ -112,24 +152,49 @@ def _from_api(response: dict[str, Any]) -> Answer:
     return answer
 
 
-def _from_chat_message(message: dict[str, Any]) -> list[Block]:
+def _note_response(answer: Answer, api: str, stop_reason: Any, rest: dict[str, Any]) -> None:
+    answer.provider = ANTHROPIC if api == ANTHROPIC else OPENAI
+    answer.source["api"] = api
+    if is_text(stop_reason):
+        answer.source["stopReason"] = stop_reason
+    if rest := other_members(rest, "model"):
+        answer.source["response"] = rest
+
+
+def _from_chat_message(message: dict[str, Any], *, is_from_server: bool) -> Answer:
+    blocks, rest = from_chat_message(message, is_from_server=is_from_server)
+    return Answer(blocks, source=with_native({}, OPENAI, rest))
+
+
+def _from_messages_content(content: list[Any]) -> list[Block]:
+    """The API gains types of block. In a whole response an unknown one is no typo, and must not be lost."""
+    kinds = [member(part, "type") for part in content]
+    last_fallback = max((index for index, kind in enumerate(kinds) if kind == "fallback"), default=0)
     blocks: list[Block] = []
-    # OpenAI itself gives no reasoning. Servers that speak its protocol do, under one of these names.
-    if is_text(reasoning := message.get("reasoning_content") or message.get("reasoning")):
-        blocks.append({"type": "reasoning", "text": cast(str, reasoning)})
-    blocks += _blocks_or_none(message.get("content"))
-    blocks += _blocks_or_none(message.get("refusal")) + _blocks_or_none(member(message, "audio", "transcript"))
-    blocks += to_calls(message.get("tool_calls"))
-    if message.get("function_call"):
-        blocks.append(to_call(message["function_call"]))
+    for index, (part, kind) in enumerate(zip(content, kinds, strict=True)):
+        if not is_text(kind):
+            blocks += to_blocks([part], "assistant")
+        elif kind == "tool_use" and index < last_fallback:  # The model that asked for it has been replaced.
+            blocks.append(kept_whole(part))
+        elif kind != "text" or part.get("text"):
+            blocks.append(from_answer_block(part))
     return blocks
 
 
-def _blocks_or_none(content: Any) -> list[Block]:
+def _from_content(content: Any) -> Answer:
     """An answer with nothing but tool calls has None as its content."""
-    return [] if content is None else to_blocks(content, "assistant")
+    items = [as_dict(part) for part in content] if isinstance(content, list) else []
+    if any(map(_is_output_item, items)) and items == objects_in(items):
+        return Answer(from_output(items), source={"api": RESPONSES})
+    return Answer([] if content is None else to_blocks(content, "assistant"))
 
 
-def _kept_if_unknown(block: Any) -> Any:
-    kind = member(block, "type")
-    return kept_whole(block) if is_text(kind) and not is_answer_block(kind) else block
+def _is_output_item(part: Any) -> bool:
+    match part:
+        case {"type": "reasoning", "summary": list()} | {"type": str(), "call_id": str()}:
+            return True
+    return _has_output_parts(part)
+
+
+def _has_output_parts(item: Any) -> bool:
+    return any(part.get("type") in ("output_text", "refusal") for part in objects_in(member(item, "content")))

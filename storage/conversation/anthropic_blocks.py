@@ -1,11 +1,11 @@
 """The content blocks of Anthropic's Messages API as turnlog's blocks. Claude Code's transcripts hold them too."""
 
-from typing import Any
+from typing import Any, cast
 
 from turnlog.conversation import build
+from turnlog.conversation.native import ANTHROPIC as ANTHROPIC
+from turnlog.conversation.native import other_members, with_native
 from turnlog.conversation.types import Block
-
-ANTHROPIC = "anthropic"
 
 
 def from_anthropic(block: Any) -> Block | None:
@@ -26,6 +26,21 @@ def from_anthropic(block: Any) -> Block | None:
         case {"type": "image", "source": {"type": "url", "url": str(url)}}:
             return {"type": "image", "url": url}
     return None
+
+
+def from_answer_block(part: dict[str, Any]) -> Block:
+    """One block of an answer, with all its members. One that has no counterpart is kept whole."""
+    match block := from_anthropic(part):
+        case {"type": "text"}:
+            shown = {key: part[key] for key in ("citations", "cache_control") if part.get(key) is not None}
+            block, rest = cast(Block, {**block, **shown}), other_members(part, "type", "text", *shown)
+        case {"type": "tool-call"} if part["name"]:
+            rest = other_members(part, "type", "id", "name", "input")
+        case {"type": "reasoning"} if part["type"] == "thinking":
+            rest = other_members(part, "type", "thinking", "signature")
+        case _:
+            return kept_whole(part)
+    return with_native(block, ANTHROPIC, rest)
 
 
 def is_server_block(block_type: str) -> bool:

@@ -69,6 +69,7 @@ class Batch:
         if replaced is None:
             self.add_in_step("system/message", data)
         else:
+            data["message"]["source"]["replaces"] = True
             replace = {"op": "replace", "startSeq": replaced, "endSeq": replaced}
             self.add_in_step("system/message", data, surfaceOp=replace, sourceEventSeqs=[replaced])
 

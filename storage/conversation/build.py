@@ -2,6 +2,8 @@
 
 import json
 import os
+import random
+import string
 from typing import Any
 
 from turnlog.conversation.types import (
@@ -20,6 +22,11 @@ UNKNOWN = "unknown"  # The provider or model of an answer, where nobody has name
 
 def new_id() -> str:
     return os.urandom(16).hex()
+
+
+def new_call_id() -> str:
+    """Nine letters and digits, which every model takes."""
+    return "".join(random.SystemRandom().choices(string.ascii_letters + string.digits, k=9))
 
 
 def system_message(message_id: str, content: list[Block]) -> SystemMessage:

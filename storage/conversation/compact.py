@@ -47,7 +47,7 @@ def compaction_rows(log: Validator, summary: Content, keep_last: int) -> list[Ro
         "model": build.UNKNOWN,
     }
     source = {"kind": "compact-checkpoint", **named}
-    message = {**build.user_message(build.new_id(), blocks), "source": source}
+    message = {**build.user_message(build.new_id(), blocks), "source": source | {"replaces": True}}
     return [
         {"type": "compaction/start", "data": {**named, "turn": log.turns.turn}},
         {"type": "compaction/summary", "data": {**named, **summary_data}},

@@ -1,12 +1,12 @@
 """Checking what a caller gives a turn, and converting it to blocks."""
 
 import json
-import os
 from collections.abc import Iterable, Mapping
 from typing import Any, cast
 
 from turnlog.conversation import build
-from turnlog.conversation.anthropic_blocks import from_anthropic, is_server_block, kept_whole
+from turnlog.conversation.anthropic_blocks import from_answer_block, is_server_block, kept_whole
+from turnlog.conversation.native import ANTHROPIC, OPENAI, other_members, with_native
 from turnlog.conversation.types import Block, ToolCallBlock
 from turnlog.format.errors import InvalidEventError
 from turnlog.format.jsontext import quote
@@ -61,19 +61,24 @@ def to_calls(calls: Any) -> list[ToolCallBlock]:
 
 def to_call(call: Any) -> ToolCallBlock:
     """A tool call from `{"name", "arguments"}` with an optional `"id"`, or from one of a Chat Completions answer."""
+    api, rest = OPENAI, {}
     match call := as_dict(call):
-        case {"function": {"name": name} as function}:
-            call = {"id": call.get("id"), "name": name, "arguments": function.get("arguments") or "{}"}
-        case {"custom": {"name": name, "input": text}}:
-            call = {"id": call.get("id"), "name": name, "arguments": {"input": text}}
+        case {"function": dict(function)} if "name" in function:
+            rest = other_members(call, "id", "type", "function")
+            rest |= {"function": inner} if (inner := other_members(function, "name", "arguments")) else {}
+            call = _api_call(call, function["name"], function.get("arguments") or "{}")
+        case {"custom": {"name": name, "input": text} as custom}:
+            rest = other_members(call, "id", "type") | {"custom": other_members(custom, "name", "input")}
+            call = _api_call(call, name, {"input": text})
         case {"type": "tool_use", "name": name, "input": arguments}:
+            api, rest = ANTHROPIC, other_members(call, "type", "id", "name", "input")
             call = {"id": call.get("id"), "name": name, "arguments": arguments}
     if not isinstance(call, dict) or not isinstance(call.get("name"), str) or not call["name"]:
         raise InvalidEventError(f"a tool call needs a name and arguments, which {quote(call)} does not give")
     # A call may have no arguments. But if they are there under another name, the tool would be run without them.
     if "arguments" not in call and (others := [key for key in call if key not in ("type", "id", "name")]):
         raise InvalidEventError(f"the call of {quote(call['name'])} has {quote(others[0])}, but no 'arguments'")
-    call_id, arguments = call.get("id") or f"call_{os.urandom(12).hex()}", call.get("arguments", {})
+    call_id, arguments = call.get("id") or build.new_call_id(), call.get("arguments", {})
     if not isinstance(call_id, str):
         raise InvalidEventError(f"the id of a tool call is text, not {quote(call_id)}")
     if not isinstance(arguments, str):
@@ -81,14 +86,23 @@ def to_call(call: Any) -> ToolCallBlock:
             arguments = json.dumps(as_dict(arguments), allow_nan=False, ensure_ascii=False)
         except (TypeError, ValueError, RecursionError) as error:
             raise InvalidEventError(f"the arguments of {quote(call['name'])} are not JSON: {error}") from None
-    return cast(ToolCallBlock, {**call, **build.tool_call_block(call_id, call["name"], arguments)})
+    block = cast(ToolCallBlock, {**call, **build.tool_call_block(call_id, call["name"], arguments)})
+    return with_native(block, api, rest)
+
+
+def _api_call(call: dict[str, Any], name: Any, arguments: Any) -> dict[str, Any]:
+    """Some servers number their calls, and a model may leave out the tool's name."""
+    call_id = call.get("id")
+    call_id = str(call_id) if isinstance(call_id, int) else call_id
+    return {"id": call_id, "name": name or build.UNKNOWN, "arguments": arguments}
 
 
 def as_dict(value: Any) -> Any:
     """A dict for a mapping, and for an object of the `openai` or `anthropic` client. Anything else stays as it is."""
     if isinstance(value, Mapping):
         return dict(value)
-    return value.model_dump(mode="json") if hasattr(value, "model_dump") else value
+    # The clients do not check what a server sends, and would warn here of whatever they did not expect.
+    return value.model_dump(mode="json", by_alias=True, warnings=False) if hasattr(value, "model_dump") else value
 
 
 def _to_block(part: Any, index: int, role: str) -> Block:
@@ -116,11 +130,6 @@ def _to_block(part: Any, index: int, role: str) -> Block:
     if kind in ("tool-call", "tool_use"):
         return to_call(part)
     if kind in _ANTHROPIC_ONLY:
-        return cast(Block, from_anthropic(part))
+        return from_answer_block(part)
     # The clients give every optional member, as None where it is absent.
     return cast(Block, {key: value for key, value in part.items() if value is not None})
-
-
-def is_answer_block(kind: str) -> bool:
-    """Whether `to_blocks` knows blocks of this type in an answer."""
-    return kind in _TYPES_BY_ROLE["assistant"]

@@ -1,12 +1,14 @@
 """An answer that arrives in pieces: `with turn.stream() as stream:`."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, Self
 
 from turnlog.conversation.answers import Answer, to_answer, to_usage
 from turnlog.conversation.batch import now
+from turnlog.conversation.build import new_call_id
 from turnlog.conversation.content import to_call
 from turnlog.conversation.types import Block, Usage
 from turnlog.format.errors import InvalidEventError, TurnlogError
@@ -56,6 +58,8 @@ class Stream:
         """Add a whole tool call, and return its id. Run it only after the block, when it has been stored."""
         self._require_open()
         call = to_call({"id": id, "name": name, "arguments": arguments})
+        if any(part.block.get("id") == call["id"] for part in self._parts):
+            call["id"] = new_call_id()
         self._parts.append(_Part(call, [now()]))
         return call["id"]
 
@@ -79,11 +83,14 @@ class Stream:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._is_open = False
         blocks = [part.whole() for part in self._parts]
+        # The openai client raises for an answer that ends at the token limit, and gives that answer with the error.
+        if completion := getattr(error, "completion", None):
+            with suppress(InvalidEventError):
+                self._final, error = to_answer(completion), None
         if error is None:
             answer = self._final or Answer(blocks)
             answer.usage = self._usage or answer.usage
-            reason = {"kind": "tool-calls" if answer.calls else "stop"}
-            self._store_answer(answer, self._records(answer.blocks, answer.usage, reason))
+            self._store_answer(answer, self._records(answer.blocks, answer.usage, _finish_reason(answer)))
             return
         # Only the class: the text of an error from a client library may hold a key or a password.
         failure = {"message": type(error).__name__, "code": "UNKNOWN"}
@@ -125,6 +132,20 @@ class Stream:
         if usage:
             records.append(_chunk({"type": "usage", "usage": usage}))
         return [*records, _chunk({"type": "finish", "reason": reason})]
+
+
+def attempt_records(answer: Answer) -> list[Row]:
+    """The `stream` of the attempt that records a whole answer which its API has declared void."""
+    chunks: list[Row] = [{"type": "block-end", "index": at, "block": block} for at, block in enumerate(answer.blocks)]
+    chunks += [{"type": "usage", "usage": answer.usage}] if answer.usage else []
+    return [_chunk(chunk) for chunk in (*chunks, {"type": "finish", "reason": _finish_reason(answer)})]
+
+
+def _finish_reason(answer: Answer) -> Row:
+    if answer.is_void:
+        return {"kind": "error", "failure": {"message": answer.source["stopReason"], "code": "UNKNOWN"}}
+    # To the format, "max-tokens" also means that the calls have been removed.
+    return {"kind": "tool-calls" if answer.calls else "max-tokens" if answer.is_cut_off else "stop"}
 
 
 def _chunk(chunk: Row) -> Row:

@@ -6,6 +6,9 @@ At run time a message is a plain dict. One that another program wrote may have f
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NotRequired, TypedDict
 
+# What else an API gave, by the API's name: "openai", "anthropic" or "responses". It goes back only to that API.
+Native = dict[str, dict[str, Any]]
+
 
 class TextBlock(TypedDict):
     """Text that a person, the model or a tool wrote."""
@@ -13,6 +16,7 @@ class TextBlock(TypedDict):
     type: Literal["text"]
     text: str
     citations: NotRequired[list[Any]]  # Anthropic's, as they came.
+    native: NotRequired[Native]
 
 
 class ReasoningBlock(TypedDict):
@@ -24,6 +28,7 @@ class ReasoningBlock(TypedDict):
     # A block that only Anthropic's API can read, kept whole: encrypted reasoning, or a tool that the API ran itself.
     # The text is then empty. It has no type of its own, because DeepSeek Harness cannot continue past an unknown one.
     anthropic: NotRequired[dict[str, Any]]
+    native: NotRequired[Native]
 
 
 class ToolCallBlock(TypedDict):
@@ -33,6 +38,7 @@ class ToolCallBlock(TypedDict):
     id: str
     name: str
     arguments: str  # JSON text, as the model wrote it.
+    native: NotRequired[Native]
 
 
 class Attachment(TypedDict):
@@ -86,6 +92,12 @@ class Source(TypedDict):
     kind: str  # "user" for a person, "model", "tool", "system-prompt", "compact-checkpoint", or a plugin's name.
     provider: NotRequired[str]
     model: NotRequired[str]
+    api: NotRequired[str]  # The API whose response this is.
+    stopReason: NotRequired[str]  # Why the answer stopped, in that API's word.
+    native: NotRequired[Native]  # The members of the answer that belong to no block.
+    response: NotRequired[dict[str, Any]]  # The other members of the response, such as its id. They are not sent.
+    checksum: NotRequired[int]  # For signed reasoning: of the messages that the model saw, and of this answer.
+    replaces: NotRequired[bool]  # This system prompt or summary took the place of other messages.
     callId: NotRequired[str]
     compactionId: NotRequired[str]
 

@@ -2,93 +2,233 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from turnlog.format import jsontext
-from turnlog.providers.entries import Call, Image, Other, Part, ReadAttachment, Result, Text, arrange, well_formed
+from turnlog.conversation.native import ANTHROPIC, other_members
+from turnlog.conversation.signatures import count_outdated
+from turnlog.format.shapes import is_count, member, objects_in
+from turnlog.providers.entries import (
+    EARLIER_LEFT_OUT,
+    FAILED,
+    Call,
+    Image,
+    Other,
+    Part,
+    ReadAttachment,
+    Result,
+    Text,
+    arrange,
+    family_for,
+    well_formed,
+    well_formed_copy,
+)
 
-EARLIER_LEFT_OUT = "[Earlier messages are left out.]"
-NO_OUTPUT = "The tool call failed."
+_Json = dict[str, Any]
 
 _DATA_URL = re.compile(r"data:([^;,]+)[^,]*;base64,")
+_THINKING = ("thinking", "redacted_thinking")
+_MOST_CACHE_MARKS = 4
+_MOST_IMAGE_BYTES = 5 * 2**20 * 3 // 4  # 5 MiB as base64.
+_LONGEST_SIDE, _FEW_IMAGES, _LONGEST_SIDE_OF_MANY, _MOST_IMAGES = 8000, 20, 2000, 100
 
 
 def to_anthropic(
-    messages: Iterable[Mapping[str, Any]], read_attachment: ReadAttachment | None = None, *, images: bool = True
+    messages: Iterable[Mapping[str, Any]],
+    read_attachment: ReadAttachment | None = None,
+    *,
+    model: str | None = None,
+    images: bool = True,
+    thinking: bool = True,
 ) -> dict[str, Any]:
     """`{"system": …, "messages": …}` for a Messages request, as in `client.messages.create(**request, …)`.
 
-    `read_attachment` is `store.read_attachment`, and is needed if there are images. With `images=False` each image
-    becomes a short note. Reasoning is sent back only if it has its signature, since the API refuses any other.
+    Reasoning is sent back as long as its signature holds. The options are those of `to_openai`.
     """
-    system: list[str] = []
-    request: list[dict[str, Any]] = []
-    for entry in arrange(messages, read_attachment, images):
-        if entry.role == "system":
-            system += [part.text for part in entry.parts if isinstance(part, Text)]
-            continue
-        blocks = list(_blocks(entry.parts))
-        while blocks and blocks[-1].get("type") in ("thinking", "redacted_thinking"):
-            blocks.pop()  # The API refuses a message that ends in reasoning.
-        _append(request, entry.role, blocks)
-        _append(request, "user", [_result(result) for result in entry.results])
+    messages = list(messages)
+    family = family_for(messages, model)
+    in_place = family.later_system == "system"
+    sent, outdated = _images_to_send(messages) if images else (set(), 0)
+    if not thinking:
+        outdated = len(messages)
+    elif family.signs_history or not family.names:
+        outdated = max(outdated, count_outdated(messages), 0 if in_place else _last_change_of_system(messages))
+    else:
+        outdated = 0
+    entries = arrange(messages, ANTHROPIC, family, read_attachment, lambda it: id(it) in sent, unsigned_until=outdated)
 
-    if request and request[0]["role"] == "assistant":
+    system: list[_Json] = []
+    request: list[_Json] = []
+    for entry in entries:
+        blocks = _blocks(entry.parts)
+        if entry.role == "system" and not (in_place and request):
+            system += [block for block in blocks if block.get("type") == "text"]
+        else:
+            request.append({"role": entry.role, "content": blocks})
+            if entry.results:
+                request.append({"role": "user", "content": [_result(it, _blocks(it.parts)) for it in entry.results]})
+
+    request = _from_last_compaction(request)
+    _drop_open_server_calls(request)
+    request = _alternating(request)
+    blocks = system + [block for message in request for block in message["content"]]
+    _drop_what_is_refused(blocks)
+    if request and request[0]["role"] == "assistant" and not _is_signed_compaction(request[0]["content"][0]):
         request.insert(0, {"role": "user", "content": [{"type": "text", "text": EARLIER_LEFT_OUT}]})
     if request and request[-1]["role"] == "assistant" and (last := request[-1]["content"][-1]).get("type") == "text":
         last["text"] = last["text"].rstrip()  # The model goes on from a final answer, which may not end in a space.
-    return {"system": "\n\n".join(system), "messages": request}
+    has_mark = any("cache_control" in block for block in system)
+    return {"system": system if has_mark else "\n\n".join(block["text"] for block in system), "messages": request}
 
 
-def _append(request: list[dict[str, Any]], role: str, blocks: list[dict[str, Any]]) -> None:
-    """Roles must alternate, and no message may be empty."""
-    if request and request[-1]["role"] == role:
-        request[-1]["content"] += blocks
-    elif blocks:
-        request.append({"role": role, "content": blocks})
+def _images_to_send(messages: list[Mapping[str, Any]]) -> tuple[set[int], int]:
+    """The `id` of each image block within the API's limits, and the position at which a later image pushed one out."""
+    sent: list[tuple[int, int]] = []  # Each with its longest side.
+    changed_until = 0
+    for position, message in enumerate(messages):
+        for block in objects_in(member(message, "content")):
+            if block.get("type") != "image" or block.get("offloaded") is True:
+                continue
+            *sides, size = (member(block, "attachment", key) for key in ("width", "height", "bytes"))
+            side = max(filter(is_count, sides), default=0)
+            size = size if is_count(size) else len(str(block.get("url"))) * 3 // 4
+            if side > _LONGEST_SIDE or size > _MOST_IMAGE_BYTES:
+                continue
+            sent.append((id(block), side))
+            # The oldest give way, since the model is most likely to be asked about the newest.
+            while len(sent) > (_FEW_IMAGES if any(it > _LONGEST_SIDE_OF_MANY for _, it in sent) else _MOST_IMAGES):
+                del sent[0]
+                changed_until = position
+    return {key for key, _ in sent}, changed_until
 
 
-def _result(result: Result) -> dict[str, Any]:
-    block: dict[str, Any] = {"type": "tool_result", "tool_use_id": result.call_id}
-    content = list(_blocks(result.parts))
+def _last_change_of_system(messages: list[Mapping[str, Any]]) -> int:
+    """The position of the last message that adds to `system`, which comes before all the messages."""
+    for position, message in reversed(list(enumerate(messages))):
+        if message["role"] in ("system", "developer") and any(it.get("text") for it in objects_in(message["content"])):
+            return position
+    return 0
+
+
+def _from_last_compaction(request: list[_Json]) -> list[_Json]:
+    """A signed compaction block stands for all that came before it."""
+    for index, message in reversed(list(enumerate(request))):
+        for at, block in enumerate(message["content"]):
+            if _is_signed_compaction(block):
+                instructions = [each for each in request[:index] if each["role"] == "system"]
+                return [message | {"content": message["content"][at:]}, *instructions, *request[index + 1 :]]
+    return request
+
+
+def _is_signed_compaction(block: _Json) -> bool:
+    return block.get("type") == "compaction" and bool(block.get("signature") and block.get("content"))
+
+
+def _drop_open_server_calls(request: list[_Json]) -> None:
+    """Only results may follow a server's call that has no result yet. And its result cannot stand without the call."""
+    blocks = [(message["role"], block) for message in request for block in message["content"]]
+    calls = {str(block.get("id")) for _, block in blocks if str(block.get("type")).endswith("_tool_use")}
+    closed = {str(block["tool_use_id"]) for role, block in blocks if role == "assistant" and "tool_use_id" in block}
+    is_interrupted, dropped = False, set()
+    for message in reversed(request):
+        if message["role"] != "assistant":
+            is_interrupted |= any(block.get("type") != "tool_result" for block in message["content"])
+            continue
+        dropped |= {str(it.get("id")) for it in message["content"] if is_interrupted} & calls - closed
+        message["content"] = [
+            block
+            for block in message["content"]
+            if str(block.get("id")) not in dropped and ("tool_use_id" not in block or block["tool_use_id"] in calls)
+        ]
+    for _, block in blocks:
+        if (caller := member(block, "caller", "tool_id")) and (caller in dropped or caller not in calls):
+            del block["caller"]
+
+
+def _alternating(request: list[_Json]) -> list[_Json]:
+    """Roles must alternate, no message may be empty, and a system message may only follow the user's."""
+    merged: list[_Json] = []
+    instructions: list[_Json] = []
+    for message in [*request, None]:
+        role, blocks = (message["role"], message["content"]) if message else (None, [])
+        while blocks and blocks[-1].get("type") in _THINKING:
+            blocks.pop()  # The API refuses a message that ends in reasoning.
+        if role == "system":
+            instructions += blocks
+            continue
+        if instructions and (role is None or (role == "assistant" and blocks)):
+            follows_user = merged and merged[-1]["role"] == "user"
+            merged.append({"role": "system" if follows_user else "user", "content": instructions})
+            instructions = []
+        if merged and merged[-1]["role"] == role:
+            merged[-1]["content"] += blocks
+        elif blocks:
+            merged.append({"role": role, "content": blocks})
+    return merged
+
+
+def _drop_what_is_refused(blocks: list[_Json]) -> None:
+    """Remove the marks for the cache beyond the API's limit, and the citations of documents that are not sent."""
+    blocks = [each for block in blocks for each in (*objects_in(block.get("content")), block)]
+    marked = [block for block in blocks if "cache_control" in block]
+    for block in marked[1 : len(marked) - _MOST_CACHE_MARKS + 1] if len(marked) > _MOST_CACHE_MARKS else ():
+        del block["cache_control"]
+    has_documents = any(block.get("type") == "web_fetch_tool_result" for block in blocks)
+    places = {"search_result_index"} if has_documents else {"search_result_index", "document_index"}
+    for block in blocks:
+        citations = objects_in(block.pop("citations", None)) if block.get("type") == "text" else []
+        if citations := [each for each in citations if not places & each.keys()]:
+            block["citations"] = citations
+
+
+def _result(result: Result, content: list[_Json]) -> _Json:
+    block: _Json = {"type": "tool_result", "tool_use_id": result.call.id}
+    if "toolset_name" in result.call.native:
+        block["toolset_name"] = result.call.native["toolset_name"]
     if result.is_error:
-        return block | {"content": content or [{"type": "text", "text": NO_OUTPUT}], "is_error": True}
+        return block | {"content": content or [{"type": "text", "text": FAILED}], "is_error": True}
     return block | {"content": content} if content else block
 
 
-def _blocks(parts: list[Part]) -> Iterator[dict[str, Any]]:
+def _blocks(parts: list[Part]) -> list[_Json]:
+    blocks: list[_Json] = []
+    blank = ""  # The API refuses a blank text, so one between two others is joined to the second.
     for part in parts:
         match part:
-            case Text(text):
-                yield {"type": "text", "text": text}
-            case Image(url):
-                yield {"type": "image", "source": _image_source(url)}
-            case Call(call_id, name, arguments):
-                yield {"type": "tool_use", "id": call_id, "name": name, "input": _input(arguments)}
-            case Other({"type": "reasoning", "text": str(text), "signature": str(signature)}) if signature:
-                yield {"type": "thinking", "thinking": well_formed(text), "signature": signature}
-            case Other({"anthropic": dict(value)} | {"format": "anthropic", "value": dict(value)}):
-                yield _well_formed_object({key: each for key, each in value.items() if each is not None})
+            case Text(text) if text.isspace():
+                blank += text if blocks and blocks[-1].get("type") == "text" else ""
+                continue
+            case Text(text, block, native):
+                blocks.append({"type": "text", "text": blank + text, **_copy(block, "citations"), **native})
+            case Image(url, block):
+                blocks.append({"type": "image", "source": _image_source(url), **_copy(block)})
+            case Call(call_id, name, arguments, native):
+                value = well_formed_copy(json.loads(arguments))
+                blocks.append({"type": "tool_use", "id": call_id, "name": name, "input": value, **native})
+            case Other() if other := _other(part):
+                blocks.append(other)
+        blank = ""
+    return blocks
+
+
+def _copy(block: Mapping[str, Any], *names: str) -> _Json:
+    """The block's mark for the cache, and these members, as far as it has them."""
+    return {name: well_formed_copy(block[name]) for name in ("cache_control", *names) if block.get(name)}
+
+
+def _other(part: Other) -> _Json | None:
+    match part.block:
+        case {"type": "reasoning", "text": str(text), "signature": str(signature)} if signature:
+            return {"type": "thinking", "thinking": well_formed(text), "signature": signature, **part.native}
+        case {"anthropic": {"type": kind} as value} | {"format": "anthropic", "value": {"type": kind} as value}:
+            if kind != "tool_use":  # One that is kept whole was not to be run, and has no result.
+                # `model_dump()` gives the client's name for the member `from`.
+                members = well_formed_copy(other_members(value))
+                return {"from" if key == "from_" else key: each for key, each in members.items()}
+    return None
 
 
 def _image_source(url: str) -> dict[str, str]:
     if inline := _DATA_URL.match(url):
         return {"type": "base64", "media_type": inline[1], "data": url[inline.end() :]}
     return {"type": "url", "url": url}
-
-
-def _input(arguments: str) -> dict[str, Any]:
-    """The API takes only an object. Other arguments, such as those of a call that was cut short, are sent as text."""
-    with suppress(ValueError, jsontext.NestingError):
-        jsontext.check_nesting(arguments.encode())
-        value = jsontext.loads(arguments.encode())
-        if isinstance(value, dict):
-            return _well_formed_object(value)
-    return {"arguments": arguments}
-
-
-def _well_formed_object(value: dict[str, Any]) -> dict[str, Any]:
-    """A copy that can be sent as UTF-8, however deep in it half of a surrogate pair lies."""
-    return dict(json.loads(well_formed(json.dumps(value, ensure_ascii=False))))

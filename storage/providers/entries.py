@@ -1,88 +1,157 @@
-"""Arranging messages in the way that both APIs require, before each is given its own spelling.
+"""Arranging messages in the way that all APIs require, before each is given its own spelling.
 
 A log allows more than an API does: a result may come late or never, ids may repeat, and blocks may be of any type.
 `docs/providers.md` states each rule that is applied here.
 """
 
-import base64
 import hashlib
+import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from turnlog.conversation.build import UNKNOWN
+from turnlog.conversation.images import data_url
+from turnlog.conversation.native import ANTHROPIC, native_of
+from turnlog.conversation.signatures import unsigned
 from turnlog.format import jsontext
 from turnlog.format.errors import ConfigError, InvalidEventError
-from turnlog.format.shapes import member, objects_in
+from turnlog.format.shapes import is_text, member, objects_in
+from turnlog.providers.families import PLAIN_ID, Family, family_of
 
 # Gives the bytes of an image block. It is `store.read_attachment`.
 ReadAttachment = Callable[[Any], bytes]
 
+EARLIER_LEFT_OUT = "[Earlier messages are left out.]"
+FAILED = "The tool call failed."
 IMAGE_LEFT_OUT = "[An image is left out here.]"
 NO_RESULT = "No result was recorded for this call."
 RESULT_WITHOUT_CALL = "[The result of an earlier tool call:]"
 
-# The strictest of the two APIs' limits.
-_CALL_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
+_OUR_CALL_ID = re.compile("[A-Za-z0-9]{9}")
 _NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
 _LONGEST_NAME = 64
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-@dataclass
+@dataclass(slots=True)
 class Text:
-    text: str
+    text: str  # It is blank only in an answer.
+    block: Mapping[str, Any] = field(default_factory=dict)  # As stored, if the model may read the rest of it.
+    native: dict[str, Any] = field(default_factory=dict)  # Its form in the API that is asked.
 
 
-@dataclass
+@dataclass(slots=True)
 class Image:
     url: str  # A `data:` URL if the bytes are ours.
+    block: Mapping[str, Any]
 
 
-@dataclass
+@dataclass(slots=True)
 class Call:
-    id: str  # Valid for both APIs, and unique in the request.
+    id: str  # Valid for the model, and unique in the request.
     name: str
-    arguments: str
+    arguments: str  # The JSON text of an object.
+    native: dict[str, Any]
 
 
-@dataclass
+@dataclass(slots=True)
 class Other:
-    """Reasoning or an opaque block, which a converter sends only if its API takes it back."""
+    """Reasoning or an opaque block that the model can read. A converter sends it only if its API takes it back."""
 
     block: Mapping[str, Any]
+    native: dict[str, Any]
 
 
 Part = Text | Image | Call | Other
 
 
-@dataclass
+@dataclass(slots=True)
 class Result:
-    call_id: str
+    call: Call
     parts: list[Part]
     is_error: bool
 
 
-@dataclass
+@dataclass(slots=True)
 class Entry:
     """A system or user message, or an answer together with the results of all its calls."""
 
     role: Literal["system", "user", "assistant"]
     parts: list[Part] = field(default_factory=list)
     results: list[Result] = field(default_factory=list)
+    natives: list[dict[str, Any]] = field(default_factory=list)  # For each answer, its members that belong to no part.
+    is_own: bool = False  # Whether this API and this vendor gave it.
 
 
-def arrange(messages: Iterable[Mapping[str, Any]], read_attachment: ReadAttachment | None, images: bool) -> list[Entry]:
-    """The messages as entries in which every call has exactly one result."""
-    arranger = _Arranger(read_attachment, images)
+def family_for(messages: Sequence[Mapping[str, Any]], model: str | None) -> Family:
+    """The family of the model that will be asked. If that is not listed, the family of the latest answer."""
     for message in messages:
-        arranger.add(message)
+        _require_message(message)
+    family = family_of(model or "")
+    return family if family.names else family_of(next(filter(None, map(_model_of, reversed(messages))), ""))
+
+
+def arrange(
+    messages: Sequence[Mapping[str, Any]],
+    api: str,
+    family: Family,
+    read_attachment: ReadAttachment | None,
+    takes_image: Callable[[Mapping[str, Any]], bool],
+    *,
+    unsigned_until: int = 0,
+) -> list[Entry]:
+    """The messages as entries in which every call has exactly one result."""
+    arranger = _Arranger(api, family, read_attachment, takes_image)
+    for position, message in enumerate(messages):
+        arranger.add(unsigned(message) if position < unsigned_until else message)
     return arranger.finish()
 
 
 def well_formed(text: str) -> str:
     """The text with U+FFFD for each half of a surrogate pair, which UTF-8 cannot hold. A cut stream can leave one."""
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace") if _SURROGATE.search(text) else text
+    if not text.isascii():
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return text
+
+
+def well_formed_copy(value: Any) -> Any:
+    """A copy that can be sent as UTF-8, however deep in it half of a surrogate pair lies."""
+    return json.loads(well_formed(json.dumps(value, ensure_ascii=False)))
+
+
+def texts_in(parts: Iterable[Part]) -> list[str]:
+    """The texts that are not blank."""
+    return [part.text for part in parts if isinstance(part, Text) and not part.text.isspace()]
+
+
+def joined(parts: Iterable[Part]) -> str:
+    """The parts' text as one. A cited answer comes in pieces of sentences, but other texts are paragraphs."""
+    texts = [part for part in parts if isinstance(part, Text)]
+    if any("citations" in part.block or part.text.isspace() for part in texts):
+        return "".join(part.text for part in texts) if texts_in(texts) else ""
+    return "\n\n".join([part.text for part in texts])
+
+
+def _model_of(message: Any) -> str | None:
+    model = member(message, "source", "model")
+    return str(model) if is_text(model) and model != UNKNOWN else None
+
+
+def _object_text(arguments: Any) -> str:
+    """Servers parse the arguments of earlier calls. What is no object, as in a cut-off call, is put in one."""
+    text = well_formed(arguments if isinstance(arguments, str) else jsontext.dumps(arguments).decode())
+    if not text.strip():
+        return "{}"
+    with suppress(ValueError, jsontext.NestingError):
+        jsontext.check_nesting(encoded := text.encode())
+        if isinstance(jsontext.loads(encoded), dict):
+            return text
+    return json.dumps({"arguments": text}, ensure_ascii=False)
 
 
 def _require_message(message: Any) -> None:
@@ -99,89 +168,120 @@ def _require_message(message: Any) -> None:
 
 
 class _Arranger:
-    def __init__(self, read_attachment: ReadAttachment | None, images: bool) -> None:
-        self._read_attachment, self._images = read_attachment, images
+    def __init__(
+        self,
+        api: str,
+        family: Family,
+        read_attachment: ReadAttachment | None,
+        takes_image: Callable[[Mapping[str, Any]], bool],
+    ) -> None:
+        self._api, self._family, self._read_attachment, self._takes_image = api, family, read_attachment, takes_image
+        ids = Family(ANTHROPIC, "", PLAIN_ID) if api == ANTHROPIC else family
+        self._call_id, self._new_call_id = re.compile(ids.call_id), ids.new_call_id
         self._entries: list[Entry] = []
         self._previous_role: str | None = None
-        self._awaited: dict[str, tuple[Entry, Call]] = {}  # By the call's id in the log.
+        self._has_begun = False  # Whether a message other than a system message has come.
+        self._awaited: dict[str, tuple[Entry, list[Call]]] = {}  # By the calls' id in the log.
         self._used_ids: set[str] = set()
 
     def add(self, message: Mapping[str, Any]) -> None:
-        _require_message(message)
         role, blocks = message["role"], objects_in(message["content"])
         if role == "assistant":
-            self._add_answer(blocks)
+            self._add_answer(message, blocks)
         elif role == "tool":
-            self._add_result(message["toolCallId"], blocks, message.get("isError") is True)
+            self._add_result(message["toolCallId"], self._parts(blocks), message.get("isError") is True)
         elif role == "user":
-            self._entries.append(Entry("user", list(self._parts(blocks, self._images))))
+            self._entries.append(Entry("user", self._parts(blocks)))
         else:
-            self._entries.append(Entry("system", list(self._parts(blocks, takes_images=False))))
+            as_user = self._has_begun and self._family.later_system == "user"
+            self._entries.append(Entry("user" if as_user else "system", self._parts(blocks, images=False)))
         self._previous_role = role
+        self._has_begun |= role not in ("system", "developer")
 
     def finish(self) -> list[Entry]:
         for entry in self._entries:
-            answered = {result.call_id for result in entry.results}
-            unanswered = [part for part in entry.parts if isinstance(part, Call) and part.id not in answered]
-            entry.results += [Result(call.id, [Text(NO_RESULT)], is_error=True) for call in unanswered]
+            if entry.role == "assistant":
+                answered = {result.call.id for result in entry.results}
+                unanswered = [part for part in entry.parts if isinstance(part, Call) and part.id not in answered]
+                entry.results += [Result(call, [Text(NO_RESULT)], is_error=True) for call in unanswered]
         return self._entries
 
-    def _add_answer(self, blocks: list[dict[str, Any]]) -> None:
+    def _add_answer(self, message: Mapping[str, Any], blocks: list[dict[str, Any]]) -> None:
         if self._previous_role != "assistant":  # Parallel calls may each be a message, but must be sent as one.
             self._entries.append(Entry("assistant"))
-        entry = self._entries[-1]
+        entry, model = self._entries[-1], _model_of(message)
+        source = message["source"] if isinstance(message.get("source"), dict) else {}
+        is_readable = model is None or family_of(model).vendor == self._family.vendor
+        entry.is_own = is_readable and model is not None and source.get("api") == self._api
+        if is_readable and (native := self._native(source)):
+            entry.natives.append(native)
         for block in blocks:
-            if block.get("type") == "tool-call":
-                call = self._call(block)
-                entry.parts.append(call)
-                self._awaited[str(block.get("id"))] = entry, call
-            elif block.get("type") == "reasoning":
-                entry.parts.append(Other(block))
-            else:
-                entry.parts += self._parts([block], takes_images=False)
+            native = self._native(block) if is_readable else {}
+            match block:
+                case {"type": "tool-call"}:
+                    is_ours = model is None and bool(_OUR_CALL_ID.fullmatch(str(block.get("id"))))
+                    self._add_call(entry, block, native, entry.is_own or is_ours)
+                case {"type": "text", "text": str(text)} if text:
+                    shown = block if is_readable else {"citations": []} if "citations" in block else {}
+                    entry.parts.append(Text(well_formed(text), shown, native))
+                case {"type": "reasoning" | "opaque"}:
+                    entry.parts += [Other(block, native)] if is_readable else []
+                case _:
+                    entry.parts += self._parts([block], images=False)
 
-    def _add_result(self, call_id: str, blocks: list[dict[str, Any]], is_error: bool) -> None:
-        parts = list(self._parts(blocks, self._images))
-        if call_id in self._awaited:
-            entry, call = self._awaited.pop(call_id)
-            entry.results.append(Result(call.id, parts, is_error))
+    def _native(self, block: Mapping[str, Any]) -> dict[str, Any]:
+        form = native_of(block, self._api)
+        return well_formed_copy(form) if form else form
+
+    def _add_call(self, entry: Entry, block: dict[str, Any], native: dict[str, Any], is_id_taken: bool) -> None:
+        """`is_id_taken` says that the server takes this call's id, whatever it demands of other models' ids."""
+        stored_id = str(block.get("id"))
+        call_id = well_formed(stored_id)
+        name = _NOT_IN_A_NAME.sub("_", str(block.get("name") or UNKNOWN))[:_LONGEST_NAME]
+        # The new id depends only on what came before, so a provider's cache of the earlier requests stays valid.
+        number = count = len(self._used_ids)
+        while call_id in self._used_ids or not (is_id_taken or self._call_id.fullmatch(call_id)):
+            digest = hashlib.sha256(f"{count} {call_id!a}".encode()).hexdigest()
+            call_id, number = self._new_call_id.format(hash=digest, name=name, number=number), number + 1
+        self._used_ids.add(call_id)
+        call = Call(call_id, name, _object_text(block.get("arguments", "")), native)
+        entry.parts.append(call)
+        if stored_id in self._awaited and self._awaited[stored_id][0] is entry:
+            self._awaited[stored_id][1].append(call)  # Parallel calls that share an id get their results in order.
+        else:
+            self._awaited[stored_id] = entry, [call]
+
+    def _add_result(self, call_id: str, parts: list[Part], is_error: bool) -> None:
+        entry, calls = self._awaited.get(call_id, (None, []))
+        if entry and calls:
+            entry.results.append(Result(calls.pop(0), parts, is_error))
         else:
             self._entries.append(Entry("user", [Text(RESULT_WITHOUT_CALL), *parts]))
 
-    def _call(self, block: dict[str, Any]) -> Call:
-        call_id = str(block.get("id"))
-        # The new id depends only on what came before, so a provider's cache of the earlier requests stays valid.
-        while not _CALL_ID.fullmatch(call_id) or call_id in self._used_ids:
-            seed = f"{len(self._used_ids)} {call_id!a}"
-            call_id = "call_" + hashlib.sha256(seed.encode()).hexdigest()[:24]
-        self._used_ids.add(call_id)
-        name = _NOT_IN_A_NAME.sub("_", str(block.get("name") or "unknown"))[:_LONGEST_NAME]
-        arguments = block.get("arguments", "")
-        text = arguments if isinstance(arguments, str) else jsontext.dumps(arguments).decode()
-        return Call(call_id, name, well_formed(text) if text.strip() else "{}")
-
-    def _parts(self, blocks: list[dict[str, Any]], takes_images: bool) -> Iterator[Part]:
+    def _parts(self, blocks: list[dict[str, Any]], *, images: bool = True) -> list[Part]:
+        parts: list[Part] = []
         for block in blocks:
             match block:
-                case {"type": "text", "text": str(text)} if text.strip():
-                    yield Text(well_formed(text))
+                case {"type": "text", "text": str(text)} if text and not text.isspace():
+                    parts.append(Text(well_formed(text), block))
                 case {"type": "image"}:
-                    is_sent = takes_images and block.get("offloaded") is not True
-                    yield self._image(block) if is_sent else Text(IMAGE_LEFT_OUT)
+                    is_sent = images and block.get("offloaded") is not True and self._takes_image(block)
+                    parts.append(self._image(block) if is_sent else Text(IMAGE_LEFT_OUT))
                 case {"type": "file"}:
-                    yield Text(well_formed(f"[Attached file: {member(block, 'attachment', 'name')}]"))
+                    parts.append(Text(well_formed(f"[Attached file: {member(block, 'attachment', 'name')}]")))
                 case {"type": "opaque"}:
-                    yield Other(block)
+                    parts.append(Other(block, self._native(block)))
+        return parts
 
     def _image(self, block: dict[str, Any]) -> Part:
         match block:
             case {"url": str(url)}:
-                return Image(url)
+                return Image(url, block)
             case {"attachment": {"attachmentId": str(), "mediaType": str(media_type)}}:
-                if self._read_attachment is None:
+                if (read := self._read_attachment) is None:
                     raise ConfigError(
                         "the messages have an image, and its bytes are in the store",
                         hint="Pass store.read_attachment after the messages, or images=False to leave images out",
                     )
-                return Image(f"data:{media_type};base64,{base64.b64encode(self._read_attachment(block)).decode()}")
+                return Image(data_url(read(block), media_type), block)
         return Text(IMAGE_LEFT_OUT)

@@ -1,43 +1,116 @@
 """Messages for OpenAI's Chat Completions API, and for the many servers that speak its protocol."""
 
+import json
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from turnlog.providers.entries import Call, Entry, Image, Part, ReadAttachment, Result, Text, arrange
+from turnlog.conversation.native import OPENAI
+from turnlog.conversation.signatures import count_outdated
+from turnlog.format.shapes import member
+from turnlog.providers.entries import (
+    EARLIER_LEFT_OUT,
+    FAILED,
+    Call,
+    Entry,
+    Image,
+    Other,
+    Part,
+    ReadAttachment,
+    Result,
+    Text,
+    arrange,
+    family_for,
+    joined,
+    texts_in,
+    well_formed,
+)
+from turnlog.providers.families import Family
 
-FAILED = "The tool call failed."
 IMAGE_FOLLOWS = "[An image, which is in the next user message.]"
+NO_ANSWER = "[No answer was given here.]"
 
 
 def to_openai(
-    messages: Iterable[Mapping[str, Any]], read_attachment: ReadAttachment | None = None, *, images: bool = True
+    messages: Iterable[Mapping[str, Any]],
+    read_attachment: ReadAttachment | None = None,
+    *,
+    model: str | None = None,
+    images: bool = True,
+    thinking: bool = True,
 ) -> list[Any]:
-    """The `messages` of a Chat Completions request.
+    """The `messages` of a Chat Completions request. Each answer of that API goes back as it came.
 
     `read_attachment` is `store.read_attachment`, and is needed if there are images. With `images=False` each image
-    becomes a short note, for a model that takes only text. Reasoning is left out, since this API takes none back.
+    becomes a short note. `model` is the model that will be asked, by default the one that gave the latest answer.
+    Pass `thinking=False` to leave out signed reasoning after a change that the messages do not show, as of the tools.
     """
+    messages = list(messages)
+    family = family_for(messages, model)
+    outdated = count_outdated(messages) if family.signs_history else 0
+    entries = arrange(
+        messages,
+        OPENAI,
+        family,
+        read_attachment,
+        lambda _: images,
+        unsigned_until=outdated if thinking else len(messages),
+    )
     request: list[Any] = []
-    for entry in arrange(messages, read_attachment, images):
+    for entry in entries:
         if entry.role == "assistant":
-            request += _answer(entry)
+            request += _answer(entry, family)
             request += _results(entry.results)
         elif content := _content(entry.parts):
             request.append({"role": entry.role, "content": content})
-    return request
+    return _in_strict_order(request, family) if family.later_system == "user" else request
 
 
-def _answer(entry: Entry) -> Iterator[dict[str, Any]]:
-    calls = [
-        {"id": part.id, "type": "function", "function": {"name": part.name, "arguments": part.arguments}}
-        for part in entry.parts
-        if isinstance(part, Call)
-    ]
-    content = _content(entry.parts)
-    if calls:
-        yield {"role": "assistant", "content": content or None, "tool_calls": calls}
-    elif content:
-        yield {"role": "assistant", "content": content}
+def _answer(entry: Entry, family: Family) -> Iterator[dict[str, Any]]:
+    members: dict[str, Any] = {}
+    content: list[Any] = []
+    calls: list[dict[str, Any]] = []
+    is_list = False  # Whether the server gave its content as a list.
+    for part in entry.parts:
+        if isinstance(part, Call):
+            calls.append(_call(part))
+        elif not isinstance(part, Image):
+            is_list |= "content" in part.native
+            plain = [{"type": "text", "text": part.text}] if isinstance(part, Text) else []
+            content += part.native.pop("content", plain)
+            _gather(members, part.native)
+    for native in entry.natives:
+        _gather(members, native)
+    blank, text = members.pop("content", None), joined(entry.parts)
+    if not (text or calls):
+        return
+    if isinstance(expiry := member(members, "audio", "expires_at"), int | float) and expiry < time.time():
+        del members["audio"]  # The server has forgotten it, and would refuse its id.
+    if family.reasoning_member and not members.keys() & {family.reasoning_member, "reasoning"}:
+        thoughts = [str(part.block.get("text", "")) for part in entry.parts if isinstance(part, Other)]
+        if calls or thoughts:
+            members[family.reasoning_member] = well_formed("\n\n".join(filter(None, thoughts)))
+    if family.stand_in_signature and calls and not (entry.is_own or members):
+        calls[0].setdefault("extra_content", {"google": {"thought_signature": family.stand_in_signature}})
+    message = {"role": "assistant", "content": content if is_list else text or blank, **members}
+    yield message | {"tool_calls": calls} if calls else message
+
+
+def _gather(members: dict[str, Any], more: dict[str, Any]) -> None:
+    """Answers in a row are sent as one, which has the texts and the lists of them all."""
+    for name, value in more.items():
+        earlier = members.get(name)
+        if earlier and isinstance(value, str | list) and type(earlier) is type(value):
+            value = _concatenated(earlier, value)
+        members[name] = value
+
+
+def _call(call: Call) -> dict[str, Any]:
+    if "custom" in call.native:
+        kind, inner = "custom", {"name": call.name, "input": json.loads(call.arguments).get("input")}
+    else:
+        kind, inner = "function", {"name": call.name, "arguments": call.arguments}
+    return {"id": call.id, "type": kind, **call.native, kind: call.native.get(kind, {}) | inner}
 
 
 def _results(results: list[Result]) -> Iterator[dict[str, Any]]:
@@ -47,20 +120,44 @@ def _results(results: list[Result]) -> Iterator[dict[str, Any]]:
         texts: list[Part] = [Text(FAILED)] if result.is_error else []
         for part in result.parts:
             if isinstance(part, Image):
-                images += [Text(f"[From the result of {result.call_id}:]"), part]
+                images += [Text(f"[From the result of {result.call.id}:]"), part]
             texts.append(Text(IMAGE_FOLLOWS) if isinstance(part, Image) else part)
-        content = "\n".join(part.text for part in texts if isinstance(part, Text))
-        yield {"role": "tool", "tool_call_id": result.call_id, "content": content}
+        yield {"role": "tool", "tool_call_id": result.call.id, "content": "\n".join(texts_in(texts))}
     if images:
         yield {"role": "user", "content": _content(images)}
 
 
 def _content(parts: list[Part]) -> str | list[dict[str, Any]]:
-    """Plain text where there is just one, since every server takes that."""
+    """Plain text unless there is an image or a mark for the cache, since every server takes that."""
     content: list[dict[str, Any]] = []
     for part in parts:
         if isinstance(part, Text):
-            content.append({"type": "text", "text": part.text})
+            mark = {"cache_control": part.block["cache_control"]} if "cache_control" in part.block else {}
+            content.append({"type": "text", "text": part.text, **mark})
         elif isinstance(part, Image):
             content.append({"type": "image_url", "image_url": {"url": part.url}})
-    return str(content[0]["text"]) if len(content) == 1 and "text" in content[0] else content
+    return joined(parts) if all(each.keys() == {"type", "text"} for each in content) else content
+
+
+def _in_strict_order(request: list[Any], family: Family) -> list[Any]:
+    """For a chat template that takes one system message, and perhaps only roles that alternate."""
+    ordered: list[Any] = []
+    for message in request:
+        previous, role = ordered[-1]["role"] if ordered else None, message["role"]
+        if role == previous == "system" or (family.alternates and role == previous != "tool"):
+            earlier = ordered.pop()
+            message = earlier | message | {"content": _concatenated(earlier["content"], message["content"])}
+        elif family.alternates and (previous, role) == ("tool", "user"):
+            ordered.append({"role": "assistant", "content": NO_ANSWER})
+        elif family.alternates and role == "assistant" and previous in (None, "system"):
+            ordered.append({"role": "user", "content": EARLIER_LEFT_OUT})
+        ordered.append(message)
+    return ordered
+
+
+def _concatenated(*contents: Any) -> Any:
+    contents = tuple(filter(None, contents))
+    if all(isinstance(each, str) for each in contents):
+        return "\n\n".join(contents)
+    lists = ([{"type": "text", "text": each}] if isinstance(each, str) else each for each in contents)
+    return [part for parts in lists for part in parts]

@@ -31,7 +31,9 @@ def check_openai(messages):
     for message in messages:
         role, content = message["role"], message.get("content")
         require(role in ("system", "developer", "user", "assistant", "tool"), "unknown role")
-        require(message.keys() <= {"role", "content", "tool_calls", "tool_call_id"}, "unknown member")
+        require(
+            message.keys() <= {"role", "content", "tool_calls", "tool_call_id", "reasoning_content"}, "unknown member"
+        )
         if role == "tool":
             require(message["tool_call_id"] in awaited, "a tool message must answer a preceding tool call")
             awaited.remove(message["tool_call_id"])

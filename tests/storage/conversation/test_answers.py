@@ -26,6 +26,10 @@ def stored(store, *arguments, **options):
     return next(event.data for event in store.events("s") if event.type == "assistant/message")
 
 
+def repeated_as(name):
+    return {"native": {"openai": {name: {"$text": []}}}}
+
+
 def kept(value):
     return {"type": "reasoning", "text": "", "anthropic": value}
 
@@ -34,10 +38,10 @@ def kept(value):
     ("answer", "blocks"),
     [
         ({"role": "assistant", "content": None, "refusal": None, "tool_calls": [FUNCTION]}, [CALL]),
-        ({"role": "assistant", "content": None, "refusal": "Hi", "tool_calls": None}, [TEXT]),
+        ({"role": "assistant", "content": None, "refusal": "Hi", "tool_calls": None}, [TEXT | repeated_as("refusal")]),
         (
             {"role": "assistant", "content": "Hi", "reasoning_content": "Hm"},
-            [{"type": "reasoning", "text": "Hm"}, TEXT],
+            [{"type": "reasoning", "text": "Hm"} | repeated_as("reasoning_content"), TEXT],
         ),
         ({"choices": [{"message": {"role": "assistant", "content": "Hi", "tool_calls": [FUNCTION]}}]}, [TEXT, CALL]),
         ({"role": "assistant", "content": [TEXT | {"citations": None}, TOOL_USE]}, [TEXT, CALL]),

@@ -84,7 +84,8 @@ def test_parallel_calls_an_image_and_a_compaction(store, first, second):
     assert "Second question" not in after and after.count(PNG) == 3
     assert all(words in after for words in ("Be brief.", "It rains in Oslo.", "Third question"))
     assert after.count("No Atlantis") == after.count("I will look.") == 2
-    assert ("signed-3" in after) == (first is second is ask_anthropic)
+    assert ("signed-3" in before) == first.__name__.endswith("anthropic")
+    assert "signed-3" not in after  # What came before it has been compacted.
 
     answers = [event.data for event in store.events("s") if event.type == "assistant/message"]
     for answer, ask in zip(answers, [first] * 4 + [second] * 2, strict=True):

@@ -78,7 +78,7 @@ def test_a_history_for_anthropic():
         {"type": "tool_result", "tool_use_id": "b", "content": [text("No file")], "is_error": True},
         {"type": "tool_result", "tool_use_id": "a", "content": [text("Here:"), ANTHROPIC_IMAGE]},
     ]
-    assert to_anthropic(HISTORY, read) == {
+    assert to_anthropic(HISTORY, read, model="claude-opus-4-5") == {
         "system": "Be brief.\n\nHurry.",
         "messages": [
             message("user", "Look.", ANTHROPIC_IMAGE),
@@ -110,7 +110,7 @@ def test_an_image_by_url_needs_no_store():
 
 def test_half_a_pair_is_completed_or_becomes_text():
     assert to_openai([result("gone", "42"), message("assistant", call("a"))]) == [
-        message("user", "[The result of an earlier tool call:]", "42"),
+        {"role": "user", "content": "[The result of an earlier tool call:]\n\n42"},
         {"role": "assistant", "content": None, "tool_calls": [function("a")]},
         {
             "role": "tool",
