@@ -7,7 +7,7 @@
  *
  * Every `read_*` function takes the position at which something should begin. It returns the position after it, or NULL
  * if it is unusual. Given NULL it returns NULL, so that calls can be chained. Only lines that end in LF are read, and
- * no `read_*` function passes an LF, so none of them can leave the block.
+ * no `read_*` function passes an LF, so none of them can leave the block. What looks ahead checks the block's end.
  */
 
 #define PY_SSIZE_T_CLEAN
@@ -182,6 +182,81 @@ static inline Position read_number(Position start) {
     return at && at - start <= LONGEST_NUMBER ? at : NULL;
 }
 
+/* ---- Long arrays of short values, as a stream's tokens and their times are ----
+ *
+ * Reading them value by value costs a mispredicted branch for each. These two take a stride of bytes at a time, without
+ * a branch, and stop before the first stride that has anything else. From there the functions above go on and decide.
+ */
+
+#define STRIDE 16
+
+/* From the comma before an array's element, pass elements that are plain integers. Returns the comma after them. */
+static Position skip_integers(const Scan *scan, Position comma) {
+    Position at = comma;
+    for (; scan->end - at >= STRIDE + 2; at += STRIDE) {
+        unsigned char wrong = 0, commas = 0;
+        for (int i = 0; i < STRIDE; i++) {
+            unsigned char is_comma = at[i] == ',', is_other = !is_comma & !is_digit(at[i]);
+            unsigned char lacks_digit = !is_digit(at[i + 1]), has_zero_first = (at[i + 1] == '0') & is_digit(at[i + 2]);
+            wrong |= is_other | (is_comma & (lacks_digit | has_zero_first));
+            commas |= is_comma;
+        }
+        if (wrong || !commas) break; /* With a comma in each stride, no number is longer than LONGEST_NUMBER. */
+    }
+    while (at > comma && *--at != ',') continue;
+    return at;
+}
+
+/* A state machine for strings with commas between them. In a byte's entry in `moves`, each state has six bits that hold
+ * the next state, and its value is their offset. So a move is one shift. Whatever is rare leads to STOPPED. */
+enum {
+    STOPPED = 0,
+    IN_STRING = 6,
+    AFTER_STRING = 12,
+    AFTER_COMMA = 18,
+    AFTER_BACKSLASH = 24,
+    LACKS_ONE_BYTE = 30, /* Of a character. */
+    LACKS_TWO_BYTES = 36,
+};
+static uint64_t moves[256];
+
+static void add_moves(int from, int first_byte, int last_byte, int to) {
+    for (int byte = first_byte; byte <= last_byte; byte++) {
+        moves[byte] = (moves[byte] & ~(UINT64_C(63) << from)) | (uint64_t)to << from;
+    }
+}
+
+static void fill_moves(void) {
+    add_moves(AFTER_STRING, ',', ',', AFTER_COMMA);
+    add_moves(AFTER_COMMA, '"', '"', IN_STRING);
+    add_moves(IN_STRING, ' ', 0x7F, IN_STRING);
+    add_moves(IN_STRING, '"', '"', AFTER_STRING);
+    add_moves(IN_STRING, '\\', '\\', AFTER_BACKSLASH);
+    for (const char *at = "\"\\bfnrt"; *at; at++) add_moves(AFTER_BACKSLASH, *at, *at, IN_STRING);
+    add_moves(IN_STRING, 0xC2, 0xDF, LACKS_ONE_BYTE);
+    add_moves(IN_STRING, 0xE1, 0xEC, LACKS_TWO_BYTES);
+    add_moves(IN_STRING, 0xEE, 0xEF, LACKS_TWO_BYTES);
+    add_moves(LACKS_TWO_BYTES, 0x80, 0xBF, LACKS_ONE_BYTE);
+    add_moves(LACKS_ONE_BYTE, 0x80, 0xBF, IN_STRING);
+}
+
+/* From the comma before an array's element, pass elements that are canonical strings. Returns the comma after them, and
+ * adds their number to `count`. */
+static inline Position skip_strings(const Scan *scan, Position comma, int64_t *count) {
+    uint64_t state = AFTER_COMMA;
+    int64_t passed = 0;
+    for (Position at = comma + 1; scan->end - at >= STRIDE && (state & 63) != STOPPED; at += STRIDE) {
+        for (int i = 0; i < STRIDE; i++) {
+            state = moves[at[i]] >> (state & 63);
+            bool is_next = (state & 63) == AFTER_COMMA;
+            comma = is_next ? at + i : comma;
+            passed += is_next;
+        }
+    }
+    *count += passed;
+    return comma;
+}
+
 /* ---- Rows, and what is left out of them ---- */
 
 /* Leave the bytes from `start` to `end` out of the line's text. The caller appends what stands in for them. */
@@ -261,7 +336,11 @@ static Position read_array(Scan *scan, Position at, Place place, int depth) {
     Position after_range = place == CITATIONS && depth < scan->max_nesting ? read_consecutive_seqs(scan, at) : NULL;
     if (after_range) return after_range;
     Place inner = place == STREAM ? IN_STREAM : ELSEWHERE;
+    int64_t skipped = 0;
     do {
+        if (*at == ',' && inner == ELSEWHERE) {
+            at = at[1] == '"' ? skip_strings(scan, at, &skipped) : skip_integers(scan, at);
+        }
         at = read_value(scan, at + 1, inner, depth);
     } while (at && *at == ',');
     return read_exactly(scan, at, "]");
@@ -372,7 +451,9 @@ static Position read_packed(const Scan *scan, Position line, Packed *row) {
 
     row->tokens.start = is_call ? read_exactly(scan, at, ",\"args\":[") : read_exactly(scan, at, ",\"texts\":[");
     at = read_string(scan, row->tokens.start, true);
-    for (int64_t index = 1; at && index < row->count; index++) at = *at == ',' ? read_string(scan, at + 1, true) : NULL;
+    int64_t count = 1;
+    for (; at && *at == ','; count++) at = read_string(scan, skip_strings(scan, at, &count) + 1, true);
+    if (count != row->count) return NULL;
     row->tokens.end = at;
     return row->line.end = read_exactly(scan, at, "]}}\n");
 }
@@ -509,6 +590,7 @@ static PyType_Spec scan_spec = {"turnlog.format._scanner.Scan", sizeof(Scan), 0,
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "turnlog.format._scanner", .m_size = -1};
 
 PyMODINIT_FUNC PyInit__scanner(void) {
+    fill_moves();
     PyObject *module = PyModule_Create(&definition);
     PyObject *type = module ? PyType_FromSpec(&scan_spec) : NULL;
     if (!type || PyModule_AddObjectRef(module, "Scan", type) < 0) Py_CLEAR(module);

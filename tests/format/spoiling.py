@@ -26,7 +26,7 @@ TOKENS = [
     "\x1f",
     "\x7f",
 ]
-TOKENS += ["\u2028", "[{", '"]}}\n', "\ud7ff", "\ue000", "\U0010ffff"]
+TOKENS += [",", '","', "\u0800", "\u2028", "[{", '"]}}\n', "\ud7ff", "\ue000", "\U0010ffff"]
 
 NUMBERS = [b"0", b"1", b"2", b"-1", b"-0", b"00", b"01", b"1.0", b"1.", b"1e2", b"1E+2", b"1e", b"1e999", b"-", b"1e16"]
 NUMBERS += [b"%d" % (limit + by) for limit in (10**15, -(10**15), 2**53, -(2**53), 2**63, 2**64) for by in (-1, 0, 1)]
@@ -70,7 +70,8 @@ def streamed(random):
             call = {"kind": "tool-call-chunks", "id": "c é"}
             block = random.choice([{}, {"kind": "reasoning-chunks"}, call, call | {"name": "ls"}])
             for _ in range(random.randint(1, 5)):
-                tokens = random.choices(TOKENS + ["\ud83d"] * (random.random() < 0.2), k=random.randint(1, 4))
+                count = random.choice((1, 2, 3, 4, 30))  # A long array is read many bytes at a time.
+                tokens = random.choices(TOKENS + ["\ud83d"] * (random.random() < 0.2), k=count)
                 cited += log.packed(*tokens, index=index // 2, **block)
                 row = log.rows[-1]
                 row["data"]["dt"] = random.choices([0, 1, 40, -3, 10**6], k=len(tokens) - 1)

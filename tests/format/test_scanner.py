@@ -130,6 +130,17 @@ def test_a_row_cut_at_any_byte_is_unusual():
                     assert list(scanner.Scan(cut, MAX_NESTING, **options)) == [(cut, None, None)]
 
 
+@pytest.mark.parametrize("filler", [b"7", b'"a"'])
+def test_a_long_array_is_usual_only_if_it_is_json_wherever_an_odd_element_lies(filler):
+    strings = [b'"%s"' % text for text in (*spoiling.ESCAPES, *spoiling.NOT_UTF8, *spoiling.PUNCTUATION)]
+    for odd in (b"", *spoiling.NUMBERS, *strings, *(spoiling.line(token)[:-1] for token in spoiling.TOKENS)):
+        alone = b'{"a":[%s,%s]}\n' % (odd, filler)
+        for shift in range(1, 17):  # Through every place in a stride.
+            first = b"1" * shift if filler == b"7" else b'"%s"' % (b"a" * shift)
+            line = b'{"a":[%s]}\n' % b",".join([filler, first, *[filler] * 20, odd, *[filler] * 20])
+            assert check_claims(scanner.Scan, line) == check_claims(scanner.Scan, alone), line
+
+
 def test_what_the_harness_writes_is_joined_and_abridged():
     log = Log.begun(0)
     call = {"kind": "tool-call-chunks", "index": 1, "id": "c", "name": "ls"}
