@@ -95,13 +95,15 @@ def _require_free(root: SessionsRoot, session_id: str) -> list[Place]:
 
 
 def _make_and_lock(root: SessionsRoot, place: Place) -> SessionDir:
-    osfiles.make_folder(os.path.join(root.path, place[0]))
-    osfiles.make_folder(root.path_of(place))
-    try:
-        return SessionDir(root, place)
-    except FileNotFoundError:  # The last step of deleting the id's previous session has removed the folder again.
+    def attempt() -> SessionDir:
+        osfiles.make_folder(os.path.join(root.path, place[0]))
         osfiles.make_folder(root.path_of(place))
         return SessionDir(root, place)
+
+    try:
+        return attempt()
+    except FileNotFoundError:  # The last step of a delete or a move has removed one of the two folders again.
+        return attempt()
 
 
 def _finish_killed_deletion(root: SessionsRoot, session_id: str, places: list[Place]) -> None:

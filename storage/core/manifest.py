@@ -3,6 +3,7 @@
 It is stored as JSON in `Entry.notes`, so the names of its fields are part of a stored format.
 """
 
+import hashlib
 import os
 from collections.abc import Callable, Iterable, Mapping
 
@@ -42,31 +43,41 @@ class LastCopy(msgspec.Struct, frozen=True, omit_defaults=True):
     target_revision: str
     status: str
     reason: str | None = None
-    labels: dict[str, str] = {}  # The source's, so that the next copy can tell which of them have changed since.
+    labels: dict[str, str] = {}  # Only in manifests from before `label_hashes`.
     attachments: int | None = None  # How many its logs refer to. None if that turnlog did not copy attachments.
     missing_attachments: int = 0  # How many of those neither side had.
     notes: tuple[str, ...] = ()  # Those of its outcome, which hold for as long as the source is unchanged.
+    # Of the source's keys and values, so that the next copy can tell which have changed. A removed one leaves no copy.
+    label_hashes: dict[str, str] = {}
+
+    @property
+    def copied_labels(self) -> dict[str, str]:
+        """The source's labels at that time, as `hashed_labels` gives them."""
+        return self.label_hashes or hashed_labels(self.labels)
 
 
-class ErasedLog(msgspec.Struct, frozen=True):
-    """A log that was redacted. Of the original only the size is kept, since a guess could be tried on a hash."""
+def label_hash(text: str) -> str:
+    """What the manifest keeps in place of a label's key or value."""
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
 
-    size_before: int
-    after: Fingerprint
+
+def hashed_labels(labels: Mapping[str, str]) -> dict[str, str]:
+    return {label_hash(key): label_hash(value) for key, value in labels.items()}
 
 
 class Erasures(msgspec.Struct, frozen=True, omit_defaults=True):
     """What has been erased from a session, in this store or in one that it was copied from. Each id is random."""
 
     redactions: tuple[str, ...] = ()
-    logs: tuple[ErasedLog, ...] = ()
+    # Of what was redacted only the sizes are kept, since a guess at the text could be tried on a hash.
+    sizes: tuple[int, ...] = ()  # Of logs and torn tails, in bytes.
+    label_sizes: tuple[tuple[str, int], ...] = ()  # The `label_hash` of a key, and the characters of its value.
     rewrite_count: int = 0
     rewrites: tuple[str, ...] = ()  # The ids of the latest, oldest first.
 
-    @staticmethod
-    def of_redaction() -> "Erasures":
-        """The record of one new redaction."""
-        return Erasures(redactions=(os.urandom(6).hex(),))
+    def after_redaction(self, sizes: Iterable[int], label_sizes: Iterable[tuple[str, int]]) -> "Erasures":
+        """The record once `redact` has changed the session again."""
+        return self.joined(Erasures((os.urandom(6).hex(),), tuple(sizes), tuple(label_sizes)))
 
     def after_rewrite(self) -> "Erasures":
         """The record once `rewrite_events` has changed the session again."""
@@ -76,8 +87,12 @@ class Erasures(msgspec.Struct, frozen=True, omit_defaults=True):
     def joined(self, other: "Erasures") -> "Erasures":
         """The record of a session that has had the erasures of both."""
         latest = other if other.rewrite_count > self.rewrite_count else self
-        redactions, logs = dict.fromkeys(self.redactions + other.redactions), dict.fromkeys(self.logs + other.logs)
-        return msgspec.structs.replace(latest, redactions=tuple(redactions), logs=tuple(logs))
+        return msgspec.structs.replace(
+            latest,
+            redactions=tuple(dict.fromkeys(self.redactions + other.redactions)),
+            sizes=tuple(dict.fromkeys(self.sizes + other.sizes)),
+            label_sizes=tuple(dict.fromkeys(self.label_sizes + other.label_sizes)),
+        )
 
     def lacks_redaction_of(self, other: "Erasures") -> bool:
         """Whether that side has had a redaction which this one has not."""

@@ -10,7 +10,6 @@ from turnlog.core.erase.files import OldFiles
 from turnlog.core.erase.redact import redact_session
 from turnlog.core.erase.rewrite import NewData, rewrite_session
 from turnlog.core.erase.texts import Texts
-from turnlog.core.manifest import Erasures
 from turnlog.core.read import SessionReader
 from turnlog.filter import Filter
 from turnlog.format.attachments import AttachmentRef
@@ -59,7 +58,7 @@ def _redact(
     dry_run: bool,
 ) -> Outcome:
     try:
-        found = redact_session(sessions, session_id, texts, cleanup, Erasures.of_redaction(), dry_run=dry_run)
+        found = redact_session(sessions, session_id, texts, cleanup, dry_run=dry_run)
     except ConfigError:
         raise
     except REFUSALS as error:

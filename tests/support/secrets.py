@@ -27,9 +27,10 @@ def raw_bytes(store):
         yield from (*all_stored(store, info.id), *saved_tails(store, info.id), entry.notes)
         yield json.dumps(dict(entry.labels)).encode()
     root = Path(store.location.removeprefix("sqlite:///"))
+    beside = root.with_name("attachments") if root.name == "sessions" else root
     if root.is_absolute() and root.exists():
         for path in root.parent.glob(f"{root.name}*") if root.is_file() else root.parent.rglob("*"):
-            if root.is_file() or path.is_relative_to(root) or "attachments" in path.parts:
+            if root.is_file() or path.is_relative_to(root) or path.is_relative_to(beside):
                 yield str(path).encode()
                 yield (data := path.read_bytes() if path.is_file() else b"")
                 if path.name.endswith(".zstd"):

@@ -1,5 +1,6 @@
 """Taking texts out of everything that one session has, in one commit."""
 
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from functools import partial
 from itertools import chain
@@ -13,7 +14,7 @@ from turnlog.core.erase.replace import Replacement, commit, stage_changed
 from turnlog.core.erase.texts import Texts
 from turnlog.core.history.backups import Backups
 from turnlog.core.labels import MAX_KEY_CHARACTERS, MAX_VALUE_CHARACTERS, TITLE
-from turnlog.core.manifest import ErasedLog, Erasures, Manifest
+from turnlog.core.manifest import Manifest, label_hash
 from turnlog.core.read import SessionReader
 from turnlog.format.attachments import AttachmentRef, searching
 from turnlog.format.errors import REFUSALS, BackendError, InvalidEventError, SessionLockedError
@@ -45,8 +46,8 @@ class Findings:
         """Refuse a live log that breaks a rule, since nothing could show that changing it did no further harm."""
         self._sessions.check(self.entry.id)
 
-    def erase(self, claim: Claim, cleanup: OldFiles, record: Erasures) -> None:
-        """Take the texts out, and record that with the id of `record`. The old attachments are left to `cleanup`."""
+    def erase(self, claim: Claim, cleanup: OldFiles) -> None:
+        """Take the texts out, and record that. The old attachments are left to `cleanup`."""
         entry = self.entry
         manifest = Backups(self._sessions, entry).manifest
         # A log that has only the beginning of a text, in a title, is changed too. Only changing it can tell.
@@ -54,10 +55,8 @@ class Findings:
         replacements = {log: new for log, new in staged.items() if self._is_changed(new)}
         tails = {name: self._cleaned_tail(tail) for name, tail in self._tails.items()}
         tails = {name: tail for name, tail in tails.items() if tail != self._tails[name]}
-        if manifest.copy:  # What it says of the last copy may quote the log.
-            manifest = replace(manifest, copy=replace(manifest.copy, reason=None, notes=(), labels={}))
-        logs = tuple(ErasedLog(new.before.size, new.fingerprints[new.before]) for new in replacements.values())
-        manifest = replace(manifest, erased=manifest.erased.joined(record).joined(Erasures(logs=logs)))
+        labels = self._label_changes()
+        manifest = self._with_record(manifest, replacements.values(), tails, labels)
         if self.files.replaced:
             cleanup.hold_all(entry)
             self.files.store(entry.id)
@@ -69,8 +68,22 @@ class Findings:
             replacements,
             drop_tails=list(tails),
             tails=[*tails.values(), *(self._cleaned_tail(new.tail) for new in replacements.values())],
-            labels=self._label_changes(),
+            labels=labels,
         )
+
+    def _with_record(
+        self, manifest: Manifest, logs: Collection[Replacement], tails: Iterable[str], labels: Collection[str]
+    ) -> Manifest:
+        """The manifest once these logs, saved tails and labels are redacted."""
+        sizes = [*(log.before.size for log in logs), *(len(log.tail) for log in logs if log.tail)]
+        sizes += (len(self._tails[name]) for name in tails)
+        old_labels = [(key, value) for key, value in self.entry.labels.items() if key in labels]
+        label_sizes = [(label_hash(self._texts.cleaned(key)), len(value)) for key, value in old_labels]
+        if last := manifest.copy:  # Its reason and notes may quote the log.
+            changed = set(map(label_hash, labels))
+            hashes = {key: value for key, value in last.copied_labels.items() if key not in changed}
+            manifest = replace(manifest, copy=replace(last, reason=None, notes=(), labels={}, label_hashes=hashes))
+        return replace(manifest, erased=manifest.erased.after_redaction(sizes, label_sizes))
 
     def _count_in_log(self, log: StoredLog) -> int:
         backup = None if log is self.entry.live else log.name
@@ -118,7 +131,6 @@ def redact_session(
     session_id: str,
     texts: Texts,
     cleanup: OldFiles,
-    record: Erasures,
     *,
     dry_run: bool = False,
 ) -> Findings:
@@ -134,7 +146,7 @@ def redact_session(
         with backend.claim(session_id) as claim:
             if (entry := sessions.entry(session_id)) != found.entry:
                 found = Findings(sessions, entry, texts)
-            found.erase(claim, cleanup, record)
+            found.erase(claim, cleanup)
             cleanup.include_unused(session_id)
             # A backend may have ignored a part of the commit, and a marker may form a text anew with its neighbours.
             if left := Findings(sessions, backend.stat(session_id), texts).places:

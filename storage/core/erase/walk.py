@@ -64,6 +64,7 @@ class Passage(msgspec.Struct, frozen=True, gc=False):
     name: str | None = None  # Set if changing it would break the log: what it is, as in "an id".
     is_key: bool = False
     is_number: bool = False
+    is_streamed: bool = False
 
     @property
     def is_broken_row(self) -> bool:
@@ -142,7 +143,7 @@ def _records(value: dict[str, Any]) -> Iterator[tuple[Any, dict[str, Any]]]:
 
 def _end_streams(streams: dict[object, list[Piece]], passages: list[Passage]) -> None:
     for pieces in filter(None, streams.values()):
-        passages.append(Passage("".join([piece.text for piece in pieces]), pieces))
+        passages.append(Passage("".join([piece.text for piece in pieces]), pieces, is_streamed=True))
     streams.clear()
 
 

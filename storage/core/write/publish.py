@@ -29,11 +29,12 @@ def publish(
     add: Sequence[StoredLog] = (),
     drop: Sequence[StoredLog] = (),
     tails: Sequence[bytes] = (),
+    drop_tails: Sequence[str] = (),
 ) -> None:
     """Make a session, or replace the live log of the one given, in one commit with its labels. Then save a checkpoint.
 
     The caller holds the log's attachments. A session that is replaced keeps the labels that `labels` does not name.
-    The last four arguments are those of `Change`.
+    The last five arguments are those of `Change`.
     """
     if labels:
         require_labels(sessions.backend)
@@ -47,6 +48,7 @@ def publish(
         add=tuple(add),
         drop=tuple(drop),
         tails=tuple(tails),
+        drop_tails=tuple(drop_tails),
     )
     claim.commit(change)
     if staged.state:

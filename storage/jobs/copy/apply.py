@@ -2,19 +2,21 @@
 
 import logging
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 
 import msgspec
 
 from turnlog.backends import Change, Claim, Entry, StoredLog, tail_name
+from turnlog.core.erase.files import OldFiles
 from turnlog.core.fingerprints import Digest, Fingerprint, WholeRows
 from turnlog.core.history.backups import describe
 from turnlog.core.labels import require_labels
-from turnlog.core.manifest import BackupRecord, LastCopy, Manifest
+from turnlog.core.manifest import BackupRecord, Erasures, LastCopy, Manifest, hashed_labels
 from turnlog.core.read import SessionReader
 from turnlog.core.write.publish import publish, refresh_checkpoint
 from turnlog.core.write.staging import Staged, require_intact, stage_current, stage_verbatim
 from turnlog.format.attachments import AttachmentRef
-from turnlog.format.errors import REFUSALS, SessionLockedError, WriteConflictError
+from turnlog.format.errors import REFUSALS, BackendError, SessionLockedError, WriteConflictError
 from turnlog.jobs.copy.attachments import AttachmentTransfer
 from turnlog.jobs.copy.decide import Options, Plan
 from turnlog.jobs.copy.inventory import Comparison, Inventory, SearchedRows, reading
@@ -57,6 +59,8 @@ class Transfer:
         self._tails = {source.backend.read_tail(self._id, name) for name in self._entry.tails}
         self._tails.update(self._source.tails[log] for log in self._entry.backups)
         self._wanted = comparison.wanted
+        erased = self._source.manifest.erased
+        self._erased = self._target.manifest.erased.joined(erased) if self._target else erased
         self._attachments = AttachmentTransfer(source.backend, target.backend, self._id, options)
 
     def apply(self, plan: Plan) -> Outcome:
@@ -71,7 +75,7 @@ class Transfer:
     def _write_logs(self, plan: Plan) -> Outcome:
         target = self._target
         if target is None or plan.live == "replace":
-            with self._target_store.backend.claim(self._id, creating=None if target else self._header) as claim:
+            with self._claim(plan) as claim:
                 return self._replace(claim, plan)
 
         self._keep_live_tail(self._source.tails[self._entry.live], self._source.live_revision)
@@ -79,7 +83,7 @@ class Transfer:
         if not has_work:  # They need no claim if no row is written, so a target that is in use gets them too.
             self._bring_attachments(self._source.references[self._entry.live])
         try:
-            with self._target_store.backend.claim(self._id) as claim:
+            with self._claim(plan) as claim:
                 if has_work:
                     self._bring_attachments(self._source.references[self._entry.live])
                 self._add_to(claim, target, plan)
@@ -89,6 +93,21 @@ class Transfer:
             # A target that has every row may well be in use. Without the record, the next run just looks again.
             logger.debug("session %r is in use in the target, so the copy was not recorded", self._id)
         return self._outcome("updated" if has_work else plan.status)
+
+    @contextmanager
+    def _claim(self, plan: Plan) -> Iterator[Claim]:
+        """Claim the target's session. If it has had an erasure, the attachments that it no longer needs go after."""
+        backend = self._target_store.backend
+        old_files = OldFiles(backend)
+        with backend.claim(self._id, creating=None if self._target else self._header) as claim:
+            if plan.erases and self._target:
+                old_files.hold_all(self._target.entry)
+                self._state = ""  # In case this run is killed after its commit, the next looks again.
+            yield claim
+            if self._target and self._erased != Erasures():
+                old_files.include_unused(self._id)
+        if obstacle := old_files.finish():
+            raise BackendError(f"it is copied, but the target keeps the attachments that were erased: {obstacle}")
 
     def rehearse(self, plan: Plan) -> Outcome:
         """Work out what `apply` would report, and write nothing."""
@@ -109,7 +128,7 @@ class Transfer:
                 backups += [source.live] if self._options.backups else []
             except REFUSALS as error:
                 refusal = error.reason
-        status = "unchanged" if self._target_has(live, backups) else plan.status
+        status = "unchanged" if self._target_has(live, backups) and not plan.erases else plan.status
         return self._outcome(status, refusal)
 
     def _bring_attachments(self, of_live_log: Collection[AttachmentRef]) -> None:
@@ -129,7 +148,7 @@ class Transfer:
             # A backup without a record is judged by the live log, which is about to change. And if this run is
             # killed, the next must be able to tell that the new rows are the source's.
             if manifest.backups != target.manifest.backups or not target.is_mirror:
-                begun = LastCopy("", revision, "unchanged", labels=dict(self._entry.labels))
+                begun = LastCopy("", revision, "unchanged", label_hashes=hashed_labels(self._entry.labels))
                 claim.commit(Change.of(target.entry, notes=msgspec.structs.replace(manifest, copy=begun).encode()))
             revision = self._append(claim, self._rows_between(target.live, self._source.live), revision)
         staged, records = self._stage_backups(claim, plan)
@@ -145,7 +164,7 @@ class Transfer:
         """Put the source's logs in place of the target's live log, if it has one."""
         new, target = self._stage(claim, plan), self._target
         manifest, outcome = new.manifest, self._outcome(plan.status, new.refusal)
-        if target is not None:
+        if target is not None and not plan.erases:
             records = [record for log, record in target.backups.items() if log not in plan.drop]
             if plan.keep_displaced:
                 records.append(target.manifest.record_of_displaced(target.entry.inspection.version, target.live))
@@ -169,6 +188,7 @@ class Transfer:
             add=new.backups,
             drop=plan.drop,
             tails=self._new_tails(),
+            drop_tails=[*{*target.entry.tails} - {*map(tail_name, self._tails)}] if target and plan.erases else (),
         )
         return outcome
 
@@ -176,9 +196,9 @@ class Transfer:
         """The manifest with a record of this copy, which leaves the target's live log at that revision."""
         status_next_time = "unchanged" if outcome.status in ("copied", "updated") else outcome.status
         counts = len(self._attachments.needed), len({ref.digest for ref in self._attachments.missing})
-        labels = dict(self._entry.labels)
-        last = LastCopy(self._state, revision, status_next_time, outcome.reason, labels, *counts, outcome.notes)
-        return msgspec.structs.replace(manifest, copy=last)
+        labels = hashed_labels(self._entry.labels)
+        last = LastCopy(self._state, revision, status_next_time, outcome.reason, {}, *counts, outcome.notes, labels)
+        return msgspec.structs.replace(manifest, copy=last, erased=self._erased)
 
     def _new_tails(self) -> tuple[bytes, ...]:
         """The torn tails that the target lacks."""

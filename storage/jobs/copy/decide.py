@@ -1,6 +1,6 @@
 """Deciding what a copy does to one session of the target. It reads and writes nothing.
 
-No row that only the target has is ever lost.
+No event that only the target has is ever lost.
 """
 
 from collections.abc import Mapping
@@ -9,6 +9,7 @@ from typing import Literal
 import msgspec
 
 from turnlog.backends import StoredLog
+from turnlog.core.manifest import label_hash
 from turnlog.format.header import CURRENT_VERSION
 from turnlog.jobs.copy.inventory import Comparison, Inventory
 
@@ -33,24 +34,36 @@ class Plan(msgspec.Struct, frozen=True):
     add: tuple[StoredLog, ...] = ()  # The source's backups to copy.
     drop: tuple[StoredLog, ...] = ()  # The target's backups that a copied log makes needless.
     labels: Mapping[str, str | None] = {}  # The changes to the target's labels.
+    erases: bool = False  # The target keeps no saved tail that the source lacks.
 
 
 def decide(comparison: Comparison, options: Options) -> Plan:
     """Choose the plan for the logs and the labels."""
-    plan = _plan_for_logs(comparison, options)
-    return msgspec.structs.replace(plan, labels=_label_changes(comparison.source, comparison.target))
+    source, target = comparison.source, comparison.target
+    labels = _label_changes(source, target)
+    if target and (stale := comparison.stale_target):  # It is covered, or there would be no copy.
+        is_upgraded = options.upgrade or target.entry.inspection.version == CURRENT_VERSION
+        upgrade = is_upgraded and source.entry.inspection.version != CURRENT_VERSION
+        labels |= {key: source.entry.labels.get(key) for key in stale.labels}
+        backups = target.entry.backups
+        return Plan("updated", "replace", upgrade, add=comparison.wanted, drop=backups, labels=labels, erases=True)
+    return msgspec.structs.replace(_plan_for_logs(comparison, options), labels=labels)
 
 
 def _label_changes(source: Inventory, target: Inventory | None) -> dict[str, str | None]:
     """The target gets the labels that it lacks, and the source's changes since the last copy. It keeps its own."""
     there = target.entry.labels if target else {}
-    copied = target.manifest.copy.labels if target and target.manifest.copy else {}
+    copied = target.manifest.copy.copied_labels if target and target.manifest.copy else {}
+
+    def is_as_copied(key: str, value: str) -> bool:
+        return copied.get(label_hash(key)) == label_hash(value)
+
     changes: dict[str, str | None] = {
         key: value
         for key, value in source.entry.labels.items()
-        if key not in there or value not in (there[key], copied.get(key))
+        if key not in there or not (value == there[key] or is_as_copied(key, value))
     }
-    removed = [key for key, value in copied.items() if key not in source.entry.labels and there.get(key) == value]
+    removed = [key for key, value in there.items() if key not in source.entry.labels and is_as_copied(key, value)]
     return changes | dict.fromkeys(removed)
 
 

@@ -112,7 +112,7 @@ class Inventory:
     @property
     def current_manifest(self) -> Manifest:
         """The manifest with a record for each backup as it is now, and none of the last copy."""
-        return Manifest(tuple(self.backups.values()), self.manifest.live)
+        return self.manifest.with_logs(self.backups.values(), self.manifest.live)
 
     def irreplaceable_backups(self) -> set[StoredLog]:
         """The backups with events that the live log lacks. It may read them again."""
@@ -139,6 +139,14 @@ class Inventory:
         return prefix is not None and any(self.begins_with(log, prefix) for log in self._digests)
 
 
+class Staleness(msgspec.Struct, frozen=True):
+    """One side of a copy still has what was erased from the other."""
+
+    is_covered: bool  # The other side has all of its events.
+    labels: frozenset[str]  # The keys of its labels that were redacted there.
+    is_rewritten: bool  # The erasure was by `rewrite_events`, and not only by `redact`.
+
+
 class Comparison(msgspec.Struct, frozen=True):
     """A session in the source, and in the target if that has it."""
 
@@ -147,6 +155,7 @@ class Comparison(msgspec.Struct, frozen=True):
     target: Inventory | None = None
     # The target is a mirror and the source has all its events, though no longer in a log with the same bytes.
     source_has_targets_events: bool = False
+    stale_target: Staleness | None = None
 
 
 def compare(

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING
 
 from turnlog.backends import Entry
 from turnlog.backends.contract import create_store
-from turnlog.core.manifest import LastCopy, Manifest
+from turnlog.core.manifest import LastCopy, Manifest, label_hash
 from turnlog.filter import Filter
 from turnlog.format.errors import BackendError, ConfigError
 from turnlog.jobs.copy.attachments import are_as_recorded
 from turnlog.jobs.copy.decide import Options
+from turnlog.jobs.copy.erasures import Listed, StaleForks, not_copied
 from turnlog.jobs.copy.session import copy_session, source_state
 from turnlog.jobs.runner import Job, as_ids, require_stores, require_writable
 from turnlog.report import Outcome, Progress, Report
@@ -91,6 +92,7 @@ class _Copier:
         self._exclude = as_ids(exclude)
         # Outcomes of earlier rounds that hold while neither side changes, though the target's record does not say so.
         self._settled: dict[str, tuple[_States, Outcome]] = {}
+        self._stale_forks = StaleForks()
 
     def run(
         self, ids: Iterable[str] | None, where: Filter | None, executor: "Executor | None", progress: Progress | None
@@ -106,13 +108,19 @@ class _Copier:
         if not self._options.dry_run and (job.ids or ids is None):
             create_store(self._target._backend)
         present = {entry.id: entry for entry in self._target._backend.list()} if self._target.exists() else {}
-        job.add_store(self._target, present.values())
+        source, target = (
+            Listed(job.sessions, job.entries),
+            Listed(job.add_store(self._target, present.values()), present),
+        )
+        stale_forks = self._stale_forks.find(source, target)
         pending: dict[str, _States] = {}
         for session_id in job.ids:
             children = [job.entries[child] for child in job.relations.children(session_id)]
             state = source_state(job.entries[session_id], children, self._options, self._source._sessions.event_types)
             there = present.get(session_id)
-            if outcome := self._known_outcome(session_id, (state, there)):
+            if session_id in stale_forks:
+                job.record(not_copied(session_id, stale_forks[session_id]))
+            elif outcome := self._known_outcome(session_id, (state, there)):
                 job.record(outcome)
             else:
                 pending[session_id] = state, there
@@ -121,9 +129,13 @@ class _Copier:
             status, there = report[session_id].status, states[1]
             # A session that is kept as a fork leaves no record in the target either.
             is_forked = status == "unchanged" and self._options.keep_both and there and not _last_copy(there)
-            if is_forked or status in ("diverged", "refused"):
+            if is_forked or status in ("diverged", "refused") or (status == "ahead" and report[session_id].notes):
                 self._settled[session_id] = states, report[session_id]
-        return report
+        for fork_id, session_id in self._stale_forks.find(target, source).items():
+            if session_id in job.ids and report[session_id].ok:
+                reason = f"the target's session {fork_id!r} came from it, and still has what was redacted"
+                job.record(Outcome(session_id, "incomplete", f"{reason}. Run `turnlog redact` on the target too"))
+        return job.report()
 
     def _known_outcome(self, session_id: str, states: _States) -> Outcome | None:
         """What copying the session would come to, if that can be told without reading it."""
@@ -131,7 +143,9 @@ class _Copier:
             return earlier[1]
         state, there = states
         last = _last_copy(there) if there and not self._options.recheck else None
-        if there is None or last is None or last.source_state != state or not there.labels.keys() >= last.labels.keys():
+        if there is None or last is None or last.source_state != state:
+            return None
+        if not last.copied_labels.keys() <= set(map(label_hash, there.labels)):
             return None
         try:
             if not are_as_recorded(self._source._backend, self._target._backend, session_id, last):

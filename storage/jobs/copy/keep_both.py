@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from itertools import count
 
 from turnlog.backends import Entry, Header
+from turnlog.core.erase.compare import Side
 from turnlog.core.fingerprints import Fingerprint, digested
 from turnlog.core.manifest import Manifest
 from turnlog.core.read import SessionReader
@@ -17,6 +18,7 @@ from turnlog.format.errors import SessionNotFoundError
 from turnlog.format.event import Event
 from turnlog.jobs.copy.attachments import AttachmentTransfer
 from turnlog.jobs.copy.decide import Options
+from turnlog.jobs.copy.erasures import has_redacted_text, not_copied
 from turnlog.report import Outcome
 from turnlog.session import Session
 
@@ -37,6 +39,8 @@ def keep_both(source: SessionReader, target: SessionReader, session_id: str, opt
         except SessionNotFoundError:
             entry = None
             break
+        if has_redacted_text(Side(source, source.entry(session_id)), Side(target, entry)):
+            return not_copied(session_id, fork_id)
         shared = _shared_length(source_side.events, fork.events)
         if shared == len(source_side.events):
             return _store_attachments(source, target, source_side, fork_id, options, "unchanged")
@@ -90,4 +94,4 @@ def _manifest_after(target: SessionReader, entry: Entry, successor: Fingerprint)
     """It records that the new log replaced the old, so that copies of the fork follow it too."""
     manifest, fingerprint = Manifest.of(entry), digested(target.backend, entry.id).digest.fingerprint
     displaced = manifest.record_of_displaced(entry.inspection.version, fingerprint)
-    return Manifest(manifest.backups, manifest.after_replacing(displaced, successor, is_upgrade=False).live)
+    return manifest.with_logs(manifest.backups, manifest.after_replacing(displaced, successor, is_upgrade=False).live)

@@ -3,6 +3,8 @@
 import hashlib
 from collections.abc import Collection, Sequence
 
+from msgspec.structs import replace
+
 from turnlog.backends import Entry
 from turnlog.core.manifest import Manifest, vanished_live_log
 from turnlog.core.read import SessionReader
@@ -11,7 +13,8 @@ from turnlog.format.errors import REFUSALS, CorruptLogError, SessionNotFoundErro
 from turnlog.format.header import CURRENT_VERSION
 from turnlog.jobs.copy.apply import Transfer
 from turnlog.jobs.copy.decide import Options, decide, has_changed_backups
-from turnlog.jobs.copy.inventory import Inventory, compare
+from turnlog.jobs.copy.erasures import staleness
+from turnlog.jobs.copy.inventory import Inventory, Staleness, compare
 from turnlog.jobs.copy.keep_both import keep_both
 from turnlog.jobs.runner import retry_if_replaced
 from turnlog.report import Outcome
@@ -57,6 +60,17 @@ def _copy(source: SessionReader, target: SessionReader, entry: Entry, options: O
         return Outcome(entry.id, "diverged", f"the target's copy cannot be read, and was left alone: {error.reason}")
 
     comparison = compare(source, target, entry, inventory, all_backups=options.backups)
+    if comparison.target:
+        stale_source = staleness(source, comparison.source, target, comparison.target)
+        stale_target = staleness(target, comparison.target, source, comparison.source)
+        if stale_source and stale_source.is_covered and not stale_target:
+            note = "the source still has what was erased from the target. Copy the other way to erase it there too"
+            return Outcome(entry.id, "ahead", notes=(note,))
+        if stale_source:
+            return _left_alone(entry.id, stale_source, "source", "target")
+        if stale_target and not stale_target.is_covered:
+            return _left_alone(entry.id, stale_target, "target", "source")
+        comparison = replace(comparison, stale_target=stale_target)
     plan = decide(comparison, options)
     if comparison.target and plan.status == "diverged":
         if not has_changed_backups(comparison.target, comparison.source):
@@ -69,11 +83,18 @@ def _copy(source: SessionReader, target: SessionReader, entry: Entry, options: O
         return Outcome(entry.id, "diverged", f"{finding}, so both were left alone. {advice}")
     transfer = Transfer(source, target, comparison, children, options, state)
     outcome = transfer.rehearse(plan) if options.dry_run else transfer.apply(plan)
-    if there and plan.live == "replace" and (old := there.inspection.require().cwd) != header.cwd:
+    if there and plan.live == "replace" and not plan.erases and (old := there.inspection.require().cwd) != header.cwd:
         # The harness lists a session under its project, so it would seem to have vanished.
         note = f"its project changes from {old or 'none'} to {header.cwd or 'none'}, as in the source"
         return Outcome(outcome.id, outcome.status, outcome.reason, (*outcome.notes, note))
     return outcome
+
+
+def _left_alone(session_id: str, stale: Staleness, side: str, other: str) -> Outcome:
+    """Only the user has the text, which the stale side's own events may hold too."""
+    finding = f"the {side} still has what was erased from the {other}, and has events of its own"
+    advice = f"Make the same change in the {side}" if stale.is_rewritten else f"Run `turnlog redact` on the {side} too"
+    return Outcome(session_id, "diverged", f"{finding}, so both were left alone. {advice}, and copy again")
 
 
 def _entry_in(target: SessionReader, session_id: str) -> Entry | None:
