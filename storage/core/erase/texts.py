@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from turnlog.conversation.signatures import REDACTED, drop_changed_signatures
 from turnlog.core.erase.prefilter import SpellingsPrefilter
 from turnlog.core.erase.spellings import ESCAPE, from_base64, readings
 from turnlog.core.erase.walk import Passage, Row, Run, walk
@@ -13,7 +14,7 @@ from turnlog.format.attachments import ID_PREFIX, AttachmentRef, reference_of
 from turnlog.format.errors import ConfigError, InvalidEventError
 from turnlog.format.peek import loads_or_none
 
-MARKER = "[redacted]"
+MARKER = REDACTED
 MIN_CHARACTERS = 4
 _SHORTEST_BEGINNING = 8  # Less of a text than this, at the end of a title, may well be something else.
 _JSON_VALUE = re.compile(r'"(?:[^"\\]++|\\.)*+"|(-?\d[\d.eE+-]*)')
@@ -209,4 +210,5 @@ def _line_of(row: Row) -> bytes:
         return row.line
     if isinstance(row.value, str):
         return row.value.encode(errors="surrogateescape")
+    drop_changed_signatures(jsontext.loads(row.line), row.value)
     return jsontext.dumps(row.value) + (b"\n" if row.line.endswith(b"\n") else b"")

@@ -74,7 +74,7 @@ def test_an_upgraded_mirror_of_an_old_log_stays_upgraded(folder, mirror, backups
     grow_old(folder, "s", 2)
     redacted(folder)
     assert statuses(turnlog.copy(folder, mirror)) == {"s": "updated"}
-    assert is_gone(mirror) and mirror.stat("s").header.version == 4 and words(mirror) == words(folder)
+    assert is_gone(mirror) and mirror.stat("s").stored_version == 4 and words(mirror) == words(folder)
 
 
 def test_a_mirror_follows_a_source_that_has_freed_the_log_which_it_has(folder, mirror):
