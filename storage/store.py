@@ -5,12 +5,12 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import Any, Self, TypeVar
 
 import msgspec
 
-from turnlog.backends import Header, open_backend
+from turnlog.backends import open_backend
 from turnlog.backends.contract import children_of, create_store
 from turnlog.config import Location, Settings, resolve
 from turnlog.conversation import Message
@@ -27,20 +27,16 @@ from turnlog.core.labels import check_labels, require_labels
 from turnlog.core.read import SessionReader
 from turnlog.core.repair import Repair, Request
 from turnlog.core.subagents import descendants
-from turnlog.core.write import delete, fork, move, rewrite
+from turnlog.core.write import delete, fork, move, opening, rewrite
 from turnlog.core.write.appender import Appender
 from turnlog.core.write.headers import header_from_dict, new_header
-from turnlog.core.write.publish import parents_labels, publish
 from turnlog.core.write.raw import RawWriter
 from turnlog.core.write.rollback import roll_back
-from turnlog.core.write.staging import stage_current
-from turnlog.core.write.writer import LogWriter, make_appendable
 from turnlog.filter import Filter
-from turnlog.format.current import Draft, encode, resume_rows
+from turnlog.format.current import Draft
 from turnlog.format.errors import (
     BackendError,
     ConfigError,
-    SessionExistsError,
     SessionNotFoundError,
     error_context,
 )
@@ -194,38 +190,17 @@ class Store:
             agent_preset=agent_preset,
             created_at=now() if created_at is None else created_at,
         )
-        if not exist_ok:
-            return self._create(header, labels)
-        with suppress(SessionNotFoundError, ConfigError):  # The second means that the store itself is still to be made.
-            return self.resume(header.id)
-        with suppress(SessionExistsError):  # Another writer has just made it.
-            return self._create(header, labels)
-        return self.resume(header.id)
+        start = opening.resume_or_create if exist_ok else opening.create
+        return self._adopt(Writer(start(self._cache, header, labels or {})))
 
     def _create_store(self) -> None:
         """Bring the store into being without a session, for another process that is about to read it."""
         create_store(self._backend)
 
-    def _create(self, header: Header, labels: Mapping[str, str] | None) -> Writer:
-        with error_context(header.id, self.location), ExitStack() as on_error:
-            claim = on_error.enter_context(self._backend.claim(header.id, creating=header))
-            staged = stage_current(self._sessions, claim, header, ())
-            publish(self._sessions, claim, staged, labels={**parents_labels(self._sessions, header), **(labels or {})})
-            on_error.pop_all()
-        return self._adopt(Writer(LogWriter(self._cache, claim, staged.state)))
-
     def resume(self, session_id: str) -> Writer:
         """Go on with a session: upgrade it if it is old, cut off a torn tail, and close an interrupted turn."""
         self.require_open()
-        if self._cache.get(self._id(session_id)) is None:
-            self._sessions.entry(session_id)  # A foreign log is refused before even a lock is left beside it.
-        with error_context(session_id, self.location), ExitStack() as on_error:
-            claim = on_error.enter_context(self._backend.claim(session_id))
-            state = make_appendable(self._cache, claim, self._sessions.entry(session_id))
-            log = LogWriter(self._cache, claim, state)
-            log.append_lines([encode(row) for row in resume_rows(state.validator, now())])
-            on_error.pop_all()
-        return self._adopt(Writer(log))
+        return self._adopt(Writer(opening.resume(self._cache, self._id(session_id))))
 
     def append(self, session_id: str, events: Iterable[Draft], *, at: int) -> _List[Event]:
         """Add one batch if the log has exactly `at` events, or raise `WriteConflictError`. Holds no lock afterwards."""

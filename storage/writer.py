@@ -1,5 +1,6 @@
 """Appending to one session, under its lock."""
 
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
@@ -10,6 +11,7 @@ from turnlog.conversation.turn import Pause, Turn, paused_turn
 from turnlog.core import attachments
 from turnlog.core.follow.ranges import parse_known_row
 from turnlog.core.write.writer import LogWriter
+from turnlog.format import jsontext
 from turnlog.format.current import Draft, Validator
 from turnlog.format.errors import error_context
 from turnlog.format.event import Event
@@ -21,7 +23,7 @@ class Writer:
     def __init__(self, log: LogWriter) -> None:
         self._log = log
         self._pause = Pause.of(log.validator())  # Kept apart from the log's state, so that `paused` waits for no write.
-        self._prompt: tuple[int, Any] | None = None  # The seq and the content of the latest system message met.
+        log.cache.writers[self.id] = log
 
     @property
     def id(self) -> str:
@@ -35,7 +37,7 @@ class Writer:
 
     @property
     def next_seq(self) -> int:
-        """The seq that the next event will get, which is the number of events so far."""
+        """The seq that the next event will get, which after `close` is the number of events in the log."""
         return self._log.next_seq
 
     def turn(self, *, system: Content | None = None, provider: str = "unknown", model: str = "unknown") -> Turn:
@@ -89,30 +91,39 @@ class Writer:
         with error_context(self.id, self._log.backend.location):
             return attachments.attach(self._log.backend, self.id, content, name, as_file)
 
-    def extend_with(self, compose: Callable[[Validator], Sequence[Draft]]) -> list[Event]:
-        """For `Turn`: add the batch that `compose` makes from the state of the log, with no other write in between."""
+    def extend_with(self, compose: Callable[[Validator], Sequence[Draft]], *, hold: bool = False) -> list[Event]:
+        """For `Turn`: add the batch that `compose` makes from the state of the log, with no other write in between.
+
+        With `hold`, the batch is stored together with the next one.
+        """
         log = self._log
 
         def write() -> list[Event]:
             validator = log.validator()
-            events = log.append_lines(log.encode(compose(validator)))
+            events = log.append_lines(log.encode(compose(validator)), hold=hold)
             self._pause = Pause.of(validator)
             for event in events:
                 if event.type == "system/message":
-                    self._prompt = event.seq, event.data["message"]["content"]
+                    self._note_prompt(event.seq, event.data)
             return events
 
         return log.run(write)
 
     def system_prompt(self, seq: int) -> Any:
         """For `Turn`: the content of the system message at that seq. One from before this writer is read back."""
-        if self._prompt is None or self._prompt[0] != seq:
-            [line] = self._log.state.ranges.lines(seq, seq)
-            self._prompt = seq, parse_known_row(line, seq)["data"]["message"]["content"]
-        return self._prompt[1]
+        state = self._log.state
+        if state.prompt and state.prompt[0] == seq:
+            return jsontext.loads(state.prompt[1].encode())
+        [line] = [event.line for event in self._log.held if event.seq == seq] or state.ranges.lines(seq, seq)
+        return self._note_prompt(seq, parse_known_row(line, seq)["data"])
+
+    def _note_prompt(self, seq: int, data: Any) -> Any:
+        content = data["message"]["content"]
+        self._log.state.prompt = seq, sys.intern(jsontext.dumps(content).decode())  # Most sessions have the same.
+        return content
 
     def close(self) -> None:
-        """Give up the lock. Every event is stored already, so nothing is lost if this is never called."""
+        """Give up the lock. All that was said is stored already, so nothing is lost if this is never called."""
         self._log.close()
 
     def __repr__(self) -> str:

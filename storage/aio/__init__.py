@@ -6,10 +6,12 @@ A cancelled write is finished before the cancellation is raised, so nothing goes
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, aclosing
+from contextvars import copy_context
 from functools import partial, wraps
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 from turnlog.aio.queue import RetryLater, SerialQueue
+from turnlog.aio.threads import executor_of
 from turnlog.backends.reader import BLOCK_BYTES
 from turnlog.config import Location
 from turnlog.conversation.stream import Stream
@@ -34,9 +36,14 @@ _Awaitable = Callable[Concatenate[Any, _P], Coroutine[Any, Any, _T]]
 def _reading(method: _Blocking[_P, _T]) -> _Awaitable[_P, _T]:
     @wraps(method)
     async def call(self: Any, /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
-        return await asyncio.to_thread(method, self.sync, *args, **kwargs)
+        return await _read(self.sync, partial(method, self.sync, *args, **kwargs))
 
     return call
+
+
+async def _read(store: Store, call: Callable[[], _T]) -> _T:
+    """A read that is cancelled is abandoned."""
+    return await asyncio.get_running_loop().run_in_executor(executor_of(store, reads=True), copy_context().run, call)
 
 
 def _writing(method: _Blocking[_P, _T]) -> _Awaitable[_P, _T]:
@@ -44,7 +51,7 @@ def _writing(method: _Blocking[_P, _T]) -> _Awaitable[_P, _T]:
 
     @wraps(method)
     async def call(self: Any, /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
-        queue: SerialQueue = SerialQueue() if isinstance(self, AsyncStore) else self._queue
+        queue: SerialQueue = SerialQueue(self.sync) if isinstance(self, AsyncStore) else self._queue
         return await queue.run(partial(method, self.sync, *args, **kwargs))
 
     return call
@@ -63,8 +70,8 @@ def _in_memory(method: _Blocking[_P, _T]) -> _Awaitable[_P, _T]:
 class Opening(Coroutine[Any, Any, _Closable], Generic[_Closable]):
     """Await it, or use it in `async with`. It is a coroutine, so it can be made a task too."""
 
-    def __init__(self, make: Callable[[], _Closable]) -> None:
-        self._coroutine: Coroutine[Any, Any, _Closable] = SerialQueue().run(make, undo=lambda made: made.sync.close())
+    def __init__(self, make: Callable[[], _Closable], queue: SerialQueue) -> None:
+        self._coroutine: Coroutine[Any, Any, _Closable] = queue.run(make, undo=lambda made: made.sync.close())
 
     def send(self, value: Any) -> Any:
         return self._coroutine.send(value)
@@ -89,7 +96,8 @@ class Opening(Coroutine[Any, Any, _Closable], Generic[_Closable]):
 def _opening_writer(method: _Blocking[_P, Writer]) -> Callable[Concatenate[Any, _P], "Opening[AsyncWriter]"]:
     @wraps(method)
     def call(self: Any, /, *args: _P.args, **kwargs: _P.kwargs) -> "Opening[AsyncWriter]":
-        return Opening(lambda: AsyncWriter(method(self.sync, *args, **kwargs)))
+        queue = SerialQueue(self.sync)
+        return Opening(lambda: AsyncWriter(method(self.sync, *args, **kwargs), queue), queue)
 
     return call
 
@@ -104,7 +112,7 @@ def _opening_turn(method: _Blocking[_P, Turn]) -> Callable[Concatenate[Any, _P],
 
 def open(location: Location = None, *, event_types: Iterable[str] = ()) -> "Opening[AsyncStore]":
     """As `turnlog.open`, which reads the configuration and imports the backend. Await it, or use `async with`."""
-    return Opening(lambda: AsyncStore(open_blocking(location, event_types=event_types)))
+    return Opening(lambda: AsyncStore(open_blocking(location, event_types=event_types)), SerialQueue())
 
 
 class AsyncStream:
@@ -164,8 +172,8 @@ class AsyncTurn:
 class AsyncWriter(AbstractAsyncContextManager["AsyncWriter"]):
     """From `AsyncStore.create` or `AsyncStore.resume`. Calls from several tasks are stored in the order made."""
 
-    def __init__(self, writer: Writer) -> None:
-        self.sync, self._queue = writer, SerialQueue()
+    def __init__(self, writer: Writer, queue: SerialQueue) -> None:
+        self.sync, self._queue = writer, queue
 
     @property
     def id(self) -> str:
@@ -242,14 +250,14 @@ class AsyncStore(AbstractAsyncContextManager["AsyncStore"]):
 
     def events(self, session_id: str, start: int = 0) -> AsyncGenerator[Event, None]:
         """As `Store.events`, for `async for`."""
-        return _in_thread(lambda: self.sync.events(session_id, start))
+        return _in_thread(self.sync, lambda: self.sync.events(session_id, start))
 
     async def watch(self, session_id: str, start: int = 0) -> AsyncGenerator[Event, None]:
         """As `Store.watch`, for `async for`. It holds no thread while it waits."""
-        cursor = await asyncio.to_thread(self.sync.cursor, session_id, start)
+        cursor = await _read(self.sync, partial(self.sync.cursor, session_id, start))
         intervals = poll_intervals()
         while True:
-            async with aclosing(_in_thread(cursor.read)) as new_events:
+            async with aclosing(_in_thread(self.sync, cursor.read)) as new_events:
                 async for event in new_events:
                     intervals = poll_intervals()
                     yield event
@@ -257,12 +265,12 @@ class AsyncStore(AbstractAsyncContextManager["AsyncStore"]):
 
     async def stream_attachment(self, block: Mapping[str, Any]) -> AsyncGenerator[bytes, None]:
         """As `Store.stream_attachment`, for `async for`."""
-        queue, chunks = SerialQueue(), self.sync.stream_attachment(block)
+        queue, chunks = SerialQueue(self.sync), self.sync.stream_attachment(block)
         try:
-            while (chunk := await queue.run(lambda: next(chunks, None))) is not None:
+            while (chunk := await queue.run(lambda: next(chunks, None), reads=True)) is not None:
                 yield chunk
         finally:
-            await queue.run(chunks.close)
+            await queue.run(chunks.close, reads=True)
 
     async def __aexit__(self, *error: object) -> None:
         await self.close()
@@ -271,18 +279,18 @@ class AsyncStore(AbstractAsyncContextManager["AsyncStore"]):
         return f"AsyncStore({self.location!r})"
 
 
-async def _in_thread(read: Callable[[], Iterator[Event]]) -> AsyncGenerator[Event, None]:
+async def _in_thread(store: Store, read: Callable[[], Iterator[Event]]) -> AsyncGenerator[Event, None]:
     """Go through a blocking iterator of events, many at a time, since a trip to the thread costs more than one."""
 
     def all_events() -> Generator[Event, None, None]:
         yield from read()
 
-    queue, source, block = SerialQueue(), all_events(), list[Event]()
+    queue, source, block = SerialQueue(store), all_events(), list[Event]()
     has_more = True
     try:
         while has_more:
             try:
-                has_more = await queue.run(partial(_fill, block, source))
+                has_more = await queue.run(partial(_fill, block, source), reads=True)
             except TurnlogError:
                 for event in block:  # Those before a refusal are given, as by the blocking iterator.
                     yield event
@@ -291,7 +299,7 @@ async def _in_thread(read: Callable[[], Iterator[Event]]) -> AsyncGenerator[Even
                 yield event
     finally:
         if has_more:
-            await queue.run(source.close)
+            await queue.run(source.close, reads=True)
 
 
 def _fill(block: list[Event], source: Iterator[Event]) -> bool:

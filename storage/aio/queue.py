@@ -6,11 +6,13 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Executor
 from contextlib import AbstractContextManager, nullcontext, suppress
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
+from turnlog.aio.threads import executor_of
 from turnlog.format.errors import TurnlogError
+from turnlog.store import Store
 
 _PAUSE_SECONDS = 0.01
 
@@ -19,56 +21,87 @@ _T = TypeVar("_T")
 
 class RetryLater(Exception):
     """From a call that is to be made again shortly. It keeps its place in the lane, but frees its thread for others:
-    what it waits for may itself be queued on the executor."""
+    what it waits for may itself be waiting for a thread."""
+
+
+class _Call(Generic[_T]):
+    """A call in a queue, and the task that awaits it."""
+
+    result: _T
+
+    def __init__(self, work: Callable[[], _T], executor: Executor | None) -> None:
+        self.work, self.executor = work, executor
+        self.loop = asyncio.get_running_loop()
+        self.error: BaseException | None = None
+        self.has_ended = False
+        self.waiter: asyncio.Future[None] = self.loop.create_future()
+
+    def wake(self) -> None:
+        self.has_ended = True
+        if not self.waiter.done():
+            self.waiter.set_result(None)
 
 
 class SerialQueue:
-    """A queue of calls that run one at a time on the loop's default executor. It belongs to no loop or thread."""
+    """A queue of calls that run one at a time, on a store's own threads or else on the loop's default executor."""
 
-    def __init__(self) -> None:
-        self._calls: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
-        self._is_running = False
+    def __init__(self, store: Store | None = None) -> None:
+        self._store = store
+        self._calls: deque[_Call[Any]] = deque()  # The first is under way.
         self._mutex = threading.Lock()
 
-    async def run(self, call: Callable[[], _T], undo: Callable[[_T], object] | None = None) -> _T:
-        """A thread cannot be stopped, so cancellation waits for the call to end. What it made then goes to `undo`."""
-        outcome: Future[_T] = Future()
+    async def run(
+        self, call: Callable[[], _T], undo: Callable[[_T], object] | None = None, *, reads: bool = False
+    ) -> _T:
+        """A thread cannot be stopped, so cancellation waits for the call to end. What it made then goes to `undo`.
+
+        A call that only `reads` gets a thread that no writer can occupy.
+        """
+        queued = _Call(call, self._store and executor_of(self._store, reads=reads))
         with self._mutex:
-            if not self._is_running:
-                asyncio.get_running_loop().run_in_executor(None, self._drain)
-                self._is_running = True
-            self._calls.append((call, outcome))
-        ended, cancellation = asyncio.wrap_future(outcome), None
-        while not ended.done():
+            if not self._calls:
+                if queued.executor:
+                    queued.executor.submit(self._drain)
+                else:
+                    queued.loop.run_in_executor(None, self._drain)
+            self._calls.append(queued)
+        cancellation = None
+        while not queued.has_ended:
             try:
                 with _shield() if cancellation else nullcontext():
-                    await asyncio.wait([ended])
+                    await queued.waiter
             except asyncio.CancelledError as error:
-                cancellation = error
+                cancellation, queued.waiter = error, queued.loop.create_future()
         if cancellation is None:
-            return ended.result()
-        if ended.exception() is None and undo:
+            if queued.error:
+                raise queued.error
+            return queued.result
+        if queued.error is None and undo:
             with suppress(TurnlogError):
-                await self.run(lambda: undo(outcome.result()))
+                await self.run(lambda: undo(queued.result))
         raise cancellation
 
     def _drain(self) -> None:
-        while True:
-            with self._mutex:
-                if not self._calls:
-                    self._is_running = False
-                    return
-                call, outcome = self._calls.popleft()
+        with self._mutex:
+            call: _Call[Any] | None = self._calls[0]
+        while call:
             try:
                 try:
-                    outcome.set_result(call())
+                    call.result = call.work()
                 except RetryLater:
-                    with self._mutex:
-                        threading.Timer(random.uniform(0, _PAUSE_SECONDS), self._drain).start()
-                        self._calls.appendleft((call, outcome))
+                    threading.Timer(random.uniform(0, _PAUSE_SECONDS), self._drain).start()
                     return
             except BaseException as error:
-                outcome.set_exception(error)
+                call.error = error
+            with self._mutex:
+                ended = self._calls.popleft()
+                call = self._calls[0] if self._calls else None
+            with suppress(RuntimeError):  # The loop has been closed.
+                ended.loop.call_soon_threadsafe(ended.wake)
+            if call and call.executor and call.executor is not ended.executor:
+                with suppress(RuntimeError):  # The interpreter is ending, so this thread has to go on.
+                    call.executor.submit(self._drain)
+                    return
 
 
 def _shield() -> AbstractContextManager[object]:

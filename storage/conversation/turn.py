@@ -22,7 +22,7 @@ from turnlog.format.shapes import is_text
 class TurnWriter(Protocol):
     """What a turn needs of a `Writer`."""
 
-    def extend_with(self, compose: Callable[[Validator], Sequence[Draft]]) -> list[Event]: ...
+    def extend_with(self, compose: Callable[[Validator], Sequence[Draft]], *, hold: bool = False) -> list[Event]: ...
 
     def system_prompt(self, seq: int) -> Any: ...
 
@@ -48,8 +48,9 @@ class Pause(NamedTuple):
 class Turn:
     """One turn of a conversation: the user's input, and all that the model and its tools do in reply.
 
-    Each call is durable when it returns, and threads may share the turn. The open step and the calls that await a
-    result are taken from the log at each call, so `writer.append` may be used in between.
+    Each call is durable when it returns, and the turn's start is stored with the first of them. Threads may share the
+    turn. The open step and the calls that await a result are taken from the log at each call, so `writer.append` may
+    be used in between.
     """
 
     def __init__(self, writer: TurnWriter, system: Content | None, provider: str, model: str) -> None:
@@ -163,7 +164,7 @@ class Turn:
             return rows
 
         try:
-            self._writer.extend_with(compose)
+            self._writer.extend_with(compose, hold=not self._was_paused)
         except BaseException as error:
             if is_composed:
                 self.__exit__(type(error), error, None)  # A Ctrl-C may have come just after the write.

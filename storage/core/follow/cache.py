@@ -2,7 +2,9 @@
 
 import logging
 import threading
+import weakref
 from collections import OrderedDict
+from typing import Protocol
 
 from turnlog.backends import Entry
 from turnlog.core.follow.snapshot import Snapshot, decode_checkpoint
@@ -17,11 +19,18 @@ logger = logging.getLogger(__name__)
 REMEMBERED_SESSIONS = 4096
 
 
+class OpenWriter(Protocol):
+    """What readers need of a `LogWriter` in their own store."""
+
+    def state_for_reader(self) -> LogState | None: ...
+
+
 class StateCache:
     """Keeps a snapshot of each session that a store has used lately. Every caller gets a state of its own."""
 
     def __init__(self, sessions: SessionReader) -> None:
         self.sessions = sessions
+        self.writers: weakref.WeakValueDictionary[str, OpenWriter] = weakref.WeakValueDictionary()  # By session id.
         self._snapshots: OrderedDict[str, Snapshot] = OrderedDict()
         self._mutex = threading.Lock()
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
@@ -26,6 +27,12 @@ def messages(cache: StateCache, session_id: str, last: int | None, before: str |
     """See `Store.messages`."""
     if last is not None and (type(last) is not int or last < 0):
         raise ValueError(f"last is a number of messages, not {last!r}")
+    if (writer := cache.writers.get(session_id)) and (state := writer.state_for_reader()):
+        # This saves looking the session up. Where there is no lock, the read shows whether a rival has written.
+        with suppress(WriteConflictError, SessionNotFoundError, *REFUSALS):
+            found = _select(_newest_first(state, last), last, before)
+            if state.ranges.revision_seen == state.revision:
+                return found
     entry = cache.sessions.entry(session_id)
     with error_context(session_id, entry.live.location):
         if state := cache.at_end_if_cheap(entry):

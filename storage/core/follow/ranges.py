@@ -47,6 +47,7 @@ class Ranges:
         self.bytes_since_point = 0
         self.anchor = START  # The last place at which the log was seen to end cleanly.
         self.revision: str | None = None  # Of the log when it was last read to its end or appended to.
+        self.revision_seen: str | None = None  # Of the log when some of it was last read.
         self._nearby: dict[int, bytes] = {}
         self._nearby_bytes = 0
 
@@ -85,6 +86,7 @@ class Ranges:
 
     def require_same_log(self, reader: LogReader, *, is_at_anchor: bool = False) -> None:
         """Raise if the reader is of a log that has taken this one's place."""
+        self.revision_seen = reader.log.revision
         if reader.header != self._header:
             raise replaced()
         if not is_at_anchor and reader.log.revision != self.revision:

@@ -1,6 +1,6 @@
 """A `LogState` as an immutable value, and that value's stored form, the checkpoint.
 
-Both are derived data without conversation text. A checkpoint that does not fit in every respect is ignored.
+Both are derived data, and a checkpoint has no conversation text. One that does not fit in every respect is ignored.
 """
 
 import hashlib
@@ -39,6 +39,7 @@ class Snapshot(msgspec.Struct, frozen=True, gc=False):
     bytes_since_checkpoint: int = 0
     bytes_since_point: int = 0
     writers_mark: Mark | None = None  # Set if a writer has had the session, which is then ready for an append.
+    prompt: tuple[int, str] | None = None  # See `LogState.prompt`.
 
 
 def encode_checkpoint(snapshot: Snapshot) -> bytes:

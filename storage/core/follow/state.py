@@ -31,6 +31,7 @@ logger = logging.getLogger(__name__)
 # A new checkpoint is due after this many rows or bytes, which is thus the most that a reader has to check again.
 CHECKPOINT_ROWS = 64
 CHECKPOINT_BYTES = 256 * 1024
+_LONGEST_KEPT_PROMPT = 16 * 1024  # Each of thousands of snapshots may have another.
 
 _Item = TypeVar("_Item", Event, tuple[Row, bytes])
 
@@ -50,6 +51,8 @@ class LogState:
         self.unfinished_bytes = 0  # Of the torn tail and the debris.
         self.has_debris = False  # Whole lines at the end that are no rows.
         self.is_ready_to_append = False  # A writer has prepared the session, so the next one need not.
+        # The seq of a system message and the JSON of its content, which every turn would otherwise read back.
+        self.prompt: tuple[int, str] | None = None
         self._has_departures = False  # Whether a row before the anchor is in a form that the harness refuses.
         self._checkpoint_length = self._checkpoint_size = self._bytes_since_checkpoint = 0
 
@@ -59,7 +62,7 @@ class LogState:
         state = cls(sessions, snapshot.header)
         state.last_snapshot, state.is_ready_to_append = snapshot, snapshot.writers_mark is not None
         state._checkpoint_length, state._checkpoint_size = snapshot.checkpoint_length, snapshot.checkpoint_size
-        state._bytes_since_checkpoint = snapshot.bytes_since_checkpoint
+        state._bytes_since_checkpoint, state.prompt = snapshot.bytes_since_checkpoint, snapshot.prompt
         ranges = state.ranges
         ranges.points, ranges.bytes_since_point = list(snapshot.points), snapshot.bytes_since_point
         ranges.revision, ranges.anchor = snapshot.revision, SeekPoint(snapshot.length, snapshot.revision)
@@ -87,6 +90,7 @@ class LogState:
             bytes_since_checkpoint=self._bytes_since_checkpoint,
             bytes_since_point=ranges.bytes_since_point,
             writers_mark=self.mark if self.is_ready_to_append else None,
+            prompt=self.prompt if self.prompt and len(self.prompt[1]) <= _LONGEST_KEPT_PROMPT else None,
         )
         return self.last_snapshot
 

@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import TypeVar
 
 from turnlog.backends import Change, Claim, Entry
@@ -49,7 +50,10 @@ def make_appendable(cache: StateCache, claim: Claim, entry: Entry, state: LogSta
 
 
 class LogWriter:
-    """Owns a session's claim and the end of its log. Threads that share it make their calls through `run`."""
+    """Owns a session's claim and the end of its log. Threads that share it make their calls through `run`.
+
+    Rows that nobody has said, such as a turn's start, can be *held*: checked now, and stored with the next batch.
+    """
 
     def __init__(self, cache: StateCache, claim: Claim, state: LogState) -> None:
         self.cache, self.claim, self.backend = cache, claim, cache.sessions.backend
@@ -64,6 +68,7 @@ class LogWriter:
         """Take this state for that of the log's end."""
         self.state, self.next_seq, self.revision = state, state.next_seq, state.revision
         state.is_ready_to_append = True
+        self.held: list[Event] = []  # `next_seq` counts them, and the validator has seen them.
         self.is_in_step = True  # Whether the validator has seen exactly the log's rows, and found them valid.
         self._unnoted_bytes = 0  # Stored since it last was in step.
         self._rows_in_doubt = b""  # A batch whose write was interrupted, and which may be stored or not.
@@ -113,32 +118,62 @@ class LogWriter:
             state.catch_up()
         # Where there is no lock, a rival's log or batch may stand in the place of ours.
         self.state.ranges.require_continued()
-        added = state.ranges.lines(self.next_seq, state.next_seq - 1) if state.next_seq > self.next_seq else ()
-        if state.next_seq < self.next_seq or b"".join(added) not in (b"", self._rows_in_doubt):
+        held, stored = self.held, self.next_seq - len(self.held)
+        added = state.ranges.lines(stored, state.next_seq - 1) if state.next_seq > stored else ()
+        if state.next_seq < stored or b"".join(added) not in (b"", self._rows_in_doubt):
             raise replaced()
         self.go_on_from(state)
+        if state.next_seq == stored:
+            self.append_lines([event.line for event in held], hold=True)
         return state.validator
 
-    def append_lines(self, lines: list[bytes]) -> list[Event]:
-        """Check a batch and store it, or raise `InvalidEventError` and store nothing."""
+    def append_lines(self, lines: list[bytes], *, hold: bool = False) -> list[Event]:
+        """Check a batch and store or `hold` it, or raise `InvalidEventError` and store nothing."""
         if not lines:
             return []
         events, rows = self.check(lines), b"".join(lines)
         if missing := hold_references(self.backend, self.header.id, [rows]):
             reason = f"nothing was written, since {not_stored(missing[0]).finding}"
             raise InvalidEventError(reason, hint="Attach it to this session first")
-        self.store(rows, len(lines), is_valid=True)
+        if hold:
+            self.held, self.next_seq, self.is_in_step = self.held + events, self.next_seq + len(events), True
+        else:
+            self.store(rows, len(lines), is_valid=True)
         return events
+
+    def flush(self) -> None:
+        """Store the rows that are held."""
+        self.validator()
+        if self.held:
+            self.store(b"", 0, is_valid=True)
+
+    def state_for_reader(self) -> LogState | None:
+        """A state of the reader's own at the log's end. None if the writer is busy, so that no read waits for it."""
+        if os.getpid() != self._process or not self._mutex.acquire(blocking=False):
+            return None
+        try:
+            if self._refusal or not self.is_in_step:
+                return None
+            if any(event.type == "system/message" for event in self.held):
+                self.flush()  # The model must not be sent the prompt that this one replaces.
+            return None if self.held else LogState.restore(self.cache.sessions, self.state.snapshot())
+        except TurnlogError as error:
+            self.give_up(error)
+            raise
+        finally:
+            self._mutex.release()
 
     def store(self, rows: bytes, count: int, *, is_valid: bool) -> None:
         """Store `count` rows whose attachments are held. `is_valid` says that the validator accepts the log so far."""
+        if self.held:
+            rows = b"".join([*(event.line for event in self.held), rows])
         self.is_in_step, self._rows_in_doubt = False, rows
         self.revision = self.claim.append(rows, str(self.revision))
         self._unnoted_bytes += len(rows)
         if is_valid:
             self.state.note_append(self.revision, self._unnoted_bytes)
             self._unnoted_bytes = 0
-        self.next_seq, self.is_in_step, self._rows_in_doubt = self.next_seq + count, is_valid, b""
+        self.next_seq, self.held, self.is_in_step, self._rows_in_doubt = self.next_seq + count, [], is_valid, b""
         if is_valid and self.state.is_checkpoint_due:
             self.state.save(self.claim)
 
@@ -159,13 +194,15 @@ class LogWriter:
         return [self._checked(validator, line) for line in lines]
 
     def close(self) -> None:
-        """Save, unless the writer has failed, and give up the claim."""
+        """Save, unless the writer has failed, and give up the claim. Rows that are held are dropped."""
         if os.getpid() != self._process:
             self.claim.release()  # The log stays the parent's to write.
             return
         with self._mutex:
             is_sound, self._refusal = self._refusal is None, BackendError("this writer is closed", hint=_REOPEN_HINT)
             with self.claim:
+                if self.held:
+                    self._drop_held()
                 if is_sound:
                     self.save()
 
@@ -174,6 +211,13 @@ class LogWriter:
         if self.is_in_step and self.revision is not None:
             self.state.save(self.claim)
             self.cache.keep(self.state)
+
+    def _drop_held(self) -> None:
+        snapshot = self.state.last_snapshot
+        self.next_seq, self.held, self.is_in_step = self.next_seq - len(self.held), [], False
+        if snapshot and snapshot.revision == self.revision:
+            with suppress(TurnlogError):
+                self.go_on_from(LogState.restore(self.cache.sessions, snapshot))
 
     def _checked(self, validator: Validator, line: bytes) -> Event:
         # The rules see the line parsed again, which is what a reader will see.
