@@ -23,6 +23,9 @@ class RetryLater(Exception):
     """From a call that is to be made again shortly. It keeps its place in the lane, but frees its thread for others:
     what it waits for may itself be waiting for a thread."""
 
+    def __init__(self, seconds: float | None = None) -> None:
+        self.seconds = random.uniform(0, _PAUSE_SECONDS) if seconds is None else seconds
+
 
 class _Call(Generic[_T]):
     """A call in a queue, and the task that awaits it."""
@@ -88,8 +91,8 @@ class SerialQueue:
             try:
                 try:
                     call.result = call.work()
-                except RetryLater:
-                    threading.Timer(random.uniform(0, _PAUSE_SECONDS), self._drain).start()
+                except RetryLater as pause:
+                    threading.Timer(pause.seconds, self._drain).start()
                     return
             except BaseException as error:
                 call.error = error

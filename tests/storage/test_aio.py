@@ -10,6 +10,7 @@ import pytest
 
 import turnlog
 from turnlog import aio
+from turnlog.aio import queue
 from turnlog.aio.queue import SerialQueue
 
 
@@ -144,7 +145,7 @@ def test_cancellation_closes_the_turn(store, monkeypatch, moment):
 
             async def converse():
                 if moment == "entering":
-                    gates.put_nowait(Gate(monkeypatch, type(writer.sync._log.claim), "append"))
+                    gates.put_nowait(Gate(monkeypatch, writer.sync._log, "check"))
                 async with writer.turn() as turn:
                     gates.put_nowait(Gate(monkeypatch, type(writer.sync._log.claim), "append"))
                     await turn.tool_call("rm", {})
@@ -179,8 +180,8 @@ def test_threads_share_one_store(any_store):
 
 def test_a_call_that_anyio_cancels_is_waited_for_without_spinning(monkeypatch):
     anyio = pytest.importorskip("anyio", reason="anyio is not installed")
-    may_end, waits, wait = threading.Event(), [], asyncio.wait
-    monkeypatch.setattr(asyncio, "wait", lambda futures: waits.append(futures) or wait(futures))
+    may_end, waits, shield = threading.Event(), [], queue._shield
+    monkeypatch.setattr(queue, "_shield", lambda: waits.append(1) or shield())
 
     async def main():
         asyncio.get_running_loop().call_later(0.05, may_end.set)
@@ -188,4 +189,4 @@ def test_a_call_that_anyio_cancels_is_waited_for_without_spinning(monkeypatch):
             await SerialQueue().run(may_end.wait)
 
     asyncio.run(main())
-    assert may_end.is_set() and len(waits) == 2
+    assert may_end.is_set() and len(waits) == 1

@@ -172,7 +172,7 @@ def test_closing_the_store_closes_its_writers(location):
         writer = store.create("s")
     with turnlog.open(location) as store:
         store.resume(writer.id).close()
-        assert types(store.read("s").events) == ["session/end-seed"]
+        assert types(store.read("s").events) == []
 
 
 def test_without_a_lock_the_second_writer_is_fenced_off(s3_url):

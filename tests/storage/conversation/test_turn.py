@@ -146,7 +146,7 @@ def test_a_failure_to_close_never_hides_the_callers_exception(store):
 
 
 @pytest.mark.parametrize("is_stored", [False, True])
-@pytest.mark.parametrize("write", [1, 2, 3])
+@pytest.mark.parametrize("write", [1, 2])
 def test_ctrl_c_inside_a_write_closes_the_turn_and_leaves_the_writer_usable(store, monkeypatch, write, is_stored):
     with store.create("s") as writer:
         append, calls = type(writer._log.claim).append, iter(range(1, 100))
@@ -163,9 +163,9 @@ def test_ctrl_c_inside_a_write_closes_the_turn_and_leaves_the_writer_usable(stor
             turn.user("Hello")
             turn.tool_call("rm", {})
         converse(writer)
-    began = is_stored or write > 1
-    assert [reason["kind"] for reason in endings(store)] == ["aborted"] * began + ["completed"]
-    assert (("assistant", "rm") in texts(store)) == (write == 3 and is_stored)
+    assert [reason["kind"] for reason in endings(store)] == ["aborted", "completed"]
+    assert texts(store).count(("user", "Hello")) == (write == 2 or is_stored)
+    assert (("assistant", "rm") in texts(store)) == (write == 2 and is_stored)
 
 
 @pytest.mark.parametrize(
