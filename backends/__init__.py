@@ -2,7 +2,7 @@
 
 from turnlog.backends.attachments import Attachments, Hold, WritableAttachments, not_stored
 from turnlog.backends.blobs import Blob, BlobStore
-from turnlog.backends.contract import Access, Backend, Checkpoints, Claim, Index, Labels
+from turnlog.backends.contract import Access, Backend, Batch, Batches, Checkpoints, Claim, Index, Labels, Monitor
 from turnlog.backends.reader import BLOCK_BYTES, LogReader, regroup, slices, whole_rows
 from turnlog.backends.records import (
     ActivityQuery,
@@ -40,6 +40,8 @@ __all__ = [
     "Attachments",
     "Backend",
     "BackendError",
+    "Batch",
+    "Batches",
     "Blob",
     "BlobStore",
     "Change",
@@ -55,6 +57,7 @@ __all__ = [
     "Inspection",
     "Labels",
     "LogReader",
+    "Monitor",
     "SessionExistsError",
     "SessionLockedError",
     "SessionNotFoundError",

@@ -19,6 +19,7 @@ from turnlog.format.errors import AttachmentNotFoundError
 from turnlog.format.limits import MIB
 
 CHUNK_BYTES = 1 * MIB
+PENDING_SUFFIX = "\0pending"  # After a session's id, it names the holder of what is attached but in no message yet.
 
 # Reads a session's logs and gives what they refer to, or None if the session has been deleted.
 Search = Callable[[Entry], Collection[AttachmentRef] | None]
@@ -85,6 +86,10 @@ class WritableAttachments(Attachments):
     @abstractmethod
     def abandoned(self, existing: Collection[str], before: float) -> Sequence[Hold]:
         """The holds taken before that time, in seconds since the epoch, by sessions other than the `existing` ones."""
+
+    def may_have_abandoned(self, before: float) -> bool:
+        """False only if `abandoned` would give none, given the store's sessions. That saves a delete a listing."""
+        return not self.is_empty()
 
     @abstractmethod
     def unheld(self, digests: Collection[str], search: Search) -> Collection[str]:

@@ -9,7 +9,7 @@ threads share, or None. An ability's method that takes a `claim` is given one th
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -109,6 +109,20 @@ class Checkpoints(ABC):
         """The last line of the live log: empty if it has only a header, and None if only a full read can tell."""
 
 
+class Monitor(ABC):
+    """Tells the watchers of one store which live logs have changed. One thread uses it."""
+
+    @abstractmethod
+    def wait(self, ids: Collection[str]) -> Collection[str]:
+        """Wait a moment, and return those of the ids whose live log may have changed or gone since the last call.
+
+        An id that is new counts as changed. A change may be reported by a later call, and more ids do no harm.
+        """
+
+    def close(self) -> None:  # noqa: B027
+        """Let go of any connection of its own. Never raises."""
+
+
 class Index(ABC):
     """Finding sessions without listing the store."""
 
@@ -126,8 +140,47 @@ class Index(ABC):
         """
         return None
 
+    def totals(self) -> tuple[int, int] | None:
+        """How many sessions there are, and the size of their logs and backups. None if that takes a listing."""
+        return None
+
+    def monitor(self) -> Monitor | None:
+        """A new monitor, which has touched nothing yet. Without one, each watcher polls its own log."""
+        return None
+
     def main_session(self) -> str | None:
         """The id of the session that the store is about, if it is a single log or an export of one session."""
+        return None
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Some sessions, and a backend that serves them from memory. A job uses it for a moment, and never closes it."""
+
+    ids: Collection[str]
+    backend: "Backend"
+    # For new sessions: stores those with these ids, reads them back, and commits them durably, all or none.
+    # It raises if one of the ids is taken or claimed.
+    commit: Callable[[Collection[str]], None] | None = None
+
+
+class Batches(ABC):
+    """Serving many sessions in a few round trips, for jobs. Whatever fails in a batch is done again without one."""
+
+    @abstractmethod
+    def stat(self, ids: Collection[str]) -> Sequence[Entry]:
+        """The entries of those that exist, in any order."""
+
+    @abstractmethod
+    def offspring(self, ids: Collection[str]) -> Sequence[Entry]:
+        """The sessions whose header has one of these as its `parent_session`: their subagents and forks."""
+
+    @abstractmethod
+    def fetch(self, ids: Collection[str]) -> Batch:
+        """Fetch the entries and live logs of a few dozen small sessions. It may leave any of them out."""
+
+    def creating(self, ids: Collection[str]) -> Batch | None:
+        """A place to make these sessions in, which nobody sees before `Batch.commit`. None if it would save nothing."""
         return None
 
 
@@ -182,6 +235,7 @@ class Backend(ABC):
     labels: Labels | None = None
     checkpoints: Checkpoints | None = None
     index: Index | None = None
+    batches: Batches | None = None
     attachments: Attachments | None = None
     folder: SessionsFolder | None = None
 

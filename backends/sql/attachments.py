@@ -8,10 +8,10 @@ from typing import IO
 
 from sqlalchemy import LargeBinary, bindparam, cast, delete, exists, func, insert, select, update
 
-from turnlog.backends.attachments import CHUNK_BYTES, Hold, Search, WritableAttachments, not_stored
+from turnlog.backends.attachments import CHUNK_BYTES, PENDING_SUFFIX, Hold, Search, WritableAttachments, not_stored
 from turnlog.backends.records import Entry
 from turnlog.backends.sql.database import Connection, Database, DiskFullError, DuplicateKeyError, Row, Statement
-from turnlog.backends.sql.schema import SCHEMA_VERSION, attachments, chunks, holds, to_key, unindexed
+from turnlog.backends.sql.schema import SCHEMA_VERSION, attachments, chunks, holds, sessions, to_key, unindexed
 from turnlog.format.attachments import AttachmentRef
 from turnlog.format.errors import BackendError, error_context
 
@@ -45,6 +45,12 @@ _ADD_HOLD = insert(holds)
 _HOLDS = select(holds.c.digest, holds.c.token).where(holds.c.session_key == _KEY)
 _HOLDS_ON = select(holds.c.digest, holds.c.token).where(holds.c.digest == _DIGEST)
 _OLD_HOLDS = select(holds.c.digest, holds.c.token, holds.c.session_key).where(holds.c.taken < bindparam("before"))
+# A pending holder's key is in quotes. One whose id has escapes or is shortened is not recognised, and seems stray.
+_PENDING_END = to_key(PENDING_SUFFIX)[1:]
+_holder = func.replace(func.replace(holds.c.session_key, _PENDING_END, ""), '"', "")
+_HAS_STRAY_HOLD = select(
+    exists().where(holds.c.taken < bindparam("before"), ~exists().where(sessions.c.session_key == _holder))
+)
 _DELETE_HOLD = delete(holds).where(holds.c.digest == _DIGEST, holds.c.token == bindparam("hold"))
 _IS_IN_USE = select(exists().select_from(holds) | exists().select_from(attachments))
 _UNINDEXED = select(unindexed.c.session_key)
@@ -114,6 +120,9 @@ class SqlAttachments(WritableAttachments):
         return [
             Hold(digest, token) for digest, token, key in self._select(_OLD_HOLDS, before=before) if key not in keys
         ]
+
+    def may_have_abandoned(self, before: float) -> bool:
+        return any(is_stray for (is_stray,) in self._select(_HAS_STRAY_HOLD, before=before))
 
     def unheld(self, digests: Collection[str], search: Search) -> Collection[str]:
         """Schema 1 had no holds. The sessions that were migrated from it are searched once, and given theirs."""

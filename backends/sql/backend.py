@@ -2,30 +2,27 @@
 
 import logging
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
-from turnlog.backends.contract import Access, Backend, Checkpoints, Claim, Index, Labels
+from turnlog.backends.contract import Access, Backend, Checkpoints, Claim, Index, Labels, Monitor
 from turnlog.backends.reader import LogReader
-from turnlog.backends.records import ActivityQuery, Entry, ForkPoint, Problem, StoredLog, tail_name
+from turnlog.backends.records import ActivityQuery, Entry, tail_name
 from turnlog.backends.sql import statements
 from turnlog.backends.sql.attachments import SqlAttachments
+from turnlog.backends.sql.batches import SqlBatches
 from turnlog.backends.sql.blocks import Position
 from turnlog.backends.sql.claim import SqlClaim
-from turnlog.backends.sql.database import Database, MissingStoreError, Row, Statement
+from turnlog.backends.sql.database import Database, MissingStoreError
+from turnlog.backends.sql.entries import LOST_LOG, entries_from, select_entries
 from turnlog.backends.sql.labels import candidate_rows, change_labels
-from turnlog.backends.sql.reader import LogRow, labels_from, open_log
-from turnlog.backends.sql.schema import SCHEMA_VERSION, from_text, to_key, to_text
+from turnlog.backends.sql.reader import LogRow, open_log
+from turnlog.backends.sql.schema import SCHEMA_VERSION, to_key, to_text
 from turnlog.format import jsontext
 from turnlog.format.errors import CorruptLogError, SessionNotFoundError, UnsupportedFormatError, error_context
-from turnlog.format.header import Header, inspect_header, malformed
+from turnlog.format.header import Header
 
 logger = logging.getLogger(__name__)
 
-# A row of `statements.ENTRIES` has the session's columns first, and then these.
-_TAIL_NAME, _LAST_ACTIVE, _FIRST_LOG_COLUMN = 5, 6, 7
-_LOST_LOG = "the database has lost the session's live log"
 _PLAIN_START = re.compile(r"[\w./:-]{1,200}", re.ASCII)  # What a key keeps as it is, even if it is quoted or shortened.
 
 
@@ -39,7 +36,8 @@ class SqlBackend(Backend):
         self.labels = _Labels(database)
         self.checkpoints = _Checkpoints(database)
         self.index = _Index(database)
-        self.attachments = SqlAttachments(database, lambda: _select_entries(database, statements.ENTRIES))
+        self.batches = SqlBatches(self, database)
+        self.attachments = SqlAttachments(database, lambda: select_entries(database, statements.ENTRIES))
 
     def exists(self) -> bool:
         try:
@@ -49,10 +47,10 @@ class SqlBackend(Backend):
             return False
 
     def list(self) -> Sequence[Entry]:
-        return _select_entries(self._database, statements.ENTRIES)
+        return select_entries(self._database, statements.ENTRIES)
 
     def stat(self, session_id: str) -> Entry:
-        for entry in _select_entries(self._database, statements.ENTRY, key=to_key(session_id)):
+        for entry in select_entries(self._database, statements.ENTRY, key=to_key(session_id)):
             return entry
         raise SessionNotFoundError("there is no such session", session_id=session_id, location=self.location)
 
@@ -145,18 +143,26 @@ class _Index(Index):
         self._database = database
 
     def children(self, session_id: str) -> Sequence[Entry]:
-        entries = _select_entries(self._database, statements.CHILDREN, key=to_key(session_id))
+        entries = select_entries(self._database, statements.CHILDREN, key=to_key(session_id))
         return [e for e in entries if e.inspection.header and e.inspection.header.subagent_of == session_id]
 
     def candidates(self, query: ActivityQuery) -> Sequence[Entry] | None:
         if not query.labels and (start := _PLAIN_START.match(query.id_prefix)):
             first, last = start[0], start[0][:-1] + chr(ord(start[0][-1]) + 1)
             ranges = {"first": first, "last": last, "first_quoted": f'"{first}', "last_quoted": f'"{last}'}
-            return _select_entries(self._database, statements.IN_RANGES, **ranges)
+            return select_entries(self._database, statements.IN_RANGES, **ranges)
         with error_context(None, self._database.location), self._database.borrowed() as connection:
             if connection.schema_version == SCHEMA_VERSION:
-                return _entries(self._database, candidate_rows(connection, query))
+                return entries_from(self._database, candidate_rows(connection, query))
         return None
+
+    def totals(self) -> tuple[int, int]:
+        with error_context(None, self._database.location), self._database.borrowed() as connection:
+            ((count, size),) = connection.rows(statements.TOTALS)
+        return count, size
+
+    def monitor(self) -> Monitor | None:
+        return self._database.monitor()
 
 
 def _check_lock(claim: Claim) -> None:
@@ -172,49 +178,6 @@ def _read_live_log(database: Database, session_id: str, after: str | None, until
         with database.borrowed() as connection:
             state = connection.rows(statements.SESSION_STATE, key=key)
         if state and state[0][0] is None:
-            raise CorruptLogError(_LOST_LOG, hint="Restore the log from a backup")
+            raise CorruptLogError(LOST_LOG, hint="Restore the log from a backup")
         # If it has a live log now, it was created just after we looked.
         raise SessionNotFoundError("there is no such session")
-
-
-def _select_entries(database: Database, by_schema: Mapping[int, Statement], **parameters: Any) -> Sequence[Entry]:
-    with error_context(None, database.location), database.borrowed() as connection:
-        rows = connection.rows(by_schema[connection.schema_version], **parameters)
-    return _entries(database, rows)
-
-
-def _entries(database: Database, rows: Iterable[Row]) -> Sequence[Entry]:
-    rows_by_session = defaultdict(list)
-    for row in rows:
-        rows_by_session[row[0]].append(row)
-    return [_entry(database, rows) for rows in rows_by_session.values()]
-
-
-def _entry(database: Database, rows: Sequence[Row]) -> Entry:
-    """One session, from a row for each pair of its logs and its tails."""
-    stored_id, notes, parent, seed_length, labels_json = rows[0][:_TAIL_NAME]
-    session_id = from_text(stored_id)
-    live, last_active, backups = None, None, set()
-    for row in rows:
-        log = LogRow._make(row[_FIRST_LOG_COLUMN:])
-        if log.state == "live":
-            live, last_active = log, row[_LAST_ACTIVE]
-        elif log.state == "backup":
-            backups.add(log)
-    inspection = inspect_header(live.header_line) if live else malformed(_LOST_LOG)
-    problems = []
-    if inspection.header and inspection.header.id != session_id:
-        finding = f"its header has the id {jsontext.quote(inspection.header.id)}"
-        problems.append(Problem("needs-a-person", finding, "Restore the log from a backup"))
-    return Entry(
-        id=session_id,
-        inspection=inspection,
-        live=live.describe(database.location) if live else StoredLog("lost", None, database.location, 0, 0.0, "lost"),
-        backups=tuple([log.describe(database.location) for log in sorted(backups, key=lambda log: log.backup_order)]),
-        tails=tuple(sorted({row[_TAIL_NAME] for row in rows} - {None})),
-        fork=None if seed_length is None else ForkPoint(parent and from_text(parent), seed_length),
-        notes=notes,
-        problems=tuple(problems),
-        labels=labels_from(labels_json),
-        last_active=last_active,
-    )

@@ -2,12 +2,13 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from sqlalchemy import ClauseElement, Dialect
 
+from turnlog.backends.contract import Backend, Batch, Monitor
 from turnlog.backends.sql import statements
 from turnlog.format.errors import BackendError, ConfigError, TurnlogError
 
@@ -183,6 +184,14 @@ class Database(ABC):
     @abstractmethod
     def locks(self, create: bool) -> Locks:
         """An empty set of locks for a new claim. The store is migrated, or made, as for `borrowed(write=True)`."""
+
+    def monitor(self) -> Monitor | None:
+        """See `Index.monitor`."""
+        return None
+
+    def creating(self, backend: Backend, ids: Collection[str]) -> Batch | None:
+        """See `Batches.creating`. `backend` is the one that has this database."""
+        return None
 
     def reserve_room(self, coming_bytes: int) -> None:  # noqa: B027
         """Set aside the disk space for `room_to_delete`, before the store grows by this much."""

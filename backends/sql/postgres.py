@@ -6,14 +6,14 @@ Behind a pooler a lock would stay with whichever server session took it, so clai
 import functools
 import os
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from sqlalchemy import BigInteger, Boolean, ColumnElement, Update, bindparam, func, insert, literal_column, select
 from sqlalchemy.dialects import postgresql
 
-from turnlog.backends.contract import Backend
+from turnlog.backends.contract import Backend, Batch, Monitor
 from turnlog.backends.registry import without_password
 from turnlog.backends.sql import schema, statements
 from turnlog.backends.sql.backend import SqlBackend
@@ -27,7 +27,7 @@ from turnlog.backends.sql.database import (
     refuse_options,
     unknown_outcome,
 )
-from turnlog.format.errors import BackendError, ConfigError, error_context
+from turnlog.format.errors import BackendError, ConfigError, SessionLockedError, error_context
 
 try:
     import psycopg
@@ -35,7 +35,9 @@ try:
 except ImportError as error:
     raise ConfigError("PostgreSQL needs its driver: pip install 'turnlog[postgres]'") from error
 
+from turnlog.backends.sql.postgres_batch import new_sessions
 from turnlog.backends.sql.postgres_connection import SET_SYNC, ConnectionLostError, PostgresConnection
+from turnlog.backends.sql.postgres_monitor import PostgresMonitor
 from turnlog.backends.sql.postgres_pool import LockConnection, Pool
 from turnlog.backends.sql.postgres_schema import StoreTables, find_store, lock_id, migrate
 from turnlog.backends.sql.postgres_url import connection_arguments
@@ -45,6 +47,7 @@ from turnlog.backends.sql.postgres_url import connection_arguments
 _is_free = func.pg_try_advisory_xact_lock_shared(bindparam("lock", None, BigInteger), type_=Boolean)
 _IS_FREE = select(_is_free)
 _TRY_LOCK = "SELECT pg_try_advisory_lock(%(id)s)"
+_ARE_FREE = "SELECT bool_and(pg_try_advisory_xact_lock_shared(id)) FROM unnest(%(ids)s::bigint[]) AS id"
 # The lock, whether the session exists, and the columns of `statements.SESSION_STATE`.
 _LOCK_SESSION = """
     SELECT pg_try_advisory_lock(%(id)s), sessions.session_key IS NOT NULL, log_id, plain_size, checksum
@@ -65,6 +68,7 @@ def open_postgres(url: str, options: Mapping[str, Any]) -> Backend:
 class _PostgresDatabase(Database):
     def __init__(self, arguments: Mapping[str, Any], location: str) -> None:
         super().__init__(location)
+        self._arguments = arguments
         self._pool = Pool.shared(arguments, self)
         self._tables: StoreTables | None = None  # Remembered once they have the current schema.
 
@@ -85,6 +89,19 @@ class _PostgresDatabase(Database):
                 pass
         with error_context(None, self.location):
             return _AdvisoryLocks(self, tables, self._pool.lock_connection())
+
+    def monitor(self) -> Monitor:
+        return PostgresMonitor(self, self._arguments)
+
+    def creating(self, backend: Backend, ids: Collection[str]) -> Batch:
+        return new_sessions(backend, self, ids, self._reserve)
+
+    def _reserve(self, connection: Connection, session_keys: Sequence[str]) -> None:
+        """Hold the sessions' locks until the transaction ends, or raise if a claim has one."""
+        tables = self._tables
+        ids = tables and [lock_id(f"{tables.store_id} session {key}") for key in session_keys]
+        if not ids or not connection.rows(_ARE_FREE, ids=ids)[0][0]:
+            raise SessionLockedError("another writer is making one of the sessions")
 
     def close(self) -> None:
         self._pool.leave(self)

@@ -93,17 +93,23 @@ def open_log(
         page_end = min(page_end, stop.block_end.plain_size)
     with database.borrowed() as connection:
         rows = connection.rows(by_schema[connection.schema_version], after=offset, until=page_end, **which_log)
+    return reader_from(database, session_id, rows, after, until)
 
+
+def reader_from(
+    database: Database, session_id: str, rows: Sequence[Row], after: str | None = None, until: str | None = None
+) -> LogReader | None:
+    """A reader for the rows that one of those statements has given for one log."""
     log_row = next((row for row in rows if row[_LOG_ID] is not None), None)
     if log_row is None:
         return None
     log, (checksum_at_start, labels_json) = LogRow._make(log_row[:-2]), log_row[-2:]
     page = sorted([row for row in rows if row[_LOG_ID] is None], key=_plain_end)
     del page[bisect_right(page, log.plain_size, key=_plain_end) :]
-    reader = _SqlReader(database, session_id, log, page, stop)
+    reader = _SqlReader(database, session_id, log, page, RowPosition.parse(until or ""))
     reader.labels = labels_from(labels_json)
     if after is not None:
-        reader.seek(start, checksum_at_start)
+        reader.seek(RowPosition.parse(after), checksum_at_start)
     return reader
 
 

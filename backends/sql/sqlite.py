@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 
 from turnlog.backends import osfiles
+from turnlog.backends.contract import Monitor
 from turnlog.backends.osfiles.network import network_file_system
 from turnlog.backends.sql import migration, schema, sqlite_erase, statements
 from turnlog.backends.sql.database import (
@@ -17,6 +18,7 @@ from turnlog.backends.sql.database import (
     MissingStoreError,
     Row,
 )
+from turnlog.backends.sql.monitor import SqliteMonitor
 from turnlog.backends.sql.sqlite_file import (
     DIALECT,
     Identity,
@@ -75,6 +77,9 @@ class SqliteDatabase(Database):
             if create:
                 raise
         return _FileLocks(self, self._locks_folder)
+
+    def monitor(self) -> Monitor:
+        return SqliteMonitor(self)
 
     def reserve_room(self, coming_bytes: int) -> None:
         self._reserve.refill(coming_bytes)

@@ -3,12 +3,15 @@
 SQLAlchemy reserves a column's name in the statements that set it, so parameters have other names.
 """
 
+import json
+from collections.abc import Iterable
 from typing import Any
 
 from sqlalchemy import (
     ColumnElement,
     CompoundSelect,
     Select,
+    Table,
     Text,
     and_,
     bindparam,
@@ -31,6 +34,7 @@ from turnlog.backends.sql.schema import (
     BACKUP,
     LIVE,
     STAGED,
+    Int64,
     blocks,
     checkpoints,
     headers,
@@ -68,6 +72,36 @@ def _compile_is_among(element: _IsAmong, compiler: SQLCompiler, **options: Any) 
     return f"{column} IN {subquery}" if compiler.dialect.name == "sqlite" else f"{column} = ANY(ARRAY{subquery})"
 
 
+class _IsListed(FunctionElement[bool]):
+    """`column IN (...)` for a JSON array of strings, so that one statement serves any number of them."""
+
+    inherit_cache = True
+
+
+@compiles(_IsListed)
+def _compile_is_listed(element: _IsListed, compiler: SQLCompiler, **options: Any) -> str:
+    column, array = (compiler.process(clause, **options) for clause in element.clauses)
+    if compiler.dialect.name == "sqlite":
+        return f"{column} IN (SELECT value FROM json_each({array}))"
+    return f"{column} = ANY(ARRAY(SELECT json_array_elements_text({array}::json)))"
+
+
+def _is_listed(column: ColumnElement[Any]) -> ColumnElement[bool]:
+    return _IsListed(column, bindparam("listed", None, Text))
+
+
+def is_of_listed_sessions(table: Table) -> ColumnElement[bool]:
+    """Whether a row belongs to a session whose key is listed, or to one of its logs."""
+    if "session_key" in table.c:
+        return _is_listed(table.c.session_key)
+    return _IsAmong(table.c.log_id, select(logs.c.log_id).where(_is_listed(logs.c.session_key)).scalar_subquery())
+
+
+def as_listed(texts: Iterable[str]) -> str:
+    """The parameter `listed` of the statements on many sessions."""
+    return json.dumps(list(texts), ensure_ascii=False)
+
+
 class _Bytewise(FunctionElement[str]):
     """Text that is compared by its bytes. A language's collation does not keep the ids with one prefix together."""
 
@@ -101,6 +135,9 @@ def _log_columns(header_line: ColumnElement[Any], version: ColumnElement[Any]) -
 
 _LOG_COLUMNS = _log_columns(headers.c.line, headers.c.version)
 _header_of_log = headers.c.log_id == logs.c.log_id
+_FEW_LOGS_COLUMNS = _log_columns(
+    *(select(column).where(_header_of_log).correlate(logs).scalar_subquery() for column in headers.c["line", "version"])
+)
 _is_live_log = and_(logs.c.session_key == KEY, logs.c.state == LIVE)
 _live_log_id = select(logs.c.log_id).where(_is_live_log).correlate(None).scalar_subquery()
 
@@ -117,11 +154,7 @@ def _entries(schema_version: int, *, of_few: bool) -> "Select[*tuple[Any, ...]]"
         own = logs.alias("own")
         ids = select(own.c.log_id).where(own.c.session_key == sessions.c.session_key, own.c.state != STAGED)
         joined = sessions.outerjoin(logs, _IsAmong(logs.c.log_id, ids.correlate(sessions).scalar_subquery()))
-        line, version = (
-            select(column).where(_header_of_log).correlate(logs).scalar_subquery()
-            for column in headers.c["line", "version"]
-        )
-        log_columns = _log_columns(line, version)
+        log_columns = _FEW_LOGS_COLUMNS
     else:
         kept_logs = and_(logs.c.session_key == sessions.c.session_key, logs.c.state != STAGED)
         joined, log_columns = sessions.outerjoin(logs, kept_logs).outerjoin(headers, _header_of_log), _LOG_COLUMNS
@@ -151,6 +184,20 @@ ENTRIES = {version: _entries(version, of_few=False) for version in (1, 2)}
 FEW_ENTRIES = {version: _entries(version, of_few=True) for version in (1, 2)}
 ENTRY = {version: query.where(sessions.c.session_key == KEY) for version, query in FEW_ENTRIES.items()}
 CHILDREN = {version: query.where(sessions.c.session_key.in_(_children)) for version, query in FEW_ENTRIES.items()}
+LISTED_ENTRIES = {version: query.where(_is_listed(sessions.c.session_key)) for version, query in FEW_ENTRIES.items()}
+_offspring = (
+    select(select(logs.c.session_key).where(_header_of_log, logs.c.state == LIVE).correlate(headers).scalar_subquery())
+    .where(_is_listed(headers.c.parent_session), headers.c.parent_session.is_not(None))
+    .correlate(None)
+    .scalar_subquery()
+)
+OFFSPRING = {
+    version: query.where(_IsAmong(sessions.c.session_key, _offspring)) for version, query in FEW_ENTRIES.items()
+}
+TOTALS = select(
+    select(func.count()).select_from(sessions).scalar_subquery(),
+    select(cast(func.coalesce(func.sum(logs.c.stored_size), 0), Int64)).where(logs.c.state != STAGED).scalar_subquery(),
+)
 # Two ranges of keys: those of plain ids, and those of ids that are stored in quotes.
 _in_ranges = or_(
     *(
@@ -196,6 +243,21 @@ def _log_and_blocks(
 
 OPEN_LIVE_LOG = {version: _log_and_blocks(_is_live_log, _live_log_id, version) for version in ENTRIES}
 OPEN_LOG = {version: _log_and_blocks(logs.c.log_id == _LOG, _LOG, version) for version in ENTRIES}
+_is_listed_live_log = and_(_is_listed(logs.c.session_key), logs.c.state == LIVE)
+LIVE_LOG_ENDS = select(*logs.c["session_key", "log_id", "plain_size"]).where(_is_listed_live_log)
+
+
+def _listed_logs_and_blocks(schema_version: int) -> "CompoundSelect[*tuple[Any, ...]]":
+    """As `_log_and_blocks`, for the start of many live logs. Each row has its log's id as a further column."""
+    labels_json = null() if schema_version == 1 else _labels_json(logs.c.session_key)
+    log = select(*_FEW_LOGS_COLUMNS, null(), labels_json, logs.c.log_id).where(_is_listed_live_log)
+    padding = [null() for _ in range(len(log.selected_columns) - len(_blocks_in_range.selected_columns) - 1)]
+    log_ids = select(logs.c.log_id).where(_is_listed_live_log).scalar_subquery()
+    pages = _blocks_in_range.add_columns(*padding, blocks.c.log_id).where(_IsAmong(blocks.c.log_id, log_ids))
+    return union_all(log, pages)
+
+
+OPEN_LISTED_LOGS = {version: _listed_logs_and_blocks(version) for version in ENTRIES}
 BLOCKS = _blocks_in_range.where(blocks.c.log_id == _LOG).order_by(blocks.c.plain_end)
 BEFORE_LAST_TWO_BLOCKS = (
     select(*_filled(blocks.c.plain_end, blocks.c.checksum))

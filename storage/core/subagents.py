@@ -9,6 +9,12 @@ from turnlog.backends import Backend, Entry
 
 # `repair` names a session that it salvages or rescues after the original, whose time of creation it keeps.
 _OFFSHOOT = re.compile(r"(.+)-(?:salvaged|backup|branch)-[0-9a-f]{12}", re.DOTALL)
+_LONGEST_STEM = 64
+
+
+def offshoot_stem(session_id: str) -> str:
+    """As much of an id as leaves room, in a folder's name, for the ending of an offshoot's."""
+    return session_id[: _LONGEST_STEM if session_id.isascii() else _LONGEST_STEM // 4]
 
 
 def descendants(backend: Backend, session_id: str) -> list[str]:

@@ -47,7 +47,7 @@ def delete(
     job.ids = job.relations.with_descendants(filter(ages.is_old_enough, job.ids))
     cleanup = Cleanup(job.sessions.backend)
     if not dry_run:
-        cleanup.include_abandoned(job.entries)
+        cleanup.include_abandoned(job.entries if job.has_listed_all else None)
     doomed = set(job.ids)
     for family in job.relations.families(job.ids):
         job.record_family(family, _delete_family(job, ages, family, doomed, cleanup, dry_run))

@@ -8,15 +8,16 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import msgspec
 
-from turnlog.backends import ActivityQuery, Entry
+from turnlog.backends import ActivityQuery, Backend, Entry
 from turnlog.config import Settings
 from turnlog.conversation.mappings import register_mapping, registered_mappings
 from turnlog.core.find.select import Selection
 from turnlog.core.read import ListedSubagents, SessionReader
 from turnlog.core.subagents import Relations
 from turnlog.filter import Filter
-from turnlog.format.chain import CHAIN
 from turnlog.format.errors import REFUSALS, ConfigError, SessionNotFoundError, TurnlogError, WriteConflictError
+from turnlog.jobs import lookup
+from turnlog.jobs.batches import in_batches, is_small
 from turnlog.report import Outcome, Progress, Report
 from turnlog.store import Store
 
@@ -27,8 +28,9 @@ if TYPE_CHECKING:
 Task = Callable[..., Outcome]
 _Outcome = TypeVar("_Outcome", bound=Outcome)
 
-# Each batch opens the stores anew. This many keep that cheap, and the workers evenly loaded.
-_BATCHES = 64
+# An executor gets the sessions in shares, each of which opens the stores anew. This many keep that cheap, and the
+# workers evenly loaded.
+_SHARES = 64
 # A chain of subagents makes many small waves, and opening the stores for each would cost more than the work.
 _SMALLEST_LATER_WAVE = 8
 _ATTEMPTS = 3
@@ -40,18 +42,20 @@ class _Listing(NamedTuple):
     settings: Settings
     locations: Mapping[str, str]
     subagents: ListedSubagents
+    small: frozenset[str]  # The sessions that may be read from it, or made in it, in batches.
 
     def part_for(self, ids: Collection[str]) -> "_Listing":
         """As much of it as a worker needs for these sessions."""
         subagents = {key: children for key, children in self.subagents.items() if key[0] in ids}
         needed = chain(ids, *subagents.values())
-        return _Listing(
-            self.settings, {each: self.locations[each] for each in needed if each in self.locations}, subagents
-        )
+        locations = {each: self.locations[each] for each in needed if each in self.locations}
+        return _Listing(self.settings, locations, subagents, self.small.intersection(ids))
 
-    def reader(self, store: Store) -> SessionReader:
+    def backend(self, store: Store) -> Backend:
         folder = store._backend.folder
-        backend = folder.with_known_locations(self.locations) if folder else store._backend
+        return folder.with_known_locations(self.locations) if folder else store._backend
+
+    def reader(self, backend: Backend) -> SessionReader:
         return SessionReader(backend, self.settings.event_types, self.subagents)
 
 
@@ -82,7 +86,8 @@ def as_ids(ids: Iterable[str]) -> list[str]:
 class Job:
     """One run over some sessions of a store, which collects their outcomes.
 
-    The store is listed once. That also settles where each session is, and who is whose subagent.
+    The sessions and their relatives are looked up once, or else the store is listed. That also settles where each
+    session is, and who is whose subagent. A task that `only_reads` the store gets its small sessions in batches.
     """
 
     def __init__(
@@ -93,6 +98,9 @@ class Job:
         progress: Progress | None,
         *,
         with_subagents: bool,
+        with_derived: bool = False,
+        only_reads: bool = False,
+        must_list: bool = False,
         exclude: Iterable[str] = (),
     ) -> None:
         require_stores(store)
@@ -101,20 +109,24 @@ class Job:
         self._outcomes: dict[str, Outcome] = {}
         self._left_out = 0  # How many sessions have an outcome without being among `ids`.
         self._listings: list[_Listing] = []
-        self._readers: list[SessionReader] = []
-        listing = store._backend.list()
+        self._backends: list[Backend] = []
+        named = None if ids is None else as_ids(ids)
+        is_alone = only_reads and not with_subagents and not with_derived
+        found = None if must_list else self._look_up(store._backend, named, is_alone, not only_reads)
+        self.has_listed_all = found is None
+        listing = store._backend.list() if found is None else found
         self.entries = {entry.id: entry for entry in listing}
         self.relations = Relations(listing)
-        # Only the events of an old log depend on its subagents.
-        old = [
-            each for each in listing if each.inspection.header and CHAIN.needs_children(each.inspection.header.version)
-        ]
+        old = filter(lookup.needs_subagents, listing)
         subagents = {(each.id, each.live.revision): self.relations.children(each.id) for each in old}
-        self.sessions = self.add_store(store, listing, subagents)
+        small = frozenset(entry.id for entry in listing if only_reads and is_small(entry))
+        self.sessions = self._add_store(store, listing, subagents, small)
 
-        named = sorted(self.entries) if ids is None else as_ids(ids)
+        named = sorted(self.entries) if named is None else named
         verdicts = {session_id: self._verdict(session_id) for session_id in named}
         chosen = [session_id for session_id, verdict in verdicts.items() if verdict is True]
+        if with_derived:
+            chosen = self.relations.with_derived(chosen)
         self.ids = self.relations.with_descendants(chosen) if with_subagents else chosen
         taken = set(self.ids)
         problems = {each: verdict for each, verdict in verdicts.items() if type(verdict) is str and each not in taken}
@@ -125,17 +137,43 @@ class Job:
         for outcome in left_out.values():
             self.record(outcome)
 
-    def add_store(
-        self, store: Store, listing: Iterable[Entry], subagents: ListedSubagents | None = None
-    ) -> SessionReader:
+    def _look_up(
+        self, backend: Backend, ids: Sequence[str] | None, is_alone: bool, offshoots: bool
+    ) -> Sequence[Entry] | None:
+        """The entries that the job needs, or None if that takes a listing. It `is_alone` if it takes no relatives."""
+        entries = lookup.named_entries(backend, ids) if is_alone and ids is not None else None
+        if entries is not None and not any(map(lookup.needs_subagents, entries)):
+            return entries
+        query = self.selection and self.selection.query
+        is_by_age = query is not None and query.latest is not None  # A delete judges the age of whole families.
+        return lookup.with_relatives(backend, ids, query, parents=is_by_age, offshoots=offshoots)
+
+    def add_target(self, store: Store) -> dict[str, Entry]:
+        """Have the task write to a further store, and return the entries that it has of the job's sessions."""
+        backend, listing = store._backend, None
+        if exists := store.exists():
+            listing = lookup.named_entries(backend, self.ids)
+            listing = backend.list() if listing is None else listing
+        present = {entry.id: entry for entry in listing or ()}
+        self._add_store(
+            store, present.values(), {}, self._listings[0].small.difference(present) if exists else frozenset()
+        )
+        return present
+
+    def add_store(self, store: Store, listing: Iterable[Entry]) -> None:
         """Have the task work on a further store."""
+        self._add_store(store, listing, {}, frozenset())
+
+    def _add_store(
+        self, store: Store, listing: Iterable[Entry], subagents: ListedSubagents, small: frozenset[str]
+    ) -> SessionReader:
         store.require_open()
         locations = {entry.id: entry.live.location for entry in listing if not entry.is_doubled}
         # The store took its mappings' types when it was opened, and a worker must accept the same.
         settings = msgspec.structs.replace(store.settings, event_types=frozenset(store._sessions.event_types))
-        self._listings.append(_Listing(settings, locations, subagents or {}))
-        self._readers.append(self._listings[-1].reader(store))
-        return self._readers[-1]
+        self._listings.append(_Listing(settings, locations, subagents, small))
+        self._backends.append(self._listings[-1].backend(store))
+        return self._listings[-1].reader(self._backends[-1])
 
     def record(self, outcome: Outcome) -> None:
         self._outcomes[outcome.id] = outcome
@@ -160,13 +198,13 @@ class Job:
 
     def run(self, task: Task, executor: "Executor | None", waves: Iterable[Sequence[str]] | None = None) -> Report:
         """Run the task on each session. A wave starts when the one before it is done; by default there is only one."""
-        if any(reader.backend.access.is_process_local for reader in self._readers):
+        if any(backend.access.is_process_local for backend in self._backends):
             executor = None  # A worker would open a store of its own.
         for number, wave in enumerate([self.ids] if waves is None else waves):
             if executor and (number == 0 or len(wave) >= _SMALLEST_LATER_WAVE):
                 outcomes = self._on_executor(task, wave, executor)
             else:
-                outcomes = _perform(task, self._readers, wave)
+                outcomes = _perform(task, self._listings, self._backends, wave)
             for outcome in outcomes:
                 self.record(outcome)
         return self.report()
@@ -202,18 +240,18 @@ class Job:
         with suppress(pickle.PicklingError, AttributeError, TypeError):
             mappings = pickle.dumps(registered_mappings())
         futures = {}
-        for batch in filter(None, (ids[start::_BATCHES] for start in range(_BATCHES))):
-            listings = [each.part_for(set(batch)) for each in self._listings]
-            futures[executor.submit(_perform_batch, task, listings, batch, mappings, nonce)] = batch
+        for share in filter(None, (ids[start::_SHARES] for start in range(_SHARES))):
+            listings = [each.part_for(set(share)) for each in self._listings]
+            futures[executor.submit(_perform_share, task, listings, share, mappings, nonce)] = share
         try:
             for future in as_completed(futures):
-                yield from future.result() or _perform(task, self._readers, futures[future])
+                yield from future.result() or _perform(task, self._listings, self._backends, futures[future])
         finally:
             for future in futures:
                 future.cancel()
 
 
-def _perform_batch(
+def _perform_share(
     task: Task, listings: Sequence[_Listing], ids: Sequence[str], mappings: bytes, nonce: bytes
 ) -> list[Outcome] | None:
     """Run the task in a worker. None if a mapping cannot be had there, so that the job's own process must run it."""
@@ -225,19 +263,22 @@ def _perform_batch(
     except (EOFError, ImportError, AttributeError, ConfigError):
         return None
     with ExitStack() as stack:
-        readers = [each.reader(stack.enter_context(Store(each.settings))) for each in listings]
-        return list(_perform(task, readers, ids))
+        backends = [each.backend(stack.enter_context(Store(each.settings))) for each in listings]
+        return list(_perform(task, listings, backends, ids))
 
 
-def _perform(task: Task, readers: Sequence[SessionReader], ids: Sequence[str]) -> Iterator[Outcome]:
-    for session_id in ids:
+def _perform(
+    task: Task, listings: Sequence[_Listing], backends: Sequence[Backend], ids: Sequence[str]
+) -> Iterator[Outcome]:
+    def attempt(chosen: Sequence[Backend], session_id: str) -> Outcome:
         try:
-            outcome = task(*readers, session_id)
+            return task(*map(_Listing.reader, listings, chosen), session_id)
         except ConfigError:
             raise  # It is about a store, and would be the same for every session.
         except (TurnlogError, MemoryError) as error:
-            outcome = failure(session_id, error)
-        yield outcome
+            return failure(session_id, error)
+
+    return in_batches(attempt, backends, [each.small for each in listings], ids)
 
 
 def failure(session_id: str, error: TurnlogError | MemoryError) -> Outcome:

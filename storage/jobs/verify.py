@@ -19,7 +19,7 @@ from turnlog.format.current import KNOWN_TYPES
 from turnlog.format.errors import REFUSALS
 from turnlog.format.header import CURRENT_VERSION
 from turnlog.format.restore import Restoration
-from turnlog.jobs.runner import Job, retry_if_replaced
+from turnlog.jobs.runner import Job, require_stores, retry_if_replaced
 from turnlog.report import Outcome, Progress, Report
 from turnlog.store import Store
 
@@ -58,7 +58,9 @@ def verify(
     Statuses: `ok` (it can be continued), `excluded`, and the failures `needs-repair` (it can only be read), `refused`
     and `incomplete` (an attachment is missing or damaged).
     """
-    job = Job(store, ids, where, progress, with_subagents=False, exclude=exclude)
+    require_stores(store)
+    is_folder = store.is_sessions_folder  # Any session in a folder can keep the harness from opening the others.
+    job = Job(store, ids, where, progress, with_subagents=False, only_reads=True, must_list=is_folder, exclude=exclude)
     request = Request().with_listing(job.entries.values())
     folder_fault = _folder_fault(store._backend, job.entries.values())
     return job.run(partial(_verify, request=request, folder_fault=folder_fault), executor)

@@ -184,9 +184,9 @@ def public_members(cls):
     return {name for name in (*vars(cls), *inspect.get_annotations(cls)) if not name.startswith("_")}
 
 
-def test_the_contract_has_at_most_twenty_members():
+def test_the_contract_has_at_most_twenty_two_members():
     assert Backend.__abstractmethods__ | Claim.__abstractmethods__ < public_members(Backend) | public_members(Claim)
-    assert len(public_members(Backend)) + len(public_members(Claim)) <= 20
+    assert len(public_members(Backend)) + len(public_members(Claim)) <= 22
 
 
 def test_the_minimal_backend_has_only_the_required_methods():

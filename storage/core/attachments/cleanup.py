@@ -51,12 +51,15 @@ class Cleanup:
             self._holds += holds
             self.sessions.add(session_id)
 
-    def include_abandoned(self, existing: Collection[str]) -> None:
-        """Also free what killed copies and deletes have left. `existing` are the ids of all the store's sessions."""
-        attachments = self._backend.attachments
-        if not self._is_scoped and isinstance(attachments, WritableAttachments) and not attachments.is_empty():
-            holders = {*existing, *map(pending_holder, existing)}
-            self._holds += attachments.abandoned(holders, time.time() - ABANDONED_AFTER_SECONDS)
+    def include_abandoned(self, existing: Collection[str] | None) -> None:
+        """Also free what killed copies and deletes have left. `existing` are all the store's ids, if they are known."""
+        attachments, before = self._backend.attachments, time.time() - ABANDONED_AFTER_SECONDS
+        if self._is_scoped or not isinstance(attachments, WritableAttachments):
+            return
+        if attachments.may_have_abandoned(before):
+            if existing is None:
+                existing = [entry.id for entry in self._backend.list()]
+            self._holds += attachments.abandoned({*existing, *map(pending_holder, existing)}, before)
 
     def finish(self) -> str | None:
         """Delete the attachments that are now unused. If that cannot be known, keep them all and return the reason."""

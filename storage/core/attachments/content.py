@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager
 from typing import IO, Any
 
 from turnlog.backends import Backend, WritableAttachments, osfiles
-from turnlog.backends.attachments import CHUNK_BYTES, not_stored
+from turnlog.backends.attachments import CHUNK_BYTES, PENDING_SUFFIX, not_stored
 from turnlog.format import jsontext
 from turnlog.format.attachments import ID_PREFIX, AttachmentRef, reference_of
 from turnlog.format.errors import (
@@ -58,7 +58,7 @@ def attach(backend: Backend, session_id: str, content: Source, name: str | None,
 
 def pending_holder(session_id: str) -> str:
     """The id under which a session holds what is attached but in no message yet, so that freeing a backup spares it."""
-    return f"{session_id}\0pending"
+    return session_id + PENDING_SUFFIX
 
 
 def put_or_free(attachments: WritableAttachments, holder: str, ref: AttachmentRef, content: IO[bytes]) -> None:

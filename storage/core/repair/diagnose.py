@@ -15,6 +15,7 @@ from turnlog.core.read import SessionReader, stored_departures
 from turnlog.core.repair import Request
 from turnlog.core.repair.copies import plan_merge
 from turnlog.core.repair.survey import Survey
+from turnlog.core.subagents import offshoot_stem
 from turnlog.format.chain import CHAIN
 from turnlog.format.errors import REFUSALS, SessionNotFoundError
 from turnlog.format.jsontext import quote
@@ -23,8 +24,6 @@ from turnlog.format.repairs.fault import UNKNOWN_TYPE, Fault, unaccepted_form
 from turnlog.format.repairs.log import Options
 from turnlog.format.repairs.mending import Mended
 from turnlog.format.repairs.sendable import is_ignored
-
-_LONGEST_STEM = 64
 
 
 class Offshoot:
@@ -37,7 +36,7 @@ class Offshoot:
         digest = hashlib.sha256(mended.header.to_line())
         for line in mended.lines:
             digest.update(line)
-        stem = mended.header.id[: _LONGEST_STEM if mended.header.id.isascii() else _LONGEST_STEM // 4]
+        stem = offshoot_stem(mended.header.id)
         # Only the original is its parent's subagent.
         self.header = replace(
             mended.header, id=f"{stem}-{what}-{digest.hexdigest()[:12]}", origin=None, delegation_depth=0

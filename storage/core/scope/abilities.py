@@ -4,12 +4,13 @@ A method that takes an id asks the `Owner`, and one that gives entries filters t
 in came from the scoped backend, and so needs no check.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+import dataclasses
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from msgspec.structs import replace
 
 from turnlog.backends import ActivityQuery, Backend, Checkpoints, Claim, Entry, Index, Labels, LogReader
-from turnlog.backends.contract import SessionsFolder
+from turnlog.backends.contract import Batch, Batches, Monitor, SessionsFolder
 from turnlog.core.labels import check_within_scope
 from turnlog.core.scope.claim import unwrapped
 from turnlog.core.scope.owner import Owner
@@ -59,9 +60,33 @@ class ScopedIndex(Index):
         found = self._inner.candidates(replace(query, labels={**query.labels, **self._owner.labels}))
         return None if found is None else self._owner.among(found)
 
+    def monitor(self) -> Monitor | None:
+        """A monitor only wakes cursors, and each of those reads through the scope."""
+        return self._inner.monitor()
+
     def main_session(self) -> str | None:
         main = self._inner.main_session()
         return main if main is not None and self._owner.has(self._owner.backend.stat(main).labels) else None
+
+
+class ScopedBatches(Batches):
+    def __init__(self, inner: Batches, owner: Owner, scoped: Callable[[Backend], Backend]) -> None:
+        self._inner, self._owner, self._scoped = inner, owner, scoped
+
+    def stat(self, ids: Collection[str]) -> Sequence[Entry]:
+        return self._owner.among(self._inner.stat(ids))
+
+    def offspring(self, ids: Collection[str]) -> Sequence[Entry]:
+        return self._owner.among(self._inner.offspring(ids))
+
+    def fetch(self, ids: Collection[str]) -> Batch:
+        batch = self._inner.fetch(ids)
+        owned = self._owner.among(map(batch.backend.stat, batch.ids))
+        return Batch({entry.id for entry in owned}, self._scoped(batch.backend))
+
+    def creating(self, ids: Collection[str]) -> Batch | None:
+        batch = self._inner.creating(ids)
+        return batch and dataclasses.replace(batch, backend=self._scoped(batch.backend))
 
 
 class ScopedFolder(SessionsFolder):

@@ -3,11 +3,11 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from functools import cached_property
+from functools import cached_property, partial
 
 from turnlog.backends import Attachments, Backend, Claim, Entry, Header, LogReader, WritableAttachments
 from turnlog.backends.contract import LabelledClaim
-from turnlog.core.scope.abilities import ScopedCheckpoints, ScopedFolder, ScopedIndex, ScopedLabels
+from turnlog.core.scope.abilities import ScopedBatches, ScopedCheckpoints, ScopedFolder, ScopedIndex, ScopedLabels
 from turnlog.core.scope.attachments import KnownDigests, OwnedDigests, ScopedAttachments, ScopedWritableAttachments
 from turnlog.core.scope.claim import ScopedClaim, unwrapped
 from turnlog.core.scope.owner import Owner
@@ -27,7 +27,9 @@ class ScopedBackend(View):
         self.labels = inner.labels and ScopedLabels(inner.labels, owner)
         self.checkpoints = inner.checkpoints and ScopedCheckpoints(inner.checkpoints, owner)
         self.index = inner.index and ScopedIndex(inner.index, owner)
-        self.folder = inner.folder and ScopedFolder(inner.folder, owner, lambda each: ScopedBackend(each, scope, known))
+        scoped = partial(ScopedBackend, scope=scope, known=known)
+        self.batches = inner.batches and ScopedBatches(inner.batches, owner, scoped)
+        self.folder = inner.folder and ScopedFolder(inner.folder, owner, scoped)
 
     @cached_property
     def attachments(self) -> Attachments | None:  # type: ignore[override]

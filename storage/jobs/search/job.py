@@ -46,7 +46,7 @@ def search(
     """
     query = _Query(pattern, ignore_case, fixed)
     task = partial(_search, query=query, backups=backups, most=most)
-    return Job(store, ids, where, progress, with_subagents=False).run(task, executor)
+    return Job(store, ids, where, progress, with_subagents=False, only_reads=True).run(task, executor)
 
 
 class _Query:
