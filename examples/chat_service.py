@@ -38,7 +38,7 @@ User = Annotated[str, Header(alias="X-User", min_length=1, max_length=200)]
 
 
 def session_id_of(user: User, chat: Annotated[str, Path(pattern="^[a-z0-9-]{1,64}$")]):
-    """The user is part of every session's id, so no request can name another user's session."""
+    """All users share a store's ids. With the user in each, two users can give their chats the same name."""
     return f"{hashlib.sha256(user.encode()).hexdigest()}.{chat}"
 
 
@@ -143,55 +143,61 @@ def create_app(store, client, model):
         async with store:
             yield
 
-    app, agent = FastAPI(lifespan=lifespan), Agent(store, client, model)
+    app = FastAPI(lifespan=lifespan)
 
     @app.exception_handler(turnlog.TurnlogError)
     async def report(request, error):
         # Only the class, because the message names the store.
         return JSONResponse({"detail": type(error).__name__}, STATUSES.get(type(error), 500))
 
-    async def existing_session(session_id: SessionId):
-        if not await store.exists():
+    async def users_store(user: User):
+        """Requests use only this store, so none can reach another user's chats or attachments."""
+        return store.scoped({"user": user})
+
+    Mine = Annotated[turnlog.aio.AsyncStore, Depends(users_store)]
+
+    async def existing_session(mine: Mine, session_id: SessionId):
+        if not await mine.exists():
             raise HTTPException(404)
-        return (await store.stat(session_id)).id
+        return (await mine.stat(session_id)).id
 
     Existing = Annotated[str, Depends(existing_session)]
     Count = Annotated[int, Query(ge=1, le=100)]
 
     @app.get("/chats")
-    async def chats(user: User, limit: Count = 20, after: str | None = None):
-        if not await store.exists():
+    async def chats(mine: Mine, limit: Count = 20, after: str | None = None):
+        if not await mine.exists():
             return []
         try:
-            page = await store.find(turnlog.Filter(labels={"user": user}), limit=limit, after=after)
+            page = await mine.find(turnlog.Filter(subagents=False), limit=limit, after=after)
         except ValueError:
             raise HTTPException(422, "after is the cursor of a chat") from None
         return [{"chat": it.id.partition(".")[2], "title": it.title, "cursor": it.cursor} for it in page]
 
     @app.get("/chats/{chat}/messages")
-    async def messages(session_id: Existing, last: Count = 20, before: str | None = None):
-        return await store.messages(session_id, last=last, before=before)
+    async def messages(mine: Mine, session_id: Existing, last: Count = 20, before: str | None = None):
+        return await mine.messages(session_id, last=last, before=before)
 
     @app.post("/chats/{chat}/turns")
-    async def turn(session_id: SessionId, user: User, text: Annotated[str, Body(embed=True, min_length=1)]):
-        writer = await store.create(session_id, labels={"user": user}, exist_ok=True)
+    async def turn(mine: Mine, session_id: SessionId, text: Annotated[str, Body(embed=True, min_length=1)]):
+        writer = await mine.create(session_id, exist_ok=True)
         if writer.paused:
             await writer.close()
             raise HTTPException(409, "a call awaits approval")
-        return JsonLines(agent.begin(writer, text), writer)
+        return JsonLines(Agent(mine, client, model).begin(writer, text), writer)
 
     @app.post("/chats/{chat}/approval")
-    async def approval(session_id: Existing, approve: Annotated[bool, Body(embed=True)]):
-        writer = await store.resume(session_id)
+    async def approval(mine: Mine, session_id: Existing, approve: Annotated[bool, Body(embed=True)]):
+        writer = await mine.resume(session_id)
         if not writer.paused:
             await writer.close()
             raise HTTPException(409, "no call awaits approval")
-        return JsonLines(agent.decide(writer, approve), writer)
+        return JsonLines(Agent(mine, client, model).decide(writer, approve), writer)
 
     @app.get("/chats/{chat}/tail")
-    async def tail(session_id: Existing, start: Annotated[int, Query(ge=0)] = 0):
+    async def tail(mine: Mine, session_id: Existing, start: Annotated[int, Query(ge=0)] = 0):
         """The log's events from seq `start` on, and then each new one, whichever process writes it."""
-        return JsonLines(event.to_dict() async for event in store.watch(session_id, start))
+        return JsonLines(event.to_dict() async for event in mine.watch(session_id, start))
 
     return app
 

@@ -63,12 +63,15 @@ def texts(response):
     return [message["content"][0].get("text") for message in response.json()]
 
 
-def test_each_user_has_pages_of_their_own_chats_and_reaches_no_other(start):
+def test_each_user_has_pages_of_their_own_chats_and_reaches_no_other(start, tmp_path):
     _, api, other = start(["Good day."] * 4)
     assert (api.get("/chats").json(), api.get("/chats/one/messages").status_code) == ([], 404)
     for chat in ("one", "three", "two"):
         assert post(api, f"{chat}/turns", text=f"About {chat}") == [{"text": "Good"}, {"text": " day."}]
     post(api, "one/turns", BOB, text="Mine")
+    with turnlog.open(tmp_path / "chats.db") as store:
+        [chat] = store.find(turnlog.Filter(labels={"user": "ann"}), limit=1)
+        store.create(parent_session=chat.id, origin="subagent", delegation_depth=1).close()  # It is not listed.
 
     first = other.get("/chats", params={"limit": 2}).json()
     second = other.get("/chats", params={"after": first[-1]["cursor"]}).json()
