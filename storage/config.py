@@ -26,12 +26,18 @@ _VARIABLE = re.compile(r"\$\{(\w+)\}")
 _URL_CREDENTIALS = re.compile(r"(?<=://)[^/@]*(?=@)|(?<=password=)[^&]*|(?<=[?&]user=)[^&]*")
 
 
-class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """All that it takes to open a store, in this process or another."""
+class _StoreTable(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """What a configuration may say of a store."""
 
     url: str
     options: dict[str, Any] = {}
     event_types: frozenset[str] = frozenset()
+
+
+class Settings(_StoreTable, frozen=True):
+    """All that it takes to open a store, in this process or another."""
+
+    scope: dict[str, str] = {}  # The labels given to `Store.scoped`.
 
     def __repr__(self) -> str:
         return f"Settings({without_password(self.url)!r})"
@@ -82,7 +88,7 @@ def _named(name: str | None) -> tuple[Settings, Mapping[str, Any]]:
     # Every store is checked, so that a typo shows at once and not when its store is first needed.
     tables = {key: {"url": value} if isinstance(value, str) else value for key, value in config.stores.items()}
     for key, value in tables.items():
-        _converted(value, Settings, f"{path}, store {key!r}")
+        _converted(value, _StoreTable, f"{path}, store {key!r}")
     if name is None:
         name = config.default or (next(iter(tables)) if len(tables) == 1 else None)
     if name is None:
@@ -139,7 +145,7 @@ def _read_config(path: str) -> Any:
 
 def _from_table(table: Mapping[str, Any], origin: str, base: str) -> Settings:
     """Check a table of settings and fill in its variables. `origin` is for messages. Paths start at `base`."""
-    settings = _converted(dict(table), Settings, origin)
+    settings = _converted(dict(table), _StoreTable, origin)
     # A password may hold @, /, & or %, which in those parts of a URL must be escaped.
     url = _URL_CREDENTIALS.sub(lambda part: _expanded(part[0], origin, escape=True), settings.url)
     return Settings(to_url(_expanded(url, origin), base), _expanded(settings.options, origin), settings.event_types)

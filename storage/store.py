@@ -1,5 +1,6 @@
 """The store: everything that a caller does with the sessions at one location."""
 
+import copy
 import logging
 import os
 import threading
@@ -23,9 +24,12 @@ from turnlog.core.follow.cache import StateCache
 from turnlog.core.follow.cursor import Cursor, follow
 from turnlog.core.follow.state import LogState
 from turnlog.core.history.backups import Backups
-from turnlog.core.labels import check_labels, require_labels
+from turnlog.core.labels import check_labels, check_within_scope, narrowed_scope, require_labels
 from turnlog.core.read import SessionReader
 from turnlog.core.repair import Repair, Request
+from turnlog.core.scope.attachments import KnownDigests
+from turnlog.core.scope.backend import ScopedBackend
+from turnlog.core.scope.view import unscoped
 from turnlog.core.subagents import descendants
 from turnlog.core.write import delete, fork, move, opening, rewrite
 from turnlog.core.write.appender import Appender
@@ -62,18 +66,47 @@ def open(location: Location = None, *, event_types: Iterable[str] = ()) -> "Stor
     return Store(msgspec.structs.replace(settings, event_types=settings.event_types.union(event_types)))
 
 
+class _Identity:
+    """The same object for a store and all that are scoped from it. A cache may refer to it weakly."""
+
+
 class Store:
     """The sessions at one location. Threads may share it."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
+        self.identity = _Identity()
+        self._parent: Store | None = None  # The store whose `scoped` gave this one.
+        self._known_digests = KnownDigests()
         self._backend = open_backend(settings.url, settings.options)
+        if settings.scope:
+            self._backend = ScopedBackend(self._backend, settings.scope, self._known_digests)
         self._sessions = SessionReader(self._backend, settings.event_types | registered_types())
         self._cache = StateCache(self._sessions)
         self._appender = Appender(self._cache)
         self._writers: weakref.WeakSet[Writer | RawWriter] = weakref.WeakSet()
         self._mutex = threading.Lock()
         self._is_closed = False
+
+    def scoped(self, labels: Mapping[str, str]) -> Self:
+        """A store with the same calls that has only the sessions with these labels, and gives them to all it makes.
+
+        It shares this store's connections and memory, so make one for each request. It needs no closing.
+        """
+        scope = narrowed_scope(self.scope, labels)
+        view = copy.copy(self)
+        view.settings = msgspec.structs.replace(self.settings, scope=scope)
+        view._parent, view._writers = self, weakref.WeakSet()
+        view._backend = ScopedBackend(unscoped(self._backend), scope, self._known_digests)
+        view._sessions = SessionReader(view._backend, self._sessions.event_types)
+        view._cache = self._cache.over(view._sessions)
+        view._appender = self._appender.over(view._cache)
+        return view
+
+    @property
+    def scope(self) -> dict[str, str]:
+        """The labels that were given to `scoped`. A whole store has none."""
+        return dict(self.settings.scope)
 
     @property
     def location(self) -> str:
@@ -180,6 +213,7 @@ class Store:
         """
         self.require_open()
         check_labels({} if labels is None else labels)
+        check_within_scope(labels or {}, self.settings.scope)
         header = new_header(
             self.location,
             session_id,
@@ -342,18 +376,21 @@ class Store:
             return attachments.fetch(source._backend, self._backend, session_id, rows, only_missing=only_missing)
 
     def close(self) -> None:
-        """Let go of the backend's connections, and close the writers that are still open."""
+        """Close the writers that are still open, and let go of the connections unless they are another store's."""
         with self._mutex:
             self._is_closed = True
             writers = _List(self._writers)
         for writer in writers:
             writer.close()
-        self._backend.close()
+        if self._parent is None:
+            unscoped(self._backend).close()
 
     def require_open(self) -> None:
         """Raise if the store has been closed. Whatever writes asks first."""
         if self._is_closed:
             raise BackendError("this store is closed", hint="Open it again to go on", location=self.location)
+        if self._parent:
+            self._parent.require_open()
 
     def __enter__(self) -> Self:
         return self
@@ -367,7 +404,7 @@ class Store:
     def _adopt(self, writer: _Writer) -> _Writer:
         with self._mutex:
             self._writers.add(writer)
-        return writer
+        return self._parent._adopt(writer) if self._parent else writer
 
     def _id(self, session_id: str) -> str:
         if not isinstance(session_id, str) or not session_id:

@@ -210,6 +210,14 @@ class AsyncStore(AbstractAsyncContextManager["AsyncStore"]):
     def __init__(self, store: Store) -> None:
         self.sync = store
 
+    def scoped(self, labels: Mapping[str, str]) -> "AsyncStore":
+        """As `Store.scoped`. It touches nothing, and so is not awaited."""
+        return AsyncStore(self.sync.scoped(labels))
+
+    @property
+    def scope(self) -> dict[str, str]:
+        return self.sync.scope
+
     @property
     def location(self) -> str:
         return self.sync.location

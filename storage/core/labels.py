@@ -1,7 +1,6 @@
 """What a label may be. Labels are text that a service keeps beside a log, to find the session by."""
 
 from collections.abc import Mapping
-from types import MappingProxyType
 
 from turnlog.backends import Backend
 from turnlog.backends.contract import Labels
@@ -39,13 +38,13 @@ def check_within_scope(changes: Mapping[str, str | None], scope: Mapping[str, st
             raise InvalidEventError(f"this store is scoped by the label {quote(key)}, and cannot change it")
 
 
-def narrowed_scope(scope: Mapping[str, str], labels: Mapping[str, str]) -> Mapping[str, str]:
+def narrowed_scope(scope: Mapping[str, str], labels: Mapping[str, str]) -> dict[str, str]:
     """A scope with these labels added. A missing value, as from a failed lookup, must not give everyone's sessions."""
     check_labels(labels)
     if not labels or None in labels.values():
         raise InvalidEventError(f"a scope is one or more labels, each with a value, not {quote(dict(labels))}")
     check_within_scope(labels, scope)
-    return MappingProxyType({**scope, **labels})
+    return {**scope, **labels}
 
 
 def require_labels(backend: Backend) -> Labels:

@@ -1,5 +1,6 @@
 """Getting the `LogState` of a session at the least cost: from memory, from its checkpoint, or by reading it all."""
 
+import copy
 import logging
 import threading
 import weakref
@@ -10,6 +11,7 @@ from turnlog.backends import Entry
 from turnlog.core.follow.snapshot import Snapshot, decode_checkpoint
 from turnlog.core.follow.state import LogState
 from turnlog.core.read import SessionReader
+from turnlog.core.scope.view import scope_of
 from turnlog.format.errors import REFUSALS, BackendError, WriteConflictError
 from turnlog.format.header import CURRENT_VERSION
 
@@ -31,8 +33,16 @@ class StateCache:
     def __init__(self, sessions: SessionReader) -> None:
         self.sessions = sessions
         self.writers: weakref.WeakValueDictionary[str, OpenWriter] = weakref.WeakValueDictionary()  # By session id.
-        self._snapshots: OrderedDict[str, Snapshot] = OrderedDict()
+        self._snapshots: OrderedDict[tuple[object, str], Snapshot] = OrderedDict()  # By scope and session id.
+        self._scope = frozenset(scope_of(sessions.backend).items())
         self._mutex = threading.Lock()
+
+    def over(self, sessions: SessionReader) -> "StateCache":
+        """The cache of a scoped store. It shares this one's room, but sees only what its own scope has kept."""
+        scoped = copy.copy(self)
+        scoped.sessions, scoped.writers = sessions, weakref.WeakValueDictionary()
+        scoped._scope = frozenset(scope_of(sessions.backend).items())
+        return scoped
 
     def at_end(self, entry: Entry) -> LogState:
         """The state at the log's end, even if that takes a full read."""
@@ -45,17 +55,18 @@ class StateCache:
 
     def get(self, session_id: str) -> Snapshot | None:
         """The latest snapshot that was kept. The log may have changed since."""
-        return self._snapshots.get(session_id)
+        return self._snapshots.get((self._scope, session_id))
 
     def keep(self, state: LogState) -> LogState:
         """Keep a snapshot of the state in place of the session's last one, and return the state."""
         snapshot = state.snapshot() if state.is_appendable else None
+        key = self._scope, state.id
         with self._mutex:
             if snapshot is None:
-                self._snapshots.pop(state.id, None)
+                self._snapshots.pop(key, None)
                 return state
-            self._snapshots[state.id] = snapshot
-            self._snapshots.move_to_end(state.id)
+            self._snapshots[key] = snapshot
+            self._snapshots.move_to_end(key)
             if len(self._snapshots) > REMEMBERED_SESSIONS:
                 self._snapshots.popitem(last=False)
         return state

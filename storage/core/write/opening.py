@@ -28,9 +28,12 @@ def resume_or_create(cache: StateCache, header: Header, labels: Mapping[str, str
     """Go on with the session that has the header's id, or make it if there is none."""
     with suppress(SessionNotFoundError, ConfigError):  # The second means that the store itself is still to be made.
         return resume(cache, header.id)
-    with suppress(SessionExistsError):  # Another writer has just made it.
+    try:
         return create(cache, header, labels)
-    return resume(cache, header.id)
+    except SessionExistsError:  # Another writer has just made it, or it is another owner's.
+        with suppress(SessionNotFoundError):
+            return resume(cache, header.id)
+        raise
 
 
 def resume(cache: StateCache, session_id: str) -> LogWriter:

@@ -137,7 +137,7 @@ def test_a_backend_without_attachments_takes_only_sessions_without(source, tmp_p
     plant(source, "text", 4, turn(1))
     with (
         turnlog.open(tmp_path / "plain.db") as target,
-        patch.object(type(target._backend), "attachments", lambda _: None),
+        patch.object(target._backend, "attachments", None),
     ):
         report = turnlog.copy(source, target)
         assert (report["image"].status, report["text"].status) == ("failed", "copied")

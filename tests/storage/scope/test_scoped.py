@@ -1,0 +1,137 @@
+"""What a scoped store makes, shares and costs."""
+
+import pytest
+
+import turnlog
+from benchmarks.proxy import Proxy
+from tests.support.attachments import add_turn, png
+from tests.support.logs import ids, note, plant_old, plant_subagent, turn
+
+SEVEN = {"user": "7"}
+
+
+def chat(store, session_id):
+    with store.create(session_id, exist_ok=True) as writer, writer.turn(system="Be brief.") as said:
+        said.user("Hello")
+        store.messages(session_id, last=20)
+        said.assistant("Good day.")
+
+
+def test_all_that_it_makes_has_its_labels(any_store, tmp_path):
+    seven = any_store.scoped(SEVEN)
+    chat(seven, "chat")
+    seven.create("titled", labels={"title": "T"}).close()
+    seven.fork("chat", child_id="fork")
+    seven.create("helper", parent_session="chat", origin="subagent", delegation_depth=1).close()
+    with turnlog.open(tmp_path / "other.db") as other:
+        chat(other, "copied")
+        assert turnlog.copy(other, seven).ok
+    labels = {found.id: found.labels for found in any_store.find()}
+    assert labels == dict.fromkeys(["chat", "fork", "helper", "copied"], SEVEN) | {"titled": SEVEN | {"title": "T"}}
+    assert "helper" not in {found.id for found in seven.find(turnlog.Filter(subagents=False))}
+
+
+def test_it_cannot_change_its_labels(store):
+    seven = store.scoped(SEVEN)
+    seven.create("s", labels=SEVEN).close()
+    for refused in (
+        lambda: seven.label("s", {"user": "8"}),
+        lambda: seven.label("s", {"user": None}),
+        lambda: seven.create("t", labels={"user": "8"}),
+        lambda: seven.scoped({"user": "8"}),
+    ):
+        with pytest.raises(turnlog.InvalidEventError, match="scoped by the label"):
+            refused()
+    seven.label("s", {"user": "7", "topic": "food"})
+    assert [(found.id, found.labels) for found in store.find()] == [("s", SEVEN | {"topic": "food"})]
+
+
+@pytest.mark.parametrize("labels", [{}, {"user": None}, {"user": 7}, None])
+def test_a_failed_lookup_does_not_give_everyones_sessions(store, labels):
+    with pytest.raises(turnlog.InvalidEventError):
+        store.scoped(labels)
+
+
+def test_a_scope_narrows(store):
+    team = store.scoped({"team": "a"})
+    team.create("shared").close()
+    team.scoped(SEVEN).create("own").close()
+    store.scoped(SEVEN).create("private").close()
+    assert (ids(team), ids(team.scoped(SEVEN))) == (["own", "shared"], ["own"])
+
+
+def test_a_session_that_changes_hands_is_lost_to_its_first_owner(any_store):
+    seven = any_store.scoped(SEVEN)
+    seven.create("s").close()
+    seven.append("s", [note(1)], at=0)
+    cursor = seven.cursor("s")
+    any_store.label("s", {"user": "8"})
+    for call in (
+        lambda: seven.append("s", [note(2)], at=1),
+        lambda: seven.append("s", [note(2)], at=cursor),
+        lambda: seven.messages("s"),
+        lambda: seven.resume("s"),
+    ):
+        with pytest.raises(turnlog.SessionNotFoundError):
+            call()
+    any_store.scoped({"user": "8"}).append("s", [note(3)], at=1)
+    with pytest.raises(turnlog.SessionNotFoundError):
+        list(cursor.read())
+
+
+def test_closing_it_closes_only_its_own_writers(store):
+    seven = store.scoped(SEVEN)
+    with store.scoped(SEVEN) as closed:
+        closed.create("a")
+    seven.resume("a")
+    with pytest.raises(turnlog.BackendError, match="closed"):
+        closed.create("b")
+    store.close()
+    with pytest.raises(turnlog.BackendError, match="closed"):
+        seven.create("b")
+    with turnlog.open(store.settings.url) as again:
+        again.resume("a").close()
+
+
+def test_it_reads_the_attachments_of_its_sessions_in_a_new_process(any_store):
+    [block] = add_turn(any_store.scoped(SEVEN), "s", 1, png(1))
+    any_store.scoped(SEVEN).fork("s", child_id="fork")
+    any_store.delete("s")
+    with turnlog.open({"url": any_store.settings.url, "options": any_store.settings.options}) as other:
+        assert other.scoped(SEVEN).read_attachment(block) == png(1)
+        other.scoped(SEVEN).delete("fork")
+        with pytest.raises(turnlog.AttachmentNotFoundError):
+            other.read_attachment(block)
+
+
+def test_an_old_log_has_the_same_events_in_every_scope(store):
+    plant_old(store, "s")
+    plant_subagent(store, "unlabelled", "s")
+    store.label("s", SEVEN)
+    assert store.scoped(SEVEN).read("s").events == store.read("s").events
+
+
+def test_a_configuration_cannot_name_a_scope(tmp_path):
+    with pytest.raises(turnlog.ConfigError, match="scope"):
+        turnlog.open({"url": str(tmp_path), "scope": SEVEN})
+
+
+@pytest.mark.parametrize("server", ["postgres_url", "s3_url"])
+def test_a_request_takes_no_further_round_trip(request, server):
+    def cost(store_for_request, session_id):
+        with proxy.counting() as new:
+            chat(store_for_request(), session_id)
+        with proxy.counting() as again:
+            chat(store_for_request(), session_id)
+        length = len(store.read(session_id).events)
+        with proxy.counting() as appended:
+            store_for_request().append(session_id, turn(3), at=length)
+            store_for_request().messages(session_id, last=2)
+        return [each["requests"] or each["round_trips"] for each in (new, again, appended)]
+
+    location = request.getfixturevalue(server)
+    with Proxy(location) as proxy, turnlog.open(proxy.url) as store:
+        cost(lambda: store, "warm")
+        cost(lambda: store.scoped(SEVEN), "warm too")
+        scoped, plain = cost(lambda: store.scoped(SEVEN), "scoped"), cost(lambda: store, "plain")
+        assert all(ours <= theirs for ours, theirs in zip(scoped, plain, strict=True)), (scoped, plain)
