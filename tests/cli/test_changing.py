@@ -5,6 +5,7 @@ import pytest
 
 import turnlog
 from tests.cli.running import ALL, EXAMPLES, OLD, objects, run, started, statuses, user_message, write_log
+from tests.support.logs import go_on
 
 
 def ids_in(location):
@@ -36,7 +37,7 @@ def test_upgrade_and_roll_back(filled, location):
     assert filled.stat("units-v1").stored_version == 1
     assert run("upgrade", location).stdout.endswith("7 sessions: 5 upgraded, 2 current\n")
     name = run("backups", location, "units-v1").stdout.split()[-1]
-    filled.resume("units-v1").close()
+    go_on(filled, "units-v1")
     assert "force" in run("rollback", location, "units-v1", status=1).stderr
     assert name in run("rollback", location, "units-v1", "--to", name, "--force").stdout
     assert filled.stat("units-v1").stored_version == 1

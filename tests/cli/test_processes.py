@@ -9,6 +9,7 @@ import pytest
 
 import turnlog
 from tests.cli.running import ALL, PATIENCE, eventually, run, started, user_message, write_log
+from tests.support.logs import go_on
 from turnlog.cli.reporting import worthwhile_processes
 
 needs_proc = pytest.mark.skipif(not Path("/proc/self/task").is_dir(), reason="finds the workers through /proc")
@@ -36,7 +37,7 @@ def test_follow_prints_changes_outlasts_an_outage_and_ends_cleanly(folder, tmp_p
         away = folder.rename(tmp_path / "away")
         assert b"Trying again" in process.stderr.readline()
         with turnlog.open(away) as source:
-            source.resume("dinner-v4").close()
+            go_on(source, "dinner-v4")
             source.delete("future")
         away.rename(folder)
         # A round that the outage cut short may have reported its sessions as failed.
@@ -52,7 +53,7 @@ def test_follow_catches_up_before_it_ends(folder, tmp_path):
     with started("copy", folder, tmp_path / "m.db", "dinner-v4", "--follow", "--interval", "1h", "-j2") as process:
         assert process.stdout.readline() == b"copied  dinner-v4\n"
         with turnlog.open(folder) as source:
-            source.resume("dinner-v4").close()
+            go_on(source, "dinner-v4")
         os.killpg(process.pid, signal.SIGINT)
         assert process.communicate(timeout=PATIENCE) == (b"updated  dinner-v4\n", b"")
         assert process.returncode == 0

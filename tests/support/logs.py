@@ -138,3 +138,9 @@ def write_to_backup(store, *, age=0):
     path.write_bytes(path.read_bytes() + rows(turn(2, version=0), 9))
     modified = store.stat("s").modified - age
     os.utime(path, (modified, modified))
+
+
+def go_on(store, session_id="s"):
+    """Resume a session and add a note, which also stores the resume marker."""
+    with store.resume(session_id) as writer:
+        writer.extend([note("more")])

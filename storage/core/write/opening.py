@@ -50,11 +50,10 @@ def resume(cache: StateCache, session_id: str) -> LogWriter:
 
 
 def _mark_resumed(log: LogWriter) -> None:
-    """Close what a crash left open. The marker that follows waits for the first thing said, so a look is no write."""
+    """Close what a crash left open. A marker by itself waits for the first thing said, so that a look is no write."""
     validator = log.state.validator
     lines = [encode(row) for row in resume_rows(validator, now())]
-    is_marker_needed_now = validator.compaction.open is not None  # Only a marker abandons a compaction.
-    log.append_lines(lines if is_marker_needed_now else lines[:-1])
-    if not is_marker_needed_now:
+    can_wait = len(lines) == 1 and validator.compaction.open is None  # Only a marker abandons a compaction.
+    if can_wait:
         log.state.snapshot()  # What the writer goes back to if it drops the marker.
-        log.append_lines(lines[-1:], hold=True)
+    log.append_lines(lines, hold=can_wait)

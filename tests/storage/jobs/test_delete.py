@@ -9,6 +9,7 @@ import pytest
 import turnlog
 from tests.support.logs import (
     all_stored,
+    go_on,
     ids,
     note,
     plant,
@@ -98,7 +99,7 @@ def test_a_new_session_that_may_not_be_read_does_not_pass_for_an_old_one(tmp_pat
 def test_deleting_by_age_spares_a_session_that_was_continued_since_the_listing(folder):
     plant(folder, "s", 4, turn(1))
     plant_subagent(folder, "kid", "s")
-    with just_before(deleting, "delete", lambda: folder.resume("s").close()):
+    with just_before(deleting, "delete", lambda: go_on(folder)):
         report = turnlog.delete(folder, None, where=turnlog.Filter(older_than=timedelta(days=90)))
     assert (statuses(report), ids(folder)) == ({"s": "failed", "kid": "failed"}, ["kid", "s"])
 

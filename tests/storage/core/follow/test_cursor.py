@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import turnlog
-from tests.support.logs import grow_old, note, plant, plant_old, rows, turn, turns
+from tests.support.logs import go_on, grow_old, note, plant, plant_old, rows, turn, turns
 from turnlog import aio
 
 
@@ -77,7 +77,7 @@ def test_a_torn_tail_that_a_writer_cuts_off_does_not_end_a_watch(tmp_path):
             file.write(b'{"type":"turn/st')
         watch = store.watch("s", 9)
         assert next(watch).type == "turn/end"
-        store.resume("s").close()
+        go_on(store)
         assert next(watch).type == "session/end-seed"
 
 

@@ -9,6 +9,7 @@ import zstandard
 import turnlog
 from tests.support.logs import (
     all_stored,
+    go_on,
     grow,
     note,
     plant,
@@ -55,7 +56,7 @@ def test_without_a_record_a_backup_is_judged_by_its_events_and_the_verdict_lasts
                 file.write(frames.compress(rows(turn(2, version=0), 9)))
         os.utime(store.backups("s")[0].location, (0, 1000 if was_written_to else 3000))  # File times mislead.
         turnlog.copy(store, target)
-        store.resume("s").close()
+        go_on(store)
         assert len(flagged(store)) == len(flagged(target)) == was_written_to
 
 

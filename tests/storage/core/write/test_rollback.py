@@ -7,6 +7,7 @@ import pytest
 import turnlog
 from tests.support.logs import (
     all_stored,
+    go_on,
     plant_old,
 )
 
@@ -26,7 +27,7 @@ def test_rollback_swaps_the_live_log_and_its_backup(any_store):
 
 def test_rollback_needs_force_once_the_log_has_grown_at_any_stage(store):
     plant_old(store)
-    store.resume("s").close()
+    go_on(store)
     store.move("s", "/elsewhere")
     oldest, grown, moved = all_stored(store, "s")
     with pytest.raises(turnlog.WriteConflictError, match="force"):

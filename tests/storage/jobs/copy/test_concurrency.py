@@ -7,6 +7,7 @@ import pytest
 
 import turnlog
 from tests.support.logs import (
+    go_on,
     grow,
     plant,
     plant_old,
@@ -56,7 +57,7 @@ def test_a_killed_copy_does_not_hide_that_a_backup_without_a_record_was_written_
     Path(folder.stat("s").location).with_name("turnlog.json").unlink()  # As if the harness had upgraded it.
     os.utime(folder.stat("s").location, (1e9, 1e9))
     write_to_backup(folder, age=-1)
-    store.resume("s").close()
+    go_on(store)
     with just_before(Transfer, "_with_record", KeyboardInterrupt()), pytest.raises(KeyboardInterrupt):
         turnlog.copy(store, folder)
     assert [backup.changed for backup in folder.backups("s")] == [True]

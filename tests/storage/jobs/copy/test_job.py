@@ -9,6 +9,7 @@ from tests.support.logs import (
     EXAMPLES,
     all_stored,
     files,
+    go_on,
     grow,
     grow_old,
     header_line,
@@ -186,7 +187,7 @@ def test_the_target_follows_a_source_that_is_resumed_moved_and_rolled_back(sourc
     plant_old(source)
     copy(source, store, upgrade=upgrade)
     grow_old(source, "s", 2)
-    for change in (lambda s: source.resume(s).close(), lambda s: source.move(s, "/new"), source.rollback):
+    for change in (lambda s: go_on(source, s), lambda s: source.move(s, "/new"), source.rollback):
         change("s")
         assert copy(source, store, upgrade=upgrade) == "updated"
         assert snapshot(store) == snapshot(source)
