@@ -55,7 +55,7 @@ class TurnlogSessionStore:
     """Implements `claude_agent_sdk.SessionStore`, optional methods included. It holds no lock and needs no closing.
 
     Each key is a session of the store, and one with a subpath is a subagent of its main transcript. Every session that
-    this adapter creates gets `cwd` and `labels`.
+    this adapter creates gets `cwd` and `labels`, and it sees only the sessions with those labels, `title` aside.
     """
 
     def __init__(
@@ -65,7 +65,9 @@ class TurnlogSessionStore:
         labels: Mapping[str, str] | None = None,
         cwd: str | os.PathLike[str] | None = None,
     ) -> None:
-        self._store = blocking(store)
+        self._unscoped = blocking(store)
+        self._owner = {name: value for name, value in (labels or {}).items() if name != "title"}
+        self._store = self._unscoped.scoped(self._owner) if self._owner else self._unscoped
         self._labels, self._cwd = labels, cwd
         # By main transcript: calls keep their order, yet no session waits for another.
         self._queues: weakref.WeakValueDictionary[str, SerialQueue] = weakref.WeakValueDictionary()
@@ -84,7 +86,14 @@ class TurnlogSessionStore:
         if not (entries := require_objects(entries, "entries")):
             return
         log = self._log(key)
-        await log.awrite(partial(_next_event, log, key.copy(), entries))
+        decide = partial(_next_event, log, key.copy(), entries)
+        try:
+            await log.awrite(decide)
+        except SessionExistsError:
+            if key.get("subpath") is None or not await self._in_order(key, partial(self._label_older, _main_id(key))):
+                raise
+            log.seen = None  # The first attempt saw no transcript.
+            await log.awrite(decide)
 
     async def load(self, key: SessionKey) -> list[SessionStoreEntry] | None:
         """All the transcript's entries, or None if it has none."""
@@ -95,7 +104,12 @@ class TurnlogSessionStore:
             log.seen = end.mark
             return [item.value for item in items] or None
 
-        return await log.aread(look)
+        def load_older() -> list[SessionStoreEntry] | None:
+            is_older = any(info.id == log.id for info in self._older_subagents(_main_id(key)))
+            return ItemLog(self._unscoped, _MAPPING, log.id).read(look) if is_older else None
+
+        entries = await log.aread(look)
+        return entries if entries or key.get("subpath") is None else await self._in_order(key, load_older)
 
     async def list_sessions(self, project_key: str) -> list[SessionStoreListEntry]:
         """The project's main transcripts. It reads header lines only."""
@@ -111,12 +125,23 @@ class TurnlogSessionStore:
 
     async def delete(self, key: SessionKey) -> None:
         """Destroy a transcript. A main one takes its subpaths along."""
-        await self._in_order(key, partial(self._delete, self.id_of(key)))
+        main_id, session_id = _main_id(key), self.id_of(key)
+
+        def delete() -> None:
+            self._label_older(main_id)
+            self._delete(session_id)
+
+        await self._in_order(key, delete)
 
     async def list_subkeys(self, key: SessionListSubkeysKey) -> list[str]:
         """The subpaths of a main transcript."""
         main_id = _main_id(key)
-        return await self._in_order(key, lambda: [name for name, _ in self._named(main_id, self._subagents(main_id))])
+
+        def listing() -> list[str]:
+            subagents = self._subagents(main_id) + self._older_subagents(main_id)
+            return [name for name, _ in self._named(main_id, subagents)]
+
+        return await self._in_order(key, listing)
 
     def __repr__(self) -> str:
         return f"TurnlogSessionStore({self._store!r})"
@@ -139,15 +164,15 @@ class TurnlogSessionStore:
         )
 
     def _queue(self, key: SessionKey | SessionListSubkeysKey) -> SerialQueue:
-        return self._queues.setdefault(_main_id(key), SerialQueue())
+        return self._queues.setdefault(_main_id(key), SerialQueue(self._store))
 
     async def _in_order(self, key: SessionKey | SessionListSubkeysKey, call: Callable[[], _T]) -> _T:
-        return await Retrying(self._store, call, OUTAGE_SECONDS).run_in(self._queue(key))
+        return await Retrying(self._store, call, OUTAGE_SECONDS).run_in(self._queue(key), reads=False)
 
     async def _after_earlier_calls(self, call: Callable[[], _T]) -> _T:
         for queue in list(self._queues.values()):
-            await queue.run(lambda: None)
-        return await Retrying(self._store, call, OUTAGE_SECONDS).run_in(SerialQueue())
+            await queue.run(lambda: None, reads=True)
+        return await Retrying(self._store, call, OUTAGE_SECONDS).run_in(SerialQueue(self._store), reads=True)
 
     def _delete(self, session_id: str) -> None:
         try:
@@ -181,13 +206,32 @@ class TurnlogSessionStore:
     def _subagents(self, session_id: str) -> list[SessionInfo]:
         return self._store.subagents(session_id) if self._store.exists() else []
 
+    def _older_subagents(self, main_id: str) -> list[SessionInfo]:
+        """Those that turnlog 0.2 stored without labels. They belong to whoever has the main transcript."""
+        if not self._owner or not self._store.exists():
+            return []
+        try:
+            self._store.stat(main_id)
+            labelled = {info.id for info in self._store.subagents(main_id)}
+            others = [info for info in self._unscoped.subagents(main_id) if info.id not in labelled]
+            return [info for info in others if self._owner.keys().isdisjoint(self._unscoped.summary(info.id).labels)]
+        except SessionNotFoundError:
+            return []
+
+    def _label_older(self, main_id: str) -> bool:
+        """Give those subagents the owner's labels, so that they can be written. False if there were none."""
+        older = self._older_subagents(main_id)
+        for info in older:
+            self._unscoped.label(info.id, self._owner)
+        return bool(older)
+
     def _named(self, prefix: str, sessions: Iterable[SessionInfo]) -> Iterator[tuple[str, SessionInfo]]:
         """The sessions whose id is the prefix and one more part, each with the text that this part stands for."""
         for info in sessions:
             start, _, part = info.id.rpartition(".")
             if start == prefix:
                 is_digest = claude_ids.is_digest(part)
-                name = _for_listing(self._store, info.id, _name) if is_digest else claude_ids.decode(part)
+                name = _for_listing(self._unscoped, info.id, _name) if is_digest else claude_ids.decode(part)
                 if isinstance(name, str) and claude_ids.encode(name) == part:
                     yield name, info
 

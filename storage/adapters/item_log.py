@@ -58,7 +58,7 @@ class ItemLog:
         # moves it on, unless it goes on top of events that this writer has not seen.
         self.seen: Mark | None = None
         self._mapping, self._labels, self._cwd, self._subagent_of = mapping, labels, cwd, subagent_of
-        self._outage_seconds, self._queue = outage_seconds, queue or SerialQueue()
+        self._outage_seconds, self._queue = outage_seconds, queue or SerialQueue(self.store)
 
     def read(self, look: Callable[[LogEnd], _T]) -> _T:
         """What `look` makes of the log's present end. It is called again if the log is replaced meanwhile."""
@@ -74,11 +74,11 @@ class ItemLog:
 
     async def aread(self, look: Callable[[LogEnd], _T]) -> _T:
         """As `read`, in a thread, after the earlier calls."""
-        return await self._retrying(partial(self._read, look)).run_in(self._queue)
+        return await self._retrying(partial(self._read, look)).run_in(self._queue, reads=True)
 
     async def awrite(self, decide: Callable[[LogEnd], Batch]) -> list[Event]:
         """As `write`, in a thread, after the earlier calls. A cancelled call ends before the cancellation is raised."""
-        return await self._retrying(partial(self._write, decide, [])).run_in(self._queue)
+        return await self._retrying(partial(self._write, decide, [])).run_in(self._queue, reads=False)
 
     def unseen(self, end: LogEnd) -> list[Event]:
         """The events that other writers have added since `seen`, the latest first."""

@@ -113,9 +113,10 @@ class CachedEnd(LogEnd):
 
     @staticmethod
     def of(store: Store, mapping: ItemMapping, session_id: str) -> "CachedEnd":
-        """The one that all adapters on this store share, so that an adapter made for one request is cheap."""
-        ends = _cached.get(store) or _cached.setdefault(store, LruCache())
-        return ends.get((mapping.name, session_id), lambda: CachedEnd(mapping, session_id))
+        """The one that all adapters on this store and scope share, so that an adapter made for one request is cheap."""
+        ends = _cached.get(store.identity) or _cached.setdefault(store.identity, LruCache())
+        key = frozenset(store.scope.items()), mapping.name, session_id
+        return ends.get(key, lambda: CachedEnd(mapping, session_id))
 
     @property
     def exists(self) -> bool:

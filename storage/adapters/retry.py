@@ -10,6 +10,7 @@ from turnlog.aio import RetryLater, SerialQueue
 
 # Another adapter holds the lock for one append. Whoever holds it for this long has the session open for good.
 PATIENCE_SECONDS = 10.0
+_LONGEST_PAUSE_SECONDS = 1.0
 
 _T = TypeVar("_T")
 
@@ -35,13 +36,13 @@ class Retrying(Generic[_T]):
         while True:
             try:
                 return self._attempt()
-            except RetryLater:
-                time.sleep(0.01)
+            except RetryLater as retry:
+                time.sleep(retry.seconds)
 
-    async def run_in(self, queue: SerialQueue) -> _T:
+    async def run_in(self, queue: SerialQueue, *, reads: bool) -> _T:
         """Make the attempts after the queue's earlier calls. No thread is held between them."""
         self._task = asyncio.current_task()
-        return await queue.run(self._attempt)
+        return await queue.run(self._attempt, reads=reads)
 
     def _attempt(self) -> _T:
         try:
@@ -57,4 +58,4 @@ class Retrying(Generic[_T]):
             if waited >= self._outage_seconds or (self._task and self._task.cancelling()):
                 raise
             self._store.require_open()  # A closed store does not come back.
-            raise RetryLater from None
+            raise RetryLater(min(0.05 + waited / 2, _LONGEST_PAUSE_SECONDS)) from None

@@ -311,3 +311,59 @@ def test_an_outage_is_waited_out_and_the_batch_is_stored_once(store, monkeypatch
     run(adapter.append(KEY, [{"type": "tag"}]))  # Without a uuid, a repeat would stay.
     run(adapter.append(KEY, entries("b")))
     assert run(adapter.load(KEY)) == [*entries("a"), {"type": "tag"}, *entries("b")]
+
+
+def owned_by(store, user, **more):
+    return TurnlogSessionStore(store, labels={"user": user, **more})
+
+
+def test_an_adapter_sees_only_the_transcripts_with_its_labels(any_store):
+    seven, eight = owned_by(any_store, "7", title="Plans"), owned_by(any_store, "8")
+    for key in (SUB, KEY):
+        run(seven.append(key, entries("a")))
+        assert any_store.summary(seven.id_of(key)).labels["user"] == "7"
+        assert run(seven.load(key)) == entries("a")
+    assert (listed(eight), run(eight.list_session_summaries("project")), run(eight.list_subkeys(KEY))) == ([], [], [])
+    for key in (KEY, SUB, KEY | {"subpath": "new"}):
+        assert (run(eight.load(key)), run(eight.delete(key))) == (None, None)
+        with pytest.raises((turnlog.SessionExistsError, turnlog.SessionNotFoundError)):
+            run(eight.append(key, entries("b")))
+    again = owned_by(any_store, "7", title="Another")
+    assert (listed(again), run(again.list_subkeys(KEY))) == (["s"], [SUB["subpath"]])
+    assert [run(again.load(key)) for key in (KEY, SUB)] == [entries("a")] * 2
+
+
+def test_subagents_that_were_stored_without_labels_go_with_their_main_transcript(any_store):
+    seven, eight, other = owned_by(any_store, "7"), owned_by(any_store, "8"), KEY | {"subpath": "x" * 99}
+
+    def unlabel():
+        for key in (SUB, other):
+            any_store.label(seven.id_of(key), {"user": None})
+
+    for key in (KEY, SUB, other):
+        run(seven.append(key, entries("a")))
+    unlabel()
+    assert (run(eight.load(SUB)), run(eight.list_subkeys(KEY))) == (None, [])
+    assert sorted(run(seven.list_subkeys(KEY))) == [SUB["subpath"], other["subpath"]]
+    assert run(seven.load(SUB)) == entries("a")
+    run(seven.append(SUB, entries("b")))
+    assert run(seven.load(SUB)) == entries("a", "b")
+    unlabel()
+    run(seven.delete(KEY))
+    assert any_store.list() == []
+
+
+@pytest.mark.parametrize("scope", [None, {"team": "a"}])
+def test_redacted_text_is_neither_loaded_nor_listed_from_memory(any_store, any_location, scope):
+    adapter = owned_by(any_store.scoped(scope) if scope else any_store, "7")
+    for number in range(claude.SUMMARY_INTERVAL):  # The last event repeats the first prompt in its summary.
+        run(adapter.append(KEY, [{"type": "user", "uuid": str(number), "message": {"content": "key sk-1234567"}}]))
+
+    def shown():
+        return [str(run(call)) for call in (adapter.list_session_summaries("project"), adapter.load(KEY))]
+
+    assert all("sk-1234567" in text for text in shown())
+    with turnlog.open(any_location) as elsewhere:
+        assert turnlog.redact(elsewhere, ["sk-1234567"]).ok
+    assert all("key [redacted]" in text and "sk-1234567" not in text for text in shown())
+    assert any_store.summary(adapter.id_of(KEY)).title == "key [redacted]"

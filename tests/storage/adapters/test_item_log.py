@@ -1,11 +1,14 @@
 """`ItemLog`, as the author of another adapter would use it."""
 
 import asyncio
+import gc
+import weakref
 from asyncio import run
 
 import pytest
 
 import turnlog
+from turnlog.adapters import lru
 from turnlog.adapters.item_log import ItemLog
 from turnlog.conversation import OpenAIItems
 
@@ -47,6 +50,35 @@ def test_a_rewritten_log_of_the_same_length_is_noticed(any_store, any_location):
     log.write(quoting)
     assert log.read(texts) == ["[redacted]", "last", "[redacted]+last"]
     assert log.read(lambda end: end.generation) != generation
+
+
+def test_what_is_in_memory_is_shared_within_a_scope_only(any_store, whole_reads):
+    def log_of(user):
+        return ItemLog(any_store.scoped({"user": user}), MAPPING, "s")
+
+    log_of("7").write(adding("private"))
+    assert log_of("7").read(lambda end: end.generation) == log_of("7").read(lambda end: end.generation)
+    shown = []
+    with pytest.raises(turnlog.SessionExistsError):
+        log_of("8").write(lambda end: shown.extend(texts(end)) or adding("mine")(end))
+    assert (shown, log_of("8").read(texts), log_of("7").read(texts)) == ([], [], ["private"])
+    any_store.label("s", {"user": "8"})
+    with pytest.raises(turnlog.SessionExistsError):
+        log_of("7").write(adding("late"))
+    assert (log_of("7").read(texts), log_of("8").read(texts)) == ([], ["private"])
+
+
+def test_memory_is_bounded_over_all_scopes_and_keeps_no_store_alive(monkeypatch):
+    monkeypatch.setattr(lru, "REMEMBERED_SESSIONS", 3)
+    store, ends = turnlog.open("memory://"), []
+    for user in "abcdef":
+        log = ItemLog(store.scoped({"user": user}), MAPPING, user)
+        log.write(adding(user))
+        ends.append(log.read(weakref.ref))
+    assert [end() is not None for end in ends] == [False] * 3 + [True] * 3
+    del store, log
+    gc.collect()
+    assert not any(end() for end in ends)
 
 
 @pytest.fixture
