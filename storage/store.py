@@ -331,6 +331,7 @@ class Store:
     def delete(self, session_id: str) -> _List[str]:
         """Destroy a session, its backups, subagents and unshared attachments, but not its forks. Returns the ids."""
         self.require_open()
+        self._cache.images.clear()
         cleanup = attachments.Cleanup(self._backend)
         gone = delete.delete(self._backend, self._id(session_id), descendants(self._backend, session_id), cleanup)
         try:
@@ -356,7 +357,7 @@ class Store:
 
     def read_attachment(self, block: Mapping[str, Any]) -> bytes:
         """The content that an image or file block refers to, checked against its hash."""
-        return b"".join(self.stream_attachment(block))
+        return self._cache.images.read(block, lambda: b"".join(self.stream_attachment(block)))
 
     def stream_attachment(self, block: Mapping[str, Any]) -> Generator[bytes, None, None]:
         """The same in chunks. If the content is damaged, `CorruptLogError` comes after the last of them."""

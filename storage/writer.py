@@ -1,6 +1,5 @@
 """Appending to one session, under its lock."""
 
-import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
@@ -9,9 +8,8 @@ from turnlog.conversation import Content
 from turnlog.conversation.compact import compaction_rows
 from turnlog.conversation.turn import Pause, Turn, paused_turn
 from turnlog.core import attachments
-from turnlog.core.follow.ranges import parse_known_row
+from turnlog.core.follow.remembered import RememberedMessages
 from turnlog.core.write.writer import LogWriter
-from turnlog.format import jsontext
 from turnlog.format.current import Draft, Validator
 from turnlog.format.errors import error_context
 from turnlog.format.event import Event
@@ -23,6 +21,7 @@ class Writer:
     def __init__(self, log: LogWriter) -> None:
         self._log = log
         self._pause = Pause.of(log.validator())  # Kept apart from the log's state, so that `paused` waits for no write.
+        self._remembered = RememberedMessages(log.cache.images)
         log.cache.writers[self.id] = log
 
     @property
@@ -102,29 +101,40 @@ class Writer:
             validator = log.validator()
             events = log.append_lines(log.encode(compose(validator)), hold=hold)
             self._pause = Pause.of(validator)
-            for event in events:
-                if event.type == "system/message":
-                    self._note_prompt(event.seq, event.data)
+            self._remembered.note(events)
+            self._note_prompt(events)
             return events
 
         return log.run(write)
 
     def system_prompt(self, seq: int) -> Any:
-        """For `Turn`: the content of the system message at that seq. One from before this writer is read back."""
-        state = self._log.state
-        if state.prompt and state.prompt[0] == seq:
-            return jsontext.loads(state.prompt[1].encode())
-        [line] = [event.line for event in self._log.held if event.seq == seq] or state.ranges.lines(seq, seq)
-        return self._note_prompt(seq, parse_known_row(line, seq)["data"])
+        """For `Turn`: the content of the system message at that seq."""
+        self._note_prompt(self._log.held)
+        return self._log.state.system_message(seq)["content"]
 
-    def _note_prompt(self, seq: int, data: Any) -> Any:
-        content = data["message"]["content"]
-        self._log.state.prompt = seq, sys.intern(jsontext.dumps(content).decode())  # Most sessions have the same.
-        return content
+    def messages_to_send(self, last: int | None) -> list[Any]:
+        """For `Turn`: the system prompt and the last messages. They are the writer's own, and must not be changed."""
+        log = self._log
+
+        def look() -> list[Any]:
+            log.validator()
+            if any(event.type == "system/message" for event in log.held):
+                log.flush()  # The messages are read from the log.
+            return self._remembered.to_send(log.state, last)
+
+        return log.run(look)
+
+    def _note_prompt(self, events: list[Event]) -> None:
+        for event in events:
+            if event.type == "system/message":
+                self._log.state.note_system_message(event.seq, event.data["message"])
 
     def close(self) -> None:
         """Give up the lock. All that was said is stored already, so nothing is lost if this is never called."""
-        self._log.close()
+        try:
+            self._log.close()
+        finally:
+            self._remembered.forget()
 
     def __repr__(self) -> str:
         return f"Writer(id={self.id!r}, next_seq={self.next_seq})"

@@ -152,6 +152,7 @@ class AsyncTurn:
     assistant = _writing(Turn.assistant)
     tool_call = _writing(Turn.tool_call)
     tool_result = _writing(Turn.tool_result)
+    messages = _writing(Turn.messages)
     pending_calls = _writing(Turn.pending_calls)
     pause = _writing(Turn.pause)
 

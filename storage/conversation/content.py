@@ -105,6 +105,13 @@ def as_dict(value: Any) -> Any:
     return value.model_dump(mode="json", by_alias=True, warnings=False) if hasattr(value, "model_dump") else value
 
 
+def copied(value: Any) -> Any:
+    """A deep copy of a JSON value. It shares the strings, and is several times as fast as `copy.deepcopy`."""
+    if type(value) is dict:
+        return {key: each if type(each) is str else copied(each) for key, each in value.items()}
+    return list(map(copied, value)) if type(value) is list else value
+
+
 def _to_block(part: Any, index: int, role: str) -> Block:
     if isinstance(part, str):
         return build.text_block(part)

@@ -3,20 +3,21 @@
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self, cast
 
 from turnlog.conversation import build
 from turnlog.conversation.answers import Answer, to_answer
 from turnlog.conversation.batch import Batch, now
-from turnlog.conversation.content import to_blocks, to_call
-from turnlog.conversation.stream import Stream
-from turnlog.conversation.types import Content, ToolCallBlock
+from turnlog.conversation.content import copied, to_blocks, to_call
+from turnlog.conversation.signatures import NO_CHECKSUM_MATCHES, checksum, is_signed
+from turnlog.conversation.stream import Stream, attempt_records
+from turnlog.conversation.types import AssistantMessage, Content, Message, Source, ToolCallBlock
 from turnlog.format.current import PAUSE, UNPAUSE, Draft, Validator, closers
 from turnlog.format.errors import InvalidEventError, TurnlogError
 from turnlog.format.event import Event
 from turnlog.format.jsontext import quote
 from turnlog.format.rows import Row
-from turnlog.format.shapes import is_text
+from turnlog.format.shapes import is_text, objects_in
 
 
 class TurnWriter(Protocol):
@@ -25,6 +26,8 @@ class TurnWriter(Protocol):
     def extend_with(self, compose: Callable[[Validator], Sequence[Draft]], *, hold: bool = False) -> list[Event]: ...
 
     def system_prompt(self, seq: int) -> Any: ...
+
+    def messages_to_send(self, last: int | None) -> list[Any]: ...
 
 
 class Pause(NamedTuple):
@@ -60,6 +63,8 @@ class Turn:
         self._was_paused = False
         self._step_with_answer: int | None = None  # The latest step in which the model has answered.
         self._step_with_result: int | None = None  # The latest step in which a call has had its result.
+        self._sent: list[Any] | None = None  # What `messages` last gave, until the model has answered it.
+        self._last_answer: Answer | None = None
 
     def system(self, content: Content) -> None:
         """Set the whole system prompt. It stays the first message, and is not written again if it is in force."""
@@ -85,13 +90,22 @@ class Turn:
     ) -> list[str]:
         """Record the model's answer, and return the ids of its tool calls.
 
-        `content` is text, a list of blocks, or a response of the Chat Completions or the Messages API. Each of
+        `content` is text, a list of blocks, or a response of the Chat Completions, Messages or Responses API. Each of
         `tool_calls` is `{"name", "arguments"}` with an optional `"id"`. Calls count as started from here on: after a
         crash, the model is never told that a call did not run when it may have.
         """
         answer = to_answer(content, tool_calls, usage)
         self._store_answer(provider, model, answer, [])
-        return [call["id"] for call in answer.calls]
+        return [] if answer.is_void else [call["id"] for call in answer.calls]
+
+    def messages(self, last: int | None = None) -> list[Message]:
+        """What to send the model now: the system prompt, and the conversation or only its `last` messages."""
+        self._sent = self._writer.messages_to_send(last)
+        messages: list[Message] = copied(self._sent)
+        if last is not None and len(messages) > last:
+            for message in filter(is_signed, messages):  # One that has no checksum was given after more than these.
+                message["source"].setdefault("checksum", NO_CHECKSUM_MATCHES)
+        return messages
 
     def stream(self, *, provider: str | None = None, model: str | None = None) -> Stream:
         """An answer that arrives in pieces, for a `with` block."""
@@ -104,6 +118,7 @@ class Turn:
     def tool_call(self, name: str, arguments: str | Mapping[str, Any], *, id: str | None = None) -> str:
         """Record a call before running it, and return its id. Calls made before any result are parallel."""
         call = to_call({"id": id, "name": name, "arguments": arguments})
+        answer = Answer([call])
 
         def compose(batch: Batch) -> None:
             known = batch.pending.get(call["id"])
@@ -116,7 +131,7 @@ class Turn:
                 )
             batch.enter_step(fresh=follows_result)
             batch.ensure_head()
-            _add_answer(batch, Answer([call]), self._provider, self._model, [])
+            _add_answer(batch, answer, _message_of(answer, self._provider, self._model), [])
 
         self._write(compose)
         return call["id"]
@@ -146,6 +161,15 @@ class Turn:
                 calls.append({"type": "tool-call", "id": call_id, "name": call.name, "arguments": call.arguments})
 
         self._write(look)
+        # The rules keep only that much of a call. Its answer has what else the API gave, such as a toolset's name.
+        if calls and self._last_answer is None and self._was_paused:
+            blocks = [block for it in self._writer.messages_to_send(1) for block in objects_in(it["content"])]
+        else:
+            blocks = [dict(call) for call in self._last_answer.calls] if self._last_answer else []
+        natives = {block["id"]: block["native"] for block in blocks if "id" in block and "native" in block}
+        for call in calls:
+            if call["id"] in natives:
+                call["native"] = copied(natives[call["id"]])
         return calls
 
     def pause(self) -> None:
@@ -174,8 +198,10 @@ class Turn:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         def compose(log: Validator) -> list[Row]:
             is_running = log.turns.turn == self.number and log.turns.paused is None
-            return _ending(log, error) if is_running else []
+            return _ending(log, error, is_cut_off) if is_running else []
 
+        is_cut_off = self._last_answer is not None and self._last_answer.is_cut_off and not self._last_answer.calls
+        self._sent = self._last_answer = None
         if self.number is None:
             return
         try:
@@ -248,12 +274,20 @@ class Turn:
         # A response names the model exactly. It only hints at the provider, since others speak the same protocols.
         model = model or answer.model or self._model
         provider = provider or (answer.provider if self._provider == build.UNKNOWN else None) or self._provider
+        if answer.is_void:
+            self._store_attempt(stream or attempt_records(answer))
+            return
+        message = _message_of(answer, provider, model)
+        if is_signed(message):
+            sent = self._writer.messages_to_send(None) if self._sent is None else self._sent
+            message["source"]["checksum"] = checksum([*sent, message])
 
         def compose(batch: Batch) -> None:
             self._enter_request(batch)
-            _add_answer(batch, answer, provider, model, stream)
+            _add_answer(batch, answer, message, stream)
 
         self._write(compose)
+        self._sent, self._last_answer = None, answer
 
     def _store_attempt(self, stream: list[Row]) -> None:
         def compose(batch: Batch) -> None:
@@ -272,8 +306,14 @@ def paused_turn(writer: TurnWriter, pause: Pause) -> Turn:
     return turn
 
 
-def _add_answer(batch: Batch, answer: Answer, provider: str, model: str, stream: list[Row]) -> None:
-    data: Row = {"message": build.assistant_message(build.new_id(), answer.blocks, provider, model), "stream": stream}
+def _message_of(answer: Answer, provider: str, model: str) -> AssistantMessage:
+    message = build.assistant_message(build.new_id(), answer.blocks, provider, model)
+    message["source"].update(cast(Source, answer.source))
+    return message
+
+
+def _add_answer(batch: Batch, answer: Answer, message: AssistantMessage, stream: list[Row]) -> None:
+    data: Row = {"message": message, "stream": stream}
     if answer.usage:
         data["usage"] = answer.usage
     batch.add_in_step("assistant/message", data)
@@ -282,7 +322,7 @@ def _add_answer(batch: Batch, answer: Answer, provider: str, model: str, stream:
     batch.has_answer = True
 
 
-def _ending(log: Validator, error: BaseException | None) -> list[Row]:
+def _ending(log: Validator, error: BaseException | None, is_cut_off: bool) -> list[Row]:
     """The events that close the open turn, with the reason that fits how its block was left."""
     rows: list[Row] = []
     if compaction := log.compaction.open:  # No turn may end inside one.
@@ -295,5 +335,5 @@ def _ending(log: Validator, error: BaseException | None) -> list[Row]:
     elif error is not None:
         rows[-1]["data"]["reason"] = {"kind": "aborted", "reason": {"kind": "user"}}
     elif not log.turns.pending:
-        rows[-1]["data"]["reason"] = {"kind": "completed"}
+        rows[-1]["data"]["reason"] = {"kind": "max-tokens" if is_cut_off else "completed"}
     return rows

@@ -38,6 +38,7 @@ def delete(
     require_condition(ids, where)
     require_writable(store)
     job = Job(store, ids, where, progress, with_subagents=False)
+    store._cache.images.clear()
     for outcome in () if dry_run else job.report():
         if outcome.id not in job.entries:
             # A deletion that was killed may have left files of an id that is no longer listed. A claim removes them.

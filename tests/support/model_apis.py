@@ -1,123 +1,51 @@
-"""The Chat Completions and Messages APIs on loopback. They give scripted answers, and refuse what the real ones do.
+"""The Chat Completions, Messages and Responses APIs on loopback. They refuse what `model_rules` does."""
 
-The rules are those that the two APIs document for roles, for content, and for pairing tool calls with their results.
-"""
-
-import base64
 import json
 import re
 import threading
+from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from tests.support.model_rules import (
+    BadRequest,
+    Signatures,
+    anthropic_history,
+    chat_history,
+    check_anthropic,
+    check_openai,
+    check_responses,
+    vendor_of,
+)
 from tests.support.scripted_model import Reply
 
-IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
-NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
 
+@dataclass(frozen=True)
+class Stopped(Reply):
+    """A reply that ends at the token limit, is a refusal, or pauses in a search that the server runs."""
 
-class BadRequest(Exception):
-    pass
-
-
-def require(condition, rule):
-    if not condition:
-        raise BadRequest(rule)
-
-
-def check_openai(messages):
-    _require_utf8(messages)
-    require(messages, "messages is empty")
-    awaited = set()
-    for message in messages:
-        role, content = message["role"], message.get("content")
-        require(role in ("system", "developer", "user", "assistant", "tool"), "unknown role")
-        require(
-            message.keys() <= {"role", "content", "tool_calls", "tool_call_id", "reasoning_content"}, "unknown member"
-        )
-        if role == "tool":
-            require(message["tool_call_id"] in awaited, "a tool message must answer a preceding tool call")
-            awaited.remove(message["tool_call_id"])
-        else:
-            require(not awaited, "tool calls must be followed by a tool message each")
-        if "tool_calls" in message:
-            calls = message["tool_calls"]
-            awaited = {call["id"] for call in calls}
-            require(role == "assistant" and calls and len(awaited) == len(calls), "bad list of tool calls")
-            for call in calls:
-                require(call["type"] == "function" and 0 < len(call["id"]) <= 40, "bad tool call")
-                require(NAME.fullmatch(call["function"]["name"]), "bad function name")
-                require(isinstance(call["function"]["arguments"], str), "arguments is not a string")
-        require(content is not None or "tool_calls" in message, "content is missing")
-        require(content != [], "content is an empty array")
-        for part in content if isinstance(content, list) else ():
-            if part["type"] == "image_url":
-                require(role == "user", "only a user message may hold an image")
-                require(re.match(r"https?://|data:image/\w+;base64,", part["image_url"]["url"]), "bad image URL")
-            else:
-                require(part["type"] == "text" and isinstance(part["text"], str), "unknown content part")
-    require(not awaited, "tool calls must be followed by a tool message each")
-
-
-def check_anthropic(request, signatures=None):
-    """`signatures` maps those that the server gave to their text. Without it, any signature passes."""
-    _require_utf8(request)
-    messages, awaited, used = request["messages"], set(), set()
-    require(isinstance(request.get("system", ""), str), "system is not text")
-    require(messages, "messages is empty")
-    for index, message in enumerate(messages):
-        role, blocks = message["role"], message["content"]
-        require(role == ("user", "assistant")[index % 2], "roles must alternate, beginning with the user")
-        require(blocks, "a message is empty")
-        results = [block["tool_use_id"] for block in blocks if block["type"] == "tool_result"]
-        require(sorted(results) == sorted(awaited), "each tool_use needs one tool_result in the next message")
-        require(all(block["type"] == "tool_result" for block in blocks[: len(results)]), "results must come first")
-        awaited = set()
-        for block in blocks:
-            if block["type"] == "tool_use":
-                require(role == "assistant" and isinstance(block["input"], dict), "bad tool_use")
-                require(re.fullmatch(r"[a-zA-Z0-9_-]+", block["id"]) and block["id"] not in used, "bad or repeated id")
-                awaited.add(block["id"])
-                used.add(block["id"])
-            elif block["type"] == "tool_result":
-                require(block.get("content") or not block.get("is_error"), "an error needs content")
-                for inner in block.get("content", ()):
-                    _check_anthropic_content(inner, role)
-            elif block["type"] in ("thinking", "redacted_thinking"):
-                require(role == "assistant" and block is not blocks[-1], "thinking is misplaced")
-                if block["type"] == "thinking":
-                    is_signed = signatures is None or signatures.get(block["signature"]) == block["thinking"]
-                    require(block["signature"] and is_signed, "invalid signature")
-            else:
-                _check_anthropic_content(block, role)
-    require(not awaited, "each tool_use needs one tool_result in the next message")
-    last = messages[-1]["content"][-1].get("text", "")
-    require(messages[-1]["role"] == "user" or last == last.rstrip(), "a final answer ends in whitespace")
-
-
-def _check_anthropic_content(block, role):
-    if block["type"] == "image":
-        source = block["source"]
-        require(role == "user", "only a user message may hold an image")
-        is_inline = source["type"] == "base64" and source["media_type"] in IMAGE_TYPES
-        require(source["type"] == "url" or (is_inline and base64.b64decode(source["data"], validate=True)), "bad image")
-    else:
-        require(block["type"] == "text" and block.keys() == {"type", "text"}, "unknown block")
-        require(block["text"].strip(), "a text block is blank")
-
-
-def _require_utf8(value):
-    require(not re.search("[\ud800-\udfff]", json.dumps(value, ensure_ascii=False, allow_nan=False)), "lone surrogate")
+    reason: str = "max_tokens"  # Or "refusal" or "pause_turn".
 
 
 class ModelApis(ThreadingHTTPServer):
-    """`with ModelApis(replies) as server:` gives the replies in order, through either API, and keeps the requests."""
+    """`with ModelApis(replies) as server:` gives the replies in order, through any API, and keeps the requests.
+
+    An answer has what a server of the requested model would add, such as signed reasoning.
+    """
 
     def __init__(self, replies):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.replies = (Reply(reply) if isinstance(reply, str) else reply for reply in replies)
         self.requests = []
-        self.signatures = {}
+        self.signatures = Signatures()
+
+    def respond(self, api, request):
+        """The answer of "completions", "messages" or "responses". Raises `BadRequest`."""
+        check, answer = _APIS[api]
+        model = request["model"]
+        check(request.get("input") or request["messages"] if api != "messages" else request, model, self.signatures)
+        self.requests.append(request)
+        return answer(request, next(self.replies), len(self.requests), self.signatures) | {"model": f"{model}-2026"}
 
     def openai(self):
         import openai
@@ -143,23 +71,20 @@ class ModelApis(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["content-length"])))
-        is_openai = self.path.endswith("/chat/completions")
+        api = self.path.rpartition("/")[2]
         try:
-            check_openai(request["messages"]) if is_openai else check_anthropic(request, self.server.signatures)
+            answer = self.server.respond(api, request)
         except BadRequest as error:
             self._send(400, json.dumps({"error": {"type": "invalid_request_error", "message": str(error)}}))
             return
-        self.server.requests.append(request)
-        reply, number = next(self.server.replies), len(self.server.requests)
-        answer = _completion(reply, number) if is_openai else _message(reply, number, self.server.signatures)
-        answer["model"] = f"{request['model']}-2026"
         if not request.get("stream"):
             self._send(200, json.dumps(answer))
-        elif is_openai:
+        elif api == "completions":
             lines = [f"data: {json.dumps(chunk)}\n\n" for chunk in _completion_chunks(answer)]
             self._send(200, "".join(lines) + "data: [DONE]\n\n", "text/event-stream")
         else:
-            lines = [f"event: {event['type']}\ndata: {json.dumps(event)}\n\n" for event in _message_events(answer)]
+            events = _message_events(answer) if api == "messages" else _response_events(answer)
+            lines = [f"event: {event['type']}\ndata: {json.dumps(event)}\n\n" for event in events]
             self._send(200, "".join(lines), "text/event-stream")
 
     def _send(self, status, body, content_type="application/json"):
@@ -172,15 +97,40 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
 
-def _completion(reply, number):
+def _arguments(value):
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def _completion(request, reply, number, signatures):
+    model, thought, reason = request["model"], f"Thought {number}.", getattr(reply, "reason", None)
+    vendor = vendor_of(model)
     message = {"role": "assistant", "content": reply.text or None, "refusal": None}
-    if reply.calls:
-        message["tool_calls"] = [
-            # Some servers count from 0 in every answer.
-            {"id": f"call_{index}", "type": "function", "function": {"name": name, "arguments": json.dumps(arguments)}}
-            for index, (name, arguments) in enumerate(reply.calls)
-        ]
-    choice = {"index": 0, "message": message, "finish_reason": "tool_calls" if reply.calls else "stop"}
+    calls = []
+    for index, (name, arguments) in enumerate(reply.calls):
+        # Some servers count from 0 in every answer, and some give all calls one id.
+        call_id = {"kimi": f"functions.{name}:{index}", "mistral": f"{number:08}{index}", "llama": "call"}.get(vendor)
+        function = {"name": name, "arguments": _arguments(arguments)}
+        calls.append({"id": call_id or f"call_{index}", "type": "function", "function": function})
+    if calls:
+        message["tool_calls"] = calls
+    if reason == "refusal" and vendor == "gpt":
+        message |= {"content": None, "refusal": reply.text}
+    if vendor in ("claude", "glm") or model.startswith(("deepseek", "kimi")):
+        message["reasoning_content"] = thought
+    if vendor == "claude":
+        signature = signatures.sign(model, thought, chat_history(request["messages"]))
+        message["thinking_blocks"] = [{"type": "thinking", "thinking": thought, "signature": signature}]
+    elif vendor == "gemini" and calls:
+        calls[0]["extra_content"] = {"google": {"thought_signature": signatures.sign(model, "", None)}}
+    elif vendor == "minimax":
+        message["reasoning_details"] = [{"type": "reasoning.text", "text": thought}]
+    elif vendor == "qwen":
+        message["reasoning"] = thought
+    elif vendor == "mistral" and reply.text:
+        thinking = {"type": "thinking", "thinking": [{"type": "text", "text": thought}]}
+        message["content"] = [thinking, {"type": "text", "text": reply.text}]
+    finish = {"max_tokens": "length", "pause_turn": "pause_turn"}.get(reason, "tool_calls" if calls else "stop")
+    choice = {"index": 0, "message": message, "finish_reason": finish}
     usage = {"prompt_tokens": 30, "completion_tokens": 5, "total_tokens": 35}
     usage["prompt_tokens_details"] = {"cached_tokens": 20}
     return {"id": f"c{number}", "object": "chat.completion", "created": 1, "choices": [choice], "usage": usage}
@@ -188,7 +138,8 @@ def _completion(reply, number):
 
 def _completion_chunks(answer):
     [choice] = answer["choices"]
-    deltas = [{"role": "assistant"}, *({"content": word} for word in _words(choice["message"]["content"] or ""))]
+    others = {key: value for key, value in choice["message"].items() if key not in ("content", "tool_calls")}
+    deltas = [others, *({"content": word} for word in _words(choice["message"]["content"] or ""))]
     deltas += [
         {"tool_calls": [call | {"index": at}]} for at, call in enumerate(choice["message"].get("tool_calls", ()))
     ]
@@ -199,18 +150,26 @@ def _completion_chunks(answer):
     yield common | {"choices": [], "usage": answer["usage"]}
 
 
-def _message(reply, number, signatures):
-    signatures[f"signed-{number}"] = f"Thought {number}."
-    content = [{"type": "thinking", "thinking": f"Thought {number}.", "signature": f"signed-{number}"}]
+def _message(request, reply, number, signatures):
+    thought, reason = f"Thought {number}.", getattr(reply, "reason", None)
+    signature = signatures.sign(request["model"], thought, anthropic_history(request))
+    blocks = [block for message in request["messages"] for block in message["content"]]
+    searches = {block["id"] for block in blocks if block["type"] == "server_tool_use"}
+    searches -= {block.get("tool_use_id") for block in blocks}
+    content = [{"type": "thinking", "thinking": thought, "signature": signature}]
+    content += [{"type": "web_search_tool_result", "tool_use_id": each, "content": []} for each in sorted(searches)]
     content += [{"type": "text", "text": reply.text}] if reply.text else []
+    if reason == "pause_turn":
+        content.append({"type": "server_tool_use", "id": f"srvtoolu_{number}", "name": "web_search", "input": {}})
     for index, (name, arguments) in enumerate(reply.calls):
-        content.append({"type": "tool_use", "id": f"toolu_{number}_{index}", "name": name, "input": arguments})
+        value = {} if isinstance(arguments, str) else arguments
+        content.append({"type": "tool_use", "id": f"toolu_{number}_{index}", "name": name, "input": value})
     return {
         "id": f"m{number}",
         "type": "message",
         "role": "assistant",
         "content": content,
-        "stop_reason": "tool_use" if reply.calls else "end_turn",
+        "stop_reason": reason or ("tool_use" if reply.calls else "end_turn"),
         "usage": {"input_tokens": 10, "output_tokens": 5, "cache_read_input_tokens": 20},
     }
 
@@ -229,6 +188,38 @@ def _message_events(answer):
         yield {"type": "content_block_stop", "index": index}
     yield {"type": "message_delta", "delta": {"stop_reason": answer["stop_reason"]}, "usage": {"output_tokens": 5}}
     yield {"type": "message_stop"}
+
+
+def _response(request, reply, number, signatures):
+    thought, reason = f"Thought {number}.", getattr(reply, "reason", None)
+    summary, encrypted = [{"type": "summary_text", "text": thought}], signatures.sign(request["model"], thought, None)
+    output = [{"type": "reasoning", "id": f"rs_{number}", "summary": summary, "encrypted_content": encrypted}]
+    if reply.text:
+        text = {"type": "output_text", "text": reply.text, "annotations": []}
+        part = {"type": "refusal", "refusal": reply.text} if reason == "refusal" else text
+        output.append({"type": "message", "id": f"msg_{number}", "role": "assistant", "status": "completed"})
+        output[-1]["content"] = [part]
+    for index, (name, arguments) in enumerate(reply.calls):
+        ids = {"id": f"fc_{number}_{index}", "call_id": f"call_{number}_{index}"}
+        output.append({"type": "function_call", **ids, "name": name, "arguments": _arguments(arguments)})
+    usage = {"input_tokens": 30, "output_tokens": 5, "total_tokens": 35, "input_tokens_details": {"cached_tokens": 20}}
+    response = {"id": f"resp_{number}", "object": "response", "status": "completed", "output": output, "usage": usage}
+    cut_off = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+    return response | cut_off if reason == "max_tokens" else response
+
+
+def _response_events(answer):
+    yield {"type": "response.created", "response": answer | {"status": "in_progress", "output": []}}
+    for part in (part for item in answer["output"] for part in item.get("content", ())):
+        yield from ({"type": "response.output_text.delta", "delta": word} for word in _words(part.get("text", "")))
+    yield {"type": f"response.{answer['status']}", "response": answer}
+
+
+_APIS = {
+    "completions": (check_openai, _completion),
+    "messages": (check_anthropic, _message),
+    "responses": (check_responses, _response),
+}
 
 
 def _words(text):

@@ -8,6 +8,7 @@ from collections import OrderedDict
 from typing import Protocol
 
 from turnlog.backends import Entry
+from turnlog.core.attachments.cache import ImageCache
 from turnlog.core.follow.snapshot import Snapshot, decode_checkpoint
 from turnlog.core.follow.state import LogState
 from turnlog.core.read import SessionReader
@@ -35,6 +36,7 @@ class StateCache:
         self.writers: weakref.WeakValueDictionary[str, OpenWriter] = weakref.WeakValueDictionary()  # By session id.
         self._snapshots: OrderedDict[tuple[object, str], Snapshot] = OrderedDict()  # By scope and session id.
         self._scope = frozenset(scope_of(sessions.backend).items())
+        self.images = ImageCache().over(self._scope)
         self._mutex = threading.Lock()
 
     def over(self, sessions: SessionReader) -> "StateCache":
@@ -42,6 +44,7 @@ class StateCache:
         scoped = copy.copy(self)
         scoped.sessions, scoped.writers = sessions, weakref.WeakValueDictionary()
         scoped._scope = frozenset(scope_of(sessions.backend).items())
+        scoped.images = self.images.over(scoped._scope)
         return scoped
 
     def at_end(self, entry: Entry) -> LogState:

@@ -25,35 +25,39 @@ _WIDEST_WINDOW_ROWS = 16384
 
 def messages(cache: StateCache, session_id: str, last: int | None, before: str | None) -> list[Message]:
     """See `Store.messages`."""
-    if last is not None and (type(last) is not int or last < 0):
-        raise ValueError(f"last is a number of messages, not {last!r}")
+    require_count(last)
     if (writer := cache.writers.get(session_id)) and (state := writer.state_for_reader()):
         # This saves looking the session up. Where there is no lock, the read shows whether a rival has written.
         with suppress(WriteConflictError, SessionNotFoundError, *REFUSALS):
-            found = _select(_newest_first(state, last), last, before)
+            found = select(newest_first(state, last), last, before)
             if state.ranges.revision_seen == state.revision:
                 return found
     entry = cache.sessions.entry(session_id)
     with error_context(session_id, entry.live.location):
         if state := cache.at_end_if_cheap(entry):
             try:
-                return _select(_newest_first(state, last), last, before)
+                return select(newest_first(state, last), last, before)
             except (WriteConflictError, *REFUSALS) as error:
                 logger.debug("session %r is read in full after %s", session_id, type(error).__name__)
-        return _select(reversed(cache.sessions.read(session_id).messages()), last, before)
+        return select(reversed(cache.sessions.read(session_id).messages()), last, before)
 
 
-def _select(newest_first: Iterator[Any], last: int | None, before: str | None) -> list[Message]:
-    """Pick the messages that were asked for, oldest first, and take no more from `newest_first` than that needs."""
-    if before is not None and not any(message.get("id") == before for message in newest_first):
+def require_count(last: int | None) -> None:
+    if last is not None and (type(last) is not int or last < 0):
+        raise ValueError(f"last is a number of messages, not {last!r}")
+
+
+def select(backwards: Iterator[Any], last: int | None, before: str | None) -> list[Message]:
+    """Pick the messages that were asked for, oldest first, and take no more from `backwards` than that needs."""
+    if before is not None and not any(message.get("id") == before for message in backwards):
         raise SessionNotFoundError(f"it has no visible message with the id {quote(before)}")
     if last is None:
-        return list(newest_first)[::-1]
+        return list(backwards)[::-1]
     taken: list[Any] = []
     enough = last
     awaited: dict[str, int] = {}  # For each call that has not been met yet, the place of its result in `taken`.
     while len(taken) < enough or any(place < enough for place in awaited.values()):
-        if (message := next(newest_first, None)) is None:
+        if (message := next(backwards, None)) is None:
             break
         taken.append(message)
         for call_id in _call_ids(message) & awaited.keys():
@@ -70,7 +74,8 @@ def _call_ids(message: Any) -> set[str]:
     return {each for each in ids if type(each) is str}  # The rules check the blocks of an answer, but no others.
 
 
-def _newest_first(state: LogState, last: int | None) -> Iterator[Any]:
+def newest_first(state: LogState, last: int | None) -> Iterator[Any]:
+    """The visible messages, read only as they are taken. `last` says about how many will be."""
     surface = state.validator.surface
     if not surface and (mapping := mapping_among(state.validator.other_types)):
         return mapping.newest_messages(events_backwards(state, state.next_seq))

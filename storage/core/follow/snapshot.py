@@ -39,7 +39,7 @@ class Snapshot(msgspec.Struct, frozen=True, gc=False):
     bytes_since_checkpoint: int = 0
     bytes_since_point: int = 0
     writers_mark: Mark | None = None  # Set if a writer has had the session, which is then ready for an append.
-    prompt: tuple[int, str] | None = None  # See `LogState.prompt`.
+    prompt: tuple[int, str, str] | None = None  # See `LogState.prompt`.
 
 
 def encode_checkpoint(snapshot: Snapshot) -> bytes:

@@ -7,14 +7,15 @@ end. Rows that were read before a torn tail lie past the anchor: they are read a
 """
 
 import logging
+import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from turnlog.backends import Claim, Header, LogReader
 from turnlog.core.age import activity_time
-from turnlog.core.follow.ranges import Ranges, SeekPoint, replaced
+from turnlog.core.follow.ranges import Ranges, SeekPoint, parse_known_row, replaced
 from turnlog.core.follow.snapshot import Mark, Snapshot, encode_checkpoint
 from turnlog.core.read import OpenLog, SessionReader
 from turnlog.format import jsontext
@@ -51,8 +52,8 @@ class LogState:
         self.unfinished_bytes = 0  # Of the torn tail and the debris.
         self.has_debris = False  # Whole lines at the end that are no rows.
         self.is_ready_to_append = False  # A writer has prepared the session, so the next one need not.
-        # The seq of a system message and the JSON of its content, which every turn would otherwise read back.
-        self.prompt: tuple[int, str] | None = None
+        # A system message that every turn would otherwise read back: its seq, and as JSON its content and the rest.
+        self.prompt: tuple[int, str, str] | None = None
         self._has_departures = False  # Whether a row before the anchor is in a form that the harness refuses.
         self._checkpoint_length = self._checkpoint_size = self._bytes_since_checkpoint = 0
 
@@ -68,6 +69,19 @@ class LogState:
         ranges.revision, ranges.anchor = snapshot.revision, SeekPoint(snapshot.length, snapshot.revision)
         state.validator.restore(jsontext.loads(snapshot.rules), ranges.rows)
         return state
+
+    def system_message(self, seq: int) -> Any:
+        """The system message at that seq. It is read back unless it is the last one that was noted."""
+        if self.prompt and self.prompt[0] == seq:
+            return jsontext.loads(self.prompt[2].encode()) | {"content": jsontext.loads(self.prompt[1].encode())}
+        [line] = self.ranges.lines(seq, seq)
+        message = parse_known_row(line, seq)["data"]["message"]
+        self.note_system_message(seq, message)
+        return message
+
+    def note_system_message(self, seq: int, message: Any) -> None:
+        content = sys.intern(jsontext.dumps(message["content"]).decode())  # Most sessions have the same.
+        self.prompt = seq, content, jsontext.dumps(message | {"content": None}).decode()
 
     def snapshot(self) -> Snapshot:
         """The state as a value, if it `is_appendable`. This folds the rules and thins the points, to bound memory."""

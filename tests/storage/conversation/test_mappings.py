@@ -9,7 +9,7 @@ import uuid
 import pytest
 
 import turnlog
-from tests.support.model_apis import check_anthropic, check_openai
+from tests.support.model_rules import check_anthropic, check_openai
 from turnlog.conversation import register_mapping
 from turnlog.conversation.mappings.claude import ClaudeEntries
 from turnlog.providers import to_anthropic, to_openai

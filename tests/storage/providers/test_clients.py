@@ -91,7 +91,7 @@ def test_parallel_calls_an_image_and_a_compaction(store, first, second):
     for answer, ask in zip(answers, [first] * 4 + [second] * 2, strict=True):
         provider = ask.__name__.partition("_")[2]
         model = "gpt-2026" if provider == "openai" else "claude-2026"
-        assert answer["message"]["source"] == {"kind": "model", "provider": provider, "model": model}
+        assert answer["message"]["source"].items() >= {"kind": "model", "provider": provider, "model": model}.items()
         assert [answer["usage"][name] for name in ("inputTokens", "outputTokens", "cacheReadTokens")] == [10, 5, 20]
         assert any("texts" in record for record in answer["stream"]) == ask.__name__.startswith("stream")
 

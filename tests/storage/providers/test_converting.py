@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import turnlog
-from tests.support.model_apis import BadRequest, check_anthropic, check_openai
+from tests.support.model_rules import BadRequest, check_anthropic, check_openai
 from turnlog.providers import to_anthropic, to_openai
 
 IMAGE = {"type": "image", "attachment": {"attachmentId": "sha256:" + "0" * 64, "mediaType": "image/png"}}
