@@ -45,6 +45,7 @@ class Ranges:
         self._backend, self._header = backend, header
         self.points = [START]  # In ascending order: dense near the end of the log, and sparse further back.
         self.bytes_since_point = 0
+        self.bytes_looked_back_at = 0  # By the rules, since the last checkpoint.
         self.anchor = START  # The last place at which the log was seen to end cleanly.
         self.revision: str | None = None  # Of the log when it was last read to its end or appended to.
         self.revision_seen: str | None = None  # Of the log when some of it was last read.
@@ -73,6 +74,7 @@ class Ranges:
         """The same lines parsed, for the rules to look back at."""
         lines = map(self._line, range(first, last + 1)) if last - first < _FEW_ROWS else self.lines(first, last)
         for seq, line in enumerate(lines, first):
+            self.bytes_looked_back_at += len(line)
             yield parse_known_row(line, seq)
 
     def open_at(self, start: SeekPoint) -> LogReader:

@@ -137,6 +137,9 @@ class LogState:
     def is_checkpoint_due(self) -> bool:
         """A large checkpoint waits for as many bytes of rows, so that it never costs more than they did."""
         rows, size = self.next_seq - self._checkpoint_length, self._bytes_since_checkpoint
+        # To check one compaction, each new reader would look back at all that it replaced.
+        if rows and self.ranges.bytes_looked_back_at >= CHECKPOINT_BYTES:
+            size += self.ranges.bytes_looked_back_at
         return (rows >= CHECKPOINT_ROWS or size >= CHECKPOINT_BYTES) and size >= self._checkpoint_size
 
     def catch_up(self) -> None:
@@ -175,7 +178,7 @@ class LogState:
         if self.is_checkpoint_due:
             checkpoint = encode_checkpoint(self.snapshot())
             self._checkpoint_length, self._checkpoint_size = self.next_seq, len(checkpoint)
-            self._bytes_since_checkpoint = 0
+            self._bytes_since_checkpoint = self.ranges.bytes_looked_back_at = 0
         try:
             if checkpoints := self.sessions.backend.checkpoints:
                 checkpoints.save(claim, str(self.revision), active, checkpoint)

@@ -342,3 +342,17 @@ def test_a_negative_seq_is_never_taken_for_a_folded_range(store):
         writer.extend(turns(20))
         with pytest.raises(turnlog.InvalidEventError, match="startSeq is -6"):
             writer.append("user/message", turn(2)[2]["data"], surface_op=operation, source_event_seqs=[3])
+
+
+def test_a_new_reader_does_not_read_what_a_compaction_has_replaced(tmp_path):
+    with turnlog.open(tmp_path) as store:
+        plant(store, "s", 4, [])
+        events = turns(1000)
+        for start in range(0, len(events), 50):
+            grow(store, "s", rows(events[start : start + 50], start))
+        store.upgrade("s")
+    with turnlog.open(tmp_path) as store, store.resume("s") as writer:
+        writer.compact("summary", keep_last=4)
+    with turnlog.open(tmp_path) as store, counting_rows(store) as reads:
+        assert store.messages("s", last=1)[-1]["id"] == "r1000"
+    assert reads.rows < 2000
