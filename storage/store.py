@@ -281,10 +281,7 @@ class Store:
         With `before`, the id of a message, it inherits all that came before that message. That is how to edit one.
         """
         self.require_open()
-        source = self.read(session_id)
-        members = {"cwd": source.header.cwd, "parent_session": session_id, "is_seeded": True, "created_at": now()}
-        header = new_header(self.location, child_id, **members)
-        return fork.fork(self._sessions, source, at, before, header)
+        return fork.fork(self._cache, self._id(session_id), at, before, child_id)
 
     def upgrade(self, session_id: str) -> bool:
         """Store an old log as v4, keeping the original as a backup. False if there was nothing to do."""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from turnlog.conversation.items import ItemMapping, added_items
 from turnlog.conversation.mappings import mapping_among
-from turnlog.format.current import SURFACE_TYPES
+from turnlog.format.current import SURFACE_TYPES, parse_abridged
 from turnlog.format.errors import InvalidEventError
 from turnlog.format.event import Event
 from turnlog.format.jsontext import quote
@@ -24,7 +24,7 @@ def _seq_among_turns(events: Sequence[Event], message_id: str) -> int | None:
     found = None
     for event in reversed(events):
         if event.type in SURFACE_TYPES:
-            row = event.to_dict()
+            row = parse_abridged(event.line)
             message = row["data"] if event.type == "user/message" else row["data"]["message"]
             if message["id"] == message_id:
                 found = event.seq

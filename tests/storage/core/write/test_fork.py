@@ -1,10 +1,13 @@
 import json
+import random
 from pathlib import Path
 
 import pytest
+import zstandard
 
 import turnlog
-from tests.support.logs import plant, plant_old, snapshot, turn, turns, types
+from tests.support.logs import files, grow, plant, plant_old, rows, snapshot, turn, turns, types
+from tests.support.reads import counting_rows
 from turnlog.backends import ForkPoint
 
 
@@ -75,3 +78,45 @@ def test_the_metadata_of_an_old_fork_is_the_v4_cut(store):
     for change in (store.upgrade, store.rollback):
         change("s")
         assert store._backend.stat("s").fork == ForkPoint("p", 10)
+
+
+@pytest.mark.parametrize("version", [0, 4])
+def test_an_early_fork_reads_only_the_beginning_of_its_parent(store, version):
+    plant(store, "s", version, [])
+    lines = rows(turns(400, version=version, says="lentils " * 2000)).splitlines(keepends=True)
+    for start in range(0, len(lines), 100):
+        grow(store, "s", b"".join(lines[start : start + 100]))
+    with counting_rows(store) as reads:
+        child = store.fork("s", 4)
+    assert reads.rows < len(lines) / 4
+    assert child.inherited_events == store.read("s").events[:5]
+
+
+def test_a_fork_at_the_end_is_the_same_from_a_checkpoint_with_rows_after_it(any_store):
+    events = turns(21)
+    plant(any_store, "s", 4, events[:-12])
+    any_store.upgrade("s")
+    grow(any_store, "s", rows(events[-12:-1], len(events) - 12))
+    child = any_store.fork("s")
+    assert child.inherited_events == any_store.read("s").events[:-8]
+    assert child == any_store.read(child.id)
+
+
+@pytest.mark.parametrize("at", [None, 12])
+def test_a_fault_in_what_would_be_inherited_is_reported_as_the_parents(store, at):
+    plant(store, "s", 4, [*turn(1), *turn(7)])
+    with pytest.raises(turnlog.CorruptLogError, match="seq 10") as refusal:
+        store.fork("s", at)
+    assert refusal.value.session_id == "s"
+    assert len(store.list()) == 1
+
+
+def test_an_early_fork_does_not_inherit_from_a_large_frame_that_fails_its_checksum(tmp_path):
+    with turnlog.open(f"zstd://{tmp_path}") as store:
+        plant(store, "s", 4, [])
+        [log] = (path for path in files(tmp_path) if path.suffix == ".zstd")
+        body = rows(turns(40, says=random.Random(0).randbytes(50_000).hex()))
+        frame = zstandard.ZstdCompressor(write_checksum=True).compress(body)
+        log.write_bytes(log.read_bytes() + frame[:-1] + bytes([frame[-1] ^ 1]))
+        with pytest.raises(turnlog.CorruptLogError, match="damaged"):
+            store.fork("s", 4)
