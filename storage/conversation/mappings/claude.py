@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from turnlog.conversation import build
-from turnlog.conversation.anthropic_blocks import ANTHROPIC, from_anthropic
+from turnlog.conversation.anthropic_blocks import ANTHROPIC, from_answer_block, from_anthropic
 from turnlog.conversation.items import Edit, Item, ItemMapping, objects_of, unpack
 from turnlog.conversation.types import Block, Message
 from turnlog.format.event import Event
@@ -71,11 +71,8 @@ class ClaudeEntries(ItemMapping):
         content = entry["message"].get("content")
         if entry["type"] == "assistant":
             model = entry["message"].get("model")
-            return [
-                build.assistant_message(
-                    item.id, _blocks(content), ANTHROPIC, model if is_text(model) else build.UNKNOWN
-                )
-            ]
+            blocks = [_answer_block(part) for part in _parts(content)]
+            return [build.assistant_message(item.id, blocks, ANTHROPIC, model if is_text(model) else build.UNKNOWN)]
 
         messages: list[Message] = []
         others = []
@@ -89,6 +86,8 @@ class ClaudeEntries(ItemMapping):
         if others:
             kind = "compact-checkpoint" if entry.get("isCompactSummary") else "meta" if entry.get("isMeta") else "user"
             messages.append(build.user_message(item.id, _blocks(others), kind))
+            if entry.get("isCompactSummary"):  # A preserved answer's thinking was signed for the history before this.
+                messages[-1]["source"]["replaces"] = True
         return messages
 
 
@@ -220,6 +219,12 @@ def _parts(content: Any) -> list[Any]:
     if content is None:
         return []
     return content if isinstance(content, list) else [content]
+
+
+def _answer_block(part: Any) -> Block:
+    """With all the members that the API gave, such as citations."""
+    [block] = _blocks([part])
+    return from_answer_block(part) if isinstance(part, dict) and block["type"] not in ("opaque", "image") else block
 
 
 def _blocks(content: Any) -> list[Block]:

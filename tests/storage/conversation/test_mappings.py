@@ -309,3 +309,16 @@ def test_a_result_without_a_call_does_not_lengthen_the_last_messages(store, hist
     items = [kinds[kind] | {"call_id": call_id} for kind, call_id in (word.split(":") for word in history.split())]
     messages = messages_after(store, ("openai-agents/items", {"items": items}))
     assert store.messages(store.list()[0].id, last=last) == messages[-count:]
+
+
+def test_a_claude_answer_goes_back_whole_but_for_a_signature_that_a_compaction_voided(store):
+    thinking = {"type": "thinking", "thinking": "Hm.", "signature": "signed"}
+    cited = {"type": "text", "text": "Yes.", "citations": [{"type": "char_location", "cited_text": "yes"}], "new": 1}
+    chat = [entry("q1", None, "user"), entry("a1", "q1", "assistant", thinking, cited)]
+
+    def answer_sent(*entries):
+        sent = to_anthropic(messages_after(store, ("claude-agent/entries", {"entries": list(entries)})))
+        return sent["messages"][1]["content"]
+
+    assert answer_sent(*chat) == [thinking, cited]
+    assert answer_sent(*chat, *compaction("S", **listing("S", "a1"))) == [cited]
