@@ -43,6 +43,9 @@ class LogEnd:
     recent: deque[Event]  # The adapter's events that are in memory, the latest first.
     # While this stays the same, the log has only grown. Whatever was derived under another number is void.
     generation: int
+    _cursor: Cursor | None  # None also if there is no such session.
+    _recent_bytes: int
+    _recent_from: int  # The seq from which on `recent` has all of the adapter's events.
 
     def __init__(self, mapping: ItemMapping, session_id: str) -> None:
         self._mapping, self._id = mapping, session_id
@@ -86,10 +89,10 @@ class LogEnd:
 
     def _forget(self) -> None:
         self.mark, self.recent, self.generation = UNWRITTEN, deque(), next(_generations)
-        self._cursor: Cursor | None = None  # None also if there is no such session.
+        self._cursor = None
         self._was_missing = False
         self._recent_bytes = 0
-        self._recent_from = 0  # The seq from which on `recent` has all of the adapter's events.
+        self._recent_from = 0
 
     def _is_ours(self, event: Event) -> bool:
         """False for what any session may have, such as a title."""
