@@ -11,7 +11,7 @@ from typing import Any, Self, TypeVar
 
 import msgspec
 
-from turnlog.backends import open_backend
+from turnlog.backends import ActivityQuery, open_backend
 from turnlog.backends.contract import children_of, create_store
 from turnlog.config import Location, Settings, resolve
 from turnlog.conversation import Message
@@ -131,9 +131,12 @@ class Store:
         """Whether anything has been written here yet. Until then, reading from it is a `ConfigError`."""
         return self._backend.exists()
 
-    def list(self) -> _List[SessionInfo]:
-        """Every session by id, the unreadable ones too. Reads header lines only."""
-        return sorted(map(SessionInfo.of, self._backend.list()), key=lambda info: info.id)
+    def list(self, *, prefix: str = "") -> _List[SessionInfo]:
+        """Every session whose id begins with `prefix`, by id, the unreadable ones too. Reads header lines only."""
+        index = self._backend.index
+        found = index.candidates(ActivityQuery(id_prefix=prefix)) if index and prefix else None
+        entries = (entry for entry in (self._backend.list() if found is None else found) if entry.id.startswith(prefix))
+        return sorted(map(SessionInfo.of, entries), key=lambda info: info.id)
 
     def stat(self, session_id: str) -> SessionInfo:
         """What `list` gives for one session."""

@@ -201,7 +201,7 @@ class TurnlogSessionStore:
 
     def _sessions(self, project_key: str) -> Iterator[tuple[str, SessionInfo]]:
         prefix = claude_ids.id_of(project_key)
-        return self._named(prefix, self._store.list() if self._store.exists() else ())
+        return self._named(prefix, self._store.list(prefix=f"{prefix}.") if self._store.exists() else ())
 
     def _subagents(self, session_id: str) -> list[SessionInfo]:
         return self._store.subagents(session_id) if self._store.exists() else []

@@ -367,3 +367,13 @@ def test_redacted_text_is_neither_loaded_nor_listed_from_memory(any_store, any_l
         assert turnlog.redact(elsewhere, ["sk-1234567"]).ok
     assert all("key [redacted]" in text and "sk-1234567" not in text for text in shown())
     assert any_store.summary(adapter.id_of(KEY)).title == "key [redacted]"
+
+
+@pytest.mark.parametrize("name", ["s.db", "sessions"])
+def test_listing_a_project_does_not_list_the_store(tmp_path, monkeypatch, name):
+    with turnlog.open(tmp_path / name) as store:
+        adapter = TurnlogSessionStore(store)
+        for project in ("project", "project-2"):
+            run(adapter.append({"project_key": project, "session_id": project}, entries("a")))
+        monkeypatch.setattr(store._backend, "list", lambda: pytest.fail("the store was listed"))
+        assert listed(adapter) == ["project"]
