@@ -3,7 +3,7 @@
 A log is a header line and rows, each ended by LF. A *block* is one or more whole rows, about 1 MiB at most unless one
 row is longer. Bytes come back exactly as they went in. Threads share a `Backend`; a `Claim` has one at a time.
 
-Every method of `Backend` and `Claim` is required. Each optional ability is an attribute of the backend: an object that
+Every abstract method is required. Each optional ability is an attribute of the backend: an object that
 threads share, or None. An ability's method that takes a `claim` is given one that the same backend made.
 """
 
@@ -264,6 +264,12 @@ class Backend(ABC):
     def claim(self, session_id: str, *, creating: Header | None = None) -> Claim:
         """Take the write lock without waiting, or raise `SessionLockedError`. With `creating`, the id must be free
         (`SessionExistsError`) and the store is made if need be; without, it must exist (`SessionNotFoundError`)."""
+
+    def purge(self, session_ids: Sequence[str], texts: Sequence[str]) -> None:  # noqa: B027
+        """After a redaction, destroy the traces that no read shows, or raise `BackendError`.
+
+        Those are earlier states of these sessions, what killed writers have left, and names that have one of the texts.
+        """
 
     @abstractmethod
     def close(self) -> None:

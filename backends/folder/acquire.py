@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 
 from turnlog.backends import osfiles
@@ -23,7 +24,7 @@ def claim_existing(root: SessionsRoot, session_id: str) -> FolderClaim:
         with suppress(FileNotFoundError):  # It has just moved.
             if claim := _try_claim(root, session_id, root.holders(search)):
                 return claim
-    _finish_killed_deletion(root, session_id, search.places)
+    _remove_temporaries(root, session_id, search.places)
     raise root.not_found(search)
 
 
@@ -46,6 +47,17 @@ def claim_new(root: SessionsRoot, session_id: str, header: Header) -> FolderClai
         folder.hold_id(session_id, id_lock)
         on_error.pop_all()
     return FolderClaim(root, session_id, [folder], snapshot)
+
+
+def purge(root: SessionsRoot, texts: Sequence[str]) -> None:
+    """Remove what killed writers have left, and the empty project folders whose names have one of the texts."""
+    names = [layout.project_key(text).strip("-") for text in texts]
+    for project in root.projects():
+        with suppress(OSError):  # The listing reports a project that cannot be read, and one that is in use stays.
+            for place in ((project, folder) for folder in root.folders_in(project)):
+                _remove_temporaries(root, layout.unescape_id(place[1]), [place])
+            if any(name in project for name in names):
+                os.rmdir(os.path.join(root.path, project))
 
 
 def _try_claim(root: SessionsRoot, session_id: str, places: list[Place]) -> FolderClaim | None:
@@ -106,8 +118,8 @@ def _make_and_lock(root: SessionsRoot, place: Place) -> SessionDir:
         return attempt()
 
 
-def _finish_killed_deletion(root: SessionsRoot, session_id: str, places: list[Place]) -> None:
-    """Remove the temporary files of a session that is gone, so that deleting it again finishes the job."""
+def _remove_temporaries(root: SessionsRoot, session_id: str, places: list[Place]) -> None:
+    """Remove the temporary files of a killed writer, so that deleting or redacting again finishes the job."""
     try:
         names = [name for place in places for name in os.listdir(root.path_of(place))]
         if layout.LABELS_LOCK_FILE in names or any(map(layout.is_temporary, names)):

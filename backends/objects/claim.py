@@ -155,8 +155,15 @@ class ObjectClaim(Claim):
             return _Update(replace(head.state, labels=merge_labels(head.state.labels, changes)))
 
         with self._errors():
-            if labelled(self._head).state != self._head.state:
-                self._write(labelled)
+            before = self._head.state
+            if labelled(self._head).state != before and before.labels.keys() - self._write(labelled).labels.keys():
+                with self._best_effort("remove the records that have a removed label"):
+                    self.purge()
+
+    def purge(self) -> None:
+        """Remove the session's earlier records, and the old versions of all its objects."""
+        with self._errors():
+            self._erase(hint="Once that is put right, redact again")
 
     def delete(self) -> None:
         last_seen = self._head

@@ -94,6 +94,13 @@ class ObjectStore(Backend):
         just_seen = None if creating else self._journals.of(session_id).just_seen()
         return self._claim(session_id, just_seen, creating=creating is not None)
 
+    def purge(self, session_ids: Sequence[str], texts: Sequence[str]) -> None:
+        def purge_one(session_id: str) -> None:
+            with suppress(SessionNotFoundError), self._claim(session_id) as claim:
+                claim.purge()
+
+        concurrently(purge_one, session_ids)
+
     def close(self) -> None:
         self._blobs.driver.close()
 

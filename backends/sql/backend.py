@@ -1,6 +1,7 @@
 """The backend that SQLite and PostgreSQL share."""
 
 import logging
+import os
 import re
 from collections.abc import Mapping, Sequence
 
@@ -80,6 +81,12 @@ class SqlBackend(Backend):
         with error_context(session_id, self.location):
             return SqlClaim(self._database, session_id, creating is not None)
 
+    def purge(self, session_ids: Sequence[str], texts: Sequence[str]) -> None:
+        with error_context(None, self.location):
+            with SqlClaim(self._database, os.urandom(8).hex(), True) as claim:
+                claim.remove_abandoned_logs()
+            self._database.purge()
+
     def close(self) -> None:
         self._database.close()
 
@@ -94,7 +101,10 @@ class _Labels(Labels):
             self._database.borrowed(write=True) as connection,
             connection.writing(),
         ):
-            change_labels(connection, session_id, changes)
+            has_removed = change_labels(connection, session_id, changes)
+        if has_removed:
+            with error_context(session_id, self._database.location):
+                self._database.erase_deleted()
 
 
 class _Checkpoints(Checkpoints):

@@ -133,14 +133,13 @@ class SqlClaim(Claim):
                 self._store_metadata(connection, change)  # First, since it locks the session's row.
                 kept, destroyed = self._switch_logs(connection, change)
                 self._store_tails(connection, change)
-                if change.labels:
-                    change_labels(connection, self._session_id, change.labels)
+                has_removed_label = bool(change.labels) and change_labels(connection, self._session_id, change.labels)
             self._last_seen = Position.parse(change.live.revision if change.live else change.expected or "")
             self._staged -= kept
             if self._stager and not self._staged:  # A server has room for only so many locks.
                 self._locks.release(_staging_lock(self._stager))
                 self._stager = None
-            if destroyed or change.drop_tails:
+            if destroyed or change.drop_tails or has_removed_label:
                 self._database.erase_deleted()
 
     def delete(self) -> None:
@@ -185,10 +184,8 @@ class SqlClaim(Claim):
                 self._refusal = "an earlier write may or may not have been stored"
                 raise
 
-    def _prepare_to_stage(self) -> None:
-        """Remove the staged logs of claims that have died, and take the lock that protects ours."""
-        if self._stager is not None:
-            return
+    def remove_abandoned_logs(self) -> None:
+        """Remove the logs that were staged, for any session, by claims that have died."""
         with self._database.borrowed() as connection:
             staged = connection.rows(statements.STAGED_LOGS)
         last_writes = dict(sorted((stager, modified) for stager, modified in staged))
@@ -196,6 +193,12 @@ class SqlClaim(Claim):
             if self._has_died(stager, last_write):
                 logger.info("removing the staged logs of a writer that has gone from %s", self._database.location)
                 self._destroy_staged(stager)
+
+    def _prepare_to_stage(self) -> None:
+        """Take the lock that protects our staged logs."""
+        if self._stager is not None:
+            return
+        self.remove_abandoned_logs()
         stager = ("" if self._locks.are_exclusive else _UNLOCKED_STAGER) + secrets.token_hex(8)
         if not self._locks.try_acquire(_staging_lock(stager)):
             raise SessionLockedError("the lock for staging a log is taken", hint="Try again")

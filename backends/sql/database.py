@@ -203,6 +203,9 @@ class Database(ABC):
     def erase_deleted(self) -> None:  # noqa: B027 (a server's files are not ours to change)
         """Remove what has been deleted from the database's files. Raises `BackendError` if some of it remains."""
 
+    def purge(self) -> None:  # noqa: B027
+        """The same, and also the stray copies of headers and manifests. Its cost grows with the store."""
+
     @abstractmethod
     def close(self) -> None:
         """Close the idle connections. May be called twice."""

@@ -46,6 +46,7 @@ _COUNT_LIMIT = 200
 _KEY_NAMES = [f"key{number}" for number in range(32)]
 
 _LOCK_LIVE_LOG = select(logs.c.last_active).where(logs.c.session_key == KEY, logs.c.state == LIVE).with_for_update()
+_HAS_LABEL = select(labels.c.digest).where(labels.c.session_key == KEY, labels.c.name == bindparam("label"))
 _DELETE_LABEL = delete(labels).where(labels.c.session_key == KEY, labels.c.name == bindparam("label"))
 _ADD_LABEL = insert(labels)
 _COUNT = select(func.count()).select_from(
@@ -60,13 +61,15 @@ _ENTRIES_OF_KEYS = statements.FEW_ENTRIES[SCHEMA_VERSION].where(
 )
 
 
-def change_labels(connection: Connection, session_id: str, changes: Mapping[str, str | None]) -> None:
-    """Set labels, and remove those whose value is None, within the caller's transaction."""
+def change_labels(connection: Connection, session_id: str, changes: Mapping[str, str | None]) -> bool:
+    """Set labels, and remove those whose value is None, within the caller's transaction. True if any was removed."""
     key = to_key(session_id)
     if not connection.rows(statements.LOCK_SESSION, key=key):
         raise SessionNotFoundError("there is no such session")
     # Locked, so that it cannot change before the trigger that copies it can see the new labels.
     live_log = connection.rows(_LOCK_LIVE_LOG, key=key)
+    removed = [name for name, value in changes.items() if value is None]
+    has_removed = any(connection.rows(_HAS_LABEL, key=key, label=name) for name in removed)
     for name, value in changes.items():
         connection.execute(_DELETE_LABEL, key=key, label=name)
         if value is not None:
@@ -79,6 +82,7 @@ def change_labels(connection: Connection, session_id: str, changes: Mapping[str,
                 last_active=live_log[0][0] if live_log else None,
                 sort_id=to_sort_id(session_id),
             )
+    return has_removed
 
 
 def candidate_rows(connection: Connection, query: ActivityQuery) -> Iterator[Row]:

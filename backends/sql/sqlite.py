@@ -92,6 +92,10 @@ class SqliteDatabase(Database):
         with self.borrowed(write=True) as connection:
             sqlite_erase.erase_deleted(connection)
 
+    def purge(self) -> None:
+        with self.borrowed(write=True) as connection:
+            sqlite_erase.purge(connection)
+
     def close(self) -> None:
         self._closed = True
         while (connection := self._pop_idle()) is not None:

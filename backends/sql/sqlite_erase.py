@@ -108,6 +108,14 @@ def erase_deleted(connection: SqliteConnection) -> None:
         ) from error
 
 
+def purge(connection: SqliteConnection) -> None:
+    """Also rebuild the tables with text whose rows do move between pages: a header has the project's name."""
+    with connection.writing():
+        for table in ("turnlog_headers", "turnlog_sessions"):
+            _rebuild(connection, table, "1")
+    erase_deleted(connection)
+
+
 class TextRemainsError(BackendError):
     """A delete has taken effect, but what it deleted can still be found in the files."""
 

@@ -11,6 +11,7 @@ from turnlog.core.erase.redact import redact_session
 from turnlog.core.erase.rewrite import NewData, rewrite_session
 from turnlog.core.erase.texts import Texts
 from turnlog.core.read import SessionReader
+from turnlog.core.scope.view import unscoped
 from turnlog.filter import Filter
 from turnlog.format.attachments import AttachmentRef
 from turnlog.format.errors import REFUSALS, ConfigError, TurnlogError
@@ -45,6 +46,8 @@ def redact(
         if any(is_stored(job.sessions.backend, ref) for ref in refs):
             reason = f"it is redacted, but an attached file with the text is kept: {obstacle}"
             job.record(replace(report[session_id], status="incomplete", reason=reason))
+    if not dry_run:
+        unscoped(store._backend).purge(job.ids, wanted.texts)  # It removes nothing that any owner can read.
     return job.report()
 
 

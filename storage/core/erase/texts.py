@@ -39,16 +39,16 @@ class Texts:
     """The texts to erase. Nothing here puts one of them into a message or a `repr`."""
 
     def __init__(self, texts: Iterable[str]) -> None:
-        self._texts = list(dict.fromkeys([texts] if isinstance(texts, str) else texts))
-        if not self._texts or not all(isinstance(text, str) for text in self._texts):
+        self.texts = list(dict.fromkeys([texts] if isinstance(texts, str) else texts))
+        if not self.texts or not all(isinstance(text, str) for text in self.texts):
             raise ConfigError("give the texts to redact, as one or more strings")
-        if any(len(text.strip()) < MIN_CHARACTERS for text in self._texts):
+        if any(len(text.strip()) < MIN_CHARACTERS for text in self.texts):
             raise ConfigError(f"a text of fewer than {MIN_CHARACTERS} characters cannot be redacted")
-        if any(text in MARKER for text in self._texts):
+        if any(text in MARKER for text in self.texts):
             raise ConfigError("a text that is part of the marker itself cannot be redacted")
-        self.longest = max(map(len, self._texts))
-        self._may_hold = SpellingsPrefilter(self._texts)
-        self._may_hold_beginning = SpellingsPrefilter(text[:_SHORTEST_BEGINNING] for text in self._texts)
+        self.longest = max(map(len, self.texts))
+        self._may_hold = SpellingsPrefilter(self.texts)
+        self._may_hold_beginning = SpellingsPrefilter(text[:_SHORTEST_BEGINNING] for text in self.texts)
 
     def edits(self, text: str, *, is_broken_row: bool = False, may_be_cut_short: bool = False) -> list[Edit]:
         """What takes the texts out of a string, in order. If the string is JSON, it stays so."""
@@ -72,7 +72,7 @@ class Texts:
 
     def overwritten(self, data: bytes) -> bytes:
         """Binary data without the texts. Each gives way to as many bytes, so that lengths and offsets still hold."""
-        for text in sorted(map(_encoded, self._texts), key=len, reverse=True):
+        for text in sorted(map(_encoded, self.texts), key=len, reverse=True):
             data = data.replace(text, MARKER.encode().ljust(len(text), b"*")[: len(text)])
         return data
 
@@ -102,7 +102,7 @@ class Texts:
         for passage in run.passages:
             text = passage.text
             if passage.is_number:
-                edits = [Edit(0, len(text))] if text in self._texts else []
+                edits = [Edit(0, len(text))] if text in self.texts else []
             elif len(text) >= MIN_CHARACTERS:
                 is_cut = with_beginnings and not passage.name and passage.may_be_cut_short
                 edits = self.edits(text, is_broken_row=passage.is_broken_row, may_be_cut_short=is_cut)
@@ -114,14 +114,14 @@ class Texts:
                 yield passage, edits
 
     def _spans(self, text: str) -> Iterator[tuple[int, int]]:
-        for wanted in self._texts:
+        for wanted in self.texts:
             start = -1
             while (start := text.find(wanted, start + 1)) >= 0:
                 yield start, start + len(wanted)
 
     def _beginnings(self, text: str) -> Iterator[Edit]:
         """For a string that ends with the beginning of a text, as a title does that was cut there."""
-        for wanted in self._texts:
+        for wanted in self.texts:
             start = max(len(text) - len(wanted), 0) - 1
             while (start := text.find(wanted[:_SHORTEST_BEGINNING], start + 1)) >= 0:
                 if wanted.startswith(text[start:]):

@@ -30,7 +30,7 @@ def tokens_in(rows):
     tokens, block = [], None
     for row in rows:
         data = row["data"] if isinstance(row["data"], dict) else {}
-        records = [{**data, "type": row["type"], "texts": data.get("texts")}, data, *data.get("stream", ())]
+        records = [{"type": row["type"], "index": data.get("index"), "texts": data.get("texts")}, data, *data.get("stream", ())]
         for record in (each.get("chunk", each) for each in records):
             kind = str(record.get("type")) if isinstance(record, dict) else ""
             if kind.endswith(("block-end", "finish", "step/end", "/message", "/attempt", "retry")) or (
