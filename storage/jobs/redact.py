@@ -71,7 +71,7 @@ def _redact(
     except TurnlogError as error:
         return replace(failure(session_id, error), reason=texts.cleaned(error.reason))
     if not dry_run:
-        old_files[session_id] = list(found.files.replaced)
+        old_files[session_id] = [*found.files.replaced, *found.unused.with_text]
     return Redaction(session_id, "redacted" if found.places else "unchanged", places=found.places)
 
 

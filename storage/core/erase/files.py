@@ -4,9 +4,9 @@ import hashlib
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 
-from turnlog.backends import Backend, Entry, WritableAttachments
+from turnlog.backends import Backend, Entry, Hold, WritableAttachments
 from turnlog.core.attachments import Cleanup, references_of
-from turnlog.core.attachments.content import put_or_free, read_checked, require_writable, spooled
+from turnlog.core.attachments.content import pending_holder, put_or_free, read_checked, require_writable, spooled
 from turnlog.core.erase.places import FileText
 from turnlog.core.erase.texts import MARKER, CleanFile, Texts, edited
 from turnlog.format.attachments import AttachmentRef
@@ -30,6 +30,10 @@ class Files:
         # Each reference that changes, if only in its name, and what it becomes.
         changes = ((ref, texts.cleaned_reference(ref, self.clean)) for ref in refs if ref.digest in self._readable)
         self.replaced = {old: new for old, new in changes if new != old}
+
+    @property
+    def with_text(self) -> list[AttachmentRef]:
+        return [self._readable[digest] for digest in self.clean]
 
     def store(self, session_id: str) -> None:
         """Store the cleaned copies, before any row refers to them."""
@@ -82,6 +86,12 @@ class OldFiles(Cleanup):
         if refs and isinstance(attachments := self._backend.attachments, WritableAttachments):
             held = {hold.digest for hold in attachments.holds(entry.id)}
             attachments.hold(entry.id, [ref for ref in refs if ref.digest not in held])
+
+    def include_unsent(self, session_id: str, digests: Collection[str]) -> None:
+        """Leave to `finish` these contents, which were attached to the session and put in no message."""
+        if digests:
+            holds = require_writable(self._backend).holds(pending_holder(session_id))
+            self._holds += [hold for hold in holds if hold.digest in digests]
 
     def include_unused(self, session_id: str) -> None:
         """After the change: leave to `finish` whatever the session holds and does not refer to."""

@@ -5,6 +5,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import chain
 
+from turnlog.backends import Backend, WritableAttachments
+from turnlog.core.attachments.carry import is_stored
+from turnlog.core.attachments.content import pending_holder
+from turnlog.format.attachments import AttachmentRef
 from turnlog.format.errors import REFUSALS
 
 _BY_MARK = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
@@ -25,6 +29,17 @@ def plain_tail(tail: bytes) -> bytes:
 def tail_forms(tail: bytes) -> list[bytes]:
     """What to search of a torn tail. A frame that cannot be decompressed may still have a text as it is."""
     return list(dict.fromkeys([plain_tail(tail), tail])) if tail else []
+
+
+def unused_files(backend: Backend, session_id: str, used: Iterable[AttachmentRef]) -> list[AttachmentRef]:
+    """The attachments that a session holds besides those that its logs refer to, such as an upload never sent."""
+    attachments = backend.attachments
+    if not isinstance(attachments, WritableAttachments) or attachments.is_empty():
+        return []
+    held = {hold.digest for holder in (session_id, pending_holder(session_id)) for hold in attachments.holds(holder)}
+    # A hold does not tell a file from an image.
+    files = [AttachmentRef(digest, "") for digest in sorted(held - {ref.digest for ref in used})]
+    return [ref if is_stored(backend, ref) else AttachmentRef(ref.digest) for ref in files]
 
 
 class FileText:

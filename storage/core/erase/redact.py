@@ -7,9 +7,9 @@ from itertools import chain
 
 from msgspec.structs import replace
 
-from turnlog.backends import Claim, Entry, StoredLog
+from turnlog.backends import Change, Claim, Entry, StoredLog
 from turnlog.core.erase.files import Files, OldFiles
-from turnlog.core.erase.places import plain_tail, tail_forms
+from turnlog.core.erase.places import plain_tail, tail_forms, unused_files
 from turnlog.core.erase.replace import Replacement, commit, stage_changed
 from turnlog.core.erase.texts import Texts
 from turnlog.core.history.backups import Backups
@@ -17,7 +17,9 @@ from turnlog.core.labels import MAX_KEY_CHARACTERS, MAX_VALUE_CHARACTERS, TITLE
 from turnlog.core.manifest import Manifest, label_hash
 from turnlog.core.read import SessionReader
 from turnlog.format.attachments import AttachmentRef, searching
-from turnlog.format.errors import REFUSALS, BackendError, InvalidEventError, SessionLockedError
+from turnlog.format.errors import REFUSALS, BackendError, InvalidEventError, SessionLockedError, WriteConflictError
+
+_UNUSED = "files that are in no message"
 
 
 class Findings:
@@ -31,13 +33,16 @@ class Findings:
         self._refs: dict[StoredLog, dict[AttachmentRef, None]] = {}
         self._logs = {log: self._count_in_log(log) for log in (entry.live, *entry.backups)}
         self._tails = {name: sessions.backend.read_tail(entry.id, name) for name in entry.tails}
-        self.files = Files(sessions.backend, dict.fromkeys(chain(*self._refs.values())), texts)
+        refs = dict.fromkeys(chain(*self._refs.values()))
+        self.files = Files(sessions.backend, refs, texts)
+        self.unused = Files(sessions.backend, unused_files(sessions.backend, entry.id, refs), texts)
         places = {
             "the log": self._logs[entry.live],
             **{f"the backup {log.name}": self._logs[log] for log in entry.backups},
             "saved tails": sum(map(self._count_in_tail, self._tails.values())),
             "labels": sum(len(texts.edits(text)) for label in entry.labels.items() for text in label),
             "attached files": self.files.count,
+            _UNUSED: self.unused.count,
             "the manifest": sum(len(texts.edits(text)) for text in Manifest.of(entry).texts),
         }
         self.places = {place: count for place, count in places.items() if count}
@@ -148,11 +153,13 @@ def redact_session(
                 found = Findings(sessions, entry, texts)
             found.erase(claim, cleanup)
             cleanup.include_unused(session_id)
+            cleanup.include_unsent(session_id, found.unused.clean)
             # A backend may have ignored a part of the commit, and a marker may form a text anew with its neighbours.
-            if left := Findings(sessions, backend.stat(session_id), texts).places:
+            if left := [each for each in Findings(sessions, backend.stat(session_id), texts).places if each != _UNUSED]:
                 raise BackendError(f"it was redacted, but the text is still in {', '.join(left)}")
     elif Manifest.of(found.entry).erased.redactions:
         # A run that was killed after its commit may have left the old logs' files, or the old attachments.
-        with suppress(SessionLockedError), backend.claim(session_id):
+        with suppress(SessionLockedError, WriteConflictError), backend.claim(session_id) as claim:
+            claim.commit(Change.of(backend.stat(session_id)))  # In an object store, a commit collects them.
             cleanup.include_unused(session_id)
     return found

@@ -1,13 +1,13 @@
 """Searching all that a session has, for `grep --backups`. It finds whatever `redact` would replace."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from itertools import chain
 
 from turnlog.backends import Backend, Entry
 from turnlog.core.attachments import read_checked
-from turnlog.core.erase.places import FileText, tail_forms
+from turnlog.core.erase.places import FileText, tail_forms, unused_files
 from turnlog.core.erase.spellings import from_base64, readings
 from turnlog.core.erase.walk import walk
 from turnlog.core.manifest import Manifest
@@ -43,16 +43,16 @@ class Searcher:
         lines = next(filter(None, ([line for _, line in self.rows([form])] for form in tail_forms(tail))), [])
         return [Match(None, line, backup, "torn tail") for line in dict.fromkeys(lines)]
 
-    def beside_logs(self, backend: Backend, entry: Entry, refs: Iterable[AttachmentRef]) -> Iterator[Match]:
-        """The matches in saved tails, labels, the manifest, and these attachments."""
+    def beside_logs(self, backend: Backend, entry: Entry, refs: Collection[AttachmentRef]) -> Iterator[Match]:
+        """The matches in saved tails, labels, the manifest, these attachments, and the session's others."""
         for name in entry.tails:
             yield from self.tail(backend.read_tail(entry.id, name))
         for key, value in entry.labels.items():
             yield from (Match(None, line, None, f"label {key}") for line in self._lines(value) or self._lines(key))
         for text in filter(None, Manifest.of(entry).texts):
             yield from (Match(None, line, None, "manifest") for line in self._lines(text))
-        for ref in refs:
-            place = "attached image" if ref.file_name is None else f"attached file {ref.file_name}"
+        for ref in (*refs, *unused_files(backend, entry.id, refs)):
+            place = "attached image" if ref.file_name is None else f"attached file {ref.file_name}".strip()
             with suppress(AttachmentNotFoundError):
                 file = FileText(read_checked(backend, ref))
                 for text in _whole_lines(file):

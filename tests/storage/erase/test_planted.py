@@ -21,7 +21,9 @@ def strings_in(value):
     for key, member in value.items() if isinstance(value, dict) else enumerate(value):
         if isinstance(member, dict | list):
             yield from strings_in(member)
-        elif isinstance(member, str) and key in FREE_TEXT and value.get("type") not in ("text-delta", "reasoning-delta"):
+        elif (
+            isinstance(member, str) and key in FREE_TEXT and value.get("type") not in ("text-delta", "reasoning-delta")
+        ):
             yield value, key
 
 
@@ -30,7 +32,11 @@ def tokens_in(rows):
     tokens, block = [], None
     for row in rows:
         data = row["data"] if isinstance(row["data"], dict) else {}
-        records = [{"type": row["type"], "index": data.get("index"), "texts": data.get("texts")}, data, *data.get("stream", ())]
+        records = [
+            {"type": row["type"], "index": data.get("index"), "texts": data.get("texts")},
+            data,
+            *data.get("stream", ()),
+        ]
         for record in (each.get("chunk", each) for each in records):
             kind = str(record.get("type")) if isinstance(record, dict) else ""
             if kind.endswith(("block-end", "finish", "step/end", "/message", "/attempt", "retry")) or (
@@ -69,8 +75,8 @@ def planted(log, text, rng):
             expected_holder, _ = expected_tokens[first + number]
             expected_holder[key] = "" if number else MARKER
     rows = [json.dumps(row, ensure_ascii=rng.random() < 0.5, separators=(",", ":")) for row in with_text]
-    if rng.random() < 0.5:
-        rows = [row.replace(text, "".join(f"\\u{ord(each):04X}" for each in text)) if text.isascii() else row for row in rows]
+    if rng.random() < 0.5 and text.isascii():
+        rows = [row.replace(text, "".join(f"\\u{ord(each):04X}" for each in text)) for row in rows]
     return header, "".join(f"{row}\n" for row in rows).encode(errors="backslashreplace"), expected
 
 

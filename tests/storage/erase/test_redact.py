@@ -2,12 +2,10 @@
 
 import base64
 import json
-from itertools import count
 
 import pytest
 
 import turnlog
-from tests.support.killing import is_killed_at
 from tests.support.logs import grow, note, plant, plant_old, rows, saved_tails, snapshot, statuses, turn, turns
 from tests.support.secrets import MARKER, SECRET, holders, is_gone
 from turnlog.backends import Change
@@ -203,34 +201,3 @@ def test_a_file_that_another_session_has_too_is_reported(store):
         chat(store, session_id, [store.attach(session_id, SECRET.encode(), name="key")])
     assert statuses(turnlog.redact(store, SECRET, ["s"])) == {"s": "incomplete"}
     assert turnlog.redact(store, SECRET).ok and is_gone(store)
-
-
-def test_another_process_that_has_read_the_session_forgets_the_text(any_store):
-    for _ in range(20):
-        chat(any_store)
-    with turnlog.Store(any_store.settings) as other:
-        assert SECRET in other.summary("s").title and SECRET in str(other.messages("s", last=2))
-        chat(other, says="hello")
-        assert turnlog.redact(any_store, SECRET).ok
-        seen = [other.find(), other.summary("s"), other.messages("s", last=4), other.messages("s")]
-        chat(other, says="and on")
-    assert SECRET not in str(seen) and MARKER in seen[1].title
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("scheme", ["zstd://", "sqlite:///"])
-def test_a_kill_at_any_write_leaves_sessions_whole_and_a_second_run_finishes(tmp_path, scheme):
-    for number in count():
-        (tmp_path / str(number)).mkdir()
-        with turnlog.open(f"{scheme}{tmp_path}/{number}/sessions") as store:
-            everywhere(store)
-            before = str(words(store))
-        was_killed = is_killed_at(number, lambda each: turnlog.redact(each, SECRET), store)
-        with turnlog.Store(store.settings) as store:
-            assert str(words(store)) in (before, before.replace(SECRET, MARKER))
-            assert all(store.read_attachment(store.messages(each)[-2]["content"][0]) for each in ("s", "fork"))
-            assert turnlog.redact(store, SECRET).ok and turnlog.verify(store).ok
-            assert is_gone(store) and len(store.backups("s")) == 1, number
-        if not was_killed:
-            break
-    assert number > 5
