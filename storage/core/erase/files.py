@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 
-from turnlog.backends import Backend, Entry, Hold, WritableAttachments
+from turnlog.backends import Backend, Entry, WritableAttachments
 from turnlog.core.attachments import Cleanup, references_of
 from turnlog.core.attachments.content import pending_holder, put_or_free, read_checked, require_writable, spooled
 from turnlog.core.erase.places import FileText
