@@ -81,6 +81,9 @@ class RemoteBackend(Backend):
     def claim(self, session_id: str, *, creating: Header | None = None) -> Claim:
         return self._store().claim(session_id, creating=creating)
 
+    def purge(self, session_ids: Sequence[str], texts: Sequence[str]) -> None:
+        self._store().purge(session_ids, texts)
+
     def close(self) -> None:
         (self._detected or self._files).close()
 
