@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable
 from functools import partial
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from turnlog.backends import Hold
 from turnlog.core.attachments.carry import is_stored
 from turnlog.core.erase.files import OldFiles
 from turnlog.core.erase.redact import redact_session
@@ -19,6 +21,16 @@ from turnlog.jobs.runner import Job, failure, require_writable
 from turnlog.report import Outcome, Progress, Redaction, Report
 from turnlog.store import Store
 
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+
+class _Cleaned(Redaction, frozen=True):
+    """A session whose logs are clean. Sessions share attachments, so the old ones are destroyed after the last."""
+
+    old_files: tuple[AttachmentRef, ...] = ()
+    holds: tuple[Hold, ...] = ()
+
 
 def redact(
     store: Store,
@@ -27,6 +39,7 @@ def redact(
     *,
     where: Filter | None = None,
     dry_run: bool = False,
+    executor: "Executor | None" = None,
     progress: Progress | None = None,
 ) -> Report:
     """Replace the texts by `[redacted]` in logs, backups, saved tails, labels and attached files, keeping no original.
@@ -36,30 +49,32 @@ def redact(
     """
     wanted = Texts(texts)
     require_writable(store)
-    job = Job(store, ids, where, progress, with_subagents=False)
+    store._cache.images.clear()
+    job = Job(
+        store, ids, where, progress and (lambda each, total: progress(_public(each), total)), with_subagents=False
+    )
     job.ids = job.relations.with_derived(job.ids)
-    cleanup, old_files = OldFiles(job.sessions.backend), dict[str, list[AttachmentRef]]()
-    task = partial(_redact, texts=wanted, cleanup=cleanup, old_files=old_files, dry_run=dry_run)
-    report = job.run(task, None)
-    obstacle = wanted.cleaned(cleanup.finish() or "another session has it too. Redact that one as well")
-    for session_id, refs in old_files.items():
-        if any(is_stored(job.sessions.backend, ref) for ref in refs):
-            reason = f"it is redacted, but an attached file with the text is kept: {obstacle}"
-            job.record(replace(report[session_id], status="incomplete", reason=reason))
+    report = job.run(partial(_redact, texts=wanted, dry_run=dry_run), executor)
     if not dry_run:
+        cleaned = [outcome for outcome in report if isinstance(outcome, _Cleaned)]
+        old_files = OldFiles(job.sessions.backend, [hold for outcome in cleaned for hold in outcome.holds])
+        obstacle = wanted.cleaned(old_files.finish() or "another session has it too. Redact that one as well")
+        for outcome in cleaned:
+            if any(is_stored(job.sessions.backend, ref) for ref in outcome.old_files):
+                reason = f"it is redacted, but an attached file with the text is kept: {obstacle}"
+                job.record(replace(outcome, status="incomplete", reason=reason))
         unscoped(store._backend).purge(job.ids, wanted.texts)  # It removes nothing that any owner can read.
-    return job.report()
+    return Report(map(_public, job.report()))
 
 
-def _redact(
-    sessions: SessionReader,
-    session_id: str,
-    *,
-    texts: Texts,
-    cleanup: OldFiles,
-    old_files: dict[str, list[AttachmentRef]],
-    dry_run: bool,
-) -> Outcome:
+def _public(outcome: Outcome) -> Outcome:
+    if isinstance(outcome, _Cleaned):
+        return Redaction(outcome.id, outcome.status, outcome.reason, places=outcome.places)
+    return outcome
+
+
+def _redact(sessions: SessionReader, session_id: str, *, texts: Texts, dry_run: bool) -> Outcome:
+    cleanup = OldFiles(sessions.backend)
     try:
         found = redact_session(sessions, session_id, texts, cleanup, dry_run=dry_run)
     except ConfigError:
@@ -70,9 +85,8 @@ def _redact(
         return Outcome(session_id, "refused", texts.cleaned(what))
     except TurnlogError as error:
         return replace(failure(session_id, error), reason=texts.cleaned(error.reason))
-    if not dry_run:
-        old_files[session_id] = [*found.files.replaced, *found.unused.with_text]
-    return Redaction(session_id, "redacted" if found.places else "unchanged", places=found.places)
+    status, old_files = "redacted" if found.places else "unchanged", (*found.files.replaced, *found.unused.with_text)
+    return _Cleaned(session_id, status, places=found.places, old_files=old_files, holds=cleanup.holds)
 
 
 def rewrite_events(store: Store, session_id: str, new_data: NewData, *, at: int | None = None) -> int:

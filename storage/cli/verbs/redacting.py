@@ -23,6 +23,7 @@ from turnlog.cli.verbs.removing import confirm
 @click.option("-y", "--yes", is_flag=True, help="Do not ask.")
 @options.dry_run
 @options.filters
+@options.jobs_or_cores
 @options.event_types
 @options.as_json
 def redact(
@@ -32,6 +33,7 @@ def redact(
     yes: bool,
     dry_run: bool,
     where: Filter | None,
+    jobs: int | None,
     as_json: bool,
 ) -> bool:
     """Replace a text, such as a pasted key, by [redacted] for good.
@@ -47,20 +49,21 @@ def redact(
     """
     texts = _read_texts(file)
 
-    def run(ids: Sequence[str] | None, dry_run: bool) -> Report:
-        with reporting.progress_bar("Searching" if dry_run else "Redacting") as progress:
-            report = turnlog.redact(store, texts, ids, where=where, dry_run=dry_run, progress=progress)
-        return _without(texts, report)
+    with reporting.processes(jobs or reporting.worthwhile_processes(store, ids)) as executor:
 
-    if yes or dry_run:
-        return reporting.print_report(run(ids, dry_run), as_json, dry_run, _remarks)
-    plan = run(ids, dry_run=True)
-    if count := plan.totals.get("redacted"):
-        for line in reporting.listing(filter(reporting.is_eventful, plan), dry_run=True, remarks=_remarks):
-            output.say(line)
-        confirm(f"Redact {counted(count, 'session')} for good?", "redacted")
-    # Even if nothing was found, since a run that was killed may have left files which no search sees.
-    return reporting.print_report(run(ids, dry_run=False), as_json, remarks=_remarks)
+        def run(dry_run: bool) -> Report:
+            with reporting.progress_bar("Searching" if dry_run else "Redacting") as progress:
+                report = turnlog.redact(
+                    store, texts, ids, where=where, dry_run=dry_run, executor=executor, progress=progress
+                )
+            return _without(texts, report)
+
+        if not (yes or dry_run) and (count := (plan := run(dry_run=True)).totals.get("redacted")):
+            for line in reporting.listing(filter(reporting.is_eventful, plan), dry_run=True, remarks=_remarks):
+                output.say(line)
+            confirm(f"Redact {counted(count, 'session')} for good?", "redacted")
+        # Even if nothing was found, since a run that was killed may have left files which no search sees.
+        return reporting.print_report(run(dry_run), as_json, dry_run, _remarks)
 
 
 def _read_texts(file: IO[bytes] | None) -> list[str]:
@@ -71,10 +74,12 @@ def _read_texts(file: IO[bytes] | None) -> list[str]:
             )
         return [click.prompt("Text to redact (hidden)", hide_input=True, err=True).strip()]
     try:
-        lines = file.read().decode("utf-8-sig").split("\n")
+        content = file.read().decode("utf-8-sig")
     except UnicodeDecodeError:
-        raise click.UsageError("the file of texts is not in UTF-8.") from None
-    return [line.strip() for line in lines if line.strip()]
+        content = "\0"
+    if "\0" in content:  # UTF-16 would pass for UTF-8, and then match nothing.
+        raise click.UsageError("the file of texts is not in UTF-8.")
+    return [line.strip() for line in content.splitlines() if line.strip()]
 
 
 def _without(texts: Sequence[str], report: Report) -> Report:

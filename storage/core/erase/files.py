@@ -1,10 +1,10 @@
 """Taking texts out of a session's attached files."""
 
 import hashlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 
-from turnlog.backends import Backend, Entry, WritableAttachments
+from turnlog.backends import Backend, Entry, Hold, WritableAttachments
 from turnlog.core.attachments import Cleanup, references_of
 from turnlog.core.attachments.content import pending_holder, put_or_free, read_checked, require_writable, spooled
 from turnlog.core.erase.places import FileText
@@ -79,6 +79,15 @@ class Files:
 
 class OldFiles(Cleanup):
     """Deletes the attachments that changed logs no longer refer to. The caller has the session's claim."""
+
+    def __init__(self, backend: Backend, holds: Iterable[Hold] = ()) -> None:
+        super().__init__(backend)
+        self._holds += holds
+
+    @property
+    def holds(self) -> tuple[Hold, ...]:
+        """What is left to `finish`, for handing it to another."""
+        return tuple(self._holds)
 
     def hold_all(self, entry: Entry) -> None:
         """Before the change. The harness takes no holds, and with them a later run can finish one that is killed."""

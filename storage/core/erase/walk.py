@@ -83,15 +83,47 @@ class Run(NamedTuple):
     passages: list[Passage]
 
 
+class _Streams:
+    """The streamed blocks that have begun and not yet ended."""
+
+    def __init__(self, may_hold: Callable[[bytes], bool]) -> None:
+        self._may_hold = may_hold
+        # By block, a part for each record. Its text is that of all the record's tokens.
+        self.parts: dict[object, list[Piece]] = {}
+
+    def add(self, block: str, row: Row, record: dict[str, Any], key: str) -> bool:
+        """Take the tokens in `record[key]`. False if they are not strings."""
+        tokens: Any = record.get(key)
+        try:
+            text = "".join(tokens if type(tokens) is list else [tokens])
+        except TypeError:
+            return False
+        self.parts.setdefault((block, str(record.get("index"))), []).append(Piece(row, record, key, text))
+        return True
+
+    def end(self) -> Iterator[Passage]:
+        """End them all, and give those that may have the text."""
+        blocks, self.parts = self.parts.values(), {}
+        for parts in blocks:
+            text = "".join([part.text for part in parts])
+            if text and self._may_hold(text.encode(errors="surrogatepass")):
+                yield Passage(text, [token for part in parts for token in _tokens(part)], is_streamed=True)
+
+
+def _tokens(part: Piece) -> list[Piece]:
+    tokens = part.holder[part.key]
+    return [Piece(part.row, tokens, *each) for each in enumerate(tokens)] if type(tokens) is list else [part]
+
+
 def walk(blocks: Iterable[bytes], may_hold: Callable[[bytes], bool]) -> Iterator[Run]:
     """Cut blocks of rows into runs. Of the rows that `may_hold` rules out, only the streams are looked at."""
     run = Run([], [])
-    streams: dict[object, list[Piece]] = {}
+    streams = _Streams(may_hold)
     for block in blocks:
         is_suspect = may_hold(block)
-        for line in BytesIO(block) if is_suspect or streams or _has_pieces(block) else [block]:
+        for line in BytesIO(block) if is_suspect or streams.parts or _has_pieces(block) else [block]:
             is_wanted = is_suspect and may_hold(line)
-            is_parsed = is_wanted or bool(streams) or _has_pieces(line)
+            is_parsed = is_wanted or bool(streams.parts) or _has_pieces(line)
             value = loads_or_none(line) if is_parsed else None
             run.rows.append(row := Row(line, value if type(value) is dict else None))
             if row.value is not None:
@@ -99,10 +131,10 @@ def walk(blocks: Iterable[bytes], may_hold: Callable[[bytes], bool]) -> Iterator
             elif is_parsed:
                 text = line.decode(errors="surrogateescape")
                 run.passages.append(Passage(text, [Piece(row, None, None, text)]))
-            if not streams:
+            if not streams.parts:
                 yield run
                 run = Run([], [])
-    _end_streams(streams, run.passages)
+    run.passages.extend(streams.end())
     yield run
 
 
@@ -110,26 +142,21 @@ def _has_pieces(rows: bytes) -> bool:
     return b'-chunks"' in rows or b'-delta"' in rows
 
 
-def _take_row(row: Row, passages: list[Passage], streams: dict[object, list[Piece]], is_wanted: bool) -> None:
+def _take_row(row: Row, passages: list[Passage], streams: _Streams, is_wanted: bool) -> None:
     if is_end := row.value.get("type") in _STREAM_ENDS:
-        _end_streams(streams, passages)
+        passages += streams.end()
     streamed = set()
     for kind, record in _records(row.value):
         if kind == "finish":
-            _end_streams(streams, passages)
+            passages += streams.end()
         elif type(kind) is str and kind in _PIECES:
             block, key = _PIECES[kind]
-            value = record.get(key)
-            places: list[tuple[Any, Any]]
-            places = [(value, index) for index in range(len(value))] if type(value) is list else [(record, key)]
-            if value is not None and all(type(holder[at]) is str for holder, at in places):
-                pieces = streams.setdefault((block, str(record.get("index"))), [])
-                pieces += [Piece(row, holder, at, holder[at]) for holder, at in places]
+            if streams.add(block, row, record, key):
                 streamed.add((id(record), key))
     if is_wanted:
         passages += _passages(row, streamed)
     if is_end:
-        _end_streams(streams, passages)
+        passages += streams.end()
 
 
 def _records(value: dict[str, Any]) -> Iterator[tuple[Any, dict[str, Any]]]:
@@ -139,12 +166,6 @@ def _records(value: dict[str, Any]) -> Iterator[tuple[Any, dict[str, Any]]]:
         for record in objects_in([data.get("chunk")]) + objects_in(data.get("stream")):
             chunk = record["chunk"] if type(record.get("chunk")) is dict else record
             yield chunk.get("type"), chunk
-
-
-def _end_streams(streams: dict[object, list[Piece]], passages: list[Passage]) -> None:
-    for pieces in filter(None, streams.values()):
-        passages.append(Passage("".join([piece.text for piece in pieces]), pieces, is_streamed=True))
-    streams.clear()
 
 
 def _passages(row: Row, streamed: set[tuple[int, str]]) -> Iterator[Passage]:

@@ -117,7 +117,7 @@ def test_readers_in_another_process_forget_the_text(any_store):
         seen = [other.find(), other.summary("s"), other.messages("s", last=4), other.messages("s")]
         with other.resume("s") as writer, writer.turn() as current:
             current.user("and on")
-            seen.append(other.messages("s"))
+            seen.append(current.messages())
     assert SECRET not in str(seen) and MARKER in seen[1].title
 
 
