@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from benchmarks.cases import adapters, baseline, commands, connected, finding, reading, s3, serving, writing
+from benchmarks.cases import adapters, baseline, commands, connected, erasing, finding, reading, s3, serving, writing
 from benchmarks.results import Outcome
 from benchmarks.runner import Bench
 
@@ -29,6 +29,8 @@ CASES: dict[str, Case] = {
     **{f"{verb}-many": partial(commands.on_many_sessions, verb=verb) for verb in ("verify", "upgrade")},
     "copy-many": commands.copy_many,
     "grep-many": finding.grep,
+    "redact-many": erasing.among_many,
+    "redact-seed": erasing.large_log,
     "show-last": finding.show_last,
     "connected-turn": connected.turn,
     "connected-resume": connected.resume,

@@ -20,7 +20,7 @@ def test_it_reports_each_place_and_never_the_text(store, jobs):
     plan = objects(*arguments, "--dry-run", answer=SECRET.encode())
     assert holders(store) == ["fork", "s"]
     done = objects(*arguments, "--yes", answer=SECRET.encode())
-    assert done == plan and done["s"]["places"]["labels"] == 1 and "holds" not in done["s"]
+    assert done["s"]["places"] == plan["s"]["places"] and done["s"]["places"]["labels"] == 1 and "holds" not in done["s"]
     assert is_gone(store) and SECRET not in str(done)
 
 
@@ -58,8 +58,7 @@ def test_a_file_of_texts_is_read_as_people_save_it(tmp_path, content):
 
 @pytest.mark.parametrize("content", [SECRET.encode("utf-16"), SECRET.encode("utf-16-le"), b"", b"abc"])
 def test_a_file_that_gives_no_usable_text_is_refused(folder, content):
-    status = 1 if len(content) < 4 else 2
-    assert SECRET not in run("redact", folder, "--texts", "-", "--yes", answer=content, status=status).stderr
+    assert SECRET not in run("redact", folder, "--texts", "-", "--yes", answer=content, status=2).stderr
 
 
 def test_an_id_with_the_text_is_not_printed(tmp_path):

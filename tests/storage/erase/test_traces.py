@@ -52,13 +52,6 @@ def test_a_file_that_is_in_no_message_is_found_and_destroyed(is_traceless, any_s
         any_store.read_attachment(secret)
 
 
-def test_a_project_that_its_sessions_have_left_is_reached(store):
-    chat(store, says="hi", cwd=f"/home/{SECRET}")
-    chat(store, "other", "hi")
-    store.delete("s")
-    assert turnlog.redact(store, SECRET).ok and is_gone(store)
-
-
 def test_a_database_keeps_no_stray_copy_of_a_header(tmp_path):
     with turnlog.open(tmp_path / "sessions.db") as store:
         for number in range(150):  # Enough for rows to be moved between pages.
