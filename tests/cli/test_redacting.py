@@ -20,8 +20,8 @@ def test_it_reports_each_place_and_never_the_text(store, jobs):
     plan = objects(*arguments, "--dry-run", answer=SECRET.encode())
     assert holders(store) == ["fork", "s"]
     done = objects(*arguments, "--yes", answer=SECRET.encode())
-    assert done["s"]["places"] == plan["s"]["places"] and done["s"]["places"]["labels"] == 1 and "holds" not in done["s"]
-    assert is_gone(store) and SECRET not in str(done)
+    assert done["s"]["places"] == plan["s"]["places"] and done["s"]["places"]["labels"] == 1
+    assert is_gone(store) and SECRET not in str(done) and "holds" not in done["s"]
 
 
 def test_it_changes_nothing_without_consent(folder, tmp_path):
