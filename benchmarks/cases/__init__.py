@@ -3,18 +3,31 @@
 from collections.abc import Callable
 from functools import partial
 
-from benchmarks.cases import adapters, baseline, commands, connected, erasing, finding, reading, s3, serving, writing
+from benchmarks.cases import (
+    adapters,
+    baseline,
+    commands,
+    connected,
+    erasing,
+    finding,
+    forking,
+    reading,
+    s3,
+    serving,
+    writing,
+)
 from benchmarks.results import Outcome
 from benchmarks.runner import Bench
 
 Case = Callable[[Bench], Outcome]
 
 CASES: dict[str, Case] = {
-    "restore-seed": partial(reading.restore_generated, profile="seed", v4=False, faster=4, memory=1 / 3),
-    "restore-long": partial(reading.restore_generated, profile="long", v4=False, faster=3.5, memory=0.4),
-    "restore-seed-v4": partial(reading.restore_generated, profile="seed", v4=True, faster=3, memory=0.4),
-    "restore-long-v4": partial(reading.restore_generated, profile="long", v4=True, faster=3, memory=0.45),
+    "restore-seed": partial(reading.restore_generated, profile="seed", v4=False, faster=4),
+    "restore-long": partial(reading.restore_generated, profile="long", v4=False, faster=3.5),
+    "restore-seed-v4": partial(reading.restore_generated, profile="seed", v4=True, faster=3),
+    "restore-long-v4": partial(reading.restore_generated, profile="long", v4=True, faster=3),
     "resume-seed-v4": serving.resume_seed,
+    "fork": forking.fork,
     "restore-among-many": reading.restore_among_many,
     "list-many": reading.list_many,
     "list-sqlite": reading.list_sqlite,

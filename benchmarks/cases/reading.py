@@ -16,17 +16,18 @@ from benchmarks.stores import BACKENDS, copy_store, size_on_disk, url
 HARNESS, TURNLOG = "harness", "turnlog"
 PURE_PYTHON = "turnlog, without the compiled module"
 DETAIL_RUNS = 3
+MEMORY_SHARE = 0.3  # The most that a restore may take of the harness's peak.
 
 
-def restore_generated(bench: Bench, profile: str, v4: bool, faster: float, memory: float) -> Outcome:
-    """The targets: so many times as fast as the harness, in at most this share of its memory."""
+def restore_generated(bench: Bench, profile: str, v4: bool, faster: float) -> Outcome:
+    """The target is to be so many times as fast as the harness."""
     root = bench.stores.as_v4(profile) if v4 else bench.stores.generated(profile)
     copies = {backend: bench.stores.on_backend(root, "big", backend) for backend in ("jsonl", "sqlite")}
     outcome = _restore(bench, f"Restore `{profile}` ({'v4' if v4 else 'v0'})", root, "big", copies)
     ours, theirs, sqlite = (outcome.series[label] for label in (TURNLOG, HARNESS, "turnlog, sqlite"))
     targets = [
         _faster(outcome.series, faster),
-        target("peak memory against the harness", ours.peak_mib / theirs.peak_mib, "at most", memory),
+        target("peak memory against the harness", ours.peak_mib / theirs.peak_mib, "at most", MEMORY_SHARE),
         target("time on SQLite against the zstd folder", sqlite.seconds / ours.seconds, "at most", 1.5),
     ]
     return msgspec.structs.replace(outcome, targets=targets)
