@@ -99,6 +99,50 @@ def postgres(*, fsync: bool) -> Iterator[PostgresServer]:
             server.stop()
 
 
+def pgbouncer_program() -> str | None:
+    return shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")
+
+
+@contextmanager
+def pgbouncer(server: PostgresServer) -> Iterator[int]:
+    """Run a pooler that gives each transaction the next of its server connections in turn, and give its port."""
+    if (program := pgbouncer_program()) is None:
+        raise MeasurementError("pgbouncer is not on PATH")
+    port = free_port()
+    with tempfile.TemporaryDirectory(prefix="turnlog-pgbouncer-") as name:
+        folder = Path(name)
+        folder.chmod(0o755)
+        (folder / "users").write_text(f'"postgres" "{PASSWORD}"\n')
+        settings = [
+            "[databases]",
+            f"* = host=127.0.0.1 port={server.port}",
+            "[pgbouncer]",
+            "listen_addr = 127.0.0.1",
+            f"listen_port = {port}",
+            "unix_socket_dir =",
+            "auth_type = scram-sha-256",
+            f"auth_file = {folder / 'users'}",
+            "pool_mode = transaction",
+            "default_pool_size = 4",
+            "server_round_robin = 1",
+            "ignore_startup_parameters = options",  # As many published configurations have it.
+        ]
+        (folder / "pgbouncer.ini").write_text("\n".join(settings) + "\n")
+        as_owner = ["-u", "postgres"] if os.geteuid() == 0 else []
+        log = folder / "log"
+        with log.open("w") as output:
+            process = subprocess.Popen([program, *as_owner, folder / "pgbouncer.ini"], stderr=output)
+        try:
+            deadline = time.monotonic() + 30
+            while f"listening on 127.0.0.1:{port}" not in log.read_text():
+                assert process.poll() is None and time.monotonic() < deadline, log.read_text()
+                time.sleep(0.02)
+            yield port
+        finally:
+            process.kill()
+            process.wait()
+
+
 @contextmanager
 def s3() -> Iterator[str]:
     """Run moto, and give its endpoint's URL."""

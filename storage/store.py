@@ -21,7 +21,8 @@ from turnlog.core import attachments, unjudged
 from turnlog.core.find import summaries
 from turnlog.core.follow import messages
 from turnlog.core.follow.cache import StateCache
-from turnlog.core.follow.cursor import Cursor, follow
+from turnlog.core.follow.cursor import Cursor
+from turnlog.core.follow.notifier import Notifier
 from turnlog.core.follow.state import LogState
 from turnlog.core.history.backups import Backups
 from turnlog.core.labels import check_labels, check_within_scope, narrowed_scope, require_labels
@@ -79,6 +80,7 @@ class Store:
         self._parent: Store | None = None  # The store whose `scoped` gave this one.
         self._known_digests = KnownDigests()
         self._backend = open_backend(settings.url, settings.options)
+        self._notifier = Notifier(self._backend)
         if settings.scope:
             self._backend = ScopedBackend(self._backend, settings.scope, self._known_digests)
         self._sessions = SessionReader(self._backend, settings.event_types | registered_types())
@@ -138,6 +140,10 @@ class Store:
         entries = (entry for entry in (self._backend.list() if found is None else found) if entry.id.startswith(prefix))
         return sorted(map(SessionInfo.of, entries), key=lambda info: info.id)
 
+    def totals(self) -> tuple[int, int] | None:
+        """The number of sessions and their size with backups, where a database can tell. Otherwise None: use `list`."""
+        return index.totals() if (index := self._backend.index) else None
+
     def stat(self, session_id: str) -> SessionInfo:
         """What `list` gives for one session."""
         return SessionInfo.of(self._backend.stat(self._id(session_id)))
@@ -171,7 +177,7 @@ class Store:
 
         Raises `WriteConflictError` if the log is replaced, and `SessionNotFoundError` if the session is deleted.
         """
-        return follow(self.cursor(session_id, start))
+        return self._notifier.follow(self.cursor(session_id, start))
 
     def cursor(self, session_id: str, start: int | None = None) -> Cursor:
         """A place in the session's events, at seq `start` or else at the end, from which to read on or look back."""
@@ -384,6 +390,7 @@ class Store:
         for writer in writers:
             writer.close()
         if self._parent is None:
+            self._notifier.close()
             unscoped(self._backend).close()
 
     def require_open(self) -> None:

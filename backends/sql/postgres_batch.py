@@ -94,7 +94,7 @@ class _MemoryConnection(Connection):
     schema_version = SCHEMA_VERSION
 
     def __init__(self) -> None:
-        self._driver = sqlite3.connect(":memory:", isolation_level=None)
+        self._driver = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
         self.execute("PRAGMA temp_store = MEMORY")
         self.execute(f"PRAGMA page_size = {_PAGE_BYTES}")
         self.execute(f"PRAGMA max_page_count = {_MOST_BYTES // _PAGE_BYTES}")

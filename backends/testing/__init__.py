@@ -16,10 +16,11 @@ the other classes is for an optional ability. docs/writing-a-backend.md describe
 import pytest
 
 # Before the imports, or a failed assertion would not show its values.
-_WITH_TESTS = "attachments blobs checkpoints commits concurrency damage labels reading seeking"
+_WITH_TESTS = "attachments batches blobs checkpoints commits concurrency damage labels reading seeking"
 pytest.register_assert_rewrite(*(f"{__name__}.{module}" for module in _WITH_TESTS.split()))
 
 from turnlog.backends.testing.attachments import AttachmentConformance, InProcessAttachmentConformance  # noqa: E402
+from turnlog.backends.testing.batches import BatchConformance, MonitorConformance  # noqa: E402
 from turnlog.backends.testing.blobs import BlobChecks  # noqa: E402
 from turnlog.backends.testing.checkpoints import CheckpointConformance  # noqa: E402
 from turnlog.backends.testing.commits import CommitChecks, ErasureConformance  # noqa: E402
@@ -33,6 +34,7 @@ __all__ = [
     "ActivityIndexConformance",
     "AttachmentConformance",
     "BackendConformance",
+    "BatchConformance",
     "BlobStoreConformance",
     "CheckpointConformance",
     "ChecksumConformance",
@@ -40,6 +42,7 @@ __all__ = [
     "InProcessAttachmentConformance",
     "InProcessConformance",
     "LabelConformance",
+    "MonitorConformance",
     "SeekingConformance",
     "TornTailConformance",
 ]

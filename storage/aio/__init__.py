@@ -5,7 +5,7 @@ A cancelled write is finished before the cancellation is raised, so nothing goes
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterable, Iterator, Mapping
-from contextlib import AbstractAsyncContextManager, aclosing
+from contextlib import AbstractAsyncContextManager, aclosing, suppress
 from contextvars import copy_context
 from functools import partial, wraps
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
@@ -16,7 +16,6 @@ from turnlog.backends.reader import BLOCK_BYTES
 from turnlog.config import Location
 from turnlog.conversation.stream import Stream
 from turnlog.conversation.turn import Turn
-from turnlog.core.follow.cursor import poll_intervals
 from turnlog.format.errors import TurnlogError
 from turnlog.format.event import Event
 from turnlog.format.header import Header
@@ -235,6 +234,7 @@ class AsyncStore(AbstractAsyncContextManager["AsyncStore"]):
 
     exists = _reading(Store.exists)
     list = _reading(Store.list)
+    totals = _reading(Store.totals)
     main_session = _reading(Store.main_session)
     stat = _reading(Store.stat)
     subagents = _reading(Store.subagents)
@@ -264,13 +264,23 @@ class AsyncStore(AbstractAsyncContextManager["AsyncStore"]):
     async def watch(self, session_id: str, start: int = 0) -> AsyncGenerator[Event, None]:
         """As `Store.watch`, for `async for`. It holds no thread while it waits."""
         cursor = await _read(self.sync, partial(self.sync.cursor, session_id, start))
-        intervals = poll_intervals()
-        while True:
-            async with aclosing(_in_thread(self.sync, cursor.read)) as new_events:
-                async for event in new_events:
-                    intervals = poll_intervals()
-                    yield event
-            await asyncio.sleep(next(intervals))
+        loop, woken, notifier, empty_looks = asyncio.get_running_loop(), asyncio.Event(), self.sync._notifier, 0
+
+        def wake() -> None:
+            with suppress(RuntimeError):  # The loop has been closed.
+                loop.call_soon_threadsafe(woken.set)
+
+        with notifier.watching(session_id, wake):
+            while True:
+                woken.clear()
+                async with aclosing(_in_thread(self.sync, cursor.read)) as new_events:
+                    async for event in new_events:
+                        empty_looks = 0
+                        yield event
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(notifier.patience(empty_looks)):
+                        await woken.wait()
+                empty_looks += 1
 
     async def stream_attachment(self, block: Mapping[str, Any]) -> AsyncGenerator[bytes, None]:
         """As `Store.stream_attachment`, for `async for`."""

@@ -81,7 +81,7 @@ def ignoring(types: Iterable[str]) -> list[str]:
 def _moves_and_upgrades(store: Store, statuses: dict[str, str], ids: Sequence[str] | None) -> Iterator[str]:
     projects: dict[str, None] = {}
     has_old_logs = False
-    for info in store.list():
+    for info in store.list() if ids is None else map(store.stat, sorted(statuses)):
         status = statuses.get(info.id)
         if status not in ("sound", "repaired") or info.header is None:
             continue

@@ -17,6 +17,10 @@ def offshoot_stem(session_id: str) -> str:
     return session_id[: _LONGEST_STEM if session_id.isascii() else _LONGEST_STEM // 4]
 
 
+def is_offshoot(session_id: str) -> bool:
+    return _OFFSHOOT.fullmatch(session_id) is not None
+
+
 def descendants(backend: Backend, session_id: str) -> list[str]:
     """One session's subagents at any depth, parents first. A store without an index is listed once."""
     if (index := backend.index) is None:

@@ -1,10 +1,10 @@
 """Looking up the sessions that a job was given, where that costs less than listing the store."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 
 from turnlog.backends import ActivityQuery, Backend, Entry
-from turnlog.core.subagents import offshoot_stem
+from turnlog.core.subagents import is_offshoot, offshoot_stem
 from turnlog.format.chain import CHAIN
 from turnlog.format.errors import SessionNotFoundError, TurnlogError
 
@@ -27,6 +27,21 @@ def named_entries(backend: Backend, ids: Collection[str]) -> Sequence[Entry] | N
     except TurnlogError:  # A listing says whether it is the store or one session that cannot be read.
         return None
     return entries
+
+
+def lineage(backend: Backend, known: Mapping[str, Entry], ids: Iterable[str]) -> set[str] | None:
+    """These ids, and those of the sessions that they came from, existing or not. None if only a listing can tell."""
+    found: set[str] = set()
+    generation = set(ids)
+    while generation := generation - found:
+        found |= generation
+        unknown = generation - known.keys()
+        others = named_entries(backend, unknown) if unknown else []
+        if others is None or any(map(is_offshoot, generation)):
+            return None
+        headers = (entry.inspection.header for entry in (*others, *(known[each] for each in generation - unknown)))
+        generation = {header.parent_session for header in headers if header and header.parent_session is not None}
+    return found
 
 
 def needs_subagents(entry: Entry) -> bool:

@@ -148,21 +148,10 @@ class Job:
         is_by_age = query is not None and query.latest is not None  # A delete judges the age of whole families.
         return lookup.with_relatives(backend, ids, query, parents=is_by_age, offshoots=offshoots)
 
-    def add_target(self, store: Store) -> dict[str, Entry]:
-        """Have the task write to a further store, and return the entries that it has of the job's sessions."""
-        backend, listing = store._backend, None
-        if exists := store.exists():
-            listing = lookup.named_entries(backend, self.ids)
-            listing = backend.list() if listing is None else listing
-        present = {entry.id: entry for entry in listing or ()}
-        self._add_store(
-            store, present.values(), {}, self._listings[0].small.difference(present) if exists else frozenset()
-        )
-        return present
-
-    def add_store(self, store: Store, listing: Iterable[Entry]) -> None:
-        """Have the task work on a further store."""
-        self._add_store(store, listing, {}, frozenset())
+    def add_target(self, store: Store, present: Mapping[str, Entry]) -> SessionReader:
+        """Have the task write to a further store, given the entries that it has of the job's sessions."""
+        new = self._listings[0].small.difference(present) if store.exists() else frozenset()
+        return self._add_store(store, present.values(), {}, new)
 
     def _add_store(
         self, store: Store, listing: Iterable[Entry], subagents: ListedSubagents, small: frozenset[str]

@@ -2,17 +2,11 @@
 
 import importlib.util
 import os
-import shutil
-import subprocess
-import tempfile
-import time
 import uuid
-from pathlib import Path
 
 import pytest
 
 from benchmarks import servers
-from benchmarks.servers import PASSWORD, free_port
 
 
 def _give_up(reason):
@@ -48,43 +42,10 @@ def postgres_url(postgres_server):
 
 @pytest.fixture(scope="session")
 def pgbouncer_port(postgres_server):
-    """A PgBouncer in transaction mode, which gives each transaction the next of its server connections in turn."""
-    program = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")
-    if program is None:
+    if servers.pgbouncer_program() is None:
         _give_up("the pooler tests need pgbouncer on PATH")
-    port = free_port()
-    with tempfile.TemporaryDirectory(prefix="turnlog-pgbouncer-") as name:
-        folder = Path(name)
-        folder.chmod(0o755)
-        (folder / "users").write_text(f'"postgres" "{PASSWORD}"\n')
-        settings = [
-            "[databases]",
-            f"* = host=127.0.0.1 port={postgres_server.port}",
-            "[pgbouncer]",
-            "listen_addr = 127.0.0.1",
-            f"listen_port = {port}",
-            "unix_socket_dir =",
-            "auth_type = scram-sha-256",
-            f"auth_file = {folder / 'users'}",
-            "pool_mode = transaction",
-            "default_pool_size = 4",
-            "server_round_robin = 1",
-            "ignore_startup_parameters = options",  # As many published configurations have it.
-        ]
-        (folder / "pgbouncer.ini").write_text("\n".join(settings) + "\n")
-        as_owner = ["-u", "postgres"] if os.geteuid() == 0 else []
-        log = folder / "log"
-        with log.open("w") as output:
-            process = subprocess.Popen([program, *as_owner, folder / "pgbouncer.ini"], stderr=output)
-        try:
-            deadline = time.monotonic() + 30
-            while f"listening on 127.0.0.1:{port}" not in log.read_text():
-                assert process.poll() is None and time.monotonic() < deadline, log.read_text()
-                time.sleep(0.02)
-            yield port
-        finally:
-            process.kill()
-            process.wait()
+    with servers.pgbouncer(postgres_server) as port:
+        yield port
 
 
 @pytest.fixture

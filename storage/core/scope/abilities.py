@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from msgspec.structs import replace
 
 from turnlog.backends import ActivityQuery, Backend, Checkpoints, Claim, Entry, Index, Labels, LogReader
-from turnlog.backends.contract import Batch, Batches, Monitor, SessionsFolder
+from turnlog.backends.contract import Batch, Batches, SessionsFolder
 from turnlog.core.labels import check_within_scope
 from turnlog.core.scope.claim import unwrapped
 from turnlog.core.scope.owner import Owner
@@ -59,10 +59,6 @@ class ScopedIndex(Index):
     def candidates(self, query: ActivityQuery) -> Sequence[Entry] | None:
         found = self._inner.candidates(replace(query, labels={**query.labels, **self._owner.labels}))
         return None if found is None else self._owner.among(found)
-
-    def monitor(self) -> Monitor | None:
-        """A monitor only wakes cursors, and each of those reads through the scope."""
-        return self._inner.monitor()
 
     def main_session(self) -> str | None:
         main = self._inner.main_session()

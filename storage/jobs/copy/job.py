@@ -12,6 +12,7 @@ from turnlog.backends.contract import create_store
 from turnlog.core.manifest import LastCopy, Manifest, label_hash
 from turnlog.filter import Filter
 from turnlog.format.errors import BackendError, ConfigError
+from turnlog.jobs import lookup
 from turnlog.jobs.copy.attachments import are_as_recorded
 from turnlog.jobs.copy.decide import Options
 from turnlog.jobs.copy.erasures import Listed, StaleForks, not_copied
@@ -97,7 +98,7 @@ class _Copier:
     def run(
         self, ids: Iterable[str] | None, where: Filter | None, executor: "Executor | None", progress: Progress | None
     ) -> Report:
-        job = Job(self._source, ids, where, progress, with_subagents=True, exclude=self._exclude)
+        job = Job(self._source, ids, where, progress, with_subagents=True, only_reads=True, exclude=self._exclude)
         self._target.require_open()
         if self._target.is_read_only:
             from turnlog.jobs.copy import export  # Importing zipfile takes a while.
@@ -107,11 +108,8 @@ class _Copier:
         require_writable(self._target)
         if not self._options.dry_run and (job.ids or ids is None):
             create_store(self._target._backend)
-        present = {entry.id: entry for entry in self._target._backend.list()} if self._target.exists() else {}
-        source, target = (
-            Listed(job.sessions, job.entries),
-            Listed(job.add_store(self._target, present.values()), present),
-        )
+        entries, present = self._entries(job, is_whole=ids is None and where is None)
+        source, target = Listed(job.sessions, entries), Listed(job.add_target(self._target, present), present)
         stale_forks = self._stale_forks.find(source, target)
         pending: dict[str, _States] = {}
         for session_id in job.ids:
@@ -137,6 +135,20 @@ class _Copier:
                 job.record(Outcome(session_id, "incomplete", f"{reason}. Run `turnlog redact` on the target too"))
         return job.report()
 
+    def _entries(self, job: Job, is_whole: bool) -> tuple[dict[str, Entry], dict[str, Entry]]:
+        """What the copy needs to know of both stores. After a redaction, any session of either may have the text."""
+        source, target = self._source._backend, self._target._backend
+        if not self._target.exists():
+            return job.entries, {}
+        lineage = None if is_whole else lookup.lineage(source, job.entries, job.ids)
+        found = None if lineage is None else lookup.named_entries(target, lineage)
+        present = _by_id(target.list() if found is None else found)
+        kin = (side[each] for side in (job.entries, present) for each in lineage or () if each in side)
+        if lineage is not None and not any(Manifest.of(entry).erased.redactions for entry in kin):
+            return job.entries, present
+        entries = job.entries if job.has_listed_all else _by_id(source.list())
+        return entries, present if found is None else _by_id(target.list())
+
     def _known_outcome(self, session_id: str, states: _States) -> Outcome | None:
         """What copying the session would come to, if that can be told without reading it."""
         if (earlier := self._settled.get(session_id)) and earlier[0] == states:
@@ -157,6 +169,10 @@ class _Copier:
         if last.attachments and not last.missing_attachments:
             self._settled[session_id] = states, outcome
         return outcome
+
+
+def _by_id(entries: Iterable[Entry]) -> dict[str, Entry]:
+    return {entry.id: entry for entry in entries}
 
 
 def _identity(store: Store) -> str:

@@ -4,10 +4,12 @@ from tests.support.sql import SqlHooks
 from turnlog.backends.testing import (
     ActivityIndexConformance,
     BackendConformance,
+    BatchConformance,
     CheckpointConformance,
     ChecksumConformance,
     ErasureConformance,
     LabelConformance,
+    MonitorConformance,
     SeekingConformance,
 )
 
@@ -21,6 +23,8 @@ class SqlConformance(
     ErasureConformance,
     LabelConformance,
     ActivityIndexConformance,
+    BatchConformance,
+    MonitorConformance,
 ):
     """Every test that applies to an SQL store."""
 

@@ -12,6 +12,7 @@ import pytest
 import sqlalchemy
 
 import turnlog
+from benchmarks.servers import PASSWORD
 from tests.support import postgres
 from tests.support.sql import connection_class, in_child, run_sql, save_checkpoint
 from turnlog.backends.contract import children_of, create_store
@@ -157,7 +158,7 @@ def test_processes_that_race_to_migrate_all_succeed_beside_a_reader(backend, url
 def test_a_role_that_does_not_own_the_tables_is_told_what_to_do_and_keeps_its_rights(postgres_url):
     role = postgres_url.rpartition("/")[2]
     load_schema_1(postgres_url)
-    run_sql(postgres_url, f"CREATE ROLE {role} LOGIN PASSWORD '{postgres.PASSWORD}'")
+    run_sql(postgres_url, f"CREATE ROLE {role} LOGIN PASSWORD '{PASSWORD}'")
     run_sql(postgres_url, f"GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA public TO {role}")
     with closing(open_backend(postgres_url.replace("//postgres:", f"//{role}:"))) as application:
         with pytest.raises(BackendError, match="as the tables' owner"):

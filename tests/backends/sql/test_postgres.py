@@ -14,7 +14,8 @@ from urllib.parse import quote
 import pytest
 
 import turnlog
-from tests.support.postgres import PASSWORD, run_sql
+from benchmarks.servers import PASSWORD
+from tests.support.postgres import run_sql
 from tests.support.sql import in_child, save_checkpoint
 from turnlog.backends.records import ActivityQuery
 from turnlog.backends.registry import open_backend

@@ -57,7 +57,7 @@ JOBS = {
 }
 # These have a test of their own below.
 MAKING = {"create", "create_raw"}
-LISTING = {"find", "list", "main_session"}
+LISTING = {"find", "list", "main_session", "totals"}
 BY_CONTENT = {"fetch_attachments", "read_attachment", "stream_attachment"}
 # These tell nothing of any session.
 OF_THE_STORE = {"close", "exists", "is_read_only", "is_sessions_folder", "location", "require_open"}
@@ -180,6 +180,7 @@ def test_its_id_is_taken(whole, tmp_path):
 
 def test_lists_leave_it_out(whole):
     eight = whole.scoped({"user": "8"})
+    assert eight.totals() is None
     assert [info.id for info in eight.list()] == [found.id for found in eight.find(limit=1)] == ["mine"]
     assert eight.find(turnlog.Filter(labels={"user": "7"})) == []
     assert eight.main_session() is None
