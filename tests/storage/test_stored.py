@@ -102,3 +102,13 @@ def test_the_manifest_still_tells_which_labels_came_from_the_source(labelled, fo
     labelled.label("long", {"own": "1"})
     turnlog.copy(folder, labelled)
     assert labelled._backend.stat("long").labels == {"title": "Café", "own": "1"}
+
+
+def test_the_manifest_still_tells_of_erasures_and_of_copied_labels(tmp_path):
+    root = shutil.copytree(STORED / "erasures", tmp_path / "erasures")
+    with turnlog.open(root / "sessions") as store, turnlog.open(root / "mirror") as mirror:
+        store.label("redacted", {"title": None, "user": None})
+        assert turnlog.copy(mirror, store).totals == {"ahead": 2}
+        assert turnlog.copy(store, mirror).totals == {"updated": 2}
+        assert turnlog.search(mirror, "hunter2", backups=True).totals == {"no-match": 2}
+        assert mirror.summary("redacted").labels == {}
