@@ -19,7 +19,7 @@ from turnlog.format.event import Event
 from turnlog.format.header import CURRENT_VERSION
 from turnlog.format.limits import MIB
 
-PLAIN_BYTES = 2 * MIB  # This much of a log stays as it is, and so the whole of most logs.
+PLAIN_BYTES = 1 * MIB  # This much of a log stays as it is, and so the whole of most logs.
 _SHORT_LINE_BYTES = 256  # A reference would save nothing.
 _BLOCKS_AT_HAND = 4
 
