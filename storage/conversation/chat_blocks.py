@@ -6,7 +6,7 @@ from turnlog.conversation import build
 from turnlog.conversation.content import to_blocks, to_call, to_calls
 from turnlog.conversation.native import OPENAI, other_members, reasoning_block, with_native, with_references
 from turnlog.conversation.types import Block
-from turnlog.format.shapes import is_text, member
+from turnlog.format.shapes import is_text, member, objects_in
 
 
 def from_chat_message(message: dict[str, Any], *, is_from_server: bool) -> tuple[list[Block], dict[str, Any]]:
@@ -31,12 +31,21 @@ def from_chat_message(message: dict[str, Any], *, is_from_server: bool) -> tuple
             take(block)
     if isinstance(content, str) and not content.strip():
         rest["content"] = content  # Blank text is not sent otherwise.
-    blocks += to_calls(message.get("tool_calls"))
+    calls = message.get("tool_calls")
+    blocks += to_calls(map(_named, objects_in(calls)) if is_from_server and isinstance(calls, list) else calls)
     if message.get("function_call"):
         blocks.append(to_call(message["function_call"]))
     if not blocks and any(rest.values()):  # Such as a generated image. `messages` leaves out an answer with no block.
         blocks.append(reasoning_block([]))
     return blocks, rest
+
+
+def _named(call: dict[str, Any]) -> dict[str, Any]:
+    """A call that was cut off before its name, or is of an unknown kind, still needs a result."""
+    if "name" in call or member(call, "custom", "input") is not None:
+        return call
+    function = call["function"] if isinstance(call.get("function"), dict) else {}
+    return call | {"function": {"name": None, **function}}
 
 
 def _from_part(part: Any) -> Block:

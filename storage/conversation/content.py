@@ -107,9 +107,13 @@ def as_dict(value: Any) -> Any:
 
 def copied(value: Any) -> Any:
     """A deep copy of a JSON value. It shares the strings, and is several times as fast as `copy.deepcopy`."""
-    if type(value) is dict:
-        return {key: each if type(each) is str else copied(each) for key, each in value.items()}
-    return list(map(copied, value)) if type(value) is list else value
+    if type(value) is not dict:
+        return list(map(copied, value)) if type(value) is list else value
+    members = value.copy()
+    for key, each in value.items():
+        if type(each) is dict or type(each) is list:
+            members[key] = copied(each)
+    return members
 
 
 def _to_block(part: Any, index: int, role: str) -> Block:

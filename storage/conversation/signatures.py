@@ -38,6 +38,8 @@ def checksum(messages: Iterable[Mapping[str, Any]], start: int = 0) -> int:
 
 def count_outdated(messages: Sequence[Mapping[str, Any]]) -> int:
     """How many messages, from the start, must be sent unsigned. The API allows no gap in the reasoning that is sent."""
+    if not any(map(is_signed, messages)):
+        return 0
     count, so_far, has_change = 0, 0, False
     for position, message in enumerate(messages, 1):
         so_far, stored = checksum([message], so_far), member(message, "source", "checksum")

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from turnlog.conversation.native import ANTHROPIC, other_members
-from turnlog.conversation.signatures import count_outdated
+from turnlog.conversation.signatures import count_outdated, is_signed
 from turnlog.format.shapes import is_count, member, objects_in
 from turnlog.providers.entries import (
     EARLIER_LEFT_OUT,
@@ -20,9 +20,11 @@ from turnlog.providers.entries import (
     Text,
     arrange,
     family_for,
+    model_of,
     well_formed,
     well_formed_copy,
 )
+from turnlog.providers.families import Family, family_of
 
 _Json = dict[str, Any]
 
@@ -30,6 +32,7 @@ _DATA_URL = re.compile(r"data:([^;,]+)[^,]*;base64,")
 _THINKING = ("thinking", "redacted_thinking")
 _MOST_CACHE_MARKS = 4
 _MOST_IMAGE_BYTES = 5 * 2**20 * 3 // 4  # 5 MiB as base64.
+_MOST_BYTES_OF_ALL_IMAGES = 28 * 10**6 * 3 // 4  # A whole request may have 32 MB.
 _LONGEST_SIDE, _FEW_IMAGES, _LONGEST_SIDE_OF_MANY, _MOST_IMAGES = 8000, 20, 2000, 100
 
 
@@ -47,12 +50,11 @@ def to_anthropic(
     """
     messages = list(messages)
     family = family_for(messages, model)
-    in_place = family.later_system == "system"
     sent, outdated = _images_to_send(messages) if images else (set(), 0)
     if not thinking:
         outdated = len(messages)
     elif family.signs_history or not family.names:
-        outdated = max(outdated, count_outdated(messages), 0 if in_place else _last_change_of_system(messages))
+        outdated = max(outdated, count_outdated(messages), _count_outdated_by_system(messages, family))
     else:
         outdated = 0
     entries = arrange(messages, ANTHROPIC, family, read_attachment, lambda it: id(it) in sent, unsigned_until=outdated)
@@ -60,8 +62,8 @@ def to_anthropic(
     system: list[_Json] = []
     request: list[_Json] = []
     for entry in entries:
-        blocks = _blocks(entry.parts)
-        if entry.role == "system" and not (in_place and request):
+        blocks = _without_declined(_blocks(entry.parts))
+        if entry.role == "system" and not (family.later_system == "system" and request):
             system += [block for block in blocks if block.get("type") == "text"]
         else:
             request.append({"role": entry.role, "content": blocks})
@@ -83,7 +85,7 @@ def to_anthropic(
 
 def _images_to_send(messages: list[Mapping[str, Any]]) -> tuple[set[int], int]:
     """The `id` of each image block within the API's limits, and the position at which a later image pushed one out."""
-    sent: list[tuple[int, int]] = []  # Each with its longest side.
+    sent: list[tuple[int, int, int]] = []  # Each with its longest side and its size.
     changed_until = 0
     for position, message in enumerate(messages):
         for block in objects_in(member(message, "content")):
@@ -94,20 +96,45 @@ def _images_to_send(messages: list[Mapping[str, Any]]) -> tuple[set[int], int]:
             size = size if is_count(size) else len(str(block.get("url"))) * 3 // 4
             if side > _LONGEST_SIDE or size > _MOST_IMAGE_BYTES:
                 continue
-            sent.append((id(block), side))
+            sent.append((id(block), side, size))
             # The oldest give way, since the model is most likely to be asked about the newest.
-            while len(sent) > (_FEW_IMAGES if any(it > _LONGEST_SIDE_OF_MANY for _, it in sent) else _MOST_IMAGES):
+            while _are_too_many(sent):
                 del sent[0]
                 changed_until = position
-    return {key for key, _ in sent}, changed_until
+    return {key for key, _, _ in sent}, changed_until
 
 
-def _last_change_of_system(messages: list[Mapping[str, Any]]) -> int:
-    """The position of the last message that adds to `system`, which comes before all the messages."""
-    for position, message in reversed(list(enumerate(messages))):
+def _are_too_many(images: list[tuple[int, int, int]]) -> bool:
+    _, sides, sizes = zip(*images, strict=True)
+    most = _FEW_IMAGES if max(sides) > _LONGEST_SIDE_OF_MANY else _MOST_IMAGES
+    return len(images) > most or sum(sizes) > _MOST_BYTES_OF_ALL_IMAGES
+
+
+def _count_outdated_by_system(messages: list[Mapping[str, Any]], family: Family) -> int:
+    """As `count_outdated`, for later system messages. Some models take one in its place, and others in `system`."""
+    count, has_later = 0, False
+    for position, message in enumerate(messages[1:], 2):
         if message["role"] in ("system", "developer") and any(it.get("text") for it in objects_in(message["content"])):
-            return position
-    return 0
+            count, has_later = count if family.later_system == "system" else position, True
+        elif has_later and is_signed(message) and (model := model_of(message)):
+            count = count if family_of(model).later_system == family.later_system else position
+    return count
+
+
+def _without_declined(blocks: list[_Json]) -> list[_Json]:
+    """Before a fallback to another model, only text and the finished calls of server tools may come back."""
+    end = max((index for index, block in enumerate(blocks) if block.get("type") == "fallback"), default=0)
+    closed = [block.get("tool_use_id") for block in blocks]
+    declined = (*_THINKING, "connector_text")
+    return [
+        block
+        for block in blocks[:end]
+        if block["type"] not in declined and (not _is_server_call(block) or block.get("id") in closed)
+    ] + blocks[end:]
+
+
+def _is_server_call(block: _Json) -> bool:
+    return str(block.get("type")).endswith("_tool_use")
 
 
 def _from_last_compaction(request: list[_Json]) -> list[_Json]:
@@ -127,7 +154,7 @@ def _is_signed_compaction(block: _Json) -> bool:
 def _drop_open_server_calls(request: list[_Json]) -> None:
     """Only results may follow a server's call that has no result yet. And its result cannot stand without the call."""
     blocks = [(message["role"], block) for message in request for block in message["content"]]
-    calls = {str(block.get("id")) for _, block in blocks if str(block.get("type")).endswith("_tool_use")}
+    calls = {str(block.get("id")) for _, block in blocks if _is_server_call(block)}
     closed = {str(block["tool_use_id"]) for role, block in blocks if role == "assistant" and "tool_use_id" in block}
     is_interrupted, dropped = False, set()
     for message in reversed(request):
@@ -169,7 +196,6 @@ def _alternating(request: list[_Json]) -> list[_Json]:
 
 def _drop_what_is_refused(blocks: list[_Json]) -> None:
     """Remove the marks for the cache beyond the API's limit, and the citations of documents that are not sent."""
-    blocks = [each for block in blocks for each in (*objects_in(block.get("content")), block)]
     marked = [block for block in blocks if "cache_control" in block]
     for block in marked[1 : len(marked) - _MOST_CACHE_MARKS + 1] if len(marked) > _MOST_CACHE_MARKS else ():
         del block["cache_control"]
@@ -185,6 +211,9 @@ def _result(result: Result, content: list[_Json]) -> _Json:
     block: _Json = {"type": "tool_result", "tool_use_id": result.call.id}
     if "toolset_name" in result.call.native:
         block["toolset_name"] = result.call.native["toolset_name"]
+    for each in content:  # The API takes the mark only on the whole result.
+        if "cache_control" in each:
+            block["cache_control"] = each.pop("cache_control")
     if result.is_error:
         return block | {"content": content or [{"type": "text", "text": FAILED}], "is_error": True}
     return block | {"content": content} if content else block

@@ -8,17 +8,16 @@ import hashlib
 import json
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from turnlog.conversation.build import UNKNOWN
 from turnlog.conversation.images import data_url
-from turnlog.conversation.native import ANTHROPIC, native_of
+from turnlog.conversation.native import ANTHROPIC, OPENAI, native_of
 from turnlog.conversation.signatures import unsigned
 from turnlog.format import jsontext
 from turnlog.format.errors import ConfigError, InvalidEventError
-from turnlog.format.shapes import is_text, member, objects_in
+from turnlog.format.shapes import member, objects_in
 from turnlog.providers.families import PLAIN_ID, Family, family_of
 
 # Gives the bytes of an image block. It is `store.read_attachment`.
@@ -90,7 +89,7 @@ def family_for(messages: Sequence[Mapping[str, Any]], model: str | None) -> Fami
     for message in messages:
         _require_message(message)
     family = family_of(model or "")
-    return family if family.names else family_of(next(filter(None, map(_model_of, reversed(messages))), ""))
+    return family if family.names else family_of(next(filter(None, map(model_of, reversed(messages))), ""))
 
 
 def arrange(
@@ -121,7 +120,11 @@ def well_formed(text: str) -> str:
 
 def well_formed_copy(value: Any) -> Any:
     """A copy that can be sent as UTF-8, however deep in it half of a surrogate pair lies."""
-    return json.loads(well_formed(json.dumps(value, ensure_ascii=False)))
+    if isinstance(value, dict):
+        return {well_formed_copy(key): well_formed_copy(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(well_formed_copy, value))
+    return well_formed(value) if isinstance(value, str) else value
 
 
 def texts_in(parts: Iterable[Part]) -> list[str]:
@@ -132,14 +135,17 @@ def texts_in(parts: Iterable[Part]) -> list[str]:
 def joined(parts: Iterable[Part]) -> str:
     """The parts' text as one. A cited answer comes in pieces of sentences, but other texts are paragraphs."""
     texts = [part for part in parts if isinstance(part, Text)]
+    if len(texts) == 1:
+        return "" if texts[0].text.isspace() else texts[0].text
     if any("citations" in part.block or part.text.isspace() for part in texts):
         return "".join(part.text for part in texts) if texts_in(texts) else ""
     return "\n\n".join([part.text for part in texts])
 
 
-def _model_of(message: Any) -> str | None:
+def model_of(message: Any) -> str | None:
+    """The model that gave an answer, if it is known."""
     model = member(message, "source", "model")
-    return str(model) if is_text(model) and model != UNKNOWN else None
+    return model if isinstance(model, str) and model not in ("", UNKNOWN) else None
 
 
 def _object_text(arguments: Any) -> str:
@@ -147,19 +153,19 @@ def _object_text(arguments: Any) -> str:
     text = well_formed(arguments if isinstance(arguments, str) else jsontext.dumps(arguments).decode())
     if not text.strip():
         return "{}"
-    with suppress(ValueError, jsontext.NestingError):
+    try:
         jsontext.check_nesting(encoded := text.encode())
-        if isinstance(jsontext.loads(encoded), dict):
-            return text
-    return json.dumps({"arguments": text}, ensure_ascii=False)
+        is_object = isinstance(jsontext.loads(encoded), dict)
+    except (ValueError, jsontext.NestingError):
+        is_object = False
+    return text if is_object else json.dumps({"arguments": text}, ensure_ascii=False)
 
 
 def _require_message(message: Any) -> None:
     """A caller may add a message of their own. One in an API's shape must not be left out, or sent in another role."""
-    match message:
-        case {"role": "system" | "developer" | "user" | "assistant", "content": list()}:
-            return
-        case {"role": "tool", "content": list(), "toolCallId": _}:
+    if isinstance(message, Mapping) and isinstance(message.get("content"), list):
+        role = message.get("role")
+        if role in ("assistant", "user", "system", "developer") or (role == "tool" and "toolCallId" in message):
             return
     raise InvalidEventError(
         f"{jsontext.quote(message)} does not have the shape of a session's message",
@@ -182,6 +188,7 @@ class _Arranger:
         self._previous_role: str | None = None
         self._has_begun = False  # Whether a message other than a system message has come.
         self._awaited: dict[str, tuple[Entry, list[Call]]] = {}  # By the calls' id in the log.
+        self._unanswered: dict[str, tuple[Entry, Call]] = {}  # By the call's id in the request.
         self._used_ids: set[str] = set()
 
     def add(self, message: Mapping[str, Any]) -> None:
@@ -199,39 +206,41 @@ class _Arranger:
         self._has_begun |= role not in ("system", "developer")
 
     def finish(self) -> list[Entry]:
-        for entry in self._entries:
-            if entry.role == "assistant":
-                answered = {result.call.id for result in entry.results}
-                unanswered = [part for part in entry.parts if isinstance(part, Call) and part.id not in answered]
-                entry.results += [Result(call, [Text(NO_RESULT)], is_error=True) for call in unanswered]
+        for entry, call in self._unanswered.values():
+            entry.results.append(Result(call, [Text(NO_RESULT)], is_error=True))
         return self._entries
 
     def _add_answer(self, message: Mapping[str, Any], blocks: list[dict[str, Any]]) -> None:
-        if self._previous_role != "assistant":  # Parallel calls may each be a message, but must be sent as one.
+        # Parallel calls may each be a message, but must be sent as one. And some servers refuse two answers in a row.
+        if self._previous_role != "assistant" or self._must_stay_apart(message):
             self._entries.append(Entry("assistant"))
-        entry, model = self._entries[-1], _model_of(message)
+        entry, model = self._entries[-1], model_of(message)
         source = message["source"] if isinstance(message.get("source"), dict) else {}
         is_readable = model is None or family_of(model).vendor == self._family.vendor
         entry.is_own = is_readable and model is not None and source.get("api") == self._api
-        if is_readable and (native := self._native(source)):
-            entry.natives.append(native)
-        for block in blocks:
-            native = self._native(block) if is_readable else {}
-            match block:
-                case {"type": "tool-call"}:
-                    is_ours = model is None and bool(_OUR_CALL_ID.fullmatch(str(block.get("id"))))
-                    self._add_call(entry, block, native, entry.is_own or is_ours)
-                case {"type": "text", "text": str(text)} if text:
-                    shown = block if is_readable else {"citations": []} if "citations" in block else {}
-                    entry.parts.append(Text(well_formed(text), shown, native))
-                case {"type": "reasoning" | "opaque"}:
-                    entry.parts += [Other(block, native)] if is_readable else []
-                case _:
-                    entry.parts += self._parts([block], images=False)
+        if is_readable and "native" in source:
+            entry.natives.append(self._native(source))
+        for block in blocks:  # A `match` would take twice as long, here and in `_parts`.
+            kind, native = block.get("type"), self._native(block) if is_readable and "native" in block else {}
+            if kind == "tool-call":
+                is_ours = model is None and bool(_OUR_CALL_ID.fullmatch(str(block.get("id"))))
+                self._add_call(entry, block, native, entry.is_own or is_ours)
+            elif kind == "text" and (text := block.get("text")) and isinstance(text, str):
+                shown = block if is_readable else {"citations": []} if "citations" in block else {}
+                entry.parts.append(Text(well_formed(text), shown, native))
+            elif kind in ("reasoning", "opaque"):
+                entry.parts += [Other(block, native)] if is_readable else []
+            else:
+                entry.parts += self._parts([block], images=False)
+
+    def _must_stay_apart(self, answer: Mapping[str, Any]) -> bool:
+        """In one Chat Completions message, its reasoning would come before the text that its signature covers."""
+        follows_call = any(isinstance(part, Call) for part in self._entries[-1].parts)
+        is_response = member(answer, "source", "api") == self._api == OPENAI
+        return is_response and self._family.signs_history and not follows_call
 
     def _native(self, block: Mapping[str, Any]) -> dict[str, Any]:
-        form = native_of(block, self._api)
-        return well_formed_copy(form) if form else form
+        return dict(well_formed_copy(native_of(block, self._api)))
 
     def _add_call(self, entry: Entry, block: dict[str, Any], native: dict[str, Any], is_id_taken: bool) -> None:
         """`is_id_taken` says that the server takes this call's id, whatever it demands of other models' ids."""
@@ -246,6 +255,7 @@ class _Arranger:
         self._used_ids.add(call_id)
         call = Call(call_id, name, _object_text(block.get("arguments", "")), native)
         entry.parts.append(call)
+        self._unanswered[call_id] = entry, call
         if stored_id in self._awaited and self._awaited[stored_id][0] is entry:
             self._awaited[stored_id][1].append(call)  # Parallel calls that share an id get their results in order.
         else:
@@ -254,6 +264,7 @@ class _Arranger:
     def _add_result(self, call_id: str, parts: list[Part], is_error: bool) -> None:
         entry, calls = self._awaited.get(call_id, (None, []))
         if entry and calls:
+            del self._unanswered[calls[0].id]
             entry.results.append(Result(calls.pop(0), parts, is_error))
         else:
             self._entries.append(Entry("user", [Text(RESULT_WITHOUT_CALL), *parts]))
@@ -261,16 +272,16 @@ class _Arranger:
     def _parts(self, blocks: list[dict[str, Any]], *, images: bool = True) -> list[Part]:
         parts: list[Part] = []
         for block in blocks:
-            match block:
-                case {"type": "text", "text": str(text)} if text and not text.isspace():
-                    parts.append(Text(well_formed(text), block))
-                case {"type": "image"}:
-                    is_sent = images and block.get("offloaded") is not True and self._takes_image(block)
-                    parts.append(self._image(block) if is_sent else Text(IMAGE_LEFT_OUT))
-                case {"type": "file"}:
-                    parts.append(Text(well_formed(f"[Attached file: {member(block, 'attachment', 'name')}]")))
-                case {"type": "opaque"}:
-                    parts.append(Other(block, self._native(block)))
+            kind = block.get("type")
+            if kind == "text" and isinstance(text := block.get("text"), str) and text and not text.isspace():
+                parts.append(Text(well_formed(text), block))
+            elif kind == "image":
+                is_sent = images and block.get("offloaded") is not True and self._takes_image(block)
+                parts.append(self._image(block) if is_sent else Text(IMAGE_LEFT_OUT))
+            elif kind == "file":
+                parts.append(Text(well_formed(f"[Attached file: {member(block, 'attachment', 'name')}]")))
+            elif kind == "opaque":
+                parts.append(Other(block, self._native(block)))
         return parts
 
     def _image(self, block: dict[str, Any]) -> Part:

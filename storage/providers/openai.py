@@ -22,8 +22,8 @@ from turnlog.providers.entries import (
     arrange,
     family_for,
     joined,
-    texts_in,
     well_formed,
+    well_formed_copy,
 )
 from turnlog.providers.families import Family
 
@@ -61,30 +61,23 @@ def to_openai(
         if entry.role == "assistant":
             request += _answer(entry, family)
             request += _results(entry.results)
-        elif content := _content(entry.parts):
+        elif content := _content(entry.parts, with_marks=family.vendor == "claude"):
             request.append({"role": entry.role, "content": content})
     return _in_strict_order(request, family) if family.later_system == "user" else request
 
 
 def _answer(entry: Entry, family: Family) -> Iterator[dict[str, Any]]:
-    members: dict[str, Any] = {}
-    content: list[Any] = []
-    calls: list[dict[str, Any]] = []
-    is_list = False  # Whether the server gave its content as a list.
-    for part in entry.parts:
-        if isinstance(part, Call):
-            calls.append(_call(part))
-        elif not isinstance(part, Image):
-            is_list |= "content" in part.native
-            plain = [{"type": "text", "text": part.text}] if isinstance(part, Text) else []
-            content += part.native.pop("content", plain)
-            _gather(members, part.native)
-    for native in entry.natives:
-        _gather(members, native)
-    blank, text = members.pop("content", None), joined(entry.parts)
+    calls = [_call(part) for part in entry.parts if isinstance(part, Call)]
+    text = joined(entry.parts)
     if not (text or calls):
         return
-    if isinstance(expiry := member(members, "audio", "expires_at"), int | float) and expiry < time.time():
+    members: dict[str, Any] = {}
+    for native in [part.native for part in entry.parts if isinstance(part, (Text, Other))] + entry.natives:
+        if native:
+            _gather(members, native)
+    given = members.pop("content", None)  # The server's own form of it, if that was a list or blank.
+    content = _content_list(entry.parts) if isinstance(given, list) else text or given
+    if members and isinstance(expiry := member(members, "audio", "expires_at"), int | float) and expiry < time.time():
         del members["audio"]  # The server has forgotten it, and would refuse its id.
     if family.reasoning_member and not members.keys() & {family.reasoning_member, "reasoning"}:
         thoughts = [str(part.block.get("text", "")) for part in entry.parts if isinstance(part, Other)]
@@ -92,8 +85,20 @@ def _answer(entry: Entry, family: Family) -> Iterator[dict[str, Any]]:
             members[family.reasoning_member] = well_formed("\n\n".join(filter(None, thoughts)))
     if family.stand_in_signature and calls and not (entry.is_own or members):
         calls[0].setdefault("extra_content", {"google": {"thought_signature": family.stand_in_signature}})
-    message = {"role": "assistant", "content": content if is_list else text or blank, **members}
-    yield message | {"tool_calls": calls} if calls else message
+    message = {"role": "assistant", "content": content, **members}
+    if calls:
+        message["tool_calls"] = calls
+    yield message
+
+
+def _content_list(parts: list[Part]) -> list[Any]:
+    content: list[Any] = []
+    for part in parts:
+        if isinstance(part, Text | Other):
+            content += part.native.get(
+                "content", [{"type": "text", "text": part.text}] if isinstance(part, Text) else []
+            )
+    return content
 
 
 def _gather(members: dict[str, Any], more: dict[str, Any]) -> None:
@@ -106,6 +111,8 @@ def _gather(members: dict[str, Any], more: dict[str, Any]) -> None:
 
 
 def _call(call: Call) -> dict[str, Any]:
+    if not call.native:
+        return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
     if "custom" in call.native:
         kind, inner = "custom", {"name": call.name, "input": json.loads(call.arguments).get("input")}
     else:
@@ -117,23 +124,26 @@ def _results(results: list[Result]) -> Iterator[dict[str, Any]]:
     """A tool message holds only text, and has no flag for failure. So images follow in a user message."""
     images: list[Part] = []
     for result in results:
-        texts: list[Part] = [Text(FAILED)] if result.is_error else []
+        texts = [FAILED] if result.is_error else []
         for part in result.parts:
-            if isinstance(part, Image):
+            if isinstance(part, Text):
+                texts.append(part.text)
+            elif isinstance(part, Image):
                 images += [Text(f"[From the result of {result.call.id}:]"), part]
-            texts.append(Text(IMAGE_FOLLOWS) if isinstance(part, Image) else part)
-        yield {"role": "tool", "tool_call_id": result.call.id, "content": "\n".join(texts_in(texts))}
+                texts.append(IMAGE_FOLLOWS)
+        yield {"role": "tool", "tool_call_id": result.call.id, "content": "\n".join(texts)}
     if images:
         yield {"role": "user", "content": _content(images)}
 
 
-def _content(parts: list[Part]) -> str | list[dict[str, Any]]:
-    """Plain text unless there is an image or a mark for the cache, since every server takes that."""
+def _content(parts: list[Part], *, with_marks: bool = False) -> str | list[dict[str, Any]]:
+    """Plain text unless there is an image or a mark for Claude's cache, since every server takes that."""
     content: list[dict[str, Any]] = []
     for part in parts:
         if isinstance(part, Text):
-            mark = {"cache_control": part.block["cache_control"]} if "cache_control" in part.block else {}
-            content.append({"type": "text", "text": part.text, **mark})
+            content.append({"type": "text", "text": part.text})
+            if with_marks and part.block.get("cache_control"):
+                content[-1]["cache_control"] = well_formed_copy(part.block["cache_control"])
         elif isinstance(part, Image):
             content.append({"type": "image_url", "image_url": {"url": part.url}})
     return joined(parts) if all(each.keys() == {"type", "text"} for each in content) else content

@@ -32,6 +32,10 @@ def vendor_of(model):
     return re.match("[a-z]*", model.rpartition("/")[2])[0]
 
 
+def _signs_history(model):
+    return vendor_of(model) == "claude" and not re.search(r"claude-\w+-4", model)
+
+
 class Signatures:
     """The signatures that a server has given, each with its reasoning, its vendor and the messages before it."""
 
@@ -40,13 +44,13 @@ class Signatures:
 
     def sign(self, model, text, history):
         signature = f"signed-{len(self._given) + 1}"
-        self._given[signature] = vendor_of(model), text, history
+        self._given[signature] = vendor_of(model), text, history if _signs_history(model) else None
         return signature
 
     def check(self, model, signature, text, history=None):
         vendor, signed_text, signed_history = self._given.get(signature, (None,) * 3)
         require(vendor == vendor_of(model) and text == signed_text, "invalid signature")
-        if vendor == "claude" and not re.search(r"claude-\w+-4", model):
+        if signed_history is not None and _signs_history(model):
             require(history == signed_history, "the messages before a signature have changed")
 
 

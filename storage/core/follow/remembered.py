@@ -44,6 +44,8 @@ class RememberedMessages:
             else:
                 self.forget()
             found = self._last(state, last)
+            while last and len(found) == last and all(each["role"] in ("system", "developer") for each in found):
+                found = self._last(state, last := last + 1)  # Instructions alone are nothing to answer.
             found = found if last is None else self._prompts_before(found, state) + found
         except BaseException:
             self.forget()
