@@ -19,9 +19,10 @@ _COMPRESSED = {"jsonl": False, "zstd": True, "file": None}
 
 
 def open_folder(url: str, options: Mapping[str, Any]) -> Backend:
-    """Open a `file://`, `jsonl://` or `zstd://` URL."""
+    """Open a `file://`, `jsonl://` or `zstd://` URL. The option `home` names the harness's home that it belongs to."""
     scheme, _, path = url.partition("://")
-    if options:
-        raise ConfigError(f"a sessions folder takes no options, so not {', '.join(map(repr, options))}", location=path)
-    root = SessionsRoot(path, _COMPRESSED[scheme])
+    if unknown := [name for name, value in options.items() if name != "home" or not isinstance(value, str)]:
+        names = ", ".join(map(repr, unknown))
+        raise ConfigError(f"a sessions folder takes no options but a path as 'home', so not {names}", location=path)
+    root = SessionsRoot(path, _COMPRESSED[scheme], options.get("home"))
     return FolderBackend(root, SubagentIndex(root))

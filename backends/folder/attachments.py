@@ -14,7 +14,7 @@ import msgspec
 from turnlog.backends import osfiles
 from turnlog.backends.attachments import CHUNK_BYTES, Hold, Search, WritableAttachments, holder_name, not_stored
 from turnlog.backends.folder import layout
-from turnlog.backends.folder.home import attachments_folder
+from turnlog.backends.folder.home import attachments_folder, remove_resized_images
 from turnlog.backends.records import Entry
 from turnlog.format.attachments import AttachmentRef
 
@@ -43,8 +43,9 @@ def content_paths(ref: AttachmentRef) -> list[tuple[str, ...]]:
 class FolderAttachments(WritableAttachments):
     """Taking and releasing holds exclude each other through one lock file. The harness knows of neither."""
 
-    def __init__(self, root: str, list_sessions: Callable[[], Sequence[Entry]]) -> None:
-        self._path = attachments_folder(root)
+    def __init__(self, root: str, home: str | None, list_sessions: Callable[[], Sequence[Entry]]) -> None:
+        self._home = home
+        self._path = attachments_folder(root, home)
         self._holds = os.path.join(self._path, "turnlog", "holds")
         self._temporary = os.path.join(self._path, "turnlog", "tmp")
         self._searched = os.path.join(self._path, "turnlog", "searched.json")
@@ -198,6 +199,8 @@ class FolderAttachments(WritableAttachments):
 
     def _destroy(self, digest: str) -> None:
         by_hash = [self._paths(AttachmentRef(digest, name))[0] for name in (None, "")]
+        if os.path.lexists(by_hash[0]):
+            remove_resized_images(self._home)
         unfinished = [
             os.path.join(self._temporary, name) for name in _names(self._temporary) if name.startswith(digest)
         ]

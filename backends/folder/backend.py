@@ -40,7 +40,7 @@ class FolderBackend(Backend):
         self.labels = _Labels(root)
         self.checkpoints = _Checkpoints(root)
         self.index = _Index(root, subagents)
-        self.attachments = FolderAttachments(root.path, self._lookup.list)
+        self.attachments = FolderAttachments(root.path, root.home, lambda: self.list() if root.exists() else ())
         self.folder = _Folder(root, subagents)
 
     def exists(self) -> bool:

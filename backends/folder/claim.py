@@ -102,7 +102,7 @@ class FolderClaim(Claim):
             self._require_named_logs(change, snapshot)
             if change.live:
                 self._forget_checkpoint(snapshot)
-                remove_projection_cache(self._root.path, self._session_id)
+                remove_projection_cache(self._root.home, self._session_id)
             if self._is_new:
                 # Another writer may have made these folders a moment ago, and not have synced them yet.
                 osfiles.sync_folder(self._root.path)
@@ -152,7 +152,7 @@ class FolderClaim(Claim):
     def delete(self) -> str | None:
         with self._writing("delete the session", even_if_doubled=True):
             self._close_live()
-            remove_projection_cache(self._root.path, self._session_id)
+            remove_projection_cache(self._root.home, self._session_id)
             notes = [note for folder in self._folders if (note := folder.delete_session())]
             self._refusal = "it has been deleted"
         return "; ".join(notes) or None

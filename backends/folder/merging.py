@@ -30,7 +30,7 @@ def merge_copies(root: SessionsRoot, kept: Entry, others: Sequence[Entry]) -> No
             if labels := read_labels(folder.snapshot()):
                 with labels_lock(home.path):
                     change_labels(snapshot := home.snapshot(), labels | read_labels(snapshot))
-            remove_projection_cache(root.path, kept.id)
+            remove_projection_cache(root.home, kept.id)
             folder.delete_session()
 
 

@@ -10,6 +10,7 @@ from typing import NamedTuple, Self
 
 from turnlog.backends import osfiles
 from turnlog.backends.folder import layout
+from turnlog.backends.folder.home import home_of
 from turnlog.backends.folder.layout import Generation, Place
 from turnlog.backends.folder.snapshot import MAX_ATTEMPTS, DiskSnapshot
 from turnlog.format.errors import BackendError, ConfigError, SessionLockedError, SessionNotFoundError
@@ -40,9 +41,10 @@ class Search(NamedTuple):
 class SessionsRoot:
     """A sessions folder. `compressed` is the encoding that was asked for, or None for whichever the folder holds."""
 
-    def __init__(self, path: str, compressed: bool | None) -> None:
+    def __init__(self, path: str, compressed: bool | None, home: str | None = None) -> None:
         self.location = path  # For messages.
         self.path = osfiles.unrestricted_path(path)
+        self.home = osfiles.unrestricted_path(os.path.abspath(home)) if home else home_of(self.path)
         self.compressed = compressed
         self._job: _JobCache | None = None
         self._encoding: bool | None = None  # That of the folder's logs, once it has any.

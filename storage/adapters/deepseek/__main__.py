@@ -4,11 +4,14 @@ import logging
 import os
 import signal
 import sys
+from contextlib import closing, nullcontext
 
 import turnlog
 from turnlog.adapters.deepseek import pipe
-from turnlog.adapters.deepseek.home import Home
+from turnlog.adapters.deepseek.connecting import open_store
 from turnlog.adapters.deepseek.server import Server
+from turnlog.adapters.deepseek.visibility import Visibility
+from turnlog.home import Home
 
 
 def main(home: Home) -> None:
@@ -23,8 +26,13 @@ def main(home: Home) -> None:
     # A write gives up the interpreter's lock many times, and each time waits this long if a read is under way.
     sys.setswitchinterval(0.001)
     try:
-        with home.open_store() as store, home.open_sessions() as sessions:
-            pipe.serve(sys.stdin.buffer, answers, Server(store, sessions).answer)
+        with (
+            home.marked_running(),
+            open_store(home) as store,
+            nullcontext() if home.uses_own_folder else turnlog.open(home.folder_settings(home.backup)) as cache,
+            closing(Server(store, cache, Visibility(store, home))) as server,
+        ):
+            pipe.serve(sys.stdin.buffer, answers, server.answer)
     except turnlog.TurnlogError as error:
         sys.exit(str(error))
     # Skip the interpreter's teardown, which a read that is still sending to a dead harness would disturb.

@@ -10,12 +10,14 @@ from pathlib import Path
 from typing import Any
 
 import turnlog
+from turnlog.home import PATCH_MARK, replace_file
 
 PLUGIN = Path(__file__).with_name("plugin.mjs")
 # The rows of the harness's own provider: in `sdk-minimal`, and in the other profiles.
 STOCK_PROVIDERS = ("sessions", "session-persistence-jsonl")
 
-_BEGIN = "# Added by `turnlog connect`. `turnlog disconnect` removes these rows."
+_START = "./turnlog/start.mjs"  # From the patch file, so that a home can be moved.
+_BEGIN = PATCH_MARK
 _END = "# End of turnlog's rows."
 _SET_ASIDE = "# Set aside by `turnlog connect`: "
 _BYTE_ORDER_MARK = "\ufeff"
@@ -27,9 +29,27 @@ _EMPTY_LIST = re.compile(r"\[\s*\]\s*(?:#.*)?")
 _DOCUMENT_MARKER = re.compile(r"^(?:---|\.\.\.)(?!\S)", re.MULTILINE)
 
 
+def read(file: Path) -> str:
+    """The text of a patch file, with its own line endings. It is empty if there is no file."""
+    try:
+        return file.read_bytes().decode()
+    except FileNotFoundError:
+        return ""
+    except UnicodeDecodeError:
+        raise turnlog.ConfigError(f"{file} is not UTF-8", hint="Save it as UTF-8") from None
+
+
+def write(file: Path, text: str) -> None:
+    """Replace a patch file, or remove it if the text is empty. A link to it stays a link."""
+    if text or file.is_symlink():
+        replace_file(file.resolve(), text, keep_mode=True)
+    else:
+        file.unlink()
+
+
 def rows(python: str) -> list[dict[str, Any]]:
     """The rows that make the harness keep its sessions through our plugin, which is to run this Python."""
-    plugin = {"id": "turnlog", "name": str(PLUGIN), "config": {"python": python}}
+    plugin = {"id": "turnlog", "name": _START, "config": {"plugin": str(PLUGIN), "python": python}}
     # It flushes before each step, so that a turn fails if its events cannot be stored. `sdk-minimal` lacks it.
     flushing = {"id": "turnlog-checkpoint-policy", "name": "@deepseek-ai/dsh-session-checkpoint-policy"}
     return [
@@ -43,6 +63,15 @@ def rows(python: str) -> list[dict[str, Any]]:
 def has_our_rows(text: str) -> bool:
     """Whether the text has the marked block."""
     return _BLOCK.search(text.removeprefix(_BYTE_ORDER_MARK)) is not None
+
+
+def paths_in(text: str) -> tuple[str, str, str]:
+    """What our block names: the module that the harness loads, the plugin, and its Python. Each may be empty."""
+    found = _BLOCK.search(text.removeprefix(_BYTE_ORDER_MARK))
+    pairs = re.findall(r'"(name|plugin|python)": ("(?:[^"\\]|\\.)*")', found[0] if found else "")
+    paths = {key: json.loads(value) for key, value in reversed(pairs)}
+    # Version 0.2.0 named the plugin itself.
+    return paths.get("name", ""), paths.get("plugin", paths.get("name", "")), paths.get("python", "")
 
 
 def has_row(text: str, row_id: str) -> bool:

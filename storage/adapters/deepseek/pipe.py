@@ -50,7 +50,7 @@ class Call:
             frame = self._frame(result=handler(self))
         except turnlog.TurnlogError as error:
             kind = next((kind for kind in _KINDS if isinstance(error, kind)), turnlog.TurnlogError)
-            frame = self._frame(error={"kind": kind.__name__, "message": str(error)})
+            frame = self._frame(error={"kind": kind.__name__, "message": str(error), "reason": error.reason})
         except Exception as error:
             logger.exception("the request %r failed", self.request.get("op"))
             frame = self._frame(error={"kind": "Exception", "message": f"unexpected {type(error).__name__}"})

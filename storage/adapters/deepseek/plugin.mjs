@@ -1,9 +1,11 @@
-// Makes turnlog the session provider of DeepSeek Harness. `turnlog connect` names this file in the home's patch file.
+// Makes turnlog the session provider of DeepSeek Harness. start.mjs, which is in the home, loads it.
 //
 // The storing is done by a Python child process: server.py has its requests, and pipe.py their framing. This side keeps
 // only what must outlive that process, which is each open session's position and the events that are not stored yet.
-import { spawn } from 'node:child_process'
 import { setTimeout as sleep } from 'node:timers/promises'
+import { Child } from './child.mjs'
+import { keepProjectionsCurrent } from './projections.mjs'
+import { keepSessionsCurrent } from './web.mjs'
 
 export const name = 'turnlog'
 
@@ -17,9 +19,9 @@ const CONTRACT_EXPORTS = [
   'validateStoredEvents',
 ]
 const BATCH_DELAY_MS = 200 // How long a live event waits for others, unless the harness flushes first.
-const LOCK_CHECK_MS = 2000 // How often an idle session makes sure of its lock, and tries a failed write again.
+const LOCK_CHECK_MS = 1000 // How often a session makes sure of its lock, and tries a failed write again.
+const IDLE_MS = 1000 // How long an idle session keeps its lock.
 const RETRY_MS = 1000 * (Number(process.env.TURNLOG_RETRY_SECONDS) || 20) // How long a caller waits out an outage.
-const LF = 10
 
 // The harness's logger reaches no output under its SDK.
 const warn = (text) => process.stderr.write(`turnlog: ${text}\n`)
@@ -27,8 +29,10 @@ const warn = (text) => process.stderr.write(`turnlog: ${text}\n`)
 export async function apply(ctx, config) {
   const { contract, release } = await loadContract(ctx)
   const { dshHomePath } = await ctx.loader.import('@deepseek-ai/dsh-home-paths')
-  const provider = new Provider(contract, release === TESTED_RELEASE, config.python, dshHomePath())
+  const provider = new Provider(ctx, contract, release === TESTED_RELEASE, config.python, dshHomePath())
   await provider.start()
+  keepSessionsCurrent(ctx, provider)
+  keepProjectionsCurrent(ctx, provider)
 
   let services
   // What is yielded is undone last to first. The service must go first, so that agents can still log how they end.
@@ -65,103 +69,17 @@ async function loadContract(ctx) {
   )
 }
 
-/** An error from the child. `kind` is the name of turnlog's error class. */
-class StoreError extends Error {
-  constructor(kind, message) {
-    super(`turnlog: ${message}`)
-    this.kind = kind
-  }
-}
-
-/** One Python process. Requests may overlap, and their answers come in any order. */
-class Child {
-  isAlive = true
-  hasAnswered = false
-  #process
-  #calls = new Map()
-  #lastId = 0
-  #stderr = ''
-  #chunks = [] // What has arrived of the next frame's header line, or of its body.
-  #received = 0
-  #frame = null
-
-  constructor(python, home) {
-    // -P keeps the working directory, which is the user's project, off Python's import path.
-    this.#process = spawn(python, ['-P', '-m', 'turnlog.adapters.deepseek', home], { windowsHide: true })
-    this.#process.stdout.on('data', (chunk) => this.#receive(chunk))
-    this.#process.stderr.on('data', (chunk) => {
-      this.#stderr = (this.#stderr + chunk).slice(-2000)
-      process.stderr.write(chunk)
-    })
-    this.#process.stdin.on('error', () => {}) // The process has ended, which is reported below.
-    this.ended = new Promise((resolve) => {
-      this.#process.on('error', (error) => resolve(`cannot be started (${error.message})`))
-      this.#process.on('close', (status, signal) => {
-        resolve(signal ? `was ended by ${signal}` : `ended: ${this.#stderr.trim().split('\n').at(-1) || status}`)
-      })
-    }).then((how) => {
-      this.isAlive = false
-      for (const call of this.#calls.values()) call.reject(new StoreError('BackendError', `its Python process ${how}`))
-    })
-  }
-
-  /** Send a request with these JSON lines. `onLines` is given the lines that come back, piece by piece. */
-  call(request, lines = [], onLines = null) {
-    return new Promise((resolve, reject) => {
-      const id = ++this.#lastId
-      const body = Buffer.from(lines.map((line) => `${line}\n`).join(''))
-      this.#calls.set(id, { resolve, reject, onLines })
-      const frame = Buffer.from(`${JSON.stringify({ id, size: body.length, request })}\n`)
-      this.#process.stdin.write(Buffer.concat([frame, body]))
-    })
-  }
-
-  stop() {
-    this.#process.stdin.end()
-    return this.ended
-  }
-
-  #receive(chunk) {
-    while (chunk.length) {
-      const end = this.#frame ? this.#frame.size - this.#received : chunk.indexOf(LF) + 1 || Infinity
-      const piece = chunk.subarray(0, end)
-      this.#chunks.push(piece)
-      this.#received += piece.length
-      if (piece.length < end) return
-      chunk = chunk.subarray(end)
-      const text = Buffer.concat(this.#chunks.splice(0)).toString()
-      this.#received = 0
-      if (this.#frame) {
-        this.#calls.get(this.#frame.id).onLines(text.slice(0, -1).split('\n'))
-        this.#frame = null
-      } else if (text.startsWith('{"id":')) { // Anything else was printed while Python started.
-        this.#takeHeader(JSON.parse(text))
-      }
-    }
-  }
-
-  #takeHeader(frame) {
-    if (frame.size) {
-      this.#frame = frame
-      return
-    }
-    const { resolve, reject } = this.#calls.get(frame.id)
-    this.#calls.delete(frame.id)
-    this.hasAnswered = true
-    if (frame.error) reject(new StoreError(frame.error.kind, frame.error.message))
-    else resolve(frame.result)
-  }
-}
-
 /** The `sessionPersistence` service. */
 class Provider {
   identity = Symbol('turnlog')
   writers = new Map() // The write handles, by session id.
+  unlocked = new Set() // The ids of the sessions whose latest write handle, open or closed, has given up or lost its lock.
   child = null
   isStopped = false
 
-  constructor(contract, hasOurRules, python, home) {
+  constructor(ctx, contract, hasOurRules, python, home) {
     Object.assign(this, { contract, hasOurRules, python, home })
+    this.isIdle = (id) => isIdle(ctx, id)
   }
 
   async start() {
@@ -170,7 +88,10 @@ class Provider {
     } catch (error) {
       this.isStopped = true
       await this.child.stop()
-      throw new Error(`${error.message}. Mend that, or run \`turnlog disconnect\``)
+      const advice = this.child.lacksTurnlog
+        ? 'Run `turnlog connect` from where turnlog is installed now'
+        : 'Mend that, or run `turnlog disconnect`'
+      throw new Error(`${error.message}. ${advice}`)
     }
     this.timer = setInterval(() => this.checkLocks(), LOCK_CHECK_MS).unref()
   }
@@ -197,7 +118,7 @@ class Provider {
 
   async open(id, access) {
     if (access === 'write') {
-      return this.addWriter(id, () => new this.contract.SessionAlreadyOwnedError(id), async (writer) => {
+      return this.addWriter(id, (error) => error ?? new this.contract.SessionAlreadyOwnedError(id), async (writer) => {
         const log = await this.load({ op: 'open', session_id: id })
         writer.prime(log)
         Object.assign(writer, { isStored: true, nextSeq: log.events.length, lastLine: log.lastLine })
@@ -240,10 +161,11 @@ class Provider {
     this.writers.set(id, writer)
     try {
       await lock(writer)
+      this.unlocked.delete(id)
       return writer
     } catch (error) {
       await writer.release()
-      throw error instanceof this.contract.SessionAlreadyOwnedError ? taken() : error
+      throw error instanceof this.contract.SessionAlreadyOwnedError ? taken(error) : error
     }
   }
 
@@ -274,7 +196,10 @@ class Provider {
   }
 
   checkLocks() {
-    if (!this.isStopped) for (const writer of this.writers.values()) writer.checkLock()
+    if (this.isStopped) return
+    // While there is a child, `turnlog disconnect` can tell that the harness is running.
+    if (!this.child.isAlive) this.call({ op: 'ping' }).catch(() => {})
+    for (const writer of this.writers.values()) writer.checkLock()
   }
 
   /** Repeat `attempt` while the store is away, at least once. The last error becomes one that the harness knows. */
@@ -292,11 +217,12 @@ class Provider {
 
   translate(error, id) {
     const { contract } = this
+    const explained = (known) => Object.assign(known, { message: `${known.message}: ${error.reason}` })
     switch (error.kind) {
       case 'SessionNotFoundError': return new contract.SessionPersistenceNotFoundError(id)
       case 'SessionExistsError': return new contract.SessionAlreadyExistsError(id)
-      case 'SessionLockedError': return new contract.SessionAlreadyOwnedError(id)
-      case 'WriteConflictError': return new contract.SessionOwnershipLostError(id)
+      case 'SessionLockedError': return explained(new contract.SessionAlreadyOwnedError(id))
+      case 'WriteConflictError': return explained(new contract.SessionOwnershipLostError(id))
       case 'CorruptLogError': return new contract.SessionPersistenceCorruptionError(error.message, { cause: error })
       case 'UnsupportedFormatError': return new contract.SessionFormatUnsupportedError(error.message)
       default: return error
@@ -359,7 +285,10 @@ class Handle {
   }
 }
 
-/** A handle for writing. Its writes run one after another, and an event stays here until the child has stored it. */
+/**
+ * A handle for writing. Its writes run one after another, and an event stays here until the child has stored it.
+ * While its agent is idle it gives up the lock, so that another harness can continue the session.
+ */
 class WriteHandle extends Handle {
   isStored = false
   nextSeq = 0 // How many events are known to be stored.
@@ -367,6 +296,8 @@ class WriteHandle extends Handle {
   unsent = [] // Live events, as JSON lines.
   isInDoubt = false // A write has failed, so the lock may be lost and the batch may be stored or not.
   lost = null // The error, once someone else has changed or deleted the log. Nothing can be stored after that.
+  idleAt = null // While the lock is given up, the revision that the log had then.
+  usedAt = performance.now()
   hasWarned = false
   queue = Promise.resolve()
   queued = 0
@@ -381,6 +312,7 @@ class WriteHandle extends Handle {
   }
 
   enqueue(event) {
+    this.usedAt = performance.now()
     this.unsent.push(JSON.stringify(event))
     this.timer ??= setTimeout(() => this.storeInBackground(), BATCH_DELAY_MS)
   }
@@ -408,7 +340,45 @@ class WriteHandle extends Handle {
   }
 
   checkLock() {
-    if (this.header && !this.queued) this.storeInBackground()
+    if (!this.header || this.queued || this.closing || (this.idleAt && !this.unsent.length)) return
+    this.inOrder(() => this.unlockIfIdle()).then(() => this.storeInBackground())
+  }
+
+  async unlockIfIdle() {
+    const { provider, id } = this
+    if (!this.isStored || this.isInDoubt || this.lost || this.idleAt || !await provider.isIdle(id)) return
+    if (this.unsent.length || performance.now() - this.usedAt < IDLE_MS) return
+    try {
+      this.idleAt = await provider.call({ op: 'unlock', session_id: id })
+      provider.unlocked.add(id)
+    } catch {
+      this.isInDoubt = true
+    }
+  }
+
+  /** Take the lock again, if it was given up. False if another writer has it or has changed the log. */
+  async tryLock() {
+    this.usedAt = performance.now()
+    try {
+      await this.inOrder(() => this.provider.retrying(this.id, () => this.lockAgain(), { patience: 0 }))
+      return !this.lost
+    } catch (error) {
+      return error.kind === 'BackendError' // While the store is away, nothing is known of other writers.
+    }
+  }
+
+  /** False if another writer has changed or deleted the log. */
+  async isCurrent() {
+    const { idleAt } = this
+    if (!idleAt || this.lost) return !this.lost
+    return (await this.provider.stat(this.id))?.revision === idleAt || this.idleAt !== idleAt
+  }
+
+  async lockAgain() {
+    if (!this.idleAt) return
+    await this.provider.call({ op: 'lock_again', session_id: this.id, revision: this.idleAt })
+    this.idleAt = null
+    this.provider.unlocked.delete(this.id)
   }
 
   close() {
@@ -465,10 +435,14 @@ class WriteHandle extends Handle {
     const outages = ['BackendError', 'SessionLockedError']
     const { provider } = this
     if (this.lost) throw this.lost
+    if (this.idleAt && !create) return
     try {
       await provider.retrying(this.id, () => this.send(lines, create), { patience, outages })
     } catch (error) {
-      if (['SessionOwnershipLostError', 'SessionPersistenceNotFoundError'].includes(error.name)) this.lost = error
+      if (['SessionOwnershipLostError', 'SessionPersistenceNotFoundError'].includes(error.name)) {
+        this.lost = error
+        provider.unlocked.add(this.id)
+      }
       throw error
     }
     this.nextSeq += lines.length
@@ -478,6 +452,7 @@ class WriteHandle extends Handle {
   }
 
   async send(lines, create) {
+    await this.lockAgain()
     const { provider, header, isInDoubt } = this
     this.isInDoubt = true
     if (isInDoubt) {
@@ -488,6 +463,17 @@ class WriteHandle extends Handle {
       await provider.call({ op: create ? 'append' : 'check_lock', session_id: this.id }, lines)
     }
     this.isInDoubt = false
+  }
+}
+
+/** Whether the session's agent has nothing to do: no turn, subagent or background job. A reminder can wait. */
+async function isIdle(ctx, id) {
+  if (ctx.get('agents')?.get(id)?.status !== 'idle') return false
+  try {
+    const activities = await ctx.waterfall('workspace/session-activity', { sessionId: id }, async () => [])
+    return activities.every((activity) => activity.kind === 'schedule')
+  } catch {
+    return false // Keeping the lock loses nothing.
   }
 }
 

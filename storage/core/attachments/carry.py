@@ -77,11 +77,14 @@ def carry(
 
 def fetch(source: Backend, target: Backend, session_id: str, rows: bytes, *, only_missing: bool) -> list[str]:
     """Carry what these rows refer to, as far as that can be done. Returns what is wrong with the rest."""
-    faults = []
-    for ref in find_references(rows):
-        if not isinstance(target.attachments, WritableAttachments):
+    faults, refs = [], list(find_references(rows))
+    attachments = target.attachments
+    holds = attachments.holds(session_id) if refs and only_missing and isinstance(attachments, WritableAttachments) else ()
+    held = {hold.digest for hold in holds}
+    for ref in refs:
+        if not isinstance(attachments, WritableAttachments):
             faults.append(f"{ref} is left out, since {target.location} keeps no attachments")
-        elif not (only_missing and is_stored(target, ref)):
+        elif not (ref.digest in held and is_stored(target, ref)):
             try:
                 faults += (not_stored(missing).finding for missing in carry(source, target, session_id, [ref]).missing)
             except REFUSALS as error:

@@ -1,0 +1,193 @@
+"""Moving a harness's sessions between its own folder and a store. `adapters.deepseek` switches the harness itself.
+
+Neither direction brings back a session that was deleted from the store. The home's `Record` tells those from new ones.
+"""
+
+import os
+import shutil
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from turnlog.backends.contract import create_store
+from turnlog.core import homes
+from turnlog.core.subagents import Relations
+from turnlog.format.errors import ConfigError
+from turnlog.home import Home, identity
+from turnlog.jobs.copy.job import copy
+from turnlog.jobs.delete import delete
+from turnlog.report import Outcome, Progress, Report
+from turnlog.store import Store, open
+
+_LOGS = {"jsonl": "*/*/session*.jsonl", "zstd": "*/*/session*.jsonl.zstd"}  # By the scheme of each encoding.
+
+
+def require_reachable(store: Store) -> None:
+    """Refuse a store that the harness's process could not use."""
+    if store._backend.access.is_process_local:
+        raise ConfigError("the harness cannot reach a store in this process's memory", location=store.location)
+
+
+def other_owner(store: Store) -> str | None:
+    """The database role that the store belongs to, if that is not the one that has opened it."""
+    ask = store._backend.access.other_owner
+    return ask() if ask and store.exists() else None
+
+
+class Upload:
+    """Copies the sessions of a home's own folder into a store. The home is left as it is until `finish`."""
+
+    def __init__(self, home: Home, folder: Path, store: Store, *, keep_both: bool, progress: Progress | None) -> None:
+        self._home, self._store = home, store
+        self._delivered = home.read_record().delivered.get(identity(store.location), {})
+        if self._delivered and not store.exists():  # It has been made anew, and has deleted nothing.
+            self._delivered = {}
+            home.record_delivered(store.location, {})
+        create_store(store._backend)
+        self.report = Report([])
+        self.missing: list[str] = []  # The sessions that have left the folder since the store got them.
+        self._settled: list[str] = []  # Those that have diverged, and of which the store has both sides.
+        with open(home.folder_settings(folder)) as source:
+            self._created = _created(source)
+            if self._created and identity(source.location) != identity(store.location):
+                self._copy(source, keep_both, progress)
+
+    def finish(self) -> None:
+        """Once the harness has been switched: make the folder the home's backup."""
+        set_aside(self._home)
+        if self._settled and self.report.ok:
+            # The backup gets both sides as the store has them, so that deleting either later reaches it.
+            forks = [
+                info.id for info in self._store.list() if info.header and info.header.parent_session in self._settled
+            ]
+            with open(self._home.folder_settings(self._home.backup)) as backup:
+                delete(backup, self._settled)
+                copy(self._store, backup, [*self._settled, *forks])
+                new = {each: time for each, time in _created(backup).items() if each not in self._created}
+            self._home.record_delivered(self._store.location, self._now_delivered() | new)
+
+    def record(self) -> None:
+        """Before the harness is switched: remember what the store has got."""
+        self._home.record_delivered(self._store.location, self._now_delivered())
+
+    def _now_delivered(self) -> dict[str, int]:
+        return {each.id: self._created[each.id] for each in self.report if each.ok and each.id in self._created}
+
+    def _copy(self, source: Store, keep_both: bool, progress: Progress | None) -> None:
+        in_store = _created(self._store)
+        self.missing = sorted(self._delivered.keys() & in_store.keys() - self._created.keys())
+        deleted = _deleted_from_store(source, self._delivered, in_store)
+        outcomes = {each.id: each for each in copy(source, self._store, exclude=deleted, progress=progress)}
+        outcomes |= {each: Outcome(each, "excluded", "it was deleted from the store") for each in deleted}
+        if diverged := [each.id for each in outcomes.values() if each.status == "diverged"]:
+            # Without `keep_both`, a session passes if the store has this side as a fork already.
+            again = copy(source, self._store, diverged, keep_both=True, exclude=deleted, dry_run=not keep_both)
+            for outcome in map(again.__getitem__, diverged):
+                if keep_both or outcome.status in ("unchanged", "ahead"):
+                    outcomes[outcome.id] = outcome
+                    self._settled.append(outcome.id)
+        self.report = Report(outcomes.values())
+
+
+def bring_over(home: Home, folder: Path, store: Store) -> None:
+    """Give a home that version 0.2.0 connected its record. That version copied the usual folder, and no other."""
+    with open(home.folder_settings(home.usual_folder)) as usual:
+        delivered = _created(usual)
+    if identity(str(folder)) != identity(store.location) != identity(str(home.usual_folder)):
+        _move(home, home.usual_folder, folder)
+    home.record_folder(folder)
+    home.record_delivered(store.location, delivered)
+    if not home.uses_own_folder:
+        homes.hold_cached_files(home, store._backend)
+
+
+def set_aside(home: Home) -> None:
+    """Move a connected home's folder out of the way. If it cannot be moved, it serves as the backup where it is."""
+    if home.uses_own_folder:
+        return
+    if home.set_aside.exists():
+        _move(home, home.folder, home.set_aside)
+    elif _has_files(home.folder):
+        with suppress(OSError):
+            home.folder.rename(home.set_aside)
+
+
+def download(
+    home: Home, store: Store, scheme: str, *, exclude: Iterable[str], keep_both: bool, progress: Progress | None
+) -> tuple[Report, list[str]]:
+    """Bring the home's backup up to date with the store. `scheme` is the encoding for a backup that has no logs.
+
+    Also returns the sessions that have left the backup for `deleted_folder`, since the store has deleted them.
+    """
+    if home.uses_own_folder:
+        return Report([]), []
+    with open(home.folder_settings(home.backup, _encoding(home.backup) or scheme)) as backup:
+        delivered = home.read_record().delivered.get(identity(store.location), {})
+        if deleted := _deleted_from_store(backup, delivered, _created(store)):
+            # The store may have lost them by accident, so only the user destroys the last copy.
+            with open(home.deleted_folder) as kept:
+                moved = copy(backup, kept, deleted, keep_both=True)
+            # One that lacks an attachment has been copied with all that it has.
+            is_copied = {each.id: each.ok or each.status == "incomplete" for each in moved}
+            family = Relations(backup._backend.list()).with_descendants
+            deleted = [each for each in deleted if all(map(is_copied.get, family([each])))]
+            delete(backup, deleted)
+        report = copy(store, backup, exclude=exclude, keep_both=keep_both, progress=progress)
+        created = _created(backup)
+    had = {*delivered, *(each.id for each in report if each.status != "excluded")}
+    home.record_delivered(store.location, {each: time for each, time in created.items() if each in had})
+    return Report(each for each in report if each.status != "excluded"), deleted
+
+
+def give_back(home: Home, folder: Path, scheme: str | None) -> None:
+    """Make the home's backup its sessions folder again, in the encoding of `scheme` if the harness demands one."""
+    if scheme and home.backup == folder and _encoding(folder) not in (None, scheme):
+        folder.rename(home.set_aside)
+    _move(home, home.backup, folder, scheme)
+    home.record_folder(folder)
+    homes.release_cached_files(home)
+
+
+def _move(home: Home, source: Path, target: Path, scheme: str | None = None) -> None:
+    """Move the sessions of one of a home's folders into another. Their attachments are the home's, and stay."""
+    if source == target or not _has_files(source):
+        return
+    if not _has_files(target) and (scheme is None or _encoding(source) in (None, scheme)):
+        with suppress(OSError):  # Such as another disk, or a mount point.
+            target.parent.mkdir(parents=True, exist_ok=True)
+            source.rename(target)
+            return
+    with open(home.folder_settings(source)) as old, open(home.folder_settings(target, scheme or "file")) as new:
+        for outcome in copy(old, new, keep_both=True):
+            if not outcome.ok and outcome.status != "incomplete":
+                raise ConfigError(
+                    f"it cannot be moved from {source} to {target}: {outcome.reason}",
+                    hint="Repair or delete it there, and try again",
+                    session_id=outcome.id,
+                )
+        folders = [Path(info.location).parent for info in old.list()]
+    for folder in folders:
+        shutil.rmtree(folder)
+    for folder in (*{each.parent for each in folders}, source):
+        with suppress(OSError):  # It has files that are no session's.
+            folder.rmdir()
+
+
+def _deleted_from_store(folder: Store, delivered: Mapping[str, int], in_store: Mapping[str, int]) -> list[str]:
+    """The folder's sessions that the store has had and no longer has, and their subagents. An id may be used again."""
+    gone = [each for each, time in _created(folder).items() if delivered.get(each) == time != in_store.get(each)]
+    family: Collection[str] = Relations(folder._backend.list()).with_descendants(gone) if gone else ()
+    return [each for each in family if each in gone or each not in in_store]
+
+
+def _created(store: Store) -> dict[str, int]:
+    """When each session was created, by id."""
+    return {info.id: info.header.created_at for info in (store.list() if store.exists() else ()) if info.header}
+
+
+def _has_files(folder: Path) -> bool:
+    return folder.is_dir() and bool(os.listdir(folder))
+
+
+def _encoding(folder: Path) -> str | None:
+    return next((scheme for scheme, pattern in _LOGS.items() if any(folder.glob(pattern))), None)
