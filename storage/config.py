@@ -1,12 +1,14 @@
 """Turns the way a user names a store into the settings that open it.
 
 A store is named by a URL, a path, a table of settings, the `@name` of a store in a configuration file, or by nothing,
-which means the default store. `docs/backends.md` describes each.
+which means the default store. The path of a connected harness home means its store.
+`docs/backends.md` describes each.
 """
 
 import os
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import quote
 
@@ -15,6 +17,7 @@ import msgspec
 from turnlog.backends import osfiles
 from turnlog.backends.registry import to_url, without_password
 from turnlog.format.errors import ConfigError, NoStoreConfiguredError
+from turnlog.home import Home
 
 Location = str | os.PathLike[str] | Mapping[str, Any] | None
 
@@ -38,6 +41,7 @@ class Settings(_StoreTable, frozen=True):
     """All that it takes to open a store, in this process or another."""
 
     scope: dict[str, str] = {}  # The labels given to `Store.scoped`.
+    home: str | None = None  # The connected home whose path named the store.
 
     def __repr__(self) -> str:
         return f"Settings({without_password(self.url)!r})"
@@ -69,6 +73,27 @@ def settings_of(location: Location) -> dict[str, Any]:
 
 def _resolve(location: Location) -> tuple[Settings, Mapping[str, Any]]:
     """The settings, and their table as it was before its variables were filled in."""
+    settings, table = _as_named(location)
+    passed: list[Path] = []  # A home may be connected to its own folder, or to that of another home.
+    while (path := _local_path(settings)) and (home := Home.connected_at(path)) and home.path not in passed:
+        if os.path.realpath(path) == os.path.realpath(home.set_aside):
+            table = home.folder_settings(home.set_aside)
+            return msgspec.structs.replace(settings, options=table["options"]), table
+        passed.append(home.path)
+        table = home.read_connection().store
+        live = _from_table(table, str(home.settings_file), os.curdir)
+        event_types = live.event_types | settings.event_types
+        settings = msgspec.structs.replace(live, event_types=event_types, home=str(passed[0]))
+    return settings, table
+
+
+def _local_path(settings: Settings) -> str | None:
+    """The path that the settings name, unless they say whose folder it is, and so mean the folder itself."""
+    scheme, _, path = settings.url.partition("://")
+    return path if scheme in ("file", "jsonl", "zstd") and not settings.options else None
+
+
+def _as_named(location: Location) -> tuple[Settings, Mapping[str, Any]]:
     if location is None:
         location = os.environ.get(STORE_VARIABLE) or None
     if location is None or (isinstance(location, str) and location.startswith("@")):
@@ -104,8 +129,6 @@ def _find_config() -> tuple[str, Any]:
 
     It is the file that `TURNLOG_CONFIG` names, or else the nearest one from the working directory up.
     """
-    from pathlib import Path
-
     if named := os.environ.get(CONFIG_VARIABLE):
         path = os.path.abspath(os.path.expanduser(named))
         return path, _read_config(path) or {}

@@ -114,6 +114,10 @@ class Home:
         path = folder.relative_to(self.path) if folder.is_relative_to(self.path) else folder
         _write(self.record_file, Record(1, str(path), self.read_record().delivered))
 
+    def delivered_to(self, location: str) -> dict[str, int]:
+        """Those of the folder's sessions that a store has had, each with its time of creation."""
+        return self.read_record().delivered.get(identity(location), {})
+
     def record_delivered(self, location: str, sessions: dict[str, int]) -> None:
         """Remember which of the folder's sessions a store has had."""
         record = self.read_record()

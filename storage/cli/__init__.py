@@ -31,6 +31,7 @@ VERBS = [
     changing.mv,
     connecting.connect,
     connecting.disconnect,
+    connecting.status,
 ]
 
 

@@ -9,7 +9,7 @@ import click
 
 import turnlog
 from turnlog import ConfigError, NoStoreConfiguredError, SessionNotFoundError, Store
-from turnlog.adapters import deepseek
+from turnlog.home import Home
 
 _PREFIX = "session-"
 _LOOKS_LIKE_A_STORE = re.compile(r"^[@~]|[/\\]|\.(db|sqlite3?|jsonl|zstd|zip)$", re.IGNORECASE)
@@ -32,30 +32,14 @@ def open_to_read(first: str | None, event_types: Iterable[str]) -> tuple[Store, 
     try:
         return turnlog.open(None, event_types=event_types), ids
     except NoStoreConfiguredError as error:
-        if settings := deepseek.connected_store():
-            return turnlog.open(settings, event_types=event_types), ids
-        sessions = os.path.join(os.path.expanduser(os.environ.get("DSH_HOME") or "~/.dsh"), "sessions")
-        if os.path.isdir(sessions):
+        home = Home()
+        sessions = home.folder
+        if home.is_connected or sessions.is_dir():
             return turnlog.open(sessions, event_types=event_types), ids
         start = f"there is no store {first!r}, and " if first else ""
         raise ConfigError(
             f"{start}{error.finding}, and the harness has no folder {sessions}", hint=error.hint
         ) from None
-
-
-def refuse_abandoned_folder(typed: str, store: Store) -> None:
-    """Refuse the sessions folder of a connected home as a source. A backup of it would miss every new session."""
-    home, name = os.path.split(store.location)
-    if "://" in typed or not store.is_sessions_folder or name != "sessions":
-        return
-    if settings := deepseek.connected_store(home):
-        with turnlog.open(settings) as connected:
-            if connected.location != store.location:
-                raise ConfigError(
-                    f"the harness no longer writes here, since its home is connected to {connected.location}",
-                    hint="Copy from that store. To copy this folder all the same, write file:// before its path",
-                    location=store.location,
-                )
 
 
 def completed(store: Store, typed: Sequence[str]) -> list[str]:

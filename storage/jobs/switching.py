@@ -5,7 +5,7 @@ Neither direction brings back a session that was deleted from the store. The hom
 
 import os
 import shutil
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -30,75 +30,75 @@ def require_reachable(store: Store) -> None:
 
 def other_owner(store: Store) -> str | None:
     """The database role that the store belongs to, if that is not the one that has opened it."""
-    ask = store._backend.access.other_owner
+    ask = getattr(store._backend.access, "other_owner", None)
     return ask() if ask and store.exists() else None
 
 
 class Upload:
-    """Copies the sessions of a home's own folder into a store. The home is left as it is until `finish`."""
+    """Copies the sessions of a home's own folder into a store. The home is left as it is until `record`."""
 
-    def __init__(self, home: Home, folder: Path, store: Store, *, keep_both: bool, progress: Progress | None) -> None:
-        self._home, self._store = home, store
-        self._delivered = home.read_record().delivered.get(identity(store.location), {})
-        if self._delivered and not store.exists():  # It has been made anew, and has deleted nothing.
-            self._delivered = {}
+    def __init__(self, home: Home, folder: Path, store: Store) -> None:
+        self._home, self._folder, self._store = home, folder, store
+        self._settled: list[str] = []  # The sessions that have diverged, and of which the store has both sides.
+        self.missing: list[str] = []  # Those that have left the folder since the store got them.
+
+    def run(self, *, keep_both: bool, progress: Progress | None) -> Report:
+        """Make the store if need be, and copy what it lacks."""
+        home, store = self._home, self._store
+        if home.delivered_to(store.location) and not store.exists():  # It is to be made anew, and has deleted nothing.
             home.record_delivered(store.location, {})
         create_store(store._backend)
-        self.report = Report([])
-        self.missing: list[str] = []  # The sessions that have left the folder since the store got them.
-        self._settled: list[str] = []  # Those that have diverged, and of which the store has both sides.
-        with open(home.folder_settings(folder)) as source:
-            self._created = _created(source)
-            if self._created and identity(source.location) != identity(store.location):
-                self._copy(source, keep_both, progress)
+        with open(home.folder_settings(self._folder)) as source:
+            if not source.exists() or identity(source.location) == identity(store.location):
+                return Report([])
+            delivered, in_store = home.delivered_to(store.location), _created(store)
+            self.missing = sorted((delivered.keys() & in_store.keys()) - _created(source).keys())
+            deleted = _deleted_from_store(source, delivered, in_store)
+            outcomes = {each.id: each for each in copy(source, store, exclude=deleted, progress=progress)}
+            outcomes |= {each: Outcome(each, "excluded", "it was deleted from the store") for each in deleted}
+            if diverged := [each.id for each in outcomes.values() if each.status == "diverged"]:
+                # Without `keep_both`, a session passes if the store has this side as a fork already.
+                again = copy(source, store, diverged, keep_both=True, exclude=deleted, dry_run=not keep_both)
+                settled = [each for each in diverged if keep_both or again[each].status in ("unchanged", "ahead")]
+                outcomes |= {each: again[each] for each in settled}
+                self._settled = settled if Report(outcomes.values()).ok else []
+        return Report(outcomes.values())
+
+    def record(self) -> None:
+        """Before the harness is switched: remember where the folder is, and what the store has got."""
+        self._home.record_folder(self._folder)
+        with open(self._home.folder_settings(self._folder)) as folder:
+            _record_delivered(self._home, folder, self._store)
 
     def finish(self) -> None:
         """Once the harness has been switched: make the folder the home's backup."""
         set_aside(self._home)
-        if self._settled and self.report.ok:
-            # The backup gets both sides as the store has them, so that deleting either later reaches it.
-            forks = [
-                info.id for info in self._store.list() if info.header and info.header.parent_session in self._settled
-            ]
+        if self._settled:
+            # The backup gets both sides as the store has them, so that deleting either one later reaches it.
+            relations = Relations(self._store._backend.list())
+            forks = [fork for each in self._settled for fork in relations.forks(each)]
             with open(self._home.folder_settings(self._home.backup)) as backup:
                 delete(backup, self._settled)
                 copy(self._store, backup, [*self._settled, *forks])
-                new = {each: time for each, time in _created(backup).items() if each not in self._created}
-            self._home.record_delivered(self._store.location, self._now_delivered() | new)
-
-    def record(self) -> None:
-        """Before the harness is switched: remember what the store has got."""
-        self._home.record_delivered(self._store.location, self._now_delivered())
-
-    def _now_delivered(self) -> dict[str, int]:
-        return {each.id: self._created[each.id] for each in self.report if each.ok and each.id in self._created}
-
-    def _copy(self, source: Store, keep_both: bool, progress: Progress | None) -> None:
-        in_store = _created(self._store)
-        self.missing = sorted(self._delivered.keys() & in_store.keys() - self._created.keys())
-        deleted = _deleted_from_store(source, self._delivered, in_store)
-        outcomes = {each.id: each for each in copy(source, self._store, exclude=deleted, progress=progress)}
-        outcomes |= {each: Outcome(each, "excluded", "it was deleted from the store") for each in deleted}
-        if diverged := [each.id for each in outcomes.values() if each.status == "diverged"]:
-            # Without `keep_both`, a session passes if the store has this side as a fork already.
-            again = copy(source, self._store, diverged, keep_both=True, exclude=deleted, dry_run=not keep_both)
-            for outcome in map(again.__getitem__, diverged):
-                if keep_both or outcome.status in ("unchanged", "ahead"):
-                    outcomes[outcome.id] = outcome
-                    self._settled.append(outcome.id)
-        self.report = Report(outcomes.values())
+                _record_delivered(self._home, backup, self._store)
 
 
-def bring_over(home: Home, folder: Path, store: Store) -> None:
-    """Give a home that version 0.2.0 connected its record. That version copied the usual folder, and no other."""
+def bring_over(home: Home, folder: Path, store: Store | None = None) -> None:
+    """Give a home that version 0.2.0 connected its record. That version copied the usual folder, and no other.
+
+    Give the `store` if the home stays connected to it.
+    """
+    if home.record_file.exists():
+        return
+    if store and not home.uses_own_folder:
+        homes.hold_cached_files(home, store._backend)
+    location = home.read_connection().location
     with open(home.folder_settings(home.usual_folder)) as usual:
         delivered = _created(usual)
-    if identity(str(folder)) != identity(store.location) != identity(str(home.usual_folder)):
+    if identity(location) not in (identity(str(folder)), identity(str(home.usual_folder))):
         _move(home, home.usual_folder, folder)
+    home.record_delivered(location, delivered)
     home.record_folder(folder)
-    home.record_delivered(store.location, delivered)
-    if not home.uses_own_folder:
-        homes.hold_cached_files(home, store._backend)
 
 
 def set_aside(home: Home) -> None:
@@ -122,8 +122,7 @@ def download(
     if home.uses_own_folder:
         return Report([]), []
     with open(home.folder_settings(home.backup, _encoding(home.backup) or scheme)) as backup:
-        delivered = home.read_record().delivered.get(identity(store.location), {})
-        if deleted := _deleted_from_store(backup, delivered, _created(store)):
+        if deleted := _deleted_from_store(backup, home.delivered_to(store.location), _created(store)):
             # The store may have lost them by accident, so only the user destroys the last copy.
             with open(home.deleted_folder) as kept:
                 moved = copy(backup, kept, deleted, keep_both=True)
@@ -133,9 +132,7 @@ def download(
             deleted = [each for each in deleted if all(map(is_copied.get, family([each])))]
             delete(backup, deleted)
         report = copy(store, backup, exclude=exclude, keep_both=keep_both, progress=progress)
-        created = _created(backup)
-    had = {*delivered, *(each.id for each in report if each.status != "excluded")}
-    home.record_delivered(store.location, {each: time for each, time in created.items() if each in had})
+        _record_delivered(home, backup, store, [each.id for each in report if each.status in ("copied", "updated")])
     return Report(each for each in report if each.status != "excluded"), deleted
 
 
@@ -173,10 +170,18 @@ def _move(home: Home, source: Path, target: Path, scheme: str | None = None) -> 
             folder.rmdir()
 
 
+def _record_delivered(home: Home, folder: Store, store: Store, fetched: Iterable[str] = ()) -> None:
+    """`fetched` have just come from the store, which may have deleted them since."""
+    earlier, now, fetched = home.delivered_to(store.location), _created(store), set(fetched)
+    created = _created(folder).items()
+    had = {each: time for each, time in created if each in fetched or time in (earlier.get(each), now.get(each))}
+    home.record_delivered(store.location, had)
+
+
 def _deleted_from_store(folder: Store, delivered: Mapping[str, int], in_store: Mapping[str, int]) -> list[str]:
     """The folder's sessions that the store has had and no longer has, and their subagents. An id may be used again."""
     gone = [each for each, time in _created(folder).items() if delivered.get(each) == time != in_store.get(each)]
-    family: Collection[str] = Relations(folder._backend.list()).with_descendants(gone) if gone else ()
+    family = Relations(folder._backend.list()).with_descendants(gone) if gone else ()
     return [each for each in family if each in gone or each not in in_store]
 
 

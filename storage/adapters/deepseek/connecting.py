@@ -61,16 +61,17 @@ def connect(
         if files.is_connected:
             _require_existing(target)
             report = turnlog.Report([])
-            if not files.record_file.exists():
-                switching.bring_over(files, own.path, target)
+            switching.bring_over(files, own.path, target)
             _switch(files, settings, target, before, after)
             switching.set_aside(files)
         else:
-            upload = switching.Upload(files, own.path, target, keep_both=keep_both, progress=progress)
-            if not (report := upload.report).ok and not force:
+            if files.set_aside.exists():  # Our rows were removed by hand.
+                switching.give_back(files, own.path, own.scheme)
+            upload = switching.Upload(files, own.path, target)
+            report = upload.run(keep_both=keep_both, progress=progress)
+            if not report.ok and not force:
                 return Switch(False, target.location, files.patch_file, False, report)
             _require_stopped(files, own.path)
-            files.record_folder(own.path)
             upload.record()
             _switch(files, settings, target, before, after)
             upload.finish()
@@ -105,6 +106,7 @@ def disconnect(
         return Switch(True, str(own.path), files.patch_file, False, report)
     _require_stopped(files, own.path)
     try:
+        switching.bring_over(files, own.path)
         with open_store(files) as store:
             report, notes = _download(files, store, own, keep_both, progress)
     except (turnlog.BackendError, turnlog.ConfigError) as error:
@@ -152,8 +154,6 @@ def _switch(files: Home, settings: Mapping[str, Any], target: turnlog.Store, bef
 def _download(
     files: Home, store: turnlog.Store, own: OwnFolder, keep_both: bool, progress: turnlog.Progress | None
 ) -> tuple[turnlog.Report, list[str]]:
-    if not files.record_file.exists():
-        switching.bring_over(files, own.path, store)
     listing = store.list()
     hidden = {info.id for info in listing} - {info.id for info in Visibility(store, files).shown(listing)}
     scheme = own.scheme or own.default_scheme

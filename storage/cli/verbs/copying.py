@@ -77,7 +77,6 @@ def copy(
         turnlog.open(target, event_types=event_types) as target_store,
         reporting.processes(jobs) as executor,
     ):
-        naming.refuse_abandoned_folder(source, source_store)
         for suggestion in naming.suggestions(source_store, ids or ()):
             output.error(suggestion)
         job: dict[str, Any] = {

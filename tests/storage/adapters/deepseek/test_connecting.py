@@ -11,7 +11,7 @@ import turnlog
 from tests.cli.running import objects, run
 from tests.support.logs import EXAMPLES, files, note, plant, snapshot, statuses
 from turnlog.adapters import deepseek
-from turnlog.adapters.deepseek.home import Home
+from turnlog.home import Home
 
 MINE = "# Mine.\n- id: system-prompt\n  config:\n    personaPrefix: !!js process.env.PERSONA\n"
 
