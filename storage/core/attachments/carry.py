@@ -79,7 +79,9 @@ def fetch(source: Backend, target: Backend, session_id: str, rows: bytes, *, onl
     """Carry what these rows refer to, as far as that can be done. Returns what is wrong with the rest."""
     faults, refs = [], list(find_references(rows))
     attachments = target.attachments
-    holds = attachments.holds(session_id) if refs and only_missing and isinstance(attachments, WritableAttachments) else ()
+    holds = (
+        attachments.holds(session_id) if refs and only_missing and isinstance(attachments, WritableAttachments) else ()
+    )
     held = {hold.digest for hold in holds}
     for ref in refs:
         if not isinstance(attachments, WritableAttachments):
