@@ -58,9 +58,9 @@ class Home:
         real = os.path.realpath(path)
         for candidate in dict.fromkeys([path, os.path.dirname(path), os.path.dirname(real), None]):
             home = Home(candidate)
-            if os.path.exists(home.settings_file) and home.is_connected:
-                if real in map(os.path.realpath, (home.path, home.usual_folder, home.folder, home.set_aside)):
-                    return home
+            paths = (home.path, home.usual_folder, home.folder, home.set_aside) if home.is_connected else ()
+            if real in map(os.path.realpath, paths):
+                return home
         return None
 
     @property

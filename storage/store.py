@@ -25,6 +25,7 @@ from turnlog.core.follow.cursor import Cursor
 from turnlog.core.follow.notifier import Notifier
 from turnlog.core.follow.state import LogState
 from turnlog.core.history.backups import Backups
+from turnlog.core.homes import Homes
 from turnlog.core.labels import check_labels, check_within_scope, narrowed_scope, require_labels
 from turnlog.core.read import SessionReader
 from turnlog.core.repair import Repair, Request
@@ -347,6 +348,14 @@ class Store:
                 logger.warning("the attachments of %r are kept: %s", session_id, obstacle)
         for note in filter(None, notes.values()):
             logger.warning("%s", note)
+        homes = Homes(self._backend, self.settings)
+        if obstacle := homes.clear_caches():
+            logger.warning("the harness's home keeps the attachments of %r: %s", session_id, obstacle)
+        for settings in homes.copies:
+            with Store(settings) as copy:
+                for each in notes:
+                    with suppress(SessionNotFoundError):
+                        copy.delete(each)
         return _List(reversed(notes))
 
     def attach(
@@ -376,7 +385,7 @@ class Store:
         """Bring the images and files that these JSON lines refer to from another store, before the lines are appended.
 
         Returns what is wrong with those that could not be brought. With `only_missing`, nothing is written for one
-        that is here already, not even that the session needs it. That suits a store that serves as a cache.
+        that is here already and that the session is known to need. That suits a store that serves as a cache.
         """
         self.require_open()
         with error_context(self._id(session_id), self.location):

@@ -8,7 +8,7 @@ from contextlib import suppress
 from turnlog.backends import osfiles
 from turnlog.backends.contract import Backend, Checkpoints, Claim, Index, Labels, SessionsFolder
 from turnlog.backends.folder import checkpointfile, lastrow, layout
-from turnlog.backends.folder.acquire import claim_existing, claim_new
+from turnlog.backends.folder.acquire import claim_existing, claim_new, purge
 from turnlog.backends.folder.attachments import FolderAttachments
 from turnlog.backends.folder.claim import FolderClaim
 from turnlog.backends.folder.entries import has_log, look_at
@@ -72,6 +72,10 @@ class FolderBackend(Backend):
                 return claim_new(self._root, session_id, creating)
         with self._lookup.errors(session_id, "open the session for writing"):
             return claim_existing(self._root, session_id)
+
+    def purge(self, session_ids: Sequence[str], texts: Sequence[str]) -> None:
+        with self._lookup.errors(None, "tidy up"):
+            purge(self._root, texts)
 
     def close(self) -> None:
         """Do nothing: no file stays open between calls."""

@@ -11,11 +11,13 @@ from turnlog.backends.records import UNOPENED
 from turnlog.core.age import latest_in_any_log
 from turnlog.core.attachments import Cleanup
 from turnlog.core.history import freeing
+from turnlog.core.homes import is_set_aside
 from turnlog.core.read import SessionReader
 from turnlog.core.write import delete as deleting
 from turnlog.filter import Filter
 from turnlog.format.errors import ConfigError, SessionNotFoundError, TurnlogError, WriteConflictError
-from turnlog.jobs.runner import Job, require_condition, require_writable
+from turnlog.jobs.homes import reach_homes
+from turnlog.jobs.runner import Job, as_ids, require_condition, require_writable
 from turnlog.report import Deletion, Outcome, Progress, Report
 from turnlog.store import Store
 
@@ -32,11 +34,13 @@ def delete(
 
     Statuses: `deleted`, and the failure `incomplete` for one that is deleted but whose attachments had to be kept.
     With `older_than`, a session goes only if no log of its family, backups included, has a younger event.
+    It also reaches what a connected home on this machine has set aside or cached.
     """
     if ids is None and where is None:
         raise ConfigError("name the sessions to delete, or give a filter")
     require_condition(ids, where)
     require_writable(store)
+    ids = None if ids is None else as_ids(ids)
     job = Job(store, ids, where, progress, with_subagents=False)
     store._cache.images.clear()
     for outcome in () if dry_run else job.report():
@@ -47,12 +51,18 @@ def delete(
     ages = _FamilyAges(job)
     job.ids = job.relations.with_descendants(filter(ages.is_old_enough, job.ids))
     cleanup = Cleanup(job.sessions.backend)
-    if not dry_run:
+    if not dry_run and not is_set_aside(store.settings):
         cleanup.include_abandoned(job.entries if job.has_listed_all else None)
     doomed = set(job.ids)
     for family in job.relations.families(job.ids):
         job.record_family(family, _delete_family(job, ages, family, doomed, cleanup, dry_run))
-    return _after_cleanup(job.report(), cleanup)
+    report = _after_cleanup(job.report(), cleanup)
+
+    def repeat(copy: Store, ids: list[str], where: Filter | None) -> Report:
+        return delete(copy, ids, where=where, dry_run=dry_run)
+
+    done = [outcome.id for outcome in report if isinstance(outcome, Deletion)]
+    return reach_homes(store, report, repeat, ids=ids, where=where, done=done, dry_run=dry_run)
 
 
 def _after_cleanup(report: Report, cleanup: Cleanup) -> Report:

@@ -17,7 +17,8 @@ from turnlog.core.scope.view import unscoped
 from turnlog.filter import Filter
 from turnlog.format.attachments import AttachmentRef
 from turnlog.format.errors import REFUSALS, ConfigError, TurnlogError
-from turnlog.jobs.runner import Job, failure, require_writable
+from turnlog.jobs.homes import reach_homes
+from turnlog.jobs.runner import Job, as_ids, failure, require_writable
 from turnlog.report import Outcome, Progress, Redaction, Report
 from turnlog.store import Store
 
@@ -46,8 +47,9 @@ def redact(
 
     Named sessions bring their subagents and forks. Statuses: `redacted`, `unchanged`, and the failures `refused` and
     `failed`, and `incomplete` for one that is clean but for an attached file which could not be destroyed.
+    It also reaches what a connected home on this machine has set aside or cached.
     """
-    wanted = Texts(texts)
+    wanted, ids = Texts(texts), None if ids is None else as_ids(ids)
     require_writable(store)
     store._cache.images.clear()
     job = Job(
@@ -64,7 +66,12 @@ def redact(
                 reason = f"it is redacted, but an attached file with the text is kept: {obstacle}"
                 job.record(replace(outcome, status="incomplete", reason=reason))
         unscoped(store._backend).purge(job.ids, wanted.texts)  # It removes nothing that any owner can read.
-    return Report(map(_public, job.report()))
+
+    def repeat(copy: Store, ids: list[str], where: Filter | None) -> Report:
+        return redact(copy, wanted.texts, ids, where=where, dry_run=dry_run, executor=executor)
+
+    report = Report(map(_public, job.report()))
+    return reach_homes(store, report, repeat, ids=ids, where=where, done=job.ids, dry_run=dry_run)
 
 
 def _public(outcome: Outcome) -> Outcome:

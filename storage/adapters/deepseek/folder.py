@@ -1,4 +1,4 @@
-"""Where the harness keeps its sessions without our plugin, and in which encoding, according to the home's patch files."""
+"""Where the home's patch files have the harness keep its sessions without our plugin, and in which encoding."""
 
 import os
 import re

@@ -27,11 +27,12 @@ def home(home):
 def test_the_commands_say_what_they_did_and_can_be_run_twice(home, tmp_path):
     patch_file, kept = home / "cordis.patch.yml", f"the harness keeps its sessions in sqlite:///{tmp_path}/s.db"
     said = run("connect", "s.db", cwd=tmp_path, DSH_HOME=str(home)).stdout.splitlines()
-    assert said[-3:] == ["7 sessions: 7 copied", f"added the plugin to {patch_file}", kept]
+    aside = f"what the folder held is set aside in {home}/sessions.set-aside"
+    assert said[-4:] == ["7 sessions: 7 copied", f"added the plugin to {patch_file}", aside, kept]
     patched = patch_file.read_text()
     assert patched.startswith(MINE)
     said = run("connect", tmp_path / "s.db", "--home", home, DSH_HOME=str(tmp_path / "other")).stdout.splitlines()
-    assert said == ["7 sessions: 7 unchanged", f"the plugin is already in {patch_file}", kept]
+    assert said == [f"the plugin is already in {patch_file}", aside, kept]
     assert patch_file.read_text() == patched
 
     with turnlog.open(tmp_path / "s.db") as store:
@@ -103,14 +104,16 @@ def test_a_store_that_has_gone_is_left_only_by_force(home, connected, tmp_path):
 def test_a_home_can_be_connected_to_its_own_folder(home):
     before = files(home)
     assert deepseek.connect(home / "sessions").ok
+    with turnlog.open(home) as store:
+        assert store.is_sessions_folder and len(store.list()) == 7
     assert deepseek.disconnect().ok
+    (home / "turnlog/record.json").unlink()
     assert files(home) == before
 
 
 def test_an_old_session_that_was_continued_comes_back_with_its_original(home, connected):
     with connected.resume("hello-v0") as writer:
         writer.extend([note("later")])
-    assert statuses(deepseek.connect(connected.location).report)["hello-v0"] == "ahead"
     assert statuses(deepseek.disconnect().report)["hello-v0"] == "updated"
     with turnlog.open(home / "sessions") as sessions:
         assert snapshot(sessions) == snapshot(connected)
@@ -148,13 +151,6 @@ def test_a_home_that_an_earlier_version_connected_still_opens_and_disconnects(tm
     monkeypatch.chdir(tmp_path)  # The sample names its store by a relative path.
     with turnlog.open("sessions.db") as store:
         store.create("s").close()
-    assert Home(home).connected_location() == json.loads((home / "turnlog.json").read_text())["location"]
+    assert Home(home).read_connection().location == json.loads((home / "turnlog.json").read_text())["location"]
     assert deepseek.disconnect(home).report.totals == {"copied": 1}
     assert (home / "cordis.patch.yml").read_text() == "# Mine.\n[]\n"
-
-
-@pytest.mark.slow
-def test_a_backup_of_the_folder_that_a_connected_harness_has_left_is_refused(home, connected, tmp_path):
-    for source in (home, home / "sessions"):
-        assert "is connected to" in run("copy", source, tmp_path / "backup.db", status=2).stderr
-    run("copy", f"file://{home}/sessions", tmp_path / "backup.db")

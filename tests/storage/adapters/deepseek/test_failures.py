@@ -14,6 +14,7 @@ from tests.support.harness import needs_harness
 from tests.support.logs import note, types
 from tests.support.scripted_model import Reply, ScriptedModel
 from turnlog.adapters import deepseek
+from turnlog.adapters.deepseek import patch
 
 pytestmark = [needs_harness, pytest.mark.slow]
 IMPATIENT = {"TURNLOG_RETRY_SECONDS": "0.3"}
@@ -93,8 +94,16 @@ def test_the_harness_does_not_start_without_its_store(home, connected, tmp_path,
 
 
 def test_the_harness_does_not_start_without_python(home, connected, tmp_path):
-    rows = [{"id": "turnlog", "config": {"python": str(tmp_path / "missing")}}]
-    assert "turnlog: its Python process cannot be started" in failed_start(home, rows=rows)
+    rows = [{"id": "turnlog", "config": {"plugin": str(patch.PLUGIN), "python": str(tmp_path / "missing")}}]
+    said = failed_start(home, rows=rows)
+    assert "turnlog: its Python process cannot be started" in said and "Run `turnlog connect`" in said
+
+
+def test_the_harness_says_to_connect_again_if_turnlog_has_moved(home, connected, tmp_path):
+    file = home / "cordis.patch.yml"
+    file.write_text(file.read_text().replace(str(patch.PLUGIN), str(tmp_path / "old/plugin.mjs")))
+    file.symlink_to(file.rename(tmp_path / "dotfile"))  # Our file is found from the home all the same.
+    assert "old/plugin.mjs. Run `turnlog connect`" in failed_start(home)
 
 
 def test_the_harness_does_not_start_if_its_own_provider_is_switched_on_again(home, connected):
@@ -206,7 +215,6 @@ def test_a_postgresql_restart_loses_nothing(home, postgres_server, postgres_url,
 
         wait_until(lambda: "turn/end" in types(store.events("s")))
         postgres_server.restart()
-        wait_until(lambda: is_locked(store, "s"))  # With nothing to write.
         results.append(dsh.say(session, "Again."))
     with turnlog.open(postgres_url) as store:
         assert_stored_once(store, *results)

@@ -13,13 +13,15 @@ from tests.support.harness import needs_harness
 from turnlog.adapters import deepseek
 from turnlog.adapters.deepseek.pipe import Call
 from turnlog.adapters.deepseek.server import Server
+from turnlog.adapters.deepseek.visibility import Visibility
+from turnlog.home import Home
 
 
 class Plugin:
     """Makes the requests that the plugin makes."""
 
     def __init__(self, store, home):
-        self._server = Server(store, home)
+        self._server = Server(store, home, Visibility(store, Home(Path(home.location).parent)))
 
     def ask(self, op, rows=(), **arguments):
         """The result, and the rows that came ahead of it."""
@@ -108,7 +110,7 @@ def test_the_warning_does_not_call_a_newer_log_broken(plugin, caplog):
 @pytest.mark.slow
 def test_disconnecting_and_connecting_carry_newer_logs_whole(home, connected, tmp_path):
     logs = list(newer_logs())
-    with turnlog.open(home / "sessions") as folder:
+    with turnlog.open(tmp_path / "cache" / "sessions") as folder:
         for log in logs:
             Plugin(connected, folder).write(log, in_batches=False)
     assert deepseek.disconnect(home).ok and deepseek.connect(tmp_path / "other.db", home).ok
