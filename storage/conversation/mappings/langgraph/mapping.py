@@ -1,0 +1,186 @@
+"""A thread of LangGraph as messages: those in the latest checkpoint of its main graph."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+from turnlog.conversation import build
+from turnlog.conversation.anthropic_blocks import from_anthropic
+from turnlog.conversation.items import Edit, Item, ItemMapping
+from turnlog.conversation.mappings.langgraph.forms import Form, plain_value, role_of
+from turnlog.conversation.mappings.langgraph.patches import REFERENCE, SNAPSHOT, TRANSCRIPT, VALUES, Tree
+from turnlog.conversation.mappings.langgraph.thread import MESSAGE, NAME, STEP, TASK, VALUE, Step, Thread, reading
+from turnlog.conversation.types import Block, Message
+from turnlog.format.current import is_plain_json
+from turnlog.format.event import Event
+from turnlog.format.shapes import is_text, member, objects_in
+
+_CHANNEL = "messages"
+_REMOVE_ALL = "__remove_all__"
+_BATCH = 32  # How many messages are read at a time.
+
+
+class _Encrypted(Exception):
+    """The thread can be read only with its own serializer."""
+
+
+class _Backwards:
+    """Events by seq, from an iterator that gives the latest first. It is asked only for those that are needed."""
+
+    def __init__(self, newest_events: Iterable[Event]) -> None:
+        self._rest = iter(newest_events)
+        self._events = {event.seq: event for event in filter(None, [next(self._rest, None)])}
+        self._lowest = min(self._events, default=-1)
+        self.next_seq = self._lowest + 1
+
+    def at(self, seqs: Sequence[int]) -> list[Event]:
+        while seqs and self._lowest > seqs[0] and (event := next(self._rest, None)):
+            self._events[event.seq], self._lowest = event, event.seq
+        return [self._events[seq] for seq in seqs if seq in self._events]
+
+
+class LangGraphMessages(ItemMapping):
+    """An item is the fields of a LangChain message. Each is added by one event, and checkpoints choose among them."""
+
+    name = "LangGraph checkpointer"
+    event_types = adding_types = frozenset({STEP, TASK, MESSAGE, VALUE, NAME})
+
+    def edit(self, event: Event) -> Edit:
+        if event.type != MESSAGE:
+            return Edit()
+        with reading(event):
+            fields = plain_value(event.data)
+        return Edit([fields] if type(fields) is dict else [])
+
+    def items(self, events: Iterable[Event]) -> list[Item]:
+        events = list(events)
+        if not any(event.type == STEP for event in events):
+            return super().items(events)
+        return list(self.newest_items(reversed(events)))[::-1]
+
+    def newest_items(self, newest_events: Iterable[Event]) -> Iterator[Item]:
+        thread = Thread(_Backwards(newest_events), _load)
+        if step := thread.latest(""):
+            with suppress(_Encrypted), reading(step.event):
+                yield from _newest_items(thread, step)
+
+    def to_messages(self, item: Item) -> list[Message]:
+        fields = item.value
+        content = _blocks(fields.get("content"))
+        match role_of(fields):
+            case "user":
+                return [build.user_message(item.id, content)]
+            case "system":
+                return [build.system_message(item.id, content)]
+            case "tool" if is_text(call_id := fields.get("tool_call_id")):
+                return [build.tool_message(item.id, content, call_id, fields.get("status") == "error")]
+            case "assistant":
+                return [_answer(item.id, fields, content)]
+        return []
+
+
+def _load(form: Form) -> Any:
+    if (value := plain_value(form)) is None:
+        raise _Encrypted
+    return value
+
+
+def _newest_items(thread: Thread, step: Step) -> Iterator[Item]:
+    tree = thread.tree(step)
+    if _CHANNEL not in tree[VALUES]:
+        if _CHANNEL in tree.get("channel_versions", ()):
+            yield from reversed(_rebuilt(thread, step))
+        return
+    entries = _entries(tree[VALUES][_CHANNEL])
+    seen: set[str] = set()
+    for end in range(len(entries), 0, -_BATCH):
+        start = max(end - _BATCH, 0)
+        for place, item in reversed(_items(thread, step, entries[start:end], start)):
+            # The same message may be in the list twice.
+            yield Item(f"{item.id}.{place}", item.value) if item.id in seen else item
+            seen.add(item.id)
+
+
+def _rebuilt(thread: Thread, step: Step) -> list[Item]:
+    """The messages of a `DeltaChannel`, if its reducer is the usual one: a message replaces the one with its id."""
+    seed, writes = thread.history(step, _CHANNEL)
+    entries = list(_entries(thread.tree(seed)[VALUES][_CHANNEL])) if seed else []
+    entries += (entry for write in writes for entry in _entries(write.tree))
+    kept: dict[object, Item] = {}
+    for place, item in _items(thread, step, entries, 0):
+        key = item.value["id"] if is_text(item.value.get("id")) else place
+        if item.value.get("type") != "remove":
+            kept[key] = Item(f"{item.id}.{place}", item.value) if key == place else item
+        elif key == _REMOVE_ALL:
+            kept.clear()
+        else:
+            kept.pop(key, None)
+    return list(kept.values())
+
+
+def _entries(tree: Tree) -> list[Tree]:
+    """The items of a channel's value or of a write, which may also be a single message."""
+    match tree:
+        case list():
+            return tree
+        case dict() if SNAPSHOT in tree:
+            return _entries(tree[SNAPSHOT])
+        case dict() if TRANSCRIPT in tree:
+            return _entries(tree["entries"])
+        case dict() if REFERENCE in tree:
+            return [tree[REFERENCE]]
+    return [tree]
+
+
+def _items(thread: Thread, step: Step, entries: list[Tree], first: int) -> list[tuple[int, Item]]:
+    """Those of the entries that LangChain would take for a message, each with its place in the list."""
+    seqs = [entry for entry in entries if type(entry) is int]
+    forms = {seq: (origin, form) for seq, origin, form in thread.forms(seqs)}
+    items = []
+    for place, entry in enumerate(entries, first):
+        if type(entry) is int:
+            origin, form = forms[entry]
+            item_id, value = f"{origin}.0", plain_value(form)
+        else:
+            item_id, value = f"{step.event.seq}.{place}", entry[0] if type(entry) is list else entry
+        match value:
+            case str(text):
+                items.append((place, Item(item_id, {"role": "user", "content": text})))
+            case [str(role), content]:
+                items.append((place, Item(item_id, {"role": role, "content": content})))
+            case dict():
+                items.append((place, Item(item_id, value)))
+    return items
+
+
+def _answer(message_id: str, fields: dict[str, Any], content: list[Block]) -> Message:
+    # Some models' content has the calls too.
+    calls = {call["id"]: call for call in objects_in(fields.get("tool_calls")) if is_text(call.get("id"))}
+    content = [block for block in content if block["type"] != "tool-call" or block["id"] not in calls]
+    for call_id, call in calls.items():
+        function = call.get("function", call)
+        arguments = member(function, "args") or member(function, "arguments") or {}
+        name = str(member(function, "name"))
+        content.append(build.tool_call_block(call_id, name, arguments if is_plain_json(arguments) else {}))
+    about = fields.get("response_metadata")
+    provider, model = member(about, "model_provider"), member(about, "model_name") or member(about, "model")
+    provider, model = (name if is_text(name) else build.UNKNOWN for name in (provider, model))
+    return build.assistant_message(message_id, content, provider, model)
+
+
+def _blocks(content: Any) -> list[Block]:
+    parts = content if type(content) is list else [content] if content else []
+    return [_block(part) for part in parts if is_plain_json(part)]
+
+
+def _block(part: Any) -> Block:
+    match part:
+        case str(text) | {"type": "text" | "input_text" | "output_text", "text": str(text)}:
+            return build.text_block(text)
+        case {"type": "reasoning", "reasoning": str(text)}:
+            return {"type": "reasoning", "text": text}
+        case {"type": "tool_call", "id": str(call_id), "name": str(name), "args": arguments}:
+            return build.tool_call_block(call_id, name, arguments)
+        case {"type": "image", "url": str(url)} | {"type": "image_url", "image_url": {"url": str(url)} | str(url)}:
+            return {"type": "image", "url": url}
+    return from_anthropic(part) or build.opaque_block("LangChain", part)
