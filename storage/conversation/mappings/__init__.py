@@ -7,6 +7,7 @@ from typing import cast
 
 from turnlog.conversation.items import ItemMapping, added_items
 from turnlog.conversation.mappings.claude import ClaudeEntries
+from turnlog.conversation.mappings.langgraph.mapping import LangGraphMessages
 from turnlog.conversation.mappings.openai_agents import OpenAIItems
 from turnlog.conversation.types import Message
 from turnlog.format.current import KNOWN_TYPES, SURFACE_TYPES
@@ -78,3 +79,4 @@ def _register_installed() -> None:
 
 register_mapping(OpenAIItems())
 register_mapping(ClaudeEntries())
+register_mapping(LangGraphMessages())

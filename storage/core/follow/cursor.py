@@ -1,8 +1,11 @@
 """Following a session's events as they come, and looking back from there."""
 
+import operator
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice, repeat
+
+import msgspec
 
 from turnlog.backends import Header
 from turnlog.core.follow.cache import StateCache
@@ -15,6 +18,7 @@ from turnlog.session import TornTail
 
 _FIRST_WINDOW_ROWS = 32
 _WIDEST_WINDOW_ROWS = 4096
+_LEAST_SKIPPED_ROWS = 128
 
 
 class Cursor:
@@ -77,6 +81,17 @@ class Cursor:
                 self._state.catch_up()
             yield from events_backwards(self._state, min(self.next_seq, self._state.next_seq))
 
+    def at(self, seqs: Sequence[int]) -> Iterator[Event]:
+        """The events with these seqs, which ascend and lie before `next_seq`. Only the rows around them are read."""
+        state = self._state
+        with error_context(state.id, self._location):
+            if state.next_seq < self.next_seq:
+                state.catch_up()
+            end = min(self.next_seq, state.next_seq)
+            if not all(map(operator.lt, [-1, *seqs], [*seqs, end])):
+                raise ValueError(f"seqs must ascend, and lie between 0 and {end - 1}")
+            yield from _events_at(state, seqs)
+
     def __repr__(self) -> str:
         return f"Cursor(id={self._state.id!r}, next_seq={self.next_seq})"
 
@@ -107,6 +122,45 @@ def events_backwards(state: LogState, end: int) -> Iterator[Event]:
         first = state.ranges.point_before(max(end - width, 0)).seq  # The rows from there on are read in any case.
         lines = list(state.ranges.lines(first, end - 1))
         for seq in range(end - 1, first - 1, -1):
-            row = parse_known_row(line := lines.pop(), seq)
-            yield Event(row["type"], seq, row["time"], line)
+            yield _known_event(lines.pop(), seq)
         end, width = first, min(4 * width, _WIDEST_WINDOW_ROWS)
+
+
+def _events_at(state: LogState, seqs: Sequence[int]) -> Iterator[Event]:
+    wanted = set(seqs)
+    if state.stored_header.version != CURRENT_VERSION:
+        yield from (event for event in state.events(0) if event.seq in wanted)
+        return
+    first = 0
+    for end in range(1, len(seqs) + 1):
+        # One read goes on for as long as seeking would skip little.
+        if end == len(seqs) or (
+            seqs[end] - seqs[end - 1] > _LEAST_SKIPPED_ROWS
+            and state.ranges.point_before(seqs[end]).seq - seqs[end - 1] > _LEAST_SKIPPED_ROWS
+        ):
+            for seq, line in enumerate(state.ranges.lines(seqs[first], seqs[end - 1]), seqs[first]):
+                if seq in wanted:
+                    yield _known_event(line, seq)
+            first = end
+
+
+class _Envelope(msgspec.Struct, gc=False):
+    """Decoding only these members makes none of the payload's objects."""
+
+    type: str
+    seq: int
+    time: int
+
+
+_decode_envelope = msgspec.json.Decoder(_Envelope).decode
+
+
+def _known_event(line: bytes, seq: int) -> Event:
+    """The event of a line that was checked at this seq. If it is another by now, the log was changed."""
+    try:
+        if (envelope := _decode_envelope(line)).seq == seq:
+            return Event(envelope.type, seq, envelope.time, line)
+    except ValueError:  # As for a lone surrogate, which only the slower way takes.
+        pass
+    row = parse_known_row(line, seq)
+    return Event(row["type"], seq, row["time"], line)
