@@ -1,1 +1,1 @@
-"""A store as the session storage of other agent SDKs: `openai_agents` and `claude`."""
+"""A store as the session storage of other agent SDKs: `openai_agents`, `claude` and `langgraph`."""

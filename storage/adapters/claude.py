@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from turnlog import (
+    ConfigError,
     CorruptLogError,
     Event,
     SessionExistsError,
@@ -19,7 +20,7 @@ from turnlog import (
     UnsupportedFormatError,
     WriteConflictError,
 )
-from turnlog.adapters import claude_ids
+from turnlog.adapters import id_parts
 from turnlog.adapters.item_log import Batch, ItemLog, LogEnd, blocking, require_objects
 from turnlog.adapters.lru import LruCache
 from turnlog.adapters.retry import Retrying
@@ -79,7 +80,7 @@ class TurnlogSessionStore:
     def id_of(key: SessionKey) -> str:
         """The key's session in the store, for `Store.fork`, `turnlog show` and the like."""
         subpath = key.get("subpath")
-        return _main_id(key) if subpath is None else claude_ids.id_of(key["project_key"], key["session_id"], subpath)
+        return _main_id(key) if subpath is None else _id_of(key["project_key"], key["session_id"], subpath)
 
     async def append(self, key: SessionKey, entries: list[SessionStoreEntry]) -> None:
         """Store the entries as one event. Sending an entry with a `uuid` again, unchanged, adds nothing."""
@@ -200,7 +201,7 @@ class TurnlogSessionStore:
         return found
 
     def _sessions(self, project_key: str) -> Iterator[tuple[str, SessionInfo]]:
-        prefix = claude_ids.id_of(project_key)
+        prefix = _id_of(project_key)
         return self._named(prefix, self._store.list(prefix=f"{prefix}.") if self._store.exists() else ())
 
     def _subagents(self, session_id: str) -> list[SessionInfo]:
@@ -230,9 +231,9 @@ class TurnlogSessionStore:
         for info in sessions:
             start, _, part = info.id.rpartition(".")
             if start == prefix:
-                is_digest = claude_ids.is_digest(part)
-                name = _for_listing(self._unscoped, info.id, _name) if is_digest else claude_ids.decode(part)
-                if isinstance(name, str) and claude_ids.encode(name) == part:
+                is_digest = id_parts.is_digest(part)
+                name = _for_listing(self._unscoped, info.id, _name) if is_digest else id_parts.decode(part)
+                if isinstance(name, str) and id_parts.encode(name) == part:
                     yield name, info
 
 
@@ -257,7 +258,7 @@ def _next_event(log: ItemLog, key: SessionKey, entries: list[Any], end: LogEnd) 
     subpath = key.get("subpath")
     payload: dict[str, Any] = {"entries": fresh}
     name = key["session_id"] if subpath is None else subpath
-    if claude_ids.is_digest(claude_ids.encode(name)):
+    if id_parts.is_digest(id_parts.encode(name)):
         payload["name"] = name
     if subpath is None and (end.next_seq + 1) % SUMMARY_INTERVAL == 0:
         payload["summary"] = _fold(_summary(end), fresh)
@@ -273,8 +274,16 @@ def _for_listing(store: Store, session_id: str, look: Callable[[LogEnd], _T]) ->
         return None
 
 
+def _id_of(*parts: str) -> str:
+    """The id for a project, a session and a subpath, or the start of such ids for fewer parts."""
+    for part in parts:
+        if not isinstance(part, str):
+            raise ConfigError(f"a key's project_key, session_id and subpath are text, not a {type(part).__name__}")
+    return ".".join(["claude", *map(id_parts.encode, parts)])
+
+
 def _main_id(key: SessionKey | SessionListSubkeysKey) -> str:
-    return claude_ids.id_of(key["project_key"], key["session_id"])
+    return _id_of(key["project_key"], key["session_id"])
 
 
 def _mtime(info: SessionInfo) -> int:

@@ -2,9 +2,10 @@
 
 import threading
 import weakref
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import count, islice, takewhile
 from typing import Any
 
@@ -63,7 +64,7 @@ class LogEnd:
         if self._cursor is None or self._recent_from == 0:
             return
         has_room = True
-        try:
+        with self._looking_back():
             for event in self._cursor.earlier():
                 if event.seq >= self._recent_from:
                     continue
@@ -76,16 +77,33 @@ class LogEnd:
                     self._recent_bytes += len(event.line)
                 if is_ours:
                     yield event
+
+    def at(self, seqs: Sequence[int]) -> list[Event]:
+        """The adapter's events among these seqs, which ascend. Only the rows around them are read."""
+        in_memory = bisect_left(seqs, self._recent_from)
+        events: list[Event] = []
+        if in_memory and self._cursor:
+            with self._looking_back():
+                events += filter(self._is_ours, self._cursor.at(seqs[:in_memory]))
+        if wanted := set(seqs[in_memory:]):
+            latest = list(takewhile(lambda event: event.seq >= seqs[in_memory], self.recent))
+            events += (event for event in reversed(latest) if event.seq in wanted)
+        return events
+
+    def since(self, mark: Mark) -> list[Event]:
+        """The adapter's events after the marked one, the latest first. In a log that was begun again, that is all."""
+        return [] if mark == self.mark else list(takewhile(lambda event: mark_of(event) != mark, self.newest_first()))
+
+    @contextmanager
+    def _looking_back(self) -> Iterator[None]:
+        try:
+            yield
         except (WriteConflictError, SessionNotFoundError) as error:
             self._cursor, self._is_suspect = None, True
             raise Raced(error) from None
         except TurnlogError:
             self._cursor = None  # After an error, a cursor is of no further use.
             raise
-
-    def since(self, mark: Mark) -> list[Event]:
-        """The adapter's events after the marked one, the latest first. In a log that was begun again, that is all."""
-        return [] if mark == self.mark else list(takewhile(lambda event: mark_of(event) != mark, self.newest_first()))
 
     def _forget(self) -> None:
         self.mark, self.recent, self.generation = UNWRITTEN, deque(), next(_generations)

@@ -123,7 +123,9 @@ def _put_missing_writes(saver: TurnlogSaver, original: CheckpointTuple, stored: 
     present = {write[:2] for write in (stored and stored.pending_writes) or ()}
     has_written = False
     for rank, (task_id, group) in enumerate(groupby(original.pending_writes or (), itemgetter(0))):
-        writes = sorted((write[1:] for write in group if write[:2] not in present), key=lambda each: each[0] in WRITES_IDX_MAP)
+        writes = sorted(
+            (write[1:] for write in group if write[:2] not in present), key=lambda each: each[0] in WRITES_IDX_MAP
+        )
         # No saver tells a task's path, by which writes are sorted. These paths keep the order that the source gave.
         saver.put_writes(original.config, writes, task_id, f"{rank:06}" if rank else "")
         has_written = has_written or bool(writes)

@@ -9,7 +9,15 @@ from turnlog.adapters.langgraph import steps, transcripts
 from turnlog.adapters.langgraph.private import DELTA_COUNTERS
 from turnlog.adapters.langgraph.values import Values
 from turnlog.adapters.retry import Raced
-from turnlog.conversation.mappings.langgraph.patches import METADATA, TRANSCRIPT, VALUES, Base, Tree, references, tree_key
+from turnlog.conversation.mappings.langgraph.patches import (
+    METADATA,
+    TRANSCRIPT,
+    VALUES,
+    Base,
+    Tree,
+    references,
+    tree_key,
+)
 from turnlog.conversation.mappings.langgraph.thread import MESSAGE, STEP, TASK, VALUE, Key, Step
 
 
@@ -20,9 +28,11 @@ def remove_steps(store: Store, session_id: str, values: Values, is_unwanted: Cal
     if len(kept) == len(everything):
         return
     payloads = _Payloads(values, kept)
-    length = values.thread.source.next_seq
+    length = values.thread.length
     # What is kept was made from these. A redaction leaves the log as long as it was, and must not be undone.
-    seen = {event.seq: hash(event.line) for event in values.thread.source.at(range(length)) if event.type in (STEP, TASK)}
+    seen = {
+        event.seq: hash(event.line) for event in values.thread.source.at(range(length)) if event.type in (STEP, TASK)
+    }
 
     def new_data(event: Event) -> Any:
         if event.type in (STEP, TASK):
@@ -63,7 +73,7 @@ class _Payloads:
         self.needed |= {origin for _, origin, _ in self._thread.forms(self.needed)}
 
     def _ancestors_for_deltas(self, kept: list[Step]) -> dict[Key, set[str]]:
-        """The checkpoints that go, but that a `DeltaChannel` of a kept one is rebuilt from, each with those channels."""
+        """The checkpoints that go, but from which a kept one's delta channels are rebuilt, with those channels."""
         thread, hidden = self._thread, dict[Key, set[str]]()
         # Not every checkpoint counts every delta channel, so any that one of them counts is taken for one.
         deltas = {name for step in reversed(thread.steps(None, with_hidden=True)) for name in self._counters(step)}
@@ -87,7 +97,9 @@ class _Payloads:
             # The writes of a run that is under way may have come before their checkpoint.
             is_early = step is None and (latest is None or key[1] > latest.key[1])
             if is_early or key in self._kept or key in self._hidden:
-                yield from ((key, event) for event in [*thread.all_tasks().get(key, ()), *([step.event] if step else [])])
+                yield from (
+                    (key, event) for event in [*thread.all_tasks().get(key, ()), *([step.event] if step else [])]
+                )
 
     def _add_step(self, key: Key) -> None:
         step = self._thread.step(key)

@@ -120,7 +120,9 @@ class TurnlogSaver(BaseCheckpointSaver[Any]):
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
     ) -> None:
         if writes := [*writes]:
-            self._log(config).write(lambda values: steps.task_events(values, _key_in(config), task_id, task_path, writes))
+            self._log(config).write(
+                lambda values: steps.task_events(values, _key_in(config), task_id, task_path, writes)
+            )
 
     async def aput_writes(
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
@@ -163,7 +165,7 @@ class TurnlogSaver(BaseCheckpointSaver[Any]):
 
     def copy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
         """Fork the thread's session. A target that exists is a `SessionExistsError`."""
-        if self._threads.get(source_thread_id).read(lambda values: values.thread.source.next_seq):
+        if self._threads.get(source_thread_id).read(lambda values: values.thread.length):
             self.store.fork(self.id_of(source_thread_id), child_id=self.id_of(target_thread_id))
             self._threads.get(target_thread_id).record_name()
 
@@ -255,7 +257,11 @@ def _keys(
 
 
 def _step_events(
-    config: RunnableConfig, checkpoint: Checkpoint, metadata: CheckpointMetadata, new_versions: ChannelVersions, values: Values
+    config: RunnableConfig,
+    checkpoint: Checkpoint,
+    metadata: CheckpointMetadata,
+    new_versions: ChannelVersions,
+    values: Values,
 ) -> Batch:
     ns, parent_id = _key_in(config)
     metadata = get_checkpoint_metadata(config, metadata)

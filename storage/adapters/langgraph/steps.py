@@ -49,7 +49,7 @@ def step_events(
             channels[name] = inherited[name] if is_kept else values.tree_of(value)
     tree[VALUES] = _in_order(channels, inherited)
 
-    seq = thread.source.next_seq + len(values.drafts())
+    seq = thread.length + len(values.drafts())
     if base and base.keyframe and is_keyframe_due(seq - base.keyframe.seq, len(base.keyframe.line)):
         base, old = None, {}
     payload = step_payload(key, parent_id, seq, base, heads) | ({"late": True} if is_late else {})
@@ -76,7 +76,7 @@ def task_events(values: Values, key: Key, task: str, path: str, writes: Sequence
         Write(path, task, WRITES_IDX_MAP.get(channel, position), channel, values.tree_of(value))
         for position, (channel, value) in enumerate(writes)
     ]
-    seq = thread.source.next_seq + len(values.drafts())
+    seq = thread.length + len(values.drafts())
     return [*values.drafts(), (TASK, task_payload(values, key, rows, seq, base, thread.tree(base) if base else {}))]
 
 

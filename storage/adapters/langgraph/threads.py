@@ -9,11 +9,12 @@ from typing import TypeVar
 
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
-from turnlog import SessionNotFoundError, Store
+from turnlog import SessionNotFoundError, Store, WriteConflictError
 from turnlog.adapters import id_parts
-from turnlog.adapters.item_log import Batch, ItemLog, LogEnd
+from turnlog.adapters.item_log import Batch, ItemLog, LogEnd, Mark
 from turnlog.adapters.langgraph.values import Values
 from turnlog.adapters.lru import REMEMBERED_SESSIONS
+from turnlog.adapters.retry import Raced
 from turnlog.conversation.mappings.langgraph.mapping import LangGraphMessages
 from turnlog.conversation.mappings.langgraph.thread import NAME
 
@@ -49,10 +50,10 @@ class ThreadLog:
         return await self._log.aread(partial(self._call, look))
 
     def write(self, decide: Callable[[Values], Batch]) -> None:
-        self._log.write(partial(self._decide, decide))
+        self._log.write(partial(self._decide, decide, []))
 
     async def awrite(self, decide: Callable[[Values], Batch]) -> None:
-        await self._log.awrite(partial(self._decide, decide))
+        await self._log.awrite(partial(self._decide, decide, []))
 
     def record_name(self) -> None:
         """Store the thread's id, if its session's id does not tell it."""
@@ -63,8 +64,15 @@ class ThreadLog:
     def _needs_name(self) -> bool:
         return id_parts.is_digest(self._log.id.removeprefix(_PREFIX))
 
-    def _decide(self, decide: Callable[[Values], Batch], end: LogEnd) -> Batch:
-        batch = self._call(decide, end)
+    def _decide(self, decide: Callable[[Values], Batch], refusals: list[Mark], end: LogEnd) -> Batch:
+        try:
+            batch = self._call(decide, end)
+        except ValueError:
+            if refusals:
+                raise
+            refusals.append(end.mark)
+            # It may have missed another writer's events, so it is called once more, at the present end.
+            raise Raced(WriteConflictError("another writer has changed the log")) from None
         return [*batch, (NAME, {"id": self.id})] if batch and end.next_seq == 0 and self._needs_name else batch
 
     def _call(self, callback: Callable[[Values], _T], end: LogEnd) -> _T:
@@ -72,9 +80,10 @@ class ThreadLog:
             values = self._values
             # A thread that is in use without a break sheds its old values by starting afresh.
             has_outgrown = values and values.size > max(MEMORY_BYTES, 2 * self._first_size)
-            if values is None or has_outgrown or end.generation != self._generation:
+            if values is None or has_outgrown or (end.generation != self._generation and values.thread.length):
                 values = self._values = Values(end, self._threads.serde)
-                self._generation, self._first_size = end.generation, 0
+                self._first_size = 0
+            self._generation = end.generation
             try:
                 values.update(end)
                 return callback(values)

@@ -172,7 +172,7 @@ class Values:
     def _seq_of(self, value: Any, key: Hashable, *, may_retry: bool = True) -> int:
         if (seq := self._seqs.get(key, self._drafted.get(key))) is not None:
             return seq
-        seq, form = self.thread.source.next_seq + len(self._drafts), self.form(value)
+        seq, form = self.thread.length + len(self._drafts), self.form(value)
         # The engine may give a message its id at this very moment.
         if (key_now := self._key(value)) != key and may_retry:
             return self._seq_of(value, key_now, may_retry=False)

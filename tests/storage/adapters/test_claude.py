@@ -21,7 +21,7 @@ import turnlog
 from tests.storage.adapters.values import UNUSUAL
 from tests.support.meanwhile import just_before
 from turnlog import aio
-from turnlog.adapters import claude_ids
+from turnlog.adapters import id_parts
 from turnlog.backends import osfiles
 
 sdk = pytest.importorskip("claude_agent_sdk", reason="the Claude Agent SDK is not installed")
@@ -149,14 +149,14 @@ def test_keys_of_any_text(store, location):
 
 @given(st.text(st.characters() | st.sampled_from("_.-aA0\ud83d\ude00"), max_size=100))
 def test_a_part_of_an_id_is_short_plain_and_stands_for_one_text(text):
-    part = claude_ids.encode(text)
+    part = id_parts.encode(text)
     assert 0 < len(part) <= 80 and set(part) <= set("abcdefghijklmnopqrstuvwxyz0123456789-_")
-    assert claude_ids.decode(part) == (None if claude_ids.is_digest(part) else text)
+    assert id_parts.decode(part) == (None if id_parts.is_digest(part) else text)
 
 
 def test_ids_never_change():
     assert TurnlogSessionStore.id_of(SUB | {"project_key": "-home-Ann"}) == "claude.-home-_41nn.s.subagents_2fagent-1"
-    assert claude_ids.encode("a" * 1_000_000) == "__cdc76e5c9914fb9281a1c7e284d73e67f1809a48a497200e046d39ccc7112cd0"
+    assert id_parts.encode("a" * 1_000_000) == "__cdc76e5c9914fb9281a1c7e284d73e67f1809a48a497200e046d39ccc7112cd0"
 
 
 @pytest.mark.slow

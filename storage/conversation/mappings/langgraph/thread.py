@@ -72,7 +72,7 @@ class Thread:
         self.source, self._load = source, load
         self.size = 0  # Roughly the bytes of memory that it takes.
         self.newest: Step | None = None  # The last step in the log.
-        self._start = self._end = source.next_seq  # The events between these have been read.
+        self._start = self.length = source.next_seq  # The events between these have been read.
         self._steps: dict[Key, Step] = {}
         self._by_seq: dict[int, Step] = {}
         self._tasks: dict[Key, list[Event]] = {}
@@ -86,9 +86,9 @@ class Thread:
     def update(self, source: Source) -> None:
         """Take in the events that have been appended."""
         self.source = source
-        for event in source.at(range(self._end, source.next_seq)):
+        for event in source.at(range(self.length, source.next_seq)):
             self._index(event)
-        self._end = source.next_seq
+        self.length = source.next_seq
 
     def step(self, key: Key) -> Step | None:
         """The step of a checkpoint, also if it is hidden."""
@@ -100,12 +100,18 @@ class Thread:
         self._read_back(lambda: ns in self._latest and self._has_read_all_from(self._latest[ns].key[1]))
         return self._latest.get(ns)
 
-    def steps(self, ns: str | None, before: str | None = None, count: int | None = None, *, with_hidden: bool = False) -> list[Step]:
+    def steps(
+        self, ns: str | None, before: str | None = None, count: int | None = None, *, with_hidden: bool = False
+    ) -> list[Step]:
         """The steps whose ids are below `before`, by falling id. With `count`, it may stop after that many."""
 
         def found() -> list[Step]:
             steps = (step for key, step in self._steps.items() if ns in (None, key[0]))
-            return [step for step in steps if (before is None or step.key[1] < before) and (with_hidden or not step.is_hidden)]
+            return [
+                step
+                for step in steps
+                if (before is None or step.key[1] < before) and (with_hidden or not step.is_hidden)
+            ]
 
         def settled() -> list[Step]:
             return [step for step in found() if self._start == 0 or self._has_read_all_from(step.key[1])]
@@ -202,7 +208,7 @@ class Thread:
 
     def _forms_at(self, seqs: Collection[int]) -> Iterator[tuple[int, Form]]:
         missing = set(seqs)
-        for event in self.source.at(sorted(seq for seq in missing if 0 <= seq < self._end)):
+        for event in self.source.at(sorted(seq for seq in missing if 0 <= seq < self.length)):
             if event.type in (MESSAGE, VALUE) and (form := event.data):
                 missing.remove(event.seq)
                 yield event.seq, form
@@ -223,7 +229,7 @@ class Thread:
 
     def _read_back(self, is_enough: Callable[[], bool]) -> None:
         while self._start > 0 and not is_enough():
-            width = min(max(_FIRST_WINDOW_EVENTS, self._end - self._start), _WIDEST_WINDOW_EVENTS)
+            width = min(max(_FIRST_WINDOW_EVENTS, self.length - self._start), _WIDEST_WINDOW_EVENTS)
             start = max(self._start - width, 0)
             for event in list(self.source.at(range(start, self._start))):
                 self._index(event)

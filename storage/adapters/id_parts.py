@@ -1,13 +1,11 @@
-"""The session id that stands for a key of the Claude Agent SDK: `claude.PROJECT.SESSION[.SUBPATH]`.
+"""An SDK's names as parts of a session's id, as in `claude.PROJECT.SESSION` and `langgraph.THREAD`.
 
-Stored sessions depend on this mapping, so it never changes. An id is at most 249 characters, none of which a folder
+Stored sessions depend on this mapping, so it never changes. A part is at most 80 characters, none of which a folder
 escapes, and has no capitals, since some disks do not tell them from small letters.
 """
 
 import hashlib
 import re
-
-from turnlog import ConfigError
 
 _LONGEST_PART = 80
 _DIGEST = "__"  # No escaped text begins so.
@@ -15,15 +13,8 @@ _ESCAPED = re.compile(rb"[^a-z0-9-]")
 _ESCAPE = re.compile(rb"_([0-9a-f]{2})")
 
 
-def id_of(*parts: str) -> str:
-    """The id for a project, a session and a subpath, or the start of such ids for fewer parts."""
-    return ".".join(["claude", *map(encode, parts)])
-
-
 def encode(text: str) -> str:
     """One part of an id: the text with its other characters escaped, or a digest if that is too long."""
-    if not isinstance(text, str):
-        raise ConfigError(f"a key's project_key, session_id and subpath are text, not a {type(text).__name__}")
     data = text.encode("utf-8", "surrogatepass")
     part = _ESCAPED.sub(lambda match: b"_%02x" % match[0][0], data[: _LONGEST_PART + 1]).decode() or "_"
     return part if len(part) <= _LONGEST_PART else _DIGEST + hashlib.sha256(data).hexdigest()
