@@ -119,12 +119,9 @@ class Threads:
 
     def ids(self) -> Iterator[str]:
         """The id of every thread."""
-        for info in self.store.list() if self.store.exists() else ():
-            if info.id.startswith(_PREFIX):
-                if (thread_id := id_parts.decode(info.id.removeprefix(_PREFIX))) is not None:
-                    yield thread_id
-                else:
-                    yield from self._recorded_id(info.id)
+        for info in self.store.list(prefix=_PREFIX) if self.store.exists() else ():
+            thread_id = id_parts.decode(info.id.removeprefix(_PREFIX))
+            yield from self._recorded_id(info.id) if thread_id is None else [thread_id]
 
     def _recorded_id(self, session_id: str) -> list[str]:
         with suppress(SessionNotFoundError):
