@@ -40,12 +40,16 @@ class Proxy:
         """Add this much to each round trip from now on."""
         self._delay.value = milliseconds / 1000
 
+    def totals(self) -> Counter[str]:
+        """What has passed so far."""
+        return Counter(dict(zip(_COUNTS, self._counts, strict=True)))
+
     @contextmanager
     def counting(self) -> Iterator[Counter[str]]:
         """Gives a counter that is filled when the block ends, with what passed meanwhile."""
-        before, counted = list(self._counts), Counter[str]()
+        before, counted = self.totals(), Counter[str]()
         yield counted
-        counted.update({name: end - start for name, start, end in zip(_COUNTS, before, self._counts, strict=True)})
+        counted.update(self.totals() - before)
 
     def __enter__(self) -> Self:
         self._process.start()

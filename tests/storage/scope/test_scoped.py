@@ -6,12 +6,13 @@ import turnlog
 from benchmarks.proxy import Proxy
 from tests.support.attachments import add_turn, png
 from tests.support.logs import ids, note, plant_old, plant_subagent, turn
+from tests.support.s3 import record_requests
 
 SEVEN = {"user": "7"}
 
 
-def chat(store, session_id):
-    with store.create(session_id, exist_ok=True) as writer, writer.turn(system="Be brief.") as said:
+def chat(store, session_id, labels=None):
+    with store.create(session_id, labels=labels, exist_ok=True) as writer, writer.turn(system="Be brief.") as said:
         said.user("Hello")
         store.messages(session_id, last=20)
         said.assistant("Good day.")
@@ -116,22 +117,33 @@ def test_a_configuration_cannot_name_a_scope(tmp_path):
         turnlog.open({"url": str(tmp_path), "scope": SEVEN})
 
 
-@pytest.mark.parametrize("server", ["postgres_url", "s3_url"])
-def test_a_request_takes_no_further_round_trip(request, server):
-    def cost(store_for_request, session_id):
-        with proxy.counting() as new:
-            chat(store_for_request(), session_id)
-        with proxy.counting() as again:
-            chat(store_for_request(), session_id)
-        length = len(store.read(session_id).events)
-        with proxy.counting() as appended:
-            store_for_request().append(session_id, turn(3), at=length)
-            store_for_request().messages(session_id, last=2)
-        return [each["requests"] or each["round_trips"] for each in (new, again, appended)]
+def costs(store, store_for_request, session_id, count):
+    """What a new chat, its next request, and an append with a read add to `count()`."""
+    marks = [count()]
+    for _ in range(2):
+        chat(store_for_request(), session_id, SEVEN)
+        marks.append(count())
+    length = len(store.read(session_id).events)
+    before = count()
+    store_for_request().append(session_id, turn(3), at=length)
+    store_for_request().messages(session_id, last=2)
+    return marks[1] - marks[0], marks[2] - marks[1], count() - before
 
-    location = request.getfixturevalue(server)
-    with Proxy(location) as proxy, turnlog.open(proxy.url) as store:
-        cost(lambda: store, "warm")
-        cost(lambda: store.scoped(SEVEN), "warm too")
-        scoped, plain = cost(lambda: store.scoped(SEVEN), "scoped"), cost(lambda: store, "plain")
-        assert all(ours <= theirs for ours, theirs in zip(scoped, plain, strict=True)), (scoped, plain)
+
+def assert_scope_is_free(store, count):
+    for session_id in ("warm", "measured"):  # The first round makes the store, and opens its connections.
+        plain = costs(store, lambda: store, session_id, count)
+        scoped = costs(store, lambda: store.scoped(SEVEN), f"{session_id} of seven", count)
+    assert all(ours <= theirs for ours, theirs in zip(scoped, plain, strict=True)), (scoped, plain)
+
+
+def test_a_request_takes_no_further_round_trip_to_postgres(postgres_url):
+    with Proxy(postgres_url) as proxy, turnlog.open(proxy.url) as store:
+        assert_scope_is_free(store, lambda: proxy.totals()["round_trips"])
+
+
+def test_nor_a_further_request_to_s3(s3_url, monkeypatch):
+    # Otherwise the counts would depend on how fast the server happens to be.
+    monkeypatch.setattr("turnlog.backends.objects.journal._FREE_LOOK_SECONDS", float("inf"))
+    with turnlog.open(s3_url) as store:
+        assert_scope_is_free(store, record_requests(store._backend).__len__)
