@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from turnlog.backends.contract import Claim
+from turnlog.backends.contract import LabelledClaim
 from turnlog.backends.objects import layout
 from turnlog.backends.objects.blobs import name_of
 from turnlog.backends.objects.journal import RECORDS_KEPT, Head, Journals
@@ -58,7 +58,7 @@ class _Staged(NamedTuple):
     gc_token: str  # The session's, from before the log was stored. If that has changed, the log may be gone.
 
 
-class ObjectClaim(Claim):
+class ObjectClaim(LabelledClaim):
     """A writer of one session. It holds no lock: a write counts only if it directly follows the journal's head."""
 
     def __init__(self, journals: Journals, session_id: str, head: Head) -> None:
@@ -72,6 +72,7 @@ class ObjectClaim(Claim):
         self._unpublished: set[str] = set()  # Segments of this claim that no record names, for certain.
         self._garbage: set[str] = set()  # Segments that no record will name again.
         self._last_written: Head | None = None  # This claim's newest record, until it is marked as seen.
+        self.labels = dict(head.state.labels) if head.record else {}
 
     def append(self, rows: bytes, at: str) -> str:
         def appended(head: Head) -> _Update:

@@ -209,7 +209,9 @@ def _reader(
 
     size = head.listed.size if head.listed and backup is None else None
     segments = Segments(blobs, layout.key_of(session_id))
-    return SegmentReader(session_id, segments, log, reload=reload, after=after, until=until, record_size=size)
+    reader = SegmentReader(session_id, segments, log, reload=reload, after=after, until=until, record_size=size)
+    reader.labels = dict(head.state.labels)
+    return reader
 
 
 def _existing(marker: Marker, journals: Journals, session_id: str) -> Head:
