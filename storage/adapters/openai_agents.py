@@ -2,21 +2,26 @@
 
 import os
 import sys
+import weakref
 from collections.abc import Callable, Mapping
 from itertools import dropwhile, islice
 from typing import TYPE_CHECKING, Any
 
+import msgspec
+
 from turnlog import Store
 from turnlog.adapters.item_log import UNWRITTEN, Batch, ItemLog, LogEnd, require_objects
 from turnlog.aio import AsyncStore
-from turnlog.conversation import OpenAIItems
+from turnlog.conversation import OpenAIItems, Usage, usage_if_any
 
 if TYPE_CHECKING:
-    from agents import SessionSettings, TResponseInputItem
+    from agents import RunContextWrapper, SessionSettings, TResponseInputItem
     from agents.memory.session import _CompactionSnapshot
 
 _MAPPING = OpenAIItems()
 _HINT = "Read them again with get_items"
+# For each run, how many of its requests have their usage stored. A resumed run begins with those before its pause.
+_counted_requests: "weakref.WeakKeyDictionary[RunContextWrapper[Any], int]" = weakref.WeakKeyDictionary()
 
 
 class TurnlogSession:
@@ -43,11 +48,15 @@ class TurnlogSession:
         self.session_id = session_id
         self.session_settings = session_settings
 
-    async def get_items(self, limit: int | None = None) -> "list[TResponseInputItem]":
+    async def get_items(
+        self, limit: int | None = None, *, wrapper: "RunContextWrapper[Any] | None" = None
+    ) -> "list[TResponseInputItem]":
         """The items in order, or the latest `limit` of them."""
         if limit is None and self.session_settings is not None:
             limit = self.session_settings.limit
         self._report_limit(limit)
+        if wrapper:
+            _counted_requests.setdefault(wrapper, len(wrapper.usage.request_usage_entries))
 
         def look(end: LogEnd) -> list[Any]:
             items = _latest(end, limit)
@@ -56,12 +65,16 @@ class TurnlogSession:
 
         return await self._log.aread(look)
 
-    async def add_items(self, items: "list[TResponseInputItem]") -> None:
-        """Add items at the end. They are stored as one event, so all or none."""
+    async def add_items(
+        self, items: "list[TResponseInputItem]", *, wrapper: "RunContextWrapper[Any] | None" = None
+    ) -> None:
+        """Add items at the end, as one event, so all or none. A runner passes `wrapper`, which has the token counts."""
         if items := require_objects(items, "items"):
-            await self._log.awrite(lambda end: [(_MAPPING.ITEMS, {"items": items})])
+            usage = _new_usage(wrapper) if wrapper else []
+            payload = {"items": items, "usage": usage} if usage else {"items": items}
+            await self._log.awrite(lambda end: [(_MAPPING.ITEMS, payload)])
 
-    async def pop_item(self) -> "TResponseInputItem | None":
+    async def pop_item(self, *, wrapper: "RunContextWrapper[Any] | None" = None) -> "TResponseInputItem | None":
         """Take back the latest item and return it, or None if there is none."""
         latest: list[TResponseInputItem] = []
 
@@ -72,7 +85,7 @@ class TurnlogSession:
 
         return latest[0] if await self._log.awrite(pop) else None
 
-    async def clear_session(self) -> None:
+    async def clear_session(self, *, wrapper: "RunContextWrapper[Any] | None" = None) -> None:
         """Take back all items. They stay in the log, which only grows. `Store.delete` destroys them."""
 
         def clear(end: LogEnd) -> Batch:
@@ -141,6 +154,14 @@ class TurnlogSession:
     def _is_customised(self) -> bool:
         """A subclass that changes how items are stored, as by encrypting them, must not be bypassed."""
         return type(self).add_items is not TurnlogSession.add_items
+
+
+def _new_usage(wrapper: "RunContextWrapper[Any]") -> list[Usage]:
+    """The token counts of the run's requests since the last call."""
+    requests = wrapper.usage.request_usage_entries
+    counted, _counted_requests[wrapper] = _counted_requests.get(wrapper, len(requests)), len(requests)
+    as_dicts = msgspec.to_builtins(requests[counted:], enc_hook=lambda details: details.model_dump())
+    return [usage for usage in map(usage_if_any, as_dicts) if usage]
 
 
 def _latest(end: LogEnd, limit: int | None) -> list[Any]:

@@ -3,7 +3,7 @@
 `writer.turn()` writes a conversation, `messages()` reads it, and `turnlog.providers` converts it for a model's API.
 """
 
-from turnlog.conversation.items import Edit, Item, ItemMapping, pack, unpack
+from turnlog.conversation.items import Edit, Item, ItemAnswer, ItemMapping, pack, unpack
 from turnlog.conversation.mappings import messages_in, register_mapping
 from turnlog.conversation.mappings.claude import ClaudeEntries
 from turnlog.conversation.mappings.openai_agents import OpenAIItems
@@ -27,6 +27,7 @@ from turnlog.conversation.types import (
     Usage,
     UserMessage,
 )
+from turnlog.conversation.usage import usage_if_any
 
 __all__ = [
     "AssistantMessage",
@@ -38,6 +39,7 @@ __all__ = [
     "FileBlock",
     "ImageBlock",
     "Item",
+    "ItemAnswer",
     "ItemMapping",
     "Message",
     "OpaqueBlock",
@@ -56,4 +58,5 @@ __all__ = [
     "pack",
     "register_mapping",
     "unpack",
+    "usage_if_any",
 ]

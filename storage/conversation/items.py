@@ -7,11 +7,14 @@ An adapter stores items as its SDK gives them. Each of its events edits the end 
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from itertools import groupby
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import msgspec
 
-from turnlog.conversation.types import Message
+from turnlog.conversation.build import UNKNOWN
+from turnlog.conversation.types import Message, Usage
 from turnlog.format import jsontext
 from turnlog.format.current import is_plain_json
 from turnlog.format.errors import CorruptLogError, InvalidEventError, UnsupportedFormatError
@@ -37,6 +40,14 @@ class Item(msgspec.Struct, frozen=True):
     value: Any
 
 
+class ItemAnswer(NamedTuple):
+    """One call of a model that an adapter's event records, for `turnlog.usage`."""
+
+    model: str
+    usage: Usage | None = None
+    id: str | None = None  # The API's. Answers with the same id count once, in whichever sessions they are.
+
+
 class ItemMapping(ABC):
     """Says how the events of one adapter make a conversation. Subclass it, and pass it to `register_mapping`."""
 
@@ -55,6 +66,14 @@ class ItemMapping(ABC):
     def visible(self, items: Sequence[Item]) -> Sequence[Item]:
         """The items that the model sees, in its order. Override it only if the SDK also stores others."""
         return items
+
+    def answers(self, event: Event) -> list[ItemAnswer]:
+        """The answers that one of this adapter's events adds. Override it if the SDK gives token counts."""
+        edit = self.edit(event)
+        added = added_items(event, edit) if edit.remove == 0 else []  # Otherwise they may be old ones, put back.
+        messages = (message for item in added for message in self.to_messages(item))
+        runs = (next(run) for role, run in groupby(messages, itemgetter("role")) if role == "assistant")
+        return [ItemAnswer(message["source"].get("model", UNKNOWN)) for message in runs]
 
     def items(self, events: Iterable[Event]) -> list[Item]:
         """The list of items as it is after these events. Events of other types are passed over."""

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, Self
 
-from turnlog.conversation.answers import Answer, to_answer, to_usage
+from turnlog.conversation.answers import Answer, to_answer
 from turnlog.conversation.batch import now
 from turnlog.conversation.build import new_call_id
 from turnlog.conversation.content import to_call
 from turnlog.conversation.types import Block, Usage
+from turnlog.conversation.usage import to_usage
 from turnlog.format.errors import InvalidEventError, TurnlogError
 from turnlog.format.jsontext import quote
 from turnlog.format.rows import Row

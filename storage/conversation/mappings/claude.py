@@ -11,8 +11,9 @@ from typing import Any
 
 from turnlog.conversation import build
 from turnlog.conversation.anthropic_blocks import ANTHROPIC, from_answer_block, from_anthropic
-from turnlog.conversation.items import Edit, Item, ItemMapping, objects_of, unpack
+from turnlog.conversation.items import Edit, Item, ItemAnswer, ItemMapping, objects_of, unpack
 from turnlog.conversation.types import Block, Message
+from turnlog.conversation.usage import usage_if_any
 from turnlog.format.event import Event
 from turnlog.format.shapes import is_text, member, objects_in
 
@@ -59,6 +60,16 @@ class ClaudeEntries(ItemMapping):
         path = _with_parallel_calls(_path_to_newest_leaf(entries, parents, places), list(entries.values()))
         # A failed request is logged as an answer, for the user to see. The model is never sent it.
         return [item for item in path if not item.value.get("isApiErrorMessage")]
+
+    def answers(self, event: Event) -> list[ItemAnswer]:
+        """Each block of an answer is an entry, which repeats the answer's id and usage."""
+        answers = []
+        for entry in self.edit(event).add:
+            if entry.get("type") == "assistant" and _is_message(entry) and not entry.get("isApiErrorMessage"):
+                model, usage, answer_id = map(entry["message"].get, ("model", "usage", "id"))
+                answer_id = answer_id if is_text(answer_id) else self.uuid_of(entry)
+                answers.append(ItemAnswer(model if is_text(model) else build.UNKNOWN, usage_if_any(usage), answer_id))
+        return answers
 
     def to_messages(self, item: Item) -> list[Message]:
         entry = item.value

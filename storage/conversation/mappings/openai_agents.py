@@ -3,8 +3,9 @@
 from typing import Any
 
 from turnlog.conversation import build
-from turnlog.conversation.items import Edit, Item, ItemMapping, objects_of, unpack
+from turnlog.conversation.items import Edit, Item, ItemAnswer, ItemMapping, objects_of, unpack
 from turnlog.conversation.types import Block, Message
+from turnlog.conversation.usage import usage_if_any
 from turnlog.format.errors import CorruptLogError
 from turnlog.format.event import Event
 from turnlog.format.shapes import is_count, is_text, member, objects_in
@@ -38,6 +39,12 @@ class OpenAIItems(ItemMapping):
         if count is not None and not is_count(count):
             raise CorruptLogError(f"the event at seq {event.seq} does not say how many items it replaces")
         return Edit(items, remove=count)
+
+    def answers(self, event: Event) -> list[ItemAnswer]:
+        """An event that a run has added has the `usage` of each request since the run's last event."""
+        answers = super().answers(event)
+        model = answers[0].model if answers else build.UNKNOWN
+        return [ItemAnswer(model, usage_if_any(each)) for each in objects_in(member(unpack(event), "usage"))] or answers
 
     def to_messages(self, item: Item) -> list[Message]:
         match item.value:

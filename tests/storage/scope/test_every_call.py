@@ -53,6 +53,7 @@ JOBS = {
     "repair": lambda store, ids, other: turnlog.repair(store, ids, apply=True),
     "search": lambda store, ids, other: turnlog.search(store, SECRET, ids, backups=True),
     "upgrade": lambda store, ids, other: turnlog.upgrade(store, ids),
+    "usage": lambda store, ids, other: turnlog.Report(turnlog.usage(store, ids).failures),
     "verify": lambda store, ids, other: turnlog.verify(store, ids),
 }
 # These have a test of their own below.
@@ -184,6 +185,7 @@ def test_lists_leave_it_out(whole):
     assert [info.id for info in eight.list()] == [found.id for found in eight.find(limit=1)] == ["mine"]
     assert eight.find(turnlog.Filter(labels={"user": "7"})) == []
     assert eight.main_session() is None
+    assert [row["session"] for row in turnlog.usage(eight, by=["session"])] == ["mine"]
 
 
 def test_knowing_a_digest_does_not_give_its_content(whole, tmp_path):
