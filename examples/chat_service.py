@@ -52,10 +52,10 @@ class Agent:
         self.store, self.client, self.model = store, client, model
 
     async def begin(self, writer, text):
-        await self.compact_if_long(writer)
         async with writer.turn(system="You are a travel agent.") as turn:
+            await self.compact_if_long(writer, turn)
             await turn.user(text)
-            async with aclosing(self.answer(writer.id, turn)) as updates:
+            async with aclosing(self.answer(turn)) as updates:
                 async for update in updates:
                     yield update
 
@@ -66,13 +66,13 @@ class Agent:
                     await run_tool(turn, call)
                 else:
                     await turn.tool_result(call["id"], "The user did not approve this.", is_error=True)
-            async with aclosing(self.answer(writer.id, turn)) as updates:
+            async with aclosing(self.answer(turn)) as updates:
                 async for update in updates:
                     yield update
 
-    async def answer(self, session_id, turn):
+    async def answer(self, turn):
         for _ in range(MOST_ANSWERS):
-            request = await self.for_model(await self.store.messages(session_id))
+            request = await self.for_model(await turn.messages())
             completion = self.client.chat.completions.stream(
                 model=self.model, messages=request, tools=DESCRIPTIONS, stream_options={"include_usage": True}
             )
@@ -81,10 +81,10 @@ class Agent:
                     if event.type == "content.delta":
                         await stream.text(event.delta)
                         yield {"text": event.delta}
-                await stream.finish(await events.get_final_completion())
+                await stream.finish(events.current_completion_snapshot)
 
             calls = await turn.pending_calls()
-            if not calls:
+            if not calls and events.current_completion_snapshot.choices[0].finish_reason != "pause_turn":
                 return
             for call in calls:
                 if call["name"] not in NEEDS_APPROVAL:
@@ -94,8 +94,8 @@ class Agent:
                 yield {"awaiting_approval": waiting}
                 return
 
-    async def compact_if_long(self, writer):
-        messages = await self.store.messages(writer.id)
+    async def compact_if_long(self, writer, turn):
+        messages = await turn.messages()
         if len(messages) > COMPACT_ABOVE:
             request = [*await self.for_model(messages), {"role": "user", "content": "Summarise our conversation."}]
             response = await self.client.chat.completions.create(model=self.model, messages=request)
@@ -103,7 +103,7 @@ class Agent:
 
     async def for_model(self, messages):
         """In a thread, because images are read from the store."""
-        return await asyncio.to_thread(to_openai, messages, self.store.sync.read_attachment)
+        return await asyncio.to_thread(to_openai, messages, self.store.sync.read_attachment, model=self.model)
 
 
 async def run_tool(turn, call):
