@@ -35,6 +35,16 @@ def on_many_sessions(bench: Bench, verb: str) -> Outcome:
     return Outcome(f"`turnlog {verb}` of many sessions", series, [growth])
 
 
+def usage_of_many(bench: Bench) -> Outcome:
+    root = bench.stores.generated("many")
+    verbs = ("verify", "usage")
+    series = bench.alternate(
+        {f"`{verb}`": Measurement(partial(probe, probes.command, verb, root), DETAIL_RUNS) for verb in verbs}
+    )
+    verify, usage = (measured.seconds for measured in series.values())
+    return Outcome("`turnlog usage` of `many`", series, [target("time against `verify`", usage / verify, "at most", 1)])
+
+
 def _small_and_large(bench: Bench, verb: str, roots: dict[str, Path]) -> dict[str, Measurement]:
     def take(root: Path) -> Sample:
         if verb == "copy":

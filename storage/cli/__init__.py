@@ -9,7 +9,18 @@ import click
 
 from turnlog import ConfigError, TurnlogError, __version__
 from turnlog.cli import output
-from turnlog.cli.verbs import changing, connecting, copying, listing, reading, redacting, removing, searching, showing
+from turnlog.cli.verbs import (
+    changing,
+    connecting,
+    copying,
+    counting,
+    listing,
+    reading,
+    redacting,
+    removing,
+    searching,
+    showing,
+)
 from turnlog.format import scanning
 
 _READER = "with the compiled module" if scanning.is_compiled else "pure Python"
@@ -19,6 +30,7 @@ VERBS = [
     searching.grep,
     showing.show,
     showing.cat,
+    counting.usage,
     reading.verify,
     copying.copy,
     changing.upgrade,

@@ -43,8 +43,8 @@ def table(
         padded = []
         for index, text in enumerate(texts):
             text = terminal.cut(text, widths[index], keep_end=index in keep_end) if room else text
-            padding = " " * (widths[index] - terminal.cells(text)) if index < len(texts) - 1 else ""
-            padded.append(padding + text if index in right_aligned else text + padding)
+            padding = " " * (widths[index] - terminal.cells(text))
+            padded.append(padding + text if index in right_aligned else text + padding * (index < len(texts) - 1))
         yield _GAP.join(padded)
         for remark in (f"    {escaped(remark)}" for remark in row.remarks):
             yield from terminal.wrapped(remark, room) if room else [remark]
