@@ -182,6 +182,15 @@ def test_items_without_counts_are_answers_without_usage(store):
     assert (total["answers"], total["answersWithoutUsage"]) == (2, 2)
 
 
+def test_the_stored_form_of_a_runs_counts_never_changes(store):
+    row = (
+        b'{"type":"openai-agents/items","seq":0,"time":1000,"data":{"items":[{"role":"assistant","content":"Hi."}],'
+        b'"usage":[{"inputTokens":7,"outputTokens":2,"cacheReadTokens":3,"reasoningTokens":1,"totalTokens":12}]}}\n'
+    )
+    plant(store, "s", 4, row)
+    assert [list(each.values()) for each in turnlog.usage(store)] == [["unknown", 1, 0, 7, 2, 3, 0, 1]]
+
+
 @pytest.mark.parametrize("is_streamed", [False, True])
 def test_the_agents_sdks_runner_gives_counts_also_across_an_approval(tmp_path, is_streamed):
     agents = pytest.importorskip("agents")
