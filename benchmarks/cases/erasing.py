@@ -61,7 +61,7 @@ def large_log(bench: Bench) -> Outcome:
         _require_redacted(clone, "big", phrase)
         return sample
 
-    roots = {"`seed`": bench.stores.generated("seed"), "10 × `seed`": bench.stores.generated("seed", 10)}
+    roots = {f"{times:g} × `seed`": bench.stores.generated("seed", times) for times in (0.2, 2)}
     series = bench.alternate({label: Measurement(partial(redact, root), 1) for label, root in roots.items()})
     small, large = series.values()
     growth = target("peak memory at ten times the size", large.peak_mib / small.peak_mib, "at most", 1.5)

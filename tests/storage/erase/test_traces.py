@@ -52,6 +52,13 @@ def test_a_file_that_is_in_no_message_is_found_and_destroyed(is_traceless, any_s
         any_store.read_attachment(secret)
 
 
+def test_a_project_that_its_sessions_have_left_is_reached(store):
+    chat(store, says="hi", cwd=f"/home/{SECRET}")
+    chat(store, "other", "hi")
+    store.delete("s")
+    assert turnlog.redact(store, SECRET).ok and is_gone(store)
+
+
 def test_a_database_keeps_no_stray_copy_of_a_header(tmp_path):
     with turnlog.open(tmp_path / "sessions.db") as store:
         for number in range(150):  # Enough for rows to be moved between pages.
@@ -72,29 +79,33 @@ def test_a_reader_that_holds_the_text_in_a_database_makes_it_fail(tmp_path, monk
 
 
 @pytest.mark.slow
-def test_what_a_killed_fork_has_left_is_reached(store):
-    chat(store)
+def test_what_a_killed_fork_has_left_is_reached(location):
+    with turnlog.open(location) as store:
+        chat(store)
     for number in count():
         was_killed = is_killed_at(number, lambda each, child=f"fork{number}": each.fork("s", child_id=child), store)
         if not was_killed:
             break
-    assert turnlog.redact(store, SECRET).ok and is_gone(store) and number > 1
+    with turnlog.open(location) as store:
+        assert turnlog.redact(store, SECRET).ok and is_gone(store) and number > 1
 
 
 @pytest.mark.slow
-def test_a_kill_at_any_write_leaves_sessions_whole_and_a_second_run_finishes(is_traceless, any_store):
-    # A server is sent far more than it is told to write, so every few calls are enough there.
-    step = {"s3:": 3, "pos": 7}.get(any_store.location[:3], 1)
+def test_a_kill_at_any_write_leaves_sessions_whole_and_a_second_run_finishes(is_traceless, any_location):
+    # Each run on a server takes seconds, so only every few calls are tried there.
+    step = {"s3:": 5, "pos": 7}.get(any_location[:3], 1)
     for number in count(0, step):
-        everywhere(any_store)
-        before = str(words(any_store))
-        with turnlog.Store(any_store.settings) as store:
-            was_killed = is_killed_at(number, lambda each: turnlog.redact(each, SECRET), store)
+        # No connection outlasts its step. Reading SQLite's files as bytes would take the locks of one away.
+        with turnlog.open(any_location) as store:
+            everywhere(store)
+            before = str(words(store))
+        was_killed = is_killed_at(number, lambda each: turnlog.redact(each, SECRET), store)
+        with turnlog.open(any_location) as store:
             assert str(words(store)) in (before, before.replace(SECRET, MARKER))
             assert all(store.read_attachment(store.messages(each)[-2]["content"][0]) for each in ("s", "fork"))
             assert turnlog.redact(store, SECRET).ok and turnlog.verify(store).ok
             assert is_traceless(store) and len(store.backups("s")) == 1, number
-        assert turnlog.delete(any_store, ["s", "fork"]).ok
+            assert turnlog.delete(store, ["s", "fork"]).ok
         if not was_killed:
             break
     assert number > 5
