@@ -39,7 +39,7 @@ def keep_both(source: SessionReader, target: SessionReader, session_id: str, opt
         except SessionNotFoundError:
             entry = None
             break
-        if has_redacted_text(Side(source, source.entry(session_id)), Side(target, entry)):
+        if entry and has_redacted_text(Side(source, source.entry(session_id)), Side(target, entry)):
             return not_copied(session_id, fork_id)
         shared = _shared_length(source_side.events, fork.events)
         if shared == len(source_side.events):

@@ -148,3 +148,20 @@ def test_a_text_is_joined_across_the_events_of_one_stream(store):
     assert holders(store) == ["s"] and turnlog.redact(store, SECRET).ok
     streams = [event.data["stream"] for event in store.read("s").events[:4] if event.data]
     assert [stream[0]["texts"] for stream in streams] == [[f"a {MARKER}"], [""], [" b"]]
+
+
+def test_a_prompt_that_the_claude_sdk_has_cut_within_the_text_loses_its_part(store):
+    pytest.importorskip("claude_agent_sdk", reason="the Claude Agent SDK is not installed")
+    from turnlog.adapters.claude import TurnlogSessionStore
+
+    async def main():
+        adapter, key = TurnlogSessionStore(store), {"project_key": "p", "session_id": "s"}
+        for number in range(20):  # Enough for a summary to be stored.
+            message = {"role": "user", "content": f"{'x' * 188}{SECRET} and so on"}
+            await adapter.append(key, [{"type": "user", "uuid": f"u{number}", "message": message}])
+        assert f"{SECRET[:12]}…" in str(await adapter.list_session_summaries("p"))
+        assert any(f"{SECRET[:12]}…" in str(event.data) for event in store.events("claude.p.s"))
+        assert turnlog.redact(store, SECRET).ok and is_gone(store, SECRET[:8])
+        assert SECRET[:8] not in str([await adapter.list_session_summaries("p"), await adapter.load(key)])
+
+    asyncio.run(main())
