@@ -2,7 +2,18 @@
 
 from turnlog.backends.attachments import Attachments, Hold, WritableAttachments, not_stored
 from turnlog.backends.blobs import Blob, BlobStore
-from turnlog.backends.contract import Access, Backend, Batch, Batches, Checkpoints, Claim, Index, Labels, Monitor
+from turnlog.backends.contract import (
+    Access,
+    Backend,
+    Batch,
+    Batches,
+    Checkpoints,
+    Claim,
+    DirectWrites,
+    Index,
+    Labels,
+    Monitor,
+)
 from turnlog.backends.reader import BLOCK_BYTES, LogReader, regroup, slices, whole_rows
 from turnlog.backends.records import (
     ActivityQuery,
@@ -49,6 +60,7 @@ __all__ = [
     "Claim",
     "ConfigError",
     "CorruptLogError",
+    "DirectWrites",
     "Entry",
     "ForkPoint",
     "Header",

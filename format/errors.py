@@ -93,3 +93,10 @@ class error_context:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, TurnlogError) and error.session_id is None and error.location is None:
             error.session_id, error.location = self._subject
+
+
+def copy_of(error: TurnlogError) -> TurnlogError:
+    """A copy without the traceback. A backend's own subclass may take other arguments, so no constructor is called."""
+    copy = type(error).__new__(type(error), *error.args)
+    vars(copy).update(vars(error))
+    return copy

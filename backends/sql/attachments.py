@@ -11,7 +11,7 @@ from sqlalchemy import LargeBinary, bindparam, cast, delete, exists, func, inser
 from turnlog.backends.attachments import CHUNK_BYTES, PENDING_SUFFIX, Hold, Search, WritableAttachments, not_stored
 from turnlog.backends.records import Entry
 from turnlog.backends.sql.database import Connection, Database, DiskFullError, DuplicateKeyError, Row, Statement
-from turnlog.backends.sql.schema import SCHEMA_VERSION, attachments, chunks, holds, sessions, to_key, unindexed
+from turnlog.backends.sql.schema import LABELS_SINCE, attachments, chunks, holds, sessions, to_key, unindexed
 from turnlog.format.attachments import AttachmentRef
 from turnlog.format.errors import BackendError, error_context
 
@@ -159,7 +159,7 @@ class SqlAttachments(WritableAttachments):
     def _select(self, statement: Statement, **parameters: object) -> Sequence[Row]:
         """A store of schema 1 has none of these tables, and reading must not migrate it."""
         with error_context(None, self._database.location), self._database.borrowed() as connection:
-            return connection.rows(statement, **parameters) if connection.schema_version == SCHEMA_VERSION else []
+            return connection.rows(statement, **parameters) if connection.schema_version >= LABELS_SINCE else []
 
     @contextmanager
     def _writing(self, *, durable: bool = True) -> Iterator[Connection]:

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 
-from turnlog.backends.contract import Access, Backend, Checkpoints, Claim, Index, Labels, Monitor
+from turnlog.backends.contract import Access, Backend, Checkpoints, Claim, DirectWrites, Index, Labels, Monitor
 from turnlog.backends.reader import LogReader
 from turnlog.backends.records import ActivityQuery, Entry, tail_name
 from turnlog.backends.sql import statements
@@ -17,7 +17,7 @@ from turnlog.backends.sql.database import Database, MissingStoreError
 from turnlog.backends.sql.entries import LOST_LOG, entries_from, select_entries
 from turnlog.backends.sql.labels import candidate_rows, change_labels
 from turnlog.backends.sql.reader import LogRow, open_log
-from turnlog.backends.sql.schema import SCHEMA_VERSION, to_key, to_text
+from turnlog.backends.sql.schema import LABELS_SINCE, to_key, to_text
 from turnlog.format import jsontext
 from turnlog.format.errors import CorruptLogError, SessionNotFoundError, UnsupportedFormatError, error_context
 from turnlog.format.header import Header
@@ -36,6 +36,7 @@ class SqlBackend(Backend):
         self.access = Access(check_lock=_check_lock)
         self.labels = _Labels(database)
         self.checkpoints = _Checkpoints(database)
+        self.direct = _DirectWrites(database)
         self.index = _Index(database)
         self.batches = SqlBatches(self, database)
         self.attachments = SqlAttachments(database, lambda: select_entries(database, statements.ENTRIES))
@@ -79,7 +80,7 @@ class SqlBackend(Backend):
 
     def claim(self, session_id: str, *, creating: Header | None = None) -> Claim:
         with error_context(session_id, self.location):
-            return SqlClaim(self._database, session_id, creating is not None)
+            return SqlClaim.take(self._database, session_id, creating is not None)
 
     def purge(self, session_ids: Sequence[str], texts: Sequence[str]) -> None:
         with error_context(None, self.location):
@@ -107,6 +108,22 @@ class _Labels(Labels):
                 self._database.erase_deleted()
 
 
+class _DirectWrites(DirectWrites):
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def unlocked(self, session_id: str, labels: Mapping[str, str]) -> Claim:
+        return SqlClaim(self._database, session_id, self._database.without_locks(to_key(session_id)), labels)
+
+    def append(self, claim: Claim, rows: bytes, at: str, last_active: int) -> str:
+        assert isinstance(claim, SqlClaim)
+        return claim.append(rows, at, last_active)
+
+    def create(self, claim: Claim, header_line: bytes, labels: Mapping[str, str], last_active: int) -> str:
+        assert isinstance(claim, SqlClaim)
+        return claim.create(header_line, labels, last_active)
+
+
 class _Checkpoints(Checkpoints):
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -117,7 +134,7 @@ class _Checkpoints(Checkpoints):
 
     def load(self, session_id: str) -> bytes | None:
         with error_context(session_id, self._database.location), self._database.borrowed() as connection:
-            if connection.schema_version == SCHEMA_VERSION:
+            if connection.schema_version >= LABELS_SINCE:
                 for (checkpoint,) in connection.rows(statements.CHECKPOINT, key=to_key(session_id)):
                     return bytes(checkpoint)
         return None
@@ -162,7 +179,7 @@ class _Index(Index):
             ranges = {"first": first, "last": last, "first_quoted": f'"{first}', "last_quoted": f'"{last}'}
             return select_entries(self._database, statements.IN_RANGES, **ranges)
         with error_context(None, self._database.location), self._database.borrowed() as connection:
-            if connection.schema_version == SCHEMA_VERSION:
+            if connection.schema_version >= LABELS_SINCE:
                 return entries_from(self._database, candidate_rows(connection, query))
         return None
 

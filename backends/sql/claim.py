@@ -7,19 +7,26 @@ import logging
 import os
 import secrets
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, Self
 
-from turnlog.backends.contract import Claim
+from turnlog.backends.contract import LabelledClaim
 from turnlog.backends.reader import LogReader
 from turnlog.backends.records import Change, StoredLog, resolve, tail_name
 from turnlog.backends.sql import statements
 from turnlog.backends.sql.attachments import MARK_INDEXED
 from turnlog.backends.sql.blocks import Block, Position, pack
-from turnlog.backends.sql.database import Connection, Database, DuplicateKeyError, UnknownOutcomeError
-from turnlog.backends.sql.labels import change_labels
-from turnlog.backends.sql.reader import LogRow, open_log
+from turnlog.backends.sql.database import (
+    Connection,
+    Database,
+    DuplicateKeyError,
+    Locks,
+    NewSession,
+    UnknownOutcomeError,
+)
+from turnlog.backends.sql.labels import change_labels, label_row
+from turnlog.backends.sql.reader import LogRow, labels_from, open_log
 from turnlog.backends.sql.schema import optional_text, to_key, to_sort_id, to_text
 from turnlog.format.errors import (
     BackendError,
@@ -42,32 +49,44 @@ _UNLOCKED_STAGER = "unlocked-"
 _ABANDONED_AFTER_SECONDS = 24 * 3600
 
 
-class SqlClaim(Claim):
+class SqlClaim(LabelledClaim):
     """The right to write one session. It holds locks, but no connection."""
 
-    def __init__(self, database: Database, session_id: str, creating: bool) -> None:
-        self._database = database
-        self._session_id = session_id
+    def __init__(self, database: Database, session_id: str, locks: Locks, required_labels: Mapping[str, str]) -> None:
+        """It has no lock yet. Each append requires the session to have these labels."""
+        self._database, self._session_id, self._locks = database, session_id, locks
         self._key = to_key(session_id)
         self._stager: str | None = None  # Marks what this claim stages, and names a lock that shows it to be alive.
         self._staged: set[int] = set()
         self._process = os.getpid()
         self._refusal: str | None = None  # Why it accepts no more writes.
-        self._locks = database.locks(creating)
-        try:
-            state = self._locks.lock_session(self._key)
-            if state is None:
-                raise SessionLockedError("another writer has the session open", hint="Try again when it has finished")
-            if creating and state:
-                raise _id_taken()
-            if not creating and not state:
-                raise SessionNotFoundError("there is no such session")
-        except BaseException:
-            self._locks.release_all()
-            raise
-        self._last_seen = Position(*state[0]) if state else None  # The end of the live log.
+        self._last_seen: Position | None = None  # The end of the live log.
+        self._advance = statements.advance_log_with_labels(len(required_labels))
+        self._label_parameters: dict[str, str] = {}
+        for number, (name, value) in enumerate(required_labels.items()):
+            self._label_parameters |= {f"name{number}": name, f"value{number}": value}
+        self.labels = {}
 
-    def append(self, rows: bytes, at: str) -> str:
+    @classmethod
+    def take(cls, database: Database, session_id: str, creating: bool) -> Self:
+        """See `Backend.claim`."""
+        claim = cls(database, session_id, database.locks(creating), {})
+        try:
+            found = claim._locks.lock_session(claim._key)
+            if found is None:
+                raise SessionLockedError("another writer has the session open", hint="Try again when it has finished")
+            if creating and found:
+                raise _id_taken()
+            if not creating and not found:
+                raise SessionNotFoundError("there is no such session")
+            if found:
+                claim._last_seen, claim.labels = Position(*found[0][:3]), labels_from(found[0][3])
+        except BaseException:
+            claim._locks.release_all()
+            raise
+        return claim
+
+    def append(self, rows: bytes, at: str, last_active: int | None = None) -> str:
         with self._operation():
             start = Position.parse(at)
             if start is None:
@@ -75,14 +94,33 @@ class SqlClaim(Claim):
             blocks = list(pack(start, [rows]))
             if len(blocks) == 1:  # The usual case, which a server can do in one round trip.
                 (block,) = blocks
-                if not self._locks.append_block(self._advancing("live", start, blocks) | {"block": block.data}):
+                parameters = self._advancing("live", start, blocks, last_active) | {"block": block.data}
+                if not self._locks.append_block(self._advance, parameters):
                     raise _changed()
                 self._last_seen = block.end
             else:
                 with self._locks.writing() as connection:
-                    end = self._extend(connection, "live", start, blocks)
+                    end = self._extend(connection, "live", start, blocks, last_active)
                 self._last_seen = end
         return self._last_seen.revision
+
+    def create(self, header_line: bytes, labels: Mapping[str, str], last_active: int) -> str:
+        """See `DirectWrites.create`."""
+        start = Position.start(secrets.randbits(63), header_line)
+        live = {"state": "live", "last_active": last_active, "sort_id": to_sort_id(self._session_id)}
+        new = NewSession(
+            session=self._session_row(None, None, b""),
+            log=self._log_row(start, header_line) | live | {"staged_by": None},
+            header=_header_row(start, header_line, inspect_header(header_line)),
+            labels=[label_row(self._session_id, name, value, last_active) for name, value in labels.items()],
+        )
+        with self._operation():
+            try:
+                self._locks.add_session(new)
+            except DuplicateKeyError:
+                raise _id_taken() from None
+        self._last_seen = start
+        return start.revision
 
     def check_lock(self) -> None:
         with self._operation():
@@ -106,8 +144,9 @@ class SqlClaim(Claim):
         for number, batch in enumerate(_batches(pack(position, blocks))):
             with self._operation(), self._locks.writing(durable=False) as connection:
                 if number == 0:
-                    self._begin_log(connection, position, header_line, inspection)
-                position = self._extend(connection, "staged", position, batch)
+                    connection.run(statements.ADD_LOG, self._log_row(position, header_line))
+                    connection.run(statements.ADD_HEADER, _header_row(position, header_line, inspection))
+                position = self._extend(connection, "staged", position, batch, None)
             stored_size += sum(len(block.data) for block in batch)
         log = LogRow(
             **position._asdict(),
@@ -220,41 +259,36 @@ class SqlClaim(Claim):
             except BackendError as error:  # Nobody asked for this delete, and the next one erases these too.
                 logger.warning("a staged log is not yet erased: %s", error)
 
-    def _begin_log(self, connection: Connection, start: Position, header_line: bytes, inspection: Inspection) -> None:
-        connection.execute(
-            statements.ADD_LOG,
-            log_id=start.log_id,
-            session_key=self._key,
-            state="staged",
-            backup_order=None,
-            staged_by=self._stager,
-            plain_size=0,
-            stored_size=len(header_line),
-            checksum=start.checksum,
-            modified=0.0,
-            last_active=None,
-            sort_id=None,
-        )
-        header = inspection.header
-        parent = header.subagent_of if header else None
-        connection.execute(
-            statements.ADD_HEADER,
-            log_id=start.log_id,
-            version=inspection.version,
-            created_at=header and header.created_at,
-            cwd=header and optional_text(header.cwd),
-            parent_session=header and optional_text(header.parent_session),
-            is_seeded=header and int(header.is_seeded),
-            origin=header and header.origin,
-            delegation_depth=header and header.delegation_depth,
-            agent_preset=header and optional_text(header.agent_preset),
-            subagent_of_key=None if parent is None else to_key(parent),
-            line=header_line,
-        )
+    def _session_row(self, parent: str | None, seed_length: int | None, notes: bytes) -> dict[str, Any]:
+        return {
+            "session_key": self._key,
+            "id": to_text(self._session_id),
+            "parent_session": parent,
+            "seed_length": seed_length,
+            "notes": notes,
+        }
 
-    def _extend(self, connection: Connection, state: str, start: Position, blocks: Sequence[Block]) -> Position:
+    def _log_row(self, start: Position, header_line: bytes) -> dict[str, Any]:
+        """A staged log without rows."""
+        return {
+            "log_id": start.log_id,
+            "session_key": self._key,
+            "state": "staged",
+            "backup_order": None,
+            "staged_by": self._stager,
+            "plain_size": 0,
+            "stored_size": len(header_line),
+            "checksum": start.checksum,
+            "modified": time.time(),
+            "last_active": None,
+            "sort_id": None,
+        }
+
+    def _extend(
+        self, connection: Connection, state: str, start: Position, blocks: Sequence[Block], last_active: int | None
+    ) -> Position:
         """Add blocks to a log that is in this state and ends at `start`, and return its new end."""
-        if not connection.execute(statements.ADVANCE_LOG, **self._advancing(state, start, blocks)):
+        if not connection.execute(self._advance, **self._advancing(state, start, blocks, last_active)):
             raise _changed()
         for (log_id, plain_end, checksum), data in blocks:
             connection.execute(statements.ADD_BLOCK, log=log_id, new_size=plain_end, new_checksum=checksum, block=data)
@@ -270,7 +304,9 @@ class SqlClaim(Claim):
             "old_checksum": end.checksum,
         }
 
-    def _advancing(self, state: str, start: Position, blocks: Sequence[Block]) -> dict[str, Any]:
+    def _advancing(
+        self, state: str, start: Position, blocks: Sequence[Block], last_active: int | None
+    ) -> dict[str, Any]:
         """The parameters of `ADVANCE_LOG`."""
         end = blocks[-1].end if blocks else start
         return self._expecting(state, start) | {
@@ -278,6 +314,9 @@ class SqlClaim(Claim):
             "new_checksum": end.checksum,
             "added": sum([len(block.data) for block in blocks]),
             "now": time.time(),
+            "time": last_active,
+            "sort": to_sort_id(self._session_id),
+            **self._label_parameters,
         }
 
     def _store_metadata(self, connection: Connection, change: Change) -> None:
@@ -287,14 +326,7 @@ class SqlClaim(Claim):
             connection.execute(statements.SET_METADATA, key=self._key, parent=parent, seed=seed, new_notes=change.notes)
             return
         try:
-            connection.execute(
-                statements.ADD_SESSION,
-                session_key=self._key,
-                id=to_text(self._session_id),
-                parent_session=parent,
-                seed_length=seed,
-                notes=change.notes,
-            )
+            connection.run(statements.ADD_SESSION, self._session_row(parent, seed, change.notes))
         except DuplicateKeyError:
             raise _id_taken() from None
 
@@ -329,6 +361,24 @@ class SqlClaim(Claim):
             saved.clear()
         for name in tails.keys() - saved:
             connection.execute(statements.ADD_TAIL, session_key=self._key, name=name, data=tails[name])
+
+
+def _header_row(start: Position, header_line: bytes, inspection: Inspection) -> dict[str, Any]:
+    header = inspection.header
+    parent = header.subagent_of if header else None
+    return {
+        "log_id": start.log_id,
+        "version": inspection.version,
+        "created_at": header and header.created_at,
+        "cwd": header and optional_text(header.cwd),
+        "parent_session": header and optional_text(header.parent_session),
+        "is_seeded": header and int(header.is_seeded),
+        "origin": header and header.origin,
+        "delegation_depth": header and header.delegation_depth,
+        "agent_preset": header and optional_text(header.agent_preset),
+        "subagent_of_key": None if parent is None else to_key(parent),
+        "line": header_line,
+    }
 
 
 def _destroy(connection: Connection, log_ids: Iterable[int]) -> None:

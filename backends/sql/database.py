@@ -2,18 +2,19 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
-from sqlalchemy import ClauseElement, Dialect
+from sqlalchemy import ClauseElement, Dialect, Update
 
 from turnlog.backends.contract import Backend, Batch, Monitor
 from turnlog.backends.sql import statements
-from turnlog.format.errors import BackendError, ConfigError, TurnlogError
+from turnlog.format.errors import BackendError, ConfigError, TurnlogError, WriteConflictError
 
 Statement = ClauseElement | str
 Row = Sequence[Any]
+_Result = TypeVar("_Result")
 
 
 class MissingStoreError(ConfigError):
@@ -41,6 +42,30 @@ def unknown_outcome(error: TurnlogError) -> UnknownOutcomeError:
         f"{error.finding}. The write is stored whole or not at all, but it is not known which",
         hint="Open the session again to see",
     )
+
+
+def session_in_use() -> WriteConflictError:
+    """The error for a write without a lock that meets another writer's lock."""
+    return WriteConflictError("another writer has the session open, so nothing was written")
+
+
+def require_same_line(read_back: bytes, written: bytes) -> None:
+    if read_back != written:
+        raise BackendError("what was just written does not read back the same", hint="Check the storage")
+
+
+def session_lock(session_key: str) -> str:
+    """The name of a session's lock."""
+    return f"session {session_key}"
+
+
+class NewSession(NamedTuple):
+    """The rows of a session whose log has only a header, by column."""
+
+    session: dict[str, Any]
+    log: dict[str, Any]
+    header: dict[str, Any]
+    labels: list[dict[str, Any]]
 
 
 class Connection(ABC):
@@ -127,7 +152,7 @@ class Locks(ABC):
 
     @abstractmethod
     def lock_session(self, session_key: str) -> Sequence[Row] | None:
-        """Take a session's lock and return the rows of `statements.SESSION_STATE`. None if another claim has it."""
+        """Take a session's lock and return the rows of `statements.CLAIMED_SESSION`. None if another claim has it."""
 
     @abstractmethod
     def try_acquire(self, name: str) -> bool:
@@ -152,19 +177,43 @@ class Locks(ABC):
     def check(self) -> None:  # noqa: B027
         """Raise `BackendError` if the locks have been lost. Locks on files cannot be."""
 
-    def append_block(self, parameters: dict[str, Any]) -> bool:
-        """Run `ADVANCE_LOG` and `ADD_BLOCK` as one durable transaction. False if the log is not as expected."""
-        with self.writing() as connection:
-            if is_as_expected := bool(connection.run(statements.ADVANCE_LOG, parameters)[1]):
+    def write(self, work: Callable[[Connection], _Result], *, durable: bool = True) -> _Result:
+        """Do a little work in a transaction, which the work of other threads may share."""
+        with self.writing(durable=durable) as connection:
+            return work(connection)
+
+    def append_block(self, advance: Update, parameters: dict[str, Any]) -> bool:
+        """Run a form of `ADVANCE_LOG`, and `ADD_BLOCK`, durably and atomically. False if the log is not as expected."""
+
+        def append(connection: Connection) -> bool:
+            if is_as_expected := bool(connection.run(advance, parameters)[1]):
                 connection.run(statements.ADD_BLOCK, parameters)
-        return is_as_expected
+            return is_as_expected
+
+        return self.write(append)
+
+    def add_session(self, new: NewSession) -> None:
+        """Add the rows durably and atomically, and read the header back. `DuplicateKeyError` if the id is taken."""
+
+        def add(connection: Connection) -> None:
+            connection.run(statements.ADD_SESSION, new.session)
+            connection.run(statements.ADD_LOG, new.log)
+            connection.run(statements.ADD_HEADER, new.header)
+            for label in new.labels:
+                connection.run(statements.ADD_LABEL, label)
+            require_same_line(connection.rows(statements.HEADER_LINE, log=new.log["log_id"])[0][0], new.header["line"])
+
+        self.write(add)
 
     def save_checkpoint(self, parameters: dict[str, Any], checkpoint: bytes | None) -> None:
         """Run `SET_LAST_ACTIVE` without a sync and, if the log is as it expects, store the checkpoint, if any."""
-        with self.writing(durable=False) as connection:
+
+        def save(connection: Connection) -> None:
             if connection.execute(statements.SET_LAST_ACTIVE, **parameters) and checkpoint is not None:
                 connection.execute(statements.DELETE_CHECKPOINT, log=parameters["log"])
                 connection.execute(statements.ADD_CHECKPOINT, log_id=parameters["log"], data=checkpoint)
+
+        self.write(save, durable=False)
 
 
 class Database(ABC):
@@ -184,6 +233,10 @@ class Database(ABC):
     @abstractmethod
     def locks(self, create: bool) -> Locks:
         """An empty set of locks for a new claim. The store is migrated, or made, as for `borrowed(write=True)`."""
+
+    @abstractmethod
+    def without_locks(self, session_key: str) -> Locks:
+        """The way to write without a lock. A durable write raises `session_in_use` while the session's lock is held."""
 
     def monitor(self) -> Monitor | None:
         """See `Index.monitor`."""

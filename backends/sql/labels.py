@@ -11,7 +11,6 @@ from sqlalchemy import (
     delete,
     false,
     func,
-    insert,
     literal_column,
     select,
     tuple_,
@@ -48,7 +47,6 @@ _KEY_NAMES = [f"key{number}" for number in range(32)]
 _LOCK_LIVE_LOG = select(logs.c.last_active).where(logs.c.session_key == KEY, logs.c.state == LIVE).with_for_update()
 _HAS_LABEL = select(labels.c.digest).where(labels.c.session_key == KEY, labels.c.name == bindparam("label"))
 _DELETE_LABEL = delete(labels).where(labels.c.session_key == KEY, labels.c.name == bindparam("label"))
-_ADD_LABEL = insert(labels)
 _COUNT = select(func.count()).select_from(
     select(labels.c.digest)
     .where(labels.c.digest == bindparam("label"))
@@ -73,16 +71,22 @@ def change_labels(connection: Connection, session_id: str, changes: Mapping[str,
     for name, value in changes.items():
         connection.execute(_DELETE_LABEL, key=key, label=name)
         if value is not None:
-            connection.execute(
-                _ADD_LABEL,
-                session_key=key,
-                name=name,
-                value=value,
-                digest=_digest(name, value),
-                last_active=live_log[0][0] if live_log else None,
-                sort_id=to_sort_id(session_id),
+            connection.run(
+                statements.ADD_LABEL, label_row(session_id, name, value, live_log[0][0] if live_log else None)
             )
     return has_removed
+
+
+def label_row(session_id: str, name: str, value: str, last_active: int | None) -> dict[str, Any]:
+    """A label as its table has it."""
+    return {
+        "session_key": to_key(session_id),
+        "name": name,
+        "value": value,
+        "digest": _digest(name, value),
+        "last_active": last_active,
+        "sort_id": to_sort_id(session_id),
+    }
 
 
 def candidate_rows(connection: Connection, query: ActivityQuery) -> Iterator[Row]:

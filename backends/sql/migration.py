@@ -14,7 +14,7 @@ from turnlog.backends.sql.database import Statement
 
 def new_tables(from_version: int) -> list[Table]:
     """The tables that a store of this schema lacks. Version 0 is an empty database."""
-    tables = schema.metadata.tables.values()
+    tables = schema.metadata.tables.values() if from_version < schema.LABELS_SINCE else ()
     return [table for table in tables if from_version == 0 or table not in schema.SCHEMA_1_TABLES]
 
 
@@ -27,6 +27,8 @@ def steps(from_version: int, dialect: Dialect) -> Iterator[Statement]:
     yield from _create(new_tables(from_version))
     if from_version == 1:
         yield insert(schema.unindexed).from_select(["session_key"], select(schema.sessions.c.session_key))
+    if from_version > 0:
+        yield CreateIndex(schema.headers_by_parent_session)
 
 
 def _create(tables: Iterable[Table]) -> Iterator[Statement]:

@@ -10,7 +10,21 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from sqlalchemy import BigInteger, Boolean, ColumnElement, Update, bindparam, func, insert, literal_column, select
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    ColumnElement,
+    Insert,
+    Select,
+    Table,
+    Update,
+    bindparam,
+    cast,
+    func,
+    insert,
+    literal_column,
+    select,
+)
 from sqlalchemy.dialects import postgresql
 
 from turnlog.backends.contract import Backend, Batch, Monitor
@@ -22,9 +36,13 @@ from turnlog.backends.sql.database import (
     Database,
     Locks,
     MissingStoreError,
+    NewSession,
     Row,
     Statement,
     refuse_options,
+    require_same_line,
+    session_in_use,
+    session_lock,
     unknown_outcome,
 )
 from turnlog.format.errors import BackendError, ConfigError, SessionLockedError, error_context
@@ -46,16 +64,15 @@ from turnlog.backends.sql.postgres_url import connection_arguments
 # Without a lock to test, the result is NULL.
 _is_free = func.pg_try_advisory_xact_lock_shared(bindparam("lock", None, BigInteger), type_=Boolean)
 _IS_FREE = select(_is_free)
-_TRY_LOCK = "SELECT pg_try_advisory_lock(%(id)s)"
 _ARE_FREE = "SELECT bool_and(pg_try_advisory_xact_lock_shared(id)) FROM unnest(%(ids)s::bigint[]) AS id"
-# The lock, whether the session exists, and the columns of `statements.SESSION_STATE`.
-_LOCK_SESSION = """
-    SELECT pg_try_advisory_lock(%(id)s), sessions.session_key IS NOT NULL, log_id, plain_size, checksum
-    FROM (SELECT 1) AS one
-    LEFT JOIN {schema}.turnlog_sessions AS sessions ON sessions.session_key = %(key)s
-    LEFT JOIN {schema}.turnlog_logs AS logs ON logs.session_key = sessions.session_key AND state = 'live'
+# Whether the session exists, and the columns of `statements.CLAIMED_SESSION`. Subqueries make it use the indexes.
+_SESSION_COLUMNS = """,
+    (SELECT true FROM {schema}.turnlog_sessions WHERE session_key = asked.key),
+    (SELECT ARRAY[log_id, plain_size, checksum] FROM {schema}.turnlog_logs
+     WHERE session_key = asked.key AND state = 'live' LIMIT 1),
+    (SELECT json_object_agg(name, value)::text FROM {schema}.turnlog_labels WHERE session_key = asked.key)
 """
-_SESSION_STATE_IF_FREE = statements.SESSION_STATE.add_columns(_is_free)
+_CLAIMED_SESSION_IF_FREE = statements.CLAIMED_SESSION.add_columns(_is_free)
 
 
 def open_postgres(url: str, options: Mapping[str, Any]) -> Backend:
@@ -74,7 +91,7 @@ class _PostgresDatabase(Database):
 
     @contextmanager
     def borrowed(self, *, write: bool = False, create: bool = False) -> Iterator[Connection]:
-        with self._pool.borrowed(self.location) as connection:
+        with self._pool.borrowed(self.location, write=write) as connection:
             try:
                 tables = self._tables or self._find_tables(connection, write, create)
                 connection.schema_name, connection.schema_version = tables.schema_name, tables.version
@@ -84,11 +101,18 @@ class _PostgresDatabase(Database):
                 raise
 
     def locks(self, create: bool) -> Locks:
+        tables = self._tables_to_write(create)
+        with error_context(None, self.location):
+            return _AdvisoryLocks(self, tables, self._pool.lock_connection())
+
+    def without_locks(self, session_key: str) -> Locks:
+        return _WithoutLocks(self, self._tables_to_write(create=False), session_key)
+
+    def _tables_to_write(self, create: bool) -> StoreTables:
         while (tables := self._tables) is None:
             with self.borrowed(write=True, create=create):
                 pass
-        with error_context(None, self.location):
-            return _AdvisoryLocks(self, tables, self._pool.lock_connection())
+        return tables
 
     def monitor(self) -> Monitor:
         return PostgresMonitor(self, self._arguments)
@@ -99,7 +123,7 @@ class _PostgresDatabase(Database):
     def _reserve(self, connection: Connection, session_keys: Sequence[str]) -> None:
         """Hold the sessions' locks until the transaction ends, or raise if a claim has one."""
         tables = self._tables
-        ids = tables and [lock_id(f"{tables.store_id} session {key}") for key in session_keys]
+        ids = tables and [lock_id(f"{tables.store_id} {session_lock(key)}") for key in session_keys]
         if not ids or not connection.rows(_ARE_FREE, ids=ids)[0][0]:
             raise SessionLockedError("another writer is making one of the sessions")
 
@@ -131,7 +155,8 @@ class _AdvisoryLocks(Locks):
         self._database = database
         self._tables = tables
         self._holder = holder
-        self._token = holder.token if holder else None
+        # The parameters of `_may_write`. The holder's token is free only once the locks are lost.
+        self._guard = {"lock": holder.token if holder else None, "refused_if_free": True}
         self._held: set[int] = set()
         self._process = os.getpid()
         self.are_exclusive = holder is not None
@@ -139,20 +164,21 @@ class _AdvisoryLocks(Locks):
             weakref.finalize(self, holder.release_soon, self._held).atexit = False
 
     def lock_session(self, session_key: str) -> Sequence[Row] | None:
-        name = f"session {session_key}"
+        name = session_lock(session_key)
         if self._holder is None:
             # We can take no lock, but we can respect that of a writer with a direct connection.
             with self._database.borrowed() as connection:
-                rows = connection.rows(_SESSION_STATE_IF_FREE, key=session_key, lock=self._id(name))
+                rows = connection.rows(_CLAIMED_SESSION_IF_FREE, key=session_key, lock=self._id(name))
             return [row[:-1] for row in rows] if all(row[-1] for row in rows) else None
-        row = self._acquire(self._holder, name, _lock_session_query(self._tables.schema_name), key=session_key)
+        row = self._acquire(self._holder, name, _session_columns(self._tables.schema_name), session_key)
         if row is None:
             return None
-        return [row[2:]] if row[1] else []
+        exists, end, labels = row
+        return [(*(end or [None] * 3), labels)] if exists else []
 
     def try_acquire(self, name: str) -> bool:
         self._require_connected()
-        return self._holder is None or self._acquire(self._holder, name, _TRY_LOCK) is not None
+        return self._holder is None or self._acquire(self._holder, name) is not None
 
     def is_held(self, name: str) -> bool:
         with self._database.borrowed() as connection:
@@ -176,14 +202,19 @@ class _AdvisoryLocks(Locks):
         with self._database.borrowed() as connection:
             self._require_held(connection)
 
-    def append_block(self, parameters: dict[str, Any]) -> bool:
-        try:
-            return self._write_alone(_APPEND_BLOCK, parameters, durable=True)
-        except BackendError as error:
-            # Behind a pooler, a lone statement has the server's default isolation level, which may be a strict one.
-            if isinstance(error.__cause__, psycopg.errors.SerializationFailure):
-                return super().append_block(parameters)
-            raise
+    def append_block(self, advance: Update, parameters: dict[str, Any]) -> bool:
+        with _unless_isolation_is_strict():
+            return bool(self._write_alone(_append_block(advance), parameters, durable=True))
+        return super().append_block(advance, parameters)
+
+    def add_session(self, new: NewSession) -> None:
+        rows = {"session": new.session, "log": new.log, "header": new.header}
+        rows |= {f"label{number}": label for number, label in enumerate(new.labels)}
+        parameters = {f"{name}_{column}": value for name, row in rows.items() for column, value in row.items()}
+        with _unless_isolation_is_strict():
+            ((line,),) = self._write_alone(_add_session(len(new.labels)), parameters, durable=True)
+            return require_same_line(line, new.header["line"])
+        return super().add_session(new)
 
     def save_checkpoint(self, parameters: dict[str, Any], checkpoint: bytes | None) -> None:
         if checkpoint is None:
@@ -191,24 +222,24 @@ class _AdvisoryLocks(Locks):
         else:
             self._write_alone(_SAVE_CHECKPOINT, parameters | {"checkpoint": checkpoint}, durable=False)
 
-    def _write_alone(self, statement: Statement, parameters: dict[str, Any], durable: bool) -> bool:
-        """Run a `_guarded` statement as its own transaction, in one round trip. True if it changed a row."""
+    def _write_alone(self, statement: Statement, parameters: dict[str, Any], durable: bool) -> Sequence[Row]:
+        """Run a statement that has `_may_write` as its own transaction. It gives a row if it has changed anything."""
         self._require_connected()
         with self._database.borrowed(write=True) as connection:
             try:
-                changed = connection.execute(statement, lock=self._token, **parameters)
+                changed = connection.run(statement, parameters | self._guard)[0]
             except ConnectionLostError as error:
                 if durable:
                     raise unknown_outcome(error) from error
                 raise
-            if not changed:
+            if not changed and self._holder:
                 self._require_held(connection)
-        return bool(changed)
+        return changed
 
-    def _acquire(self, holder: LockConnection, name: str, query: str, **parameters: Any) -> Row | None:
+    def _acquire(self, holder: LockConnection, name: str, columns: str = "", key: str | None = None) -> Row | None:
         number = self._id(name)
         try:
-            row = holder.try_acquire(number, query, parameters)
+            row = holder.try_acquire(number, columns, key)
         except BackendError as error:
             self._database.note_failure(error)
             raise
@@ -233,31 +264,78 @@ class _AdvisoryLocks(Locks):
 
     def _require_held(self, connection: Connection) -> None:
         """Ask the server too, which may have ended the lock connection without our noticing."""
-        if self._holder is not None and connection.rows(_IS_FREE, lock=self._token)[0][0]:
+        if self._holder is not None and connection.rows(_IS_FREE, lock=self._holder.token)[0][0]:
             self._holder.close()
             self._require_connected()
 
 
+class _WithoutLocks(_AdvisoryLocks):
+    """Each write has the session's lock in shared mode until its commit, so no claim can be taken meanwhile."""
+
+    def __init__(self, database: _PostgresDatabase, tables: StoreTables, session_key: str) -> None:
+        super().__init__(database, tables, None)
+        self._guard = {"lock": self._id(session_lock(session_key)), "refused_if_free": False}
+
+    def _require_held(self, connection: Connection) -> None:
+        if not connection.rows(_IS_FREE, lock=self._guard["lock"])[0][0]:
+            raise session_in_use()
+
+
+class _unless_isolation_is_strict:
+    """Behind a pooler, a lone statement has the server's default isolation level. Its failure for that is dropped."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        return isinstance(error, BackendError) and isinstance(error.__cause__, psycopg.errors.SerializationFailure)
+
+
 @functools.cache
-def _lock_session_query(schema_name: str) -> str:
-    return _LOCK_SESSION.format(schema=sql.Identifier(schema_name).as_string().replace("%", "%%"))
+def _session_columns(schema_name: str) -> str:
+    return _SESSION_COLUMNS.format(schema=sql.Identifier(schema_name).as_string().replace("%", "%%"))
 
 
-def _guarded(statement: Update, durable: bool) -> Update:
-    """The update, made to do for itself what `writing` does: test the locks, and set how the commit is synced."""
+def _may_write(durable: bool) -> ColumnElement[bool]:
+    """A condition with which a statement does what `writing` does: test the locks, and set how the commit is synced."""
     sync: ColumnElement[Any] = literal_column(SET_SYNC[durable])
-    return statement.where(select(_is_free.is_not(True) & sync.is_not(None)).scalar_subquery())
+    are_locks_right = _is_free.is_distinct_from(bindparam("refused_if_free", None, Boolean))
+    return select(are_locks_right & sync.is_not(None)).scalar_subquery()
 
 
-_advanced = _guarded(statements.ADVANCE_LOG, durable=True).returning(schema.logs.c.log_id).cte("advanced")
-_APPEND_BLOCK = insert(schema.blocks).from_select(
-    list(statements.NEW_BLOCK), select(*statements.NEW_BLOCK.values()).select_from(_advanced)
-)
-_SET_LAST_ACTIVE = _guarded(statements.SET_LAST_ACTIVE, durable=False)
-_current = _SET_LAST_ACTIVE.returning(schema.logs.c.log_id).cte("current_log")
+@functools.cache
+def _append_block(advance: Update) -> Statement:
+    advanced = advance.where(_may_write(durable=True)).returning(schema.logs.c.log_id).cte("advanced")
+    block = select(*statements.NEW_BLOCK.values()).select_from(advanced)
+    return insert(schema.blocks).from_select(list(statements.NEW_BLOCK), block).returning(schema.blocks.c.log_id)
+
+
+@functools.cache
+def _add_session(label_count: int) -> Statement:
+    """The other rows are selected from the session's, so that a taken id is met first."""
+
+    def values(name: str, table: Table) -> "Select[*tuple[Any, ...]]":
+        return select(*(cast(bindparam(f"{name}_{column.name}"), column.type) for column in table.c))
+
+    def add(name: str, table: Table) -> Insert:
+        return insert(table).from_select(list(table.c), values(name, table).select_from(session))
+
+    session = (
+        insert(schema.sessions)
+        .from_select(list(schema.sessions.c), values("session", schema.sessions).where(_may_write(durable=True)))
+        .returning(schema.sessions.c.session_key)
+        .cte("new_session")
+    )
+    others = {"log": schema.logs} | {f"label{number}": schema.labels for number in range(label_count)}
+    with_others = add("header", schema.headers).add_cte(*(add(*each).cte(f"new_{each[0]}") for each in others.items()))
+    return with_others.returning(schema.headers.c.line)
+
+
+_SET_LAST_ACTIVE = statements.SET_LAST_ACTIVE.where(_may_write(durable=False)).returning(schema.logs.c.log_id)
+_current = _SET_LAST_ACTIVE.cte("current_log")
 _add_checkpoint = postgresql.insert(schema.checkpoints).from_select(
     ["log_id", "data"], select(_current.c.log_id, bindparam("checkpoint", None, schema.checkpoints.c.data.type))
 )
 _SAVE_CHECKPOINT = _add_checkpoint.on_conflict_do_update(
     index_elements=["log_id"], set_={"data": _add_checkpoint.excluded.data}
-)
+).returning(schema.checkpoints.c.log_id)

@@ -139,13 +139,16 @@ class _Scratch(Database, Locks):
     def locks(self, create: bool) -> Locks:
         return self
 
+    def without_locks(self, session_key: str) -> Locks:
+        return self
+
     @contextmanager
     def writing(self, *, durable: bool = True) -> Iterator[Connection]:
         with self.connection.writing():
             yield self.connection
 
     def lock_session(self, session_key: str) -> Sequence[Row] | None:
-        return self.connection.rows(statements.SESSION_STATE, key=session_key)
+        return self.connection.rows(statements.CLAIMED_SESSION, key=session_key)
 
     def try_acquire(self, name: str) -> bool:
         return True

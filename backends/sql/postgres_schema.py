@@ -8,6 +8,7 @@ from psycopg import sql
 
 from turnlog.backends.sql import migration, schema
 from turnlog.backends.sql.postgres_connection import DIALECT, NOT_UTF8_HINT, PostgresConnection
+from turnlog.backends.sql.postgres_monitor import NOTIFY_TRIGGER
 from turnlog.format.errors import BackendError, ConfigError
 
 logger = logging.getLogger(__name__)
@@ -22,21 +23,19 @@ _FIND_TABLES = """
         ON relname = ANY(%(names)s) AND nspname = ANY(current_schemas(false))
     ORDER BY array_position(current_schemas(false), nspname)
 """
-# Forgets `last_active` when a log changes, and copies it to the session's labels.
-_TRIGGER = (
+# What only PostgreSQL has, since schema 3. The trigger copies `last_active` to the session's labels.
+_OWN_STEPS = (
+    "DROP TRIGGER IF EXISTS turnlog_track_activity ON turnlog_logs",
     """CREATE OR REPLACE FUNCTION turnlog_track_activity() RETURNS trigger LANGUAGE plpgsql AS $$
        BEGIN
-           IF (old.plain_size, old.state) <> (new.plain_size, new.state) THEN
-               new.last_active := NULL;
-           END IF;
            EXECUTE format('UPDATE %I.turnlog_labels SET last_active = $1 WHERE session_key = $2', tg_table_schema)
            USING new.last_active, new.session_key;
            RETURN new;
        END $$""",
-    """CREATE TRIGGER turnlog_track_activity BEFORE UPDATE ON turnlog_logs FOR EACH ROW
-       WHEN (old.last_active IS DISTINCT FROM new.last_active
-             OR old.last_active IS NOT NULL AND (old.plain_size, old.state) <> (new.plain_size, new.state))
-       EXECUTE FUNCTION turnlog_track_activity()""",
+    """CREATE TRIGGER turnlog_track_activity BEFORE UPDATE OF last_active ON turnlog_logs FOR EACH ROW
+       WHEN (old.last_active IS DISTINCT FROM new.last_active) EXECUTE FUNCTION turnlog_track_activity()""",
+    'CREATE INDEX turnlog_sessions_by_bytes ON turnlog_sessions (session_key COLLATE "C")',
+    *NOTIFY_TRIGGER,
 )
 _GRANTS = """
     SELECT privilege_type, CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END
@@ -124,7 +123,7 @@ def migrate(connection: PostgresConnection, location: str) -> StoreTables:
 
 
 def _apply_steps(connection: PostgresConnection, version: int) -> None:
-    for statement in (*migration.steps(version, DIALECT), *_TRIGGER):
+    for statement in (*migration.steps(version, DIALECT), *_OWN_STEPS):
         connection.execute(statement)
     if version == 0:
         connection.execute(f"CREATE TABLE {_VERSION_TABLE} (version INTEGER NOT NULL)")
@@ -133,5 +132,5 @@ def _apply_steps(connection: PostgresConnection, version: int) -> None:
     connection.execute(f"UPDATE {_VERSION_TABLE} SET version = {schema.SCHEMA_VERSION}")
     # Every role that could use the store must still be able to.
     new_tables = ", ".join(table.name for table in migration.new_tables(version))
-    for privilege, quoted_role in connection.rows(_GRANTS):
+    for privilege, quoted_role in connection.rows(_GRANTS) if new_tables else ():
         connection.execute(f"GRANT {privilege} ON {new_tables} TO {quoted_role}")

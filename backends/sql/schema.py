@@ -19,7 +19,8 @@ from sqlalchemy import (
 
 from turnlog.format.errors import UnsupportedFormatError
 
-SCHEMA_VERSION = 2
+SCHEMA_VERSION = 3
+LABELS_SINCE = 2  # The schema that added labels, checkpoints, attachments and `last_active`.
 
 # The states of a log.
 LIVE = literal_column("'live'", Text)
@@ -54,7 +55,7 @@ logs = Table(
     Column("stored_size", Int64, nullable=False),
     Column("checksum", Int64, nullable=False),
     Column("modified", Double, nullable=False),
-    # The time of the live log's latest event. A trigger sets it to NULL, for unknown, whenever the log changes.
+    # The time of the live log's latest event. Each append sets it, to NULL if the time is not known.
     Column("last_active", Int64),
     Column("sort_id", LargeBinary),  # See `to_sort_id`. It is set together with `last_active`.
 )
@@ -151,6 +152,14 @@ Index("turnlog_headers_by_parent", headers.c.subagent_of_key, sqlite_where=_suba
 Index("turnlog_labels_by_activity", labels.c.digest, labels.c.last_active, labels.c.sort_id)
 logs_by_activity = Index(
     "turnlog_logs_by_activity", logs.c.last_active, logs.c.sort_id, sqlite_where=_live, postgresql_where=_live
+)
+_has_parent = headers.c.parent_session.is_not(None)
+headers_by_parent_session = Index(
+    "turnlog_headers_by_parent_session",
+    headers.c.parent_session,
+    sqlite_where=_has_parent,
+    postgresql_where=_has_parent,
+    postgresql_using="hash",  # An id may be too long for a B-tree.
 )
 
 SCHEMA_1_TABLES = (sessions, logs, headers, blocks, tails)

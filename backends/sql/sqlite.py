@@ -3,13 +3,15 @@
 import logging
 import os
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
+from typing import Any, TypeVar
 
 from turnlog.backends import osfiles
 from turnlog.backends.contract import Monitor
 from turnlog.backends.osfiles.network import network_file_system
 from turnlog.backends.sql import migration, schema, sqlite_erase, statements
+from turnlog.backends.sql.combiner import Combiner
 from turnlog.backends.sql.database import (
     Connection,
     Database,
@@ -17,6 +19,9 @@ from turnlog.backends.sql.database import (
     Locks,
     MissingStoreError,
     Row,
+    UnknownOutcomeError,
+    session_in_use,
+    session_lock,
 )
 from turnlog.backends.sql.monitor import SqliteMonitor
 from turnlog.backends.sql.sqlite_file import (
@@ -29,19 +34,16 @@ from turnlog.backends.sql.sqlite_file import (
     files_lock,
 )
 from turnlog.backends.sql.sqlite_reserve import Reserve
-from turnlog.format.errors import BackendError, ConfigError, SessionLockedError, error_context
+from turnlog.format.errors import BackendError, ConfigError, SessionLockedError, TurnlogError, error_context
 from turnlog.format.limits import MIB
 
 logger = logging.getLogger(__name__)
 
 APPLICATION_ID = 0x544C4F47  # "TLOG"
-_MOST_IDLE_CONNECTIONS = 4
+_MOST_IDLE_CONNECTIONS = 20  # Opening one costs as much as twenty reads.
 
-# Forgets `last_active` when a log changes.
-_TRIGGER = """
-    CREATE TRIGGER turnlog_log_changed AFTER UPDATE OF plain_size, state ON turnlog_logs
-    WHEN old.last_active IS NOT NULL
-    BEGIN UPDATE turnlog_logs SET last_active = NULL WHERE log_id = new.log_id; END"""
+_Result = TypeVar("_Result")
+_Write = tuple[Callable[[Connection], Any], bool]  # Some work, and whether it must be durable.
 
 
 class SqliteDatabase(Database):
@@ -52,6 +54,7 @@ class SqliteDatabase(Database):
         self._path = path
         self._idle: list[SqliteConnection] = []  # Popping and appending are atomic, so threads need no lock.
         self._closed = False
+        self._commits: Combiner[_Write, Any] = Combiner()
         self._locks_folder = f"{path}-locks"
         self._reserve = Reserve(path, self._locks_folder)
         self._has_written = False
@@ -77,6 +80,32 @@ class SqliteDatabase(Database):
             if create:
                 raise
         return _FileLocks(self, self._locks_folder)
+
+    def without_locks(self, session_key: str) -> Locks:
+        return _WithoutLocks(self, self._locks_folder, session_key)
+
+    def write(self, work: Callable[[Connection], _Result], durable: bool) -> _Result:
+        """Do a little work in a transaction. Threads that wait for their turn share the next commit, and its sync."""
+        result: _Result = self._commits.run((work, durable), self._commit)
+        return result
+
+    def _commit(self, writes: list[_Write]) -> list[Any]:
+        """The result or the error of each write. One that fails does not take the others with it."""
+        results: list[Any] = []
+        has_begun = False
+        try:
+            with self.borrowed(write=True) as connection, connection.writing(durable=any(each for _, each in writes)):
+                has_begun = True
+                return [work(connection) for work, _ in writes]
+        except TurnlogError as error:
+            if len(writes) == 1 or not has_begun or isinstance(error, UnknownOutcomeError):
+                raise
+        for write in writes:
+            try:
+                results += self._commit([write])
+            except TurnlogError as error:
+                results.append(error)
+        return results
 
     def monitor(self) -> Monitor:
         return SqliteMonitor(self)
@@ -197,9 +226,10 @@ class SqliteDatabase(Database):
             version = self._schema_version(connection.identify())  # Another process may have been quicker.
             if version < schema.SCHEMA_VERSION:
                 logger.info("bringing %s from schema %d to %d", self.location, version, schema.SCHEMA_VERSION)
-                for statement in (*migration.steps(version, DIALECT), _TRIGGER):
+                for statement in (*migration.steps(version, DIALECT), "DROP TRIGGER IF EXISTS turnlog_log_changed"):
                     connection.execute(statement)
-                sqlite_erase.create_waste_counter(connection, migrating=version > 0)
+                if version < schema.LABELS_SINCE:
+                    sqlite_erase.create_waste_counter(connection, migrating=version > 0)
                 connection.execute(f"PRAGMA application_id = {APPLICATION_ID}")
                 connection.execute(f"PRAGMA user_version = {schema.SCHEMA_VERSION}")
             if not sqlite_erase.has_erasing_tables(connection):
@@ -227,20 +257,27 @@ class _FileLocks(Locks):
         self._folder = folder
         self._held: dict[str, osfiles.Lock] = {}
         self._process = os.getpid()
-        # Not at exit, when a writer may still be at work. The system frees the locks then.
-        weakref.finalize(self, _release_files, self._held, self._process).atexit = False
 
     def lock_session(self, session_key: str) -> Sequence[Row] | None:
-        if not self.try_acquire(f"session {session_key}"):
+        # Not at exit, when a writer may still be at work. The system frees the locks then.
+        weakref.finalize(self, _release_files, self._held, self._process).atexit = False
+        if not self.try_acquire(session_lock(session_key)):
             return None
-        with self._database.borrowed() as connection:
-            return connection.rows(statements.SESSION_STATE, key=session_key)
+
+        def look(connection: Connection) -> Sequence[Row]:
+            return connection.rows(statements.CLAIMED_SESSION, key=session_key)
+
+        try:
+            return self.write(look, durable=False)  # So it follows an append that has just found the lock free.
+        except DiskFullError:
+            with self._database.borrowed() as connection:
+                return look(connection)
 
     def try_acquire(self, name: str) -> bool:
         with osfiles.os_errors("lock the session"):
             osfiles.make_folder(self._folder, owner_of=self._folder.removesuffix("-locks"))
             try:
-                self._held[name] = osfiles.Lock(os.path.join(self._folder, osfiles.digest(name)[:32]))
+                self._held[name] = osfiles.Lock(self._path_of(name))
             except SessionLockedError:
                 return False
         return True
@@ -262,6 +299,37 @@ class _FileLocks(Locks):
     def writing(self, *, durable: bool = True) -> Iterator[Connection]:
         with self._database.borrowed(write=True) as connection, connection.writing(durable=durable):
             yield connection
+
+    def write(self, work: Callable[[Connection], _Result], *, durable: bool = True) -> _Result:
+        return self._database.write(work, durable)
+
+    def _path_of(self, name: str) -> str:
+        return f"{self._folder}{os.sep}{osfiles.digest(name)[:32]}"
+
+
+class _WithoutLocks(_FileLocks):
+    """Looks for the session's lock file from within each durable transaction. A dead writer's file counts too."""
+
+    def __init__(self, database: SqliteDatabase, folder: str, session_key: str) -> None:
+        super().__init__(database, folder)
+        self._lock_file = self._path_of(session_lock(session_key))
+
+    @contextmanager
+    def writing(self, *, durable: bool = True) -> Iterator[Connection]:
+        with super().writing(durable=durable) as connection:
+            if os.access(self._lock_file, os.F_OK):
+                raise session_in_use()
+            yield connection
+
+    def write(self, work: Callable[[Connection], _Result], *, durable: bool = True) -> _Result:
+        if not durable:
+            self._database.reserve_room(0)  # Otherwise each claim does it. A checkpoint marks some growth.
+            return super().write(work, durable=False)
+        # Raised afterwards, so that the shared transaction need not be undone.
+        done = super().write(lambda connection: [] if os.access(self._lock_file, os.F_OK) else [work(connection)])
+        if not done:
+            raise session_in_use()
+        return done[0]
 
 
 def _release_files(held: dict[str, osfiles.Lock], owner_process: int) -> None:

@@ -3,6 +3,7 @@
 SQLAlchemy reserves a column's name in the statements that set it, so parameters have other names.
 """
 
+import functools
 import json
 from collections.abc import Iterable
 from typing import Any
@@ -13,6 +14,7 @@ from sqlalchemy import (
     Select,
     Table,
     Text,
+    Update,
     and_,
     bindparam,
     cast,
@@ -33,6 +35,7 @@ from sqlalchemy.sql.functions import FunctionElement
 from turnlog.backends.sql.schema import (
     BACKUP,
     LIVE,
+    SCHEMA_VERSION,
     STAGED,
     Int64,
     blocks,
@@ -44,6 +47,7 @@ from turnlog.backends.sql.schema import (
     tails,
 )
 
+_VERSIONS = range(1, SCHEMA_VERSION + 1)
 KEY = bindparam("key", None, sessions.c.session_key.type)
 _LOG = bindparam("log", None, logs.c.log_id.type)
 
@@ -180,8 +184,8 @@ _children = (
     .correlate(None)
 )
 # These have a form for each schema version, since reading never migrates a store.
-ENTRIES = {version: _entries(version, of_few=False) for version in (1, 2)}
-FEW_ENTRIES = {version: _entries(version, of_few=True) for version in (1, 2)}
+ENTRIES = {version: _entries(version, of_few=False) for version in _VERSIONS}
+FEW_ENTRIES = {version: _entries(version, of_few=True) for version in _VERSIONS}
 ENTRY = {version: query.where(sessions.c.session_key == KEY) for version, query in FEW_ENTRIES.items()}
 CHILDREN = {version: query.where(sessions.c.session_key.in_(_children)) for version, query in FEW_ENTRIES.items()}
 LISTED_ENTRIES = {version: query.where(_is_listed(sessions.c.session_key)) for version, query in FEW_ENTRIES.items()}
@@ -213,6 +217,7 @@ SESSION_STATE = (
     .select_from(sessions.outerjoin(logs, and_(logs.c.session_key == sessions.c.session_key, logs.c.state == LIVE)))
     .where(sessions.c.session_key == KEY)
 )
+CLAIMED_SESSION = SESSION_STATE.add_columns(_labels_json(sessions.c.session_key))
 
 # Reading a log
 
@@ -299,10 +304,23 @@ ADVANCE_LOG = (
         checksum=NEW_BLOCK["checksum"],
         stored_size=logs.c.stored_size + bindparam("added"),
         modified=bindparam("now"),
+        last_active=bindparam("time"),
+        sort_id=bindparam("sort"),
     )
 )
 SET_LAST_ACTIVE = update(logs).where(_is_as_expected).values(last_active=bindparam("time"), sort_id=bindparam("sort"))
 ADD_CHECKPOINT = insert(checkpoints)
+
+
+@functools.cache
+def advance_log_with_labels(count: int) -> Update:
+    """`ADVANCE_LOG` for a session that must have this many labels: `name0` with `value0`, and so on."""
+    values = (
+        select(labels.c.value).where(labels.c.session_key == KEY, labels.c.name == bindparam(f"name{number}"))
+        for number in range(count)
+    )
+    return ADVANCE_LOG.where(*(value.scalar_subquery() == bindparam(f"value{n}") for n, value in enumerate(values)))
+
 
 # Staging and committing
 
@@ -310,6 +328,8 @@ ADD_SESSION = insert(sessions)
 ADD_LOG = insert(logs)
 ADD_HEADER = insert(headers)
 ADD_TAIL = insert(tails)
+ADD_LABEL = insert(labels)
+HEADER_LINE = select(headers.c.line).where(headers.c.log_id == _LOG)
 
 # Transactions lock rows in one order, which rules out deadlocks: the session, its logs, its labels.
 LOCK_SESSION = select(sessions.c.session_key).where(sessions.c.session_key == KEY).with_for_update()

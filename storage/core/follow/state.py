@@ -54,6 +54,7 @@ class LogState:
         self.is_ready_to_append = False  # A writer has prepared the session, so the next one need not.
         # A system message that every turn would otherwise read back: its seq, and as JSON its content and the rest.
         self.prompt: tuple[int, str, str] | None = None
+        self.activity_saved_at: str | None = None  # A revision with which the backend was given `last_active`.
         self._has_departures = False  # Whether a row before the anchor is in a form that the harness refuses.
         self._checkpoint_length = self._checkpoint_size = self._bytes_since_checkpoint = 0
 
@@ -129,6 +130,11 @@ class LogState:
         return self.stored_header.created_at, self.validator.last_type, self.validator.last_time
 
     @property
+    def last_active(self) -> int:
+        """The time of the last event that has been checked."""
+        return activity_time(self.stored_header, self.validator.last_time if self.next_seq else None)
+
+    @property
     def is_appendable(self) -> bool:
         """Whether the log is in the current format and has nothing after its last row."""
         return self.revision is not None and not self.needs_rewriting and not self.has_torn_tail
@@ -171,9 +177,8 @@ class LogState:
 
     def save(self, claim: Claim) -> None:
         """Hand the backend the time of the last event, and a checkpoint if one is due. Failing does no harm."""
-        if not self.is_appendable:
+        if not self.is_appendable or (self.activity_saved_at == self.revision and not self.is_checkpoint_due):
             return
-        active = activity_time(self.stored_header, self.validator.last_time if self.next_seq else None)
         checkpoint = None
         if self.is_checkpoint_due:
             checkpoint = encode_checkpoint(self.snapshot())
@@ -181,7 +186,7 @@ class LogState:
             self._bytes_since_checkpoint = self.ranges.bytes_looked_back_at = 0
         try:
             if checkpoints := self.sessions.backend.checkpoints:
-                checkpoints.save(claim, str(self.revision), active, checkpoint)
+                checkpoints.save(claim, str(self.revision), self.last_active, checkpoint)
         except TurnlogError as error:
             logger.warning("the checkpoint of session %r was not saved: %s", self.id, error.reason)
 

@@ -9,7 +9,7 @@ from turnlog.backends import Attachments, Backend, Claim, Entry, Header, LogRead
 from turnlog.backends.contract import LabelledClaim
 from turnlog.core.scope.abilities import ScopedBatches, ScopedCheckpoints, ScopedFolder, ScopedIndex, ScopedLabels
 from turnlog.core.scope.attachments import KnownDigests, OwnedDigests, ScopedAttachments, ScopedWritableAttachments
-from turnlog.core.scope.claim import ScopedClaim, unwrapped
+from turnlog.core.scope.claim import ScopedClaim, ScopedDirectWrites, unwrapped
 from turnlog.core.scope.owner import Owner
 from turnlog.core.scope.view import View
 
@@ -26,6 +26,7 @@ class ScopedBackend(View):
             self.access = dataclasses.replace(inner.access, check_lock=lambda claim: check_lock(unwrapped(claim)))
         self.labels = inner.labels and ScopedLabels(inner.labels, owner)
         self.checkpoints = inner.checkpoints and ScopedCheckpoints(inner.checkpoints, owner)
+        self.direct = inner.direct and ScopedDirectWrites(inner.direct, self._digests)
         self.index = inner.index and ScopedIndex(inner.index, owner)
         scoped = partial(ScopedBackend, scope=scope, known=known)
         self.batches = inner.batches and ScopedBatches(inner.batches, owner, scoped)

@@ -1,10 +1,10 @@
 """The right to write one of an owner's sessions."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
 
-from turnlog.backends import Change, Claim, Header, LogReader, StoredLog
+from turnlog.backends import Change, Claim, DirectWrites, Header, LogReader, StoredLog, inspect_header
 from turnlog.core.labels import require_labels
 from turnlog.core.scope.attachments import OwnedDigests
 
@@ -41,6 +41,26 @@ class ScopedClaim(Claim):
 
     def release(self) -> None:
         self.inner.release()
+
+
+class ScopedDirectWrites(DirectWrites):
+    """Keeps to the same rules as a `ScopedClaim`. For a claim without a lock, the append itself compares the labels."""
+
+    def __init__(self, inner: DirectWrites, digests: OwnedDigests) -> None:
+        self._inner, self._digests, self._owner = inner, digests, digests.owner
+
+    def unlocked(self, session_id: str, labels: Mapping[str, str]) -> Claim:
+        claim = self._inner.unlocked(session_id, {**labels, **self._owner.labels})
+        return ScopedClaim(claim, self._digests, session_id, None)
+
+    def append(self, claim: Claim, rows: bytes, at: str, last_active: int) -> str:
+        return self._inner.append(unwrapped(claim), self._digests.require(rows), at, last_active)
+
+    def create(self, claim: Claim, header_line: bytes, labels: Mapping[str, str], last_active: int) -> str:
+        header = inspect_header(header_line).require()
+        self._owner.require_parent(header)
+        with self._owner.hiding_errors(header.id, creating=True):
+            return self._inner.create(unwrapped(claim), header_line, {**labels, **self._owner.labels}, last_active)
 
 
 def unwrapped(claim: Claim) -> Claim:

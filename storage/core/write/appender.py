@@ -10,11 +10,11 @@ from turnlog.backends import Claim
 from turnlog.core.follow.cache import StateCache
 from turnlog.core.follow.cursor import Cursor
 from turnlog.core.follow.ranges import replaced
-from turnlog.core.follow.snapshot import Snapshot
+from turnlog.core.follow.snapshot import Mark, Snapshot
 from turnlog.core.follow.state import LogState
 from turnlog.core.write.writer import LogWriter, make_appendable
 from turnlog.format.current import Draft
-from turnlog.format.errors import WriteConflictError, error_context
+from turnlog.format.errors import SessionNotFoundError, WriteConflictError, error_context
 from turnlog.format.event import Event
 
 
@@ -59,27 +59,36 @@ class Appender:
         backend = cache.sessions.backend
         with self._mutex:
             turnstile = self._turnstiles.setdefault(session_id, _Turnstile())
-        with turnstile.lock, error_context(session_id, backend.location), backend.claim(session_id) as claim:
+        with turnstile.lock, error_context(session_id, backend.location):
             known = cache.get(session_id) if seen is None else _snapshot_of(seen)
             mark = known.writers_mark if known and known.length == at else None
             if known and mark and drafts:
                 # The backend compares revisions, so nothing is looked up first. A conflict may be only a torn tail.
-                with suppress(WriteConflictError):
+                claim = backend.direct.unlocked(session_id, {}) if backend.direct else backend.claim(session_id)
+                with claim, suppress(WriteConflictError, SessionNotFoundError):
                     return self._append(claim, LogState.restore(cache.sessions, known), drafts)
-            entry = cache.sessions.entry(session_id)
-            if seen and seen.revision != entry.live.revision:
-                raise replaced()
-            state = cache.at_end(entry)
-            if state.next_seq != at or mark not in (None, state.mark):
-                raise _conflict(state.next_seq, at)
-            if not state.is_appendable:
-                # An append that is refused must not rewrite the log, which a harness may be using.
-                rehearsal = LogWriter(cache, claim, state)
-                rehearsal.check(rehearsal.encode(drafts))
-            state = make_appendable(cache, claim, entry, state if state.is_appendable else None)
-            if state.next_seq != at:
-                raise _conflict(state.next_seq, at)
-            return self._append(claim, state, drafts)
+            with backend.claim(session_id) as claim:
+                return self._append(claim, self._look_up(claim, session_id, drafts, at, seen, mark), drafts)
+
+    def _look_up(
+        self, claim: Claim, session_id: str, drafts: list[Draft], at: int, seen: LogState | None, mark: Mark | None
+    ) -> LogState:
+        """The state at the log's end, ready for the drafts. Raises if that end is not the one that the caller knows."""
+        cache = self._cache
+        entry = cache.sessions.entry(session_id)
+        if seen and seen.revision != entry.live.revision:
+            raise replaced()
+        state = cache.at_end(entry)
+        if state.next_seq != at or mark not in (None, state.mark):
+            raise _conflict(state.next_seq, at)
+        if not state.is_appendable:
+            # An append that is refused must not rewrite the log, which a harness may be using.
+            rehearsal = LogWriter(cache, claim, state)
+            rehearsal.check(rehearsal.encode(drafts))
+        state = make_appendable(cache, claim, entry, state if state.is_appendable else None)
+        if state.next_seq != at:
+            raise _conflict(state.next_seq, at)
+        return state
 
     def _append(self, claim: Claim, state: LogState, drafts: list[Draft]) -> tuple[list[Event], LogState]:
         writer = LogWriter(self._cache, claim, state)

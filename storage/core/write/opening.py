@@ -6,8 +6,7 @@ from contextlib import ExitStack, suppress
 from turnlog.backends import Header
 from turnlog.conversation.batch import now
 from turnlog.core.follow.cache import StateCache
-from turnlog.core.write.publish import parents_labels, publish
-from turnlog.core.write.staging import stage_current
+from turnlog.core.write.publish import parents_labels, publish_empty
 from turnlog.core.write.writer import LogWriter, make_appendable
 from turnlog.format.current import encode, resume_rows
 from turnlog.format.errors import ConfigError, SessionExistsError, SessionNotFoundError, error_context
@@ -18,10 +17,9 @@ def create(cache: StateCache, header: Header, labels: Mapping[str, str]) -> LogW
     sessions = cache.sessions
     with error_context(header.id, sessions.backend.location), ExitStack() as on_error:
         claim = on_error.enter_context(sessions.backend.claim(header.id, creating=header))
-        staged = stage_current(sessions, claim, header, ())
-        publish(sessions, claim, staged, labels={**parents_labels(sessions, header), **labels})
+        state = publish_empty(sessions, claim, header, {**parents_labels(sessions, header), **labels})
         on_error.pop_all()
-    return LogWriter(cache, claim, staged.state)
+    return LogWriter(cache, claim, state)
 
 
 def resume_or_create(cache: StateCache, header: Header, labels: Mapping[str, str]) -> LogWriter:

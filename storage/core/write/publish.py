@@ -1,4 +1,4 @@
-"""Making a staged log a session's live one. Every session is made, and every live log is replaced, by `publish`."""
+"""Making a staged log a session's live one. Every session is made here, and every live log is replaced here."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -7,12 +7,13 @@ from contextlib import suppress
 from turnlog.backends import Change, Claim, Entry, Header, StoredLog
 from turnlog.core.age import last_active
 from turnlog.core.follow.cache import load_checkpoint, read_through
+from turnlog.core.follow.state import LogState
 from turnlog.core.labels import TITLE, require_labels
 from turnlog.core.manifest import Manifest
 from turnlog.core.read import SessionReader
-from turnlog.core.write.staging import Staged
+from turnlog.core.write.staging import Staged, stage_current
 from turnlog.format.errors import REFUSALS, ConfigError, SessionNotFoundError, TurnlogError
-from turnlog.format.header import CURRENT_VERSION
+from turnlog.format.header import CURRENT_VERSION, inspect_header
 
 logger = logging.getLogger(__name__)
 
@@ -55,6 +56,19 @@ def publish(
         staged.state.save(claim)
     else:
         refresh_checkpoint(sessions, claim, staged.session_id)
+
+
+def publish_empty(sessions: SessionReader, claim: Claim, header: Header, labels: Mapping[str, str]) -> LogState:
+    """Make a session that has no event yet, and return its state."""
+    if direct := sessions.backend.direct:
+        line = header.to_line()
+        state = LogState(sessions, inspect_header(line).require())
+        state.activity_saved_at = direct.create(claim, line, labels, state.last_active)
+        state.note_append(state.activity_saved_at, 0)
+        return state
+    staged = stage_current(sessions, claim, header, ())
+    publish(sessions, claim, staged, labels=labels)
+    return staged.state
 
 
 def inherited_labels(original: Entry) -> dict[str, str]:

@@ -19,7 +19,7 @@ from turnlog.core.manifest import Manifest
 from turnlog.core.write.rewrite import rewrite
 from turnlog.format import jsontext
 from turnlog.format.current import KNOWN_TYPES, CurrentCodec, Draft, Validator, draft_line
-from turnlog.format.errors import BackendError, InvalidEventError, TurnlogError, error_context
+from turnlog.format.errors import BackendError, InvalidEventError, TurnlogError, copy_of, error_context
 from turnlog.format.event import Event
 from turnlog.format.header import CURRENT_VERSION
 from turnlog.format.shapes import Violation
@@ -82,7 +82,7 @@ class LogWriter:
         self.require_usable()  # Before the mutex, which a forked child may have inherited locked.
         with self._mutex, error_context(self.header.id, self.backend.location):
             if self._refusal:
-                raise _copy_of(self._refusal)
+                raise copy_of(self._refusal)
             try:
                 return work()
             except InvalidEventError:
@@ -94,7 +94,7 @@ class LogWriter:
     def give_up(self, error: TurnlogError) -> None:
         """Refuse all further work. After a failed write, nobody knows what the log holds until it is read again."""
         if self._refusal is None:
-            self._refusal = _copy_of(error)
+            self._refusal = copy_of(error)
             self._refusal.finding, self._refusal.hint = f"this writer failed earlier ({error.reason})", _REOPEN_HINT
 
     def require_usable(self) -> None:
@@ -104,7 +104,7 @@ class LogWriter:
             raise BackendError(finding, hint=hint, session_id=self.header.id, location=self.backend.location)
         if self._refusal:
             with error_context(self.header.id, self.backend.location):
-                raise _copy_of(self._refusal)
+                raise copy_of(self._refusal)
 
     def validator(self) -> Validator:
         """The rules' state at the log's end. After a refused or interrupted batch, the last rows are read again."""
@@ -168,7 +168,11 @@ class LogWriter:
         if self.held:
             rows = b"".join([*(event.line for event in self.held), rows])
         self.is_in_step, self._rows_in_doubt = False, rows
-        self.revision = self.claim.append(rows, str(self.revision))
+        if is_valid and (direct := self.backend.direct):
+            self.revision = direct.append(self.claim, rows, str(self.revision), self.state.last_active)
+            self.state.activity_saved_at = self.revision
+        else:
+            self.revision = self.claim.append(rows, str(self.revision))
         self._unnoted_bytes += len(rows)
         if is_valid:
             self.state.note_append(self.revision, self._unnoted_bytes)
@@ -239,10 +243,3 @@ class LogWriter:
 
 def _invalid(seq: int, violation: Violation) -> InvalidEventError:
     return InvalidEventError(f"the event for seq {seq} is not valid, so nothing was written: {violation}")
-
-
-def _copy_of(error: TurnlogError) -> TurnlogError:
-    """A copy without the traceback. A backend's own subclass may take other arguments, so no constructor is called."""
-    copy = type(error).__new__(type(error), *error.args)
-    vars(copy).update(vars(error))
-    return copy
