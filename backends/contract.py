@@ -62,6 +62,29 @@ class LabelledClaim(Claim):
     labels: Mapping[str, str]
 
 
+class DirectWrites(ABC):
+    """Small writes in one step each, for a database, where locking, staging and saving cost more than the write.
+
+    A backend that has this ability also has `Labels`. `last_active` is as for `Checkpoints.save`.
+    """
+
+    @abstractmethod
+    def unlocked(self, session_id: str, labels: Mapping[str, str]) -> Claim:
+        """A claim that takes no lock and looks nothing up. It is only for appending and for `Checkpoints.save`.
+
+        Its append is a `WriteConflictError` also while another claim has the session, and if the session is missing or
+        lacks one of the labels. A claim that is taken later sees every append that succeeds.
+        """
+
+    @abstractmethod
+    def append(self, claim: Claim, rows: bytes, at: str, last_active: int) -> str:
+        """As `Claim.append`, and keep `last_active` in the same step."""
+
+    @abstractmethod
+    def create(self, claim: Claim, header_line: bytes, labels: Mapping[str, str], last_active: int) -> str:
+        """Store a log without rows, read it back, and commit it as a new session's live one. Returns its revision."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Access:
     """Who can write to a store. By default any process can, and a claim keeps its lock until it is released."""
@@ -72,6 +95,8 @@ class Access:
     is_process_local: bool = False
     # For a server that can take a lock away. Raises `BackendError` if this claim has lost its lock.
     check_lock: Callable[[Claim], None] | None = None
+    # For a database, in which a small write needs neither a lock nor staging.
+    direct: DirectWrites | None = None
 
 
 class Labels(ABC):
@@ -107,29 +132,6 @@ class Checkpoints(ABC):
     @abstractmethod
     def last_row(self, entry: Entry) -> bytes | None:
         """The last line of the live log: empty if it has only a header, and None if only a full read can tell."""
-
-
-class DirectWrites(ABC):
-    """Small writes in one step each, for a database, where locking, staging and saving cost more than the write.
-
-    A backend that has this ability also has `Labels`. `last_active` is as for `Checkpoints.save`.
-    """
-
-    @abstractmethod
-    def unlocked(self, session_id: str, labels: Mapping[str, str]) -> Claim:
-        """A claim that takes no lock and looks nothing up. It is only for appending and for `Checkpoints.save`.
-
-        Its append is a `WriteConflictError` also while another claim has the session, and if the session is missing or
-        lacks one of the labels. A claim that is taken later sees every append that succeeds.
-        """
-
-    @abstractmethod
-    def append(self, claim: Claim, rows: bytes, at: str, last_active: int) -> str:
-        """As `Claim.append`, and keep `last_active` in the same step."""
-
-    @abstractmethod
-    def create(self, claim: Claim, header_line: bytes, labels: Mapping[str, str], last_active: int) -> str:
-        """Store a log without rows, read it back, and commit it as a new session's live one. Returns its revision."""
 
 
 class Monitor(ABC):
@@ -259,7 +261,6 @@ class Backend(ABC):
     checkpoints: Checkpoints | None = None
     index: Index | None = None
     batches: Batches | None = None
-    direct: DirectWrites | None = None
     attachments: Attachments | None = None
     folder: SessionsFolder | None = None
 

@@ -33,10 +33,9 @@ class SqlBackend(Backend):
     def __init__(self, database: Database) -> None:
         self.location = database.location
         self._database = database
-        self.access = Access(check_lock=_check_lock)
+        self.access = Access(check_lock=_check_lock, direct=_DirectWrites(database))
         self.labels = _Labels(database)
         self.checkpoints = _Checkpoints(database)
-        self.direct = _DirectWrites(database)
         self.index = _Index(database)
         self.batches = SqlBatches(self, database)
         self.attachments = SqlAttachments(database, lambda: select_entries(database, statements.ENTRIES))

@@ -121,7 +121,9 @@ class LockConnection:
         asked: list[dict[str, Any]] = [{"id": each, "is_wanted": True, "key": wanted[each][2]} for each in wanted]
         asked += [{"id": each, "is_wanted": False} for each in released]
         try:
-            rows = self._connection.rows(_CHANGE_LOCKS.format(columns=columns), asked=json.dumps(asked))
+            rows = self._connection.rows(
+                _CHANGE_LOCKS.format(columns=columns), asked=json.dumps(asked, ensure_ascii=False)
+            )
         except BaseException:
             self._to_release.extend(wanted)  # The server may have granted them before the query failed.
             raise

@@ -268,7 +268,7 @@ class _FileLocks(Locks):
             return connection.rows(statements.CLAIMED_SESSION, key=session_key)
 
         try:
-            return self.write(look, durable=False)  # So it follows an append that has just found the lock free.
+            return self.write(look)  # So it follows an append that has just found the lock free.
         except DiskFullError:
             with self._database.borrowed() as connection:
                 return look(connection)

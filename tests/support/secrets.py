@@ -8,6 +8,7 @@ import zstandard
 
 import turnlog
 from tests.support.logs import all_stored, saved_tails
+from tests.support.sql import frames_in
 
 SECRET = "sk-live-4f9XqT7bZ2"
 MARKER = "[redacted]"
@@ -33,6 +34,8 @@ def raw_bytes(store):
             if root.is_file() or path.is_relative_to(root) or path.is_relative_to(beside):
                 yield str(path).encode()
                 yield (data := path.read_bytes() if path.is_file() else b"")
+                if root.is_file():
+                    yield from frames_in(data)
                 if path.name.endswith(".zstd"):
                     yield zstandard.ZstdDecompressor().stream_reader(io.BytesIO(data), read_across_frames=True).read()
 

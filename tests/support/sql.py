@@ -2,13 +2,17 @@
 
 import multiprocessing
 import os
+import re
 import shutil
 import sqlite3
 import tempfile
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
+import zstandard
+
 from tests.support import postgres
+from turnlog.backends.sql.dictionary import DICTIONARY
 from turnlog.backends.sql.sqlite_file import SqliteConnection
 
 TABLES = ("sessions", "logs", "headers", "blocks", "tails", "checkpoints", "labels")
@@ -67,6 +71,15 @@ class SqlHooks:
 
 def files_in(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def frames_in(content):
+    """The content of each whole zstd frame that lies anywhere in these bytes, as a block does in an SQLite file."""
+    dictionary = zstandard.ZstdCompressionDict(DICTIONARY, zstandard.DICT_TYPE_RAWCONTENT)
+    decompressor = zstandard.ZstdDecompressor(dictionary)
+    for start in re.finditer(re.escape(zstandard.FRAME_HEADER), content):
+        with suppress(zstandard.ZstdError):
+            yield decompressor.decompressobj().decompress(content[start.start() : start.start() + 4096])
 
 
 def in_child(function):

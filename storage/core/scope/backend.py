@@ -24,9 +24,10 @@ class ScopedBackend(View):
         self.access = inner.access
         if check_lock := inner.access.check_lock:
             self.access = dataclasses.replace(inner.access, check_lock=lambda claim: check_lock(unwrapped(claim)))
+        if direct := inner.access.direct:
+            self.access = dataclasses.replace(self.access, direct=ScopedDirectWrites(direct, self._digests))
         self.labels = inner.labels and ScopedLabels(inner.labels, owner)
         self.checkpoints = inner.checkpoints and ScopedCheckpoints(inner.checkpoints, owner)
-        self.direct = inner.direct and ScopedDirectWrites(inner.direct, self._digests)
         self.index = inner.index and ScopedIndex(inner.index, owner)
         scoped = partial(ScopedBackend, scope=scope, known=known)
         self.batches = inner.batches and ScopedBatches(inner.batches, owner, scoped)

@@ -64,7 +64,8 @@ class Appender:
             mark = known.writers_mark if known and known.length == at else None
             if known and mark and drafts:
                 # The backend compares revisions, so nothing is looked up first. A conflict may be only a torn tail.
-                claim = backend.direct.unlocked(session_id, {}) if backend.direct else backend.claim(session_id)
+                direct = backend.access.direct
+                claim = direct.unlocked(session_id, {}) if direct else backend.claim(session_id)
                 with claim, suppress(WriteConflictError, SessionNotFoundError):
                     return self._append(claim, LogState.restore(cache.sessions, known), drafts)
             with backend.claim(session_id) as claim:

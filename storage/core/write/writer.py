@@ -168,7 +168,7 @@ class LogWriter:
         if self.held:
             rows = b"".join([*(event.line for event in self.held), rows])
         self.is_in_step, self._rows_in_doubt = False, rows
-        if is_valid and (direct := self.backend.direct):
+        if is_valid and (direct := self.backend.access.direct):
             self.revision = direct.append(self.claim, rows, str(self.revision), self.state.last_active)
             self.state.activity_saved_at = self.revision
         else:

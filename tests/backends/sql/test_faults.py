@@ -156,7 +156,7 @@ def test_a_newer_schema_is_refused_with_both_versions(backend, url):
     run_sql(url, "PRAGMA user_version = 7" if url.startswith("sqlite") else "UPDATE turnlog_schema SET version = 7")
     with closing(open_backend(url)) as newer:
         for use in (newer.list, newer.exists, lambda: create(newer, "t")):
-            with pytest.raises(UnsupportedFormatError, match=r"version 7.*up to 2.*Upgrade turnlog"):
+            with pytest.raises(UnsupportedFormatError, match=r"version 7.*up to 3.*Upgrade turnlog"):
                 use()
 
 

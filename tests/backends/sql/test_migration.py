@@ -1,4 +1,4 @@
-"""Stores of each schema open whole. One of schema 1 is read as it is, and migrated by the first write."""
+"""Stores of each schema open whole. One of an earlier schema is read as it is, and migrated by the first write."""
 
 import hashlib
 import itertools
@@ -18,6 +18,7 @@ from tests.support.sql import connection_class, in_child, run_sql, save_checkpoi
 from turnlog.backends.contract import children_of, create_store
 from turnlog.backends.records import ActivityQuery
 from turnlog.backends.registry import open_backend
+from turnlog.backends.sql.dictionary import DICTIONARY
 from turnlog.backends.testing.logs import append, backup_bodies, body, delete, ids, rows
 from turnlog.format.errors import BackendError
 
@@ -39,6 +40,16 @@ def load_schema_1(url):
                 for table in SCHEMA_1_TABLES:
                     for row in sample.execute(f"SELECT * FROM {table}"):
                         server.execute(f"INSERT INTO {table} VALUES ({', '.join(['%s'] * len(row))})", row)
+
+
+def load(url, schema):
+    if schema == 1:
+        load_schema_1(url)
+    elif url.startswith("sqlite"):
+        with closing(sqlite3.connect(url.removeprefix("sqlite:///"))) as database:
+            database.executescript((STORED / f"sqlite-schema-{schema}.sql").read_text("utf-8"))
+    else:
+        postgres.run_sql(url, (STORED / f"postgres-schema-{schema}.sql").read_text("utf-8"))
 
 
 def version(url):
@@ -81,22 +92,25 @@ def test_the_first_write_migrates_and_keeps_everything(backend, url, first_write
     load_schema_1(url)
     before = contents(backend)
     backend.claim("s").release() if first_write == "claim" else backend.labels.change("s", {"absent": None})
-    assert (version(url), contents(backend)) == (2, before)
+    assert (version(url), contents(backend)) == (3, before)
     delete(backend, "fork")
     del before["fork"]
     assert contents(backend) == before
 
 
-def test_a_migrated_store_has_the_structure_of_a_new_one(url):
+@pytest.mark.parametrize("schema", [1, 2, 3])
+def test_a_migrated_store_has_the_structure_of_a_new_one(url, schema):
     with closing(open_backend(url)) as backend:
         create_store(backend)
     new = structure(url)
     run_sql(url, "DROP VIEW turnlog_labels" if url.startswith("sqlite") else "SELECT 1")
     for table in new[0]:
         run_sql(url, f"DROP TABLE {table} {'' if url.startswith('sqlite') else 'CASCADE'}")
-    load_schema_1(url)
+    if not url.startswith("sqlite"):
+        run_sql(url, "DROP FUNCTION turnlog_track_activity, turnlog_notify")
+    load(url, schema)
     with closing(open_backend(url)) as backend:
-        backend.claim("s").release()
+        backend.claim(ids(backend)[0]).release()
     assert structure(url) == new
 
 
@@ -111,26 +125,27 @@ def test_in_a_migrated_store_a_change_to_a_log_forgets_its_last_activity(backend
     load_schema_1(url)
     backend.labels.change("chat", {"user": "7"})
     save_checkpoint(backend, "chat", 5)
-    run_sql(url, "UPDATE turnlog_logs SET plain_size = plain_size + 1 WHERE session_key = 'chat'")
+    append(backend, "chat", rows(0, 1))
     (entry,) = backend.index.candidates(ActivityQuery(labels={"user": "7"}, earliest=6))
     assert entry.last_active is None
 
 
 @pytest.mark.slow
-def test_a_kill_at_any_statement_leaves_schema_1_or_schema_2(backend, url):
+@pytest.mark.parametrize("schema", [1, 2])
+def test_a_kill_at_any_statement_leaves_the_old_schema_or_the_new(backend, url, schema):
     def migrate_until(fatal):
         calls = itertools.count()
         kind = connection_class(url)
         kind.run = lambda *arguments, run=kind.run: os._exit(9) if next(calls) == fatal else run(*arguments)
-        open_backend(url).claim("s").release()
+        open_backend(url).claim(min(before[0])).release()
 
-    load_schema_1(url)
+    load(url, schema)
     before = contents(backend), structure(url)
     for fatal in itertools.count():
         process = multiprocessing.get_context("fork").Process(target=migrate_until, args=(fatal,))
         process.start()
         process.join()
-        if version(url) == 2:
+        if version(url) == 3:
             break
         assert (process.exitcode, contents(backend), structure(url)) == (9, *before)
     assert fatal > 10
@@ -170,12 +185,9 @@ def test_a_role_that_does_not_own_the_tables_is_told_what_to_do_and_keeps_its_ri
         assert (application.stat("s").labels, application.checkpoints.load("s")) == ({"user": "7"}, b"checkpoint")
 
 
-def test_the_pinned_store_of_schema_2_opens_whole_and_can_be_continued(url):
-    if url.startswith("sqlite"):
-        with closing(sqlite3.connect(url.removeprefix("sqlite:///"))) as database:
-            database.executescript((STORED / "sqlite-schema-2.sql").read_text("utf-8"))
-    else:
-        postgres.run_sql(url, (STORED / "postgres-schema-2.sql").read_text("utf-8"))
+@pytest.mark.parametrize("schema", [2, 3])
+def test_a_pinned_store_opens_whole_and_can_be_continued(url, schema):
+    load(url, schema)
     digest = hashlib.sha256(b"notes").hexdigest()
     notes = {"type": "file", "attachment": {"attachmentId": f"sha256:{digest}", "name": "notes.txt", "bytes": 5}}
     of_user_7 = turnlog.Filter(labels={"user": "7"})
@@ -185,8 +197,14 @@ def test_the_pinned_store_of_schema_2_opens_whole_and_can_be_continued(url):
         assert store._backend.checkpoints.load("a") is not None
         assert (len(store.messages("a")), store.messages("a", last=2)) == (28, store.read("a").messages()[-2:])
         assert store.read_attachment(notes) == b"notes"
+        assert version(url) == schema
         with store.resume("a") as writer, writer.turn() as turn:
             turn.user("more")
         assert [found.id for found in store.find(of_user_7, limit=1)] == ["a"]
+        assert version(url) == 3
         store.delete("b")
         assert turnlog.verify(store).totals == {"ok": 2}
+
+
+def test_the_dictionary_of_schema_3_never_changes():
+    assert hashlib.sha256(DICTIONARY).hexdigest()[:16] == "c5a3e1bab4cef844"

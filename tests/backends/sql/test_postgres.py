@@ -135,6 +135,7 @@ def test_a_writer_that_lost_its_connection_cannot_write_past_the_next(backend, p
         with pytest.raises(SessionLockedError):
             other.claim("s")
         run_sql(postgres_url, "SELECT pg_terminate_backend(pid) FROM pg_locks WHERE locktype = 'advisory'")
+        assert eventually(lambda: count_locks(postgres_url) == 0)
         second = when_unlocked(lambda: other.claim("s"))
         for _ in range(2):
             with pytest.raises(BackendError, match="connection to PostgreSQL was lost"):

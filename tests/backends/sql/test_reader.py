@@ -87,5 +87,5 @@ def test_the_last_row_is_given_only_where_it_is_certain(backend, url):
     assert last_row() is None
     append(backend, "s", rows(5, 7))
     assert last_row() == rows(6, 7)
-    run_sql(url, "UPDATE turnlog_blocks SET data = ? WHERE data = ?", rows(6, 8), rows(5, 7))
+    run_sql(url, "UPDATE turnlog_blocks SET data = ? WHERE plain_end = ?", rows(6, 8), len(body(backend, "s")))
     assert last_row() is None

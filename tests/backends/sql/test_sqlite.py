@@ -13,7 +13,7 @@ import pytest
 
 import turnlog
 from tests.support.meanwhile import just_before
-from tests.support.sql import files_in, in_child, run_sql, save_checkpoint, without_write_access
+from tests.support.sql import files_in, in_child, run_sql, without_write_access
 from turnlog.backends.osfiles import network
 from turnlog.backends.registry import open_backend
 from turnlog.backends.sql.sqlite_file import SqliteConnection, connect_read_only, disk_full
@@ -247,11 +247,12 @@ def test_saving_a_checkpoint_syncs_nothing_and_the_next_append_syncs_again(backe
         levels.append(connection.rows("PRAGMA synchronous")[0][0])
         commit(connection)
 
-    create(backend, "s")
-    monkeypatch.setattr(SqliteConnection, "commit", spying)
-    save_checkpoint(backend, "s", 1)
-    save_checkpoint(backend, "s", 1, b"checkpoint")
-    append(backend, "s", rows(0, 1))
+    at = create(backend, "s")
+    with claimed(backend, "s") as claim:
+        monkeypatch.setattr(SqliteConnection, "commit", spying)
+        claim.save_checkpoint(at, 1, None)
+        claim.save_checkpoint(at, 1, b"checkpoint")
+        claim.append(rows(0, 1), at)
     assert levels == [1, 1, 2]  # NORMAL, which in WAL mode keeps the database sound, and FULL.
 
 

@@ -7,13 +7,14 @@ import sqlite3
 import zlib
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import turnlog
 from tests.support.sql import files_in, in_child, run_sql, save_checkpoint
 from turnlog.backends.registry import open_backend
-from turnlog.backends.sql import sqlite_erase
+from turnlog.backends.sql import blocks, sqlite_erase
 from turnlog.backends.testing.logs import append, body, claimed, commit, create, delete, ids, replace, rows
 from turnlog.format.errors import BackendError
 
@@ -21,6 +22,12 @@ from turnlog.format.errors import BackendError
 @pytest.fixture
 def url(tmp_path):
     return f"sqlite:///{tmp_path}/store.db"
+
+
+@pytest.fixture(autouse=True)
+def small_blocks_are_plain(monkeypatch):
+    """So that even a part of a stray copy can be seen."""
+    monkeypatch.setattr(blocks._zstd, "compressor", SimpleNamespace(compress=lambda plain: plain))
 
 
 def is_in_files(folder, text):

@@ -151,11 +151,11 @@ def test_ctrl_c_inside_a_write_closes_the_turn_and_leaves_the_writer_usable(stor
     with store.create("s") as writer:
         append, calls = type(writer._log.claim).append, iter(range(1, 100))
 
-        def interrupted(claim, rows, at):
+        def interrupted(*arguments):
             if next(calls) != write:
-                return append(claim, rows, at)
+                return append(*arguments)
             if is_stored:
-                append(claim, rows, at)
+                append(*arguments)
             raise KeyboardInterrupt
 
         monkeypatch.setattr(type(writer._log.claim), "append", interrupted)
