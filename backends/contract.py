@@ -65,7 +65,7 @@ class LabelledClaim(Claim):
 class DirectWrites(ABC):
     """Small writes in one step each, for a database, where locking, staging and saving cost more than the write.
 
-    A backend that has this ability also has `Labels`. `last_active` is as for `Checkpoints.save`.
+    `last_active` is as for `Checkpoints.save`.
     """
 
     @abstractmethod
@@ -203,6 +203,10 @@ class Batches(ABC):
     @abstractmethod
     def fetch(self, ids: Collection[str]) -> Batch:
         """Fetch the entries and live logs of a few dozen small sessions. It may leave any of them out."""
+
+    @abstractmethod
+    def fetch_ends(self, entries: Sequence[Entry]) -> "Backend":
+        """The store, with the checkpoints and both ends of a few dozen live logs in memory. It is never closed."""
 
     def creating(self, ids: Collection[str]) -> Batch | None:
         """A place to make these sessions in, which nobody sees before `Batch.commit`. None if it would save nothing."""

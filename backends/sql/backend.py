@@ -83,7 +83,7 @@ class SqlBackend(Backend):
 
     def purge(self, session_ids: Sequence[str], texts: Sequence[str]) -> None:
         with error_context(None, self.location):
-            with SqlClaim(self._database, os.urandom(8).hex(), True) as claim:
+            with SqlClaim.take(self._database, os.urandom(8).hex(), True) as claim:
                 claim.remove_abandoned_logs()
             self._database.purge()
 

@@ -9,6 +9,7 @@ from turnlog.backends.records import Entry
 from turnlog.backends.sql import statements
 from turnlog.backends.sql.blocks import MAX_BLOCK_BYTES, Position
 from turnlog.backends.sql.database import Database, Row
+from turnlog.backends.sql.ends import FetchedEnds
 from turnlog.backends.sql.entries import select_entries
 from turnlog.backends.sql.reader import reader_from
 from turnlog.backends.sql.schema import to_key, to_text
@@ -41,6 +42,9 @@ class SqlBatches(Batches):
             if (end := Position.parse(entry.live.revision)) and end.log_id in rows_by_log
         }
         return Batch(fetched.keys(), _Fetched(self._backend, self._database, fetched))
+
+    def fetch_ends(self, entries: Sequence[Entry]) -> Backend:
+        return _WithEnds(self._backend, self._database, entries)
 
     def creating(self, ids: Collection[str]) -> Batch | None:
         return self._database.creating(self._backend, ids)
@@ -78,3 +82,16 @@ class _Fetched(Backend):
 
     def close(self) -> None:
         """The connections stay, since they are the store's."""
+
+
+class _WithEnds(_Fetched):
+    """A store that has the ends of some live logs in memory."""
+
+    def __init__(self, store: Backend, database: Database, entries: Sequence[Entry]) -> None:
+        super().__init__(store, database, {entry.id: (entry, ()) for entry in entries})
+        assert store.checkpoints
+        self.checkpoints = self._ends = FetchedEnds(database, store.checkpoints, entries)
+
+    def read(self, session_id: str, *, backup: str | None = None, after: str | None = None) -> LogReader:
+        reader = self._ends.open(session_id, after, None) if backup is None else None
+        return reader or self._store.read(session_id, backup=backup, after=after)

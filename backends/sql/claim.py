@@ -8,7 +8,7 @@ import os
 import secrets
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from typing import Any, Self
 
 from turnlog.backends.contract import LabelledClaim
@@ -49,17 +49,27 @@ _UNLOCKED_STAGER = "unlocked-"
 _ABANDONED_AFTER_SECONDS = 24 * 3600
 
 
+class _ClaimContext(error_context):
+    refusal: str | None = None  # Why the claim accepts no more writes.
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None:
+            if isinstance(error, UnknownOutcomeError):
+                self.refusal = "an earlier write may or may not have been stored"
+            super().__exit__(kind, error, traceback)
+
+
 class SqlClaim(LabelledClaim):
     """The right to write one session. It holds locks, but no connection."""
 
     def __init__(self, database: Database, session_id: str, locks: Locks, required_labels: Mapping[str, str]) -> None:
         """It has no lock yet. Each append requires the session to have these labels."""
         self._database, self._session_id, self._locks = database, session_id, locks
-        self._key = to_key(session_id)
+        self._key, self._sort_id = to_key(session_id), to_sort_id(session_id)
         self._stager: str | None = None  # Marks what this claim stages, and names a lock that shows it to be alive.
         self._staged: set[int] = set()
         self._process = os.getpid()
-        self._refusal: str | None = None  # Why it accepts no more writes.
+        self._context = _ClaimContext(session_id, database.location)
         self._last_seen: Position | None = None  # The end of the live log.
         self._advance = statements.advance_log_with_labels(len(required_labels))
         self._label_parameters: dict[str, str] = {}
@@ -107,7 +117,7 @@ class SqlClaim(LabelledClaim):
     def create(self, header_line: bytes, labels: Mapping[str, str], last_active: int) -> str:
         """See `DirectWrites.create`."""
         start = Position.start(secrets.randbits(63), header_line)
-        live = {"state": "live", "last_active": last_active, "sort_id": to_sort_id(self._session_id)}
+        live = {"state": "live", "last_active": last_active, "sort_id": self._sort_id}
         new = NewSession(
             session=self._session_row(None, None, b""),
             log=self._log_row(start, header_line) | live | {"staged_by": None},
@@ -130,7 +140,7 @@ class SqlClaim(LabelledClaim):
         position = Position.parse(at)
         if position is None:
             return
-        parameters = self._expecting("live", position) | {"time": last_active, "sort": to_sort_id(self._session_id)}
+        parameters = self._expecting("live", position) | {"time": last_active, "sort": self._sort_id}
         with self._operation():
             self._locks.save_checkpoint(parameters, checkpoint)
 
@@ -198,7 +208,7 @@ class SqlClaim(LabelledClaim):
             self._database.erase_deleted()
 
     def release(self) -> None:
-        self._refusal = "the writer is closed"
+        self._context.refusal = "the writer is closed"
         try:
             # In a forked child, what is staged belongs to the parent, which may yet commit it.
             if self._staged and self._stager and os.getpid() == self._process:
@@ -211,17 +221,14 @@ class SqlClaim(LabelledClaim):
         finally:
             self._locks.release_all()
 
-    @contextmanager
-    def _operation(self) -> Iterator[None]:
+    def _operation(self) -> error_context:
         """Name the session in errors, and refuse to go on once it is not known what the log holds."""
-        with error_context(self._session_id, self._database.location):
-            if self._refusal:
-                raise BackendError(self._refusal, hint="Open the session again")
-            try:
-                yield
-            except UnknownOutcomeError:
-                self._refusal = "an earlier write may or may not have been stored"
-                raise
+        if self._context.refusal:
+            location = self._database.location
+            raise BackendError(
+                self._context.refusal, hint="Open the session again", session_id=self._session_id, location=location
+            )
+        return self._context
 
     def remove_abandoned_logs(self) -> None:
         """Remove the logs that were staged, for any session, by claims that have died."""
@@ -315,7 +322,7 @@ class SqlClaim(LabelledClaim):
             "added": sum([len(block.data) for block in blocks]),
             "now": time.time(),
             "time": last_active,
-            "sort": to_sort_id(self._session_id),
+            "sort": self._sort_id,
             **self._label_parameters,
         }
 

@@ -32,7 +32,8 @@ class Combiner(Generic[_Request, _Result]):
 
     def start_afresh(self) -> None:
         """Forget the other threads, as a forked child must."""
-        self._changed = threading.Condition(threading.Lock())
+        self._mutex = threading.Lock()
+        self._changed = threading.Condition(self._mutex)
         self._waiting: list[_Call[_Request, _Result]] = []
         self._under_way: list[_Call[_Request, _Result]] = []
 
@@ -42,7 +43,7 @@ class Combiner(Generic[_Request, _Result]):
         taken: list[_Call[_Request, _Result]] = []
         results: Sequence[_Result | TurnlogError] | None = None
         try:
-            with self._changed:
+            with self._mutex:
                 self._wait_for_turn(call)
                 if not call.has_ended:
                     taken = self._under_way = self._waiting
@@ -74,11 +75,12 @@ class Combiner(Generic[_Request, _Result]):
     def _end(self, calls: list[_Call[_Request, _Result]], results: Sequence[_Result | TurnlogError] | None) -> None:
         if results is None:
             results = [unknown_outcome(BackendError("another thread was interrupted while it wrote")) for _ in calls]
-        with self._changed:
+        with self._mutex:
             for call, result in zip(calls, results, strict=True):
                 call.result, call.has_ended = result, True
             self._under_way = []
-            self._changed.notify_all()
+            if self._waiting or len(calls) > 1:
+                self._changed.notify_all()
 
 
 _combiners: "weakref.WeakSet[Combiner[Any, Any]]" = weakref.WeakSet()

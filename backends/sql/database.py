@@ -85,7 +85,7 @@ class Connection(ABC):
         if isinstance(statement, str):
             return self.send(statement, parameters)
         sql, constants = _compile(statement, self.dialect, self.schema_name)
-        return self.send(sql, constants | parameters)
+        return self.send(sql, constants | parameters if constants else parameters)
 
     def rows(self, statement: Statement, /, **parameters: Any) -> Sequence[Row]:
         """Run a query and return all of its rows."""
@@ -114,7 +114,7 @@ class Connection(ABC):
 
     def commit(self) -> None:
         """Commit the transaction."""
-        self.execute("COMMIT")
+        self.send("COMMIT", {})
 
     def destroy_blocks(self, log_id: int) -> None:
         """Remove the blocks of a log, within a transaction. Call `Database.erase_deleted` after the commit."""
@@ -186,9 +186,12 @@ class Locks(ABC):
         """Run a form of `ADVANCE_LOG`, and `ADD_BLOCK`, durably and atomically. False if the log is not as expected."""
 
         def append(connection: Connection) -> bool:
-            if is_as_expected := bool(connection.run(advance, parameters)[1]):
-                connection.run(statements.ADD_BLOCK, parameters)
-            return is_as_expected
+            is_untimed = advance is statements.ADVANCE_LOG and parameters["time"] is None
+            for statement in (statements.ADVANCE_UNTIMED_LOG, advance) if is_untimed else (advance,):
+                if connection.run(statement, parameters)[1]:
+                    connection.run(statements.ADD_BLOCK, parameters)
+                    return True
+            return False
 
         return self.write(append)
 

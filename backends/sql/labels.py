@@ -1,10 +1,11 @@
 """Changing a session's labels, and finding sessions by label and activity from the indexes."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sqlalchemy import (
+    ColumnElement,
     LargeBinary,
     and_,
     bindparam,
@@ -23,13 +24,12 @@ from turnlog.backends.sql.database import Connection, Row, Statement
 from turnlog.backends.sql.schema import (
     LIVE,
     LONGEST_SORT_ID,
-    SCHEMA_VERSION,
     Int64,
     digest64,
+    from_text,
     headers,
     labels,
     logs,
-    sessions,
     to_key,
     to_sort_id,
     to_text,
@@ -42,21 +42,10 @@ _AFTER_ANY_ID = b"\xff"  # UTF-8 never has this byte.
 _SLASHES = "/\\"
 # Of several labels, the rarest is looked up in the index. Counting stops here, so that a common one costs little.
 _COUNT_LIMIT = 200
-_KEY_NAMES = [f"key{number}" for number in range(32)]
 
 _LOCK_LIVE_LOG = select(logs.c.last_active).where(logs.c.session_key == KEY, logs.c.state == LIVE).with_for_update()
 _HAS_LABEL = select(labels.c.digest).where(labels.c.session_key == KEY, labels.c.name == bindparam("label"))
 _DELETE_LABEL = delete(labels).where(labels.c.session_key == KEY, labels.c.name == bindparam("label"))
-_COUNT = select(func.count()).select_from(
-    select(labels.c.digest)
-    .where(labels.c.digest == bindparam("label"))
-    .order_by(labels.c.last_active)  # So that it follows the index, and can stop early.
-    .limit(select(literal_column(str(_COUNT_LIMIT))).scalar_subquery())  # Hidden from the planner, as in `_search`.
-    .subquery()
-)
-_ENTRIES_OF_KEYS = statements.FEW_ENTRIES[SCHEMA_VERSION].where(
-    sessions.c.session_key.in_([bindparam(name, None, sessions.c.session_key.type) for name in _KEY_NAMES])
-)
 
 
 def change_labels(connection: Connection, session_id: str, changes: Mapping[str, str | None]) -> bool:
@@ -89,19 +78,8 @@ def label_row(session_id: str, name: str, value: str, last_active: int | None) -
     }
 
 
-def candidate_rows(connection: Connection, query: ActivityQuery) -> Iterator[Row]:
+def candidate_rows(connection: Connection, query: ActivityQuery) -> Sequence[Row]:
     """The rows of `statements.ENTRIES` for a page's sessions, and for those whose activity is not known."""
-    keys = sorted(_candidate_keys(connection, query))
-    # By key and apart from the search, so that no query planner can choose to scan every session.
-    for start in range(0, len(keys), len(_KEY_NAMES)):
-        batch = dict.fromkeys(_KEY_NAMES) | dict(zip(_KEY_NAMES, keys[start : start + len(_KEY_NAMES)], strict=False))
-        yield from connection.rows(_ENTRIES_OF_KEYS, **batch)
-
-
-def _candidate_keys(connection: Connection, query: ActivityQuery) -> set[str]:
-    wanted = list(query.labels.items())
-    if len(wanted) > 1:
-        wanted.sort(key=lambda label: connection.rows(_COUNT, label=_digest(*label))[0][0])
     upper = (_LARGEST if query.latest is None else query.latest, _AFTER_ANY_ID)
     if query.after is not None:
         upper = min(upper, (query.after[0], to_sort_id(query.after[1])))
@@ -110,10 +88,8 @@ def _candidate_keys(connection: Connection, query: ActivityQuery) -> set[str]:
         "upper_time": _clamp(upper[0]),
         "upper_id": upper[1],
     }
-    if wanted:
-        parameters["rarest"] = _digest(*wanted[0])
-    for number, (name, value) in enumerate(wanted[1:], 1):
-        parameters |= {f"name{number}": name, f"value{number}": value}
+    for number, (name, value) in enumerate(query.labels.items()):
+        parameters |= {f"name{number}": name, f"value{number}": value, f"digest{number}": _digest(name, value)}
     # The upper bound is inclusive, so the last session of the page before may take up one place.
     limit = _LARGEST if query.limit is None else _clamp(query.limit + 1)
     if query.project is not None:
@@ -122,28 +98,46 @@ def _candidate_keys(connection: Connection, query: ActivityQuery) -> set[str]:
         else:
             limit = _LARGEST  # It is stored in quotes, so the coordinator has to compare it.
 
-    search = _search(len(wanted), "project" in parameters, query.subagents)
+    search = _search(len(query.labels), "project" in parameters, query.subagents)
     found = connection.rows(search, most=limit, **parameters)
     if limit != _LARGEST and _has_shortened_ids(found):
         found = connection.rows(search, most=_LARGEST, **parameters)
-    return {key for key, _ in found}
+    return found
 
 
 def _has_shortened_ids(found: Sequence[Row]) -> bool:
     """Whether the index may have put some of these in the wrong order, since it holds only the start of each id."""
-    return any(sort_id is not None and len(sort_id) == LONGEST_SORT_ID for _, sort_id in found)
+    return any(len(to_sort_id(from_text(row[0]))) == LONGEST_SORT_ID for row in found)
+
+
+def _rarest_digest(label_count: int) -> ColumnElement[Any]:
+    digests = [bindparam(f"digest{number}", None, Int64) for number in range(label_count)]
+    if label_count == 1:
+        return digests[0]
+    counted = []
+    for digest in digests:
+        others = labels.alias()
+        some = (
+            select(others.c.digest)
+            .where(others.c.digest == digest)
+            .order_by(others.c.last_active)  # So that it follows the index, and can stop early.
+            .limit(select(literal_column(str(_COUNT_LIMIT))).scalar_subquery())  # Hidden from the planner.
+        )
+        counted.append(select(digest.label("digest"), func.count().label("uses")).select_from(some.subquery()))
+    counts = union_all(*counted).subquery()
+    return select(counts.c.digest).order_by(counts.c.uses).limit(1).scalar_subquery()
 
 
 @functools.cache
 def _search(label_count: int, by_project: bool, with_subagents: bool) -> Statement:
-    """The key and `sort_id` of a page's sessions, and of all that match but have no known activity."""
+    """The entries of a page's sessions, and of all that match but have no known activity."""
     source = labels if label_count else logs
-    matching = select(source.c.session_key, source.c.sort_id).where(
-        labels.c.digest == bindparam("rarest") if label_count else logs.c.state == LIVE
+    matching = select(source.c.session_key).where(
+        labels.c.digest == _rarest_digest(label_count) if label_count else logs.c.state == LIVE
     )
     # The other conditions are subqueries for one value, which a planner runs row by row and cannot turn into a join.
     conditions = []
-    for number in range(1, label_count):
+    for number in range(label_count if label_count > 1 else 0):
         other = labels.alias()
         value = select(other.c.value).where(
             other.c.session_key == source.c.session_key, other.c.name == bindparam(f"name{number}")
@@ -172,7 +166,8 @@ def _search(label_count: int, by_project: bool, with_subagents: bool) -> Stateme
         .order_by(source.c.last_active.desc(), source.c.sort_id.desc())
         .limit(most)
     )
-    return union_all(select(page.subquery()), matching.where(source.c.last_active.is_(None)))
+    keys = union_all(select(page.subquery()), matching.where(source.c.last_active.is_(None))).subquery()
+    return statements.entries_of(select(keys.c.session_key))
 
 
 def _digest(name: str, value: str) -> int:

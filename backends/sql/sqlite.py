@@ -5,6 +5,7 @@ import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
+from operator import itemgetter
 from typing import Any, TypeVar
 
 from turnlog.backends import osfiles
@@ -66,10 +67,7 @@ class SqliteDatabase(Database):
         try:
             yield connection
         finally:
-            if self._closed or len(self._idle) >= _MOST_IDLE_CONNECTIONS:
-                connection.close()
-            else:
-                self._idle.append(connection)
+            self._give_back(connection)
 
     def locks(self, create: bool) -> Locks:
         try:
@@ -92,14 +90,16 @@ class SqliteDatabase(Database):
     def _commit(self, writes: list[_Write]) -> list[Any]:
         """The result or the error of each write. One that fails does not take the others with it."""
         results: list[Any] = []
-        has_begun = False
+        has_begun, connection = False, self._take(write=True, create=False)
         try:
-            with self.borrowed(write=True) as connection, connection.writing(durable=any(each for _, each in writes)):
+            with connection.writing(durable=True in map(itemgetter(1), writes)):
                 has_begun = True
                 return [work(connection) for work, _ in writes]
         except TurnlogError as error:
             if len(writes) == 1 or not has_begun or isinstance(error, UnknownOutcomeError):
                 raise
+        finally:
+            self._give_back(connection)
         for write in writes:
             try:
                 results += self._commit([write])
@@ -158,6 +158,12 @@ class SqliteDatabase(Database):
                 connection.close()
                 raise
         return connection
+
+    def _give_back(self, connection: SqliteConnection) -> None:
+        if self._closed or len(self._idle) >= _MOST_IDLE_CONNECTIONS:
+            connection.close()
+        else:
+            self._idle.append(connection)
 
     def _pop_idle(self) -> SqliteConnection | None:
         try:

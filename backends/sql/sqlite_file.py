@@ -88,7 +88,8 @@ class SqliteConnection(Connection):
                 time.sleep(pause)
                 pause = min(pause * 1.3, 0.002)
             else:
-                self._require_unchanged()
+                if self._unlocked:
+                    self._require_unchanged()
                 return result
 
     def begin(self, durable: bool) -> None:
@@ -96,7 +97,7 @@ class SqliteConnection(Connection):
             # In WAL mode NORMAL still keeps the database sound, and the next FULL commit syncs all that came before.
             self.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
             self._durable = durable
-        self.execute("BEGIN IMMEDIATE")
+        self.send("BEGIN IMMEDIATE", {})
 
     def roll_back(self) -> None:
         try:

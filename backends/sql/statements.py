@@ -198,6 +198,13 @@ _offspring = (
 OFFSPRING = {
     version: query.where(_IsAmong(sessions.c.session_key, _offspring)) for version, query in FEW_ENTRIES.items()
 }
+
+
+def entries_of(keys: "Select[*tuple[Any, ...]]") -> "Select[*tuple[Any, ...]]":
+    """The rows of `ENTRIES` for these sessions. The keys are found first, so that no planner can scan every session."""
+    return FEW_ENTRIES[SCHEMA_VERSION].where(_IsAmong(sessions.c.session_key, keys.scalar_subquery()))
+
+
 TOTALS = select(
     select(func.count()).select_from(sessions).scalar_subquery(),
     select(cast(func.coalesce(func.sum(logs.c.stored_size), 0), Int64)).where(logs.c.state != STAGED).scalar_subquery(),
@@ -295,8 +302,8 @@ NEW_BLOCK = {
     "data": bindparam("block", None, blocks.c.data.type),
 }
 ADD_BLOCK = insert(blocks).values(NEW_BLOCK)
-# These two change no row unless the log is as the writer last saw it.
-ADVANCE_LOG = (
+# These change no row unless the log is as the writer last saw it.
+_advance = (
     update(logs)
     .where(_is_as_expected)
     .values(
@@ -304,10 +311,11 @@ ADVANCE_LOG = (
         checksum=NEW_BLOCK["checksum"],
         stored_size=logs.c.stored_size + bindparam("added"),
         modified=bindparam("now"),
-        last_active=bindparam("time"),
-        sort_id=bindparam("sort"),
     )
 )
+ADVANCE_LOG = _advance.values(last_active=bindparam("time"), sort_id=bindparam("sort"))
+# SQLite rewrites the indexes of every column that a statement names, even if its value stays NULL.
+ADVANCE_UNTIMED_LOG = _advance.where(logs.c.last_active.is_(None))
 SET_LAST_ACTIVE = update(logs).where(_is_as_expected).values(last_active=bindparam("time"), sort_id=bindparam("sort"))
 ADD_CHECKPOINT = insert(checkpoints)
 
@@ -315,6 +323,8 @@ ADD_CHECKPOINT = insert(checkpoints)
 @functools.cache
 def advance_log_with_labels(count: int) -> Update:
     """`ADVANCE_LOG` for a session that must have this many labels: `name0` with `value0`, and so on."""
+    if count == 0:
+        return ADVANCE_LOG
     values = (
         select(labels.c.value).where(labels.c.session_key == KEY, labels.c.name == bindparam(f"name{number}"))
         for number in range(count)

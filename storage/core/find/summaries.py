@@ -1,6 +1,7 @@
 """Finding sessions, the most recently active first, a page at a time."""
 
 import base64
+from contextlib import suppress
 from operator import itemgetter
 
 import msgspec
@@ -10,10 +11,13 @@ from turnlog.core.age import last_active
 from turnlog.core.find.select import Selection
 from turnlog.core.find.title import title_of
 from turnlog.core.follow.cache import StateCache
+from turnlog.core.labels import TITLE
+from turnlog.core.read import SessionReader
 from turnlog.filter import Filter
-from turnlog.format.errors import BackendError, SessionNotFoundError
+from turnlog.format.errors import REFUSALS, BackendError, SessionNotFoundError
 from turnlog.session import SessionInfo, Summary
 
+_BATCH_SESSIONS = 50
 _Place = tuple[int, str]  # A session's place in the order: when it was last active, and its id.
 
 
@@ -31,13 +35,27 @@ def find(cache: StateCache, where: Filter | None, limit: int | None, after: str 
         if active is not None and selection.admits_time(active) and (start is None or (active, entry.id) < start):
             found.append(((active, entry.id), entry))
     found.sort(key=itemgetter(0), reverse=True)
-    return [_summary(cache, place, entry) for place, entry in found[:limit]]
+    found, summaries = found[:limit], []
+    for first in range(0, len(found), _BATCH_SESSIONS):
+        batch = found[first : first + _BATCH_SESSIONS]
+        source = _with_ends(cache, [entry for _, entry in batch if TITLE not in entry.labels])
+        summaries += [_summary(source, place, entry) for place, entry in batch]
+    return summaries
 
 
 def summary(cache: StateCache, session_id: str) -> Summary:
     """See `Store.summary`."""
     entry = cache.sessions.backend.stat(session_id)
     return _summary(cache, (_active(cache, entry) or 0, entry.id), entry)
+
+
+def _with_ends(cache: StateCache, entries: list[Entry]) -> StateCache:
+    """A cache that reads these sessions from one fetch of their ends, where titles nearly always are."""
+    batches = cache.sessions.backend.batches
+    if batches and len(entries) > 1:
+        with suppress(BackendError, *REFUSALS):  # One session must not keep the others from being listed.
+            return cache.over(SessionReader(batches.fetch_ends(entries), cache.sessions.event_types))
+    return cache
 
 
 def _active(cache: StateCache, entry: Entry) -> int | None:

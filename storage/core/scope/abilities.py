@@ -80,6 +80,9 @@ class ScopedBatches(Batches):
         owned = self._owner.among(map(batch.backend.stat, batch.ids))
         return Batch({entry.id for entry in owned}, self._scoped(batch.backend))
 
+    def fetch_ends(self, entries: Sequence[Entry]) -> Backend:
+        return self._scoped(self._inner.fetch_ends(entries))
+
     def creating(self, ids: Collection[str]) -> Batch | None:
         batch = self._inner.creating(ids)
         return batch and dataclasses.replace(batch, backend=self._scoped(batch.backend))

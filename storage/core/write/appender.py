@@ -17,6 +17,8 @@ from turnlog.format.current import Draft
 from turnlog.format.errors import SessionNotFoundError, WriteConflictError, error_context
 from turnlog.format.event import Event
 
+_SPARE_STATES = 256
+
 
 class _Turnstile:
     """A lock that can be referred to weakly, which Python 3.11's own cannot on every system."""
@@ -32,6 +34,8 @@ class Appender:
         self._cache = cache
         # Threads wait for each other here. At the session's lock, all but one would be refused.
         self._turnstiles: weakref.WeakValueDictionary[str, _Turnstile] = weakref.WeakValueDictionary()
+        # The state after a session's last append, which saves building one from its snapshot. A user takes it out.
+        self._spare_states: dict[str, LogState] = {}
         self._mutex = threading.Lock()
 
     def over(self, cache: StateCache) -> "Appender":
@@ -43,7 +47,12 @@ class Appender:
     def append(self, session_id: str, events: Iterable[Draft], at: int | Cursor) -> list[Event]:
         """Add one batch if the log has exactly `at` events, or is still as a cursor at its end last saw it."""
         if isinstance(at, int):
-            return self._append_at(session_id, list(events), at, None)[0]
+            stored, state = self._append_at(session_id, list(events), at, None)
+            with self._mutex:
+                if len(self._spare_states) >= _SPARE_STATES:
+                    self._spare_states.clear()
+                self._spare_states[session_id] = state
+            return stored
         if not isinstance(at, Cursor) or at.header.id != session_id:
             # Reported as a conflict, it would have the caller try again for ever.
             raise ValueError(f"at is a number of events or a cursor of this session, not {at!r}")
@@ -67,9 +76,15 @@ class Appender:
                 direct = backend.access.direct
                 claim = direct.unlocked(session_id, {}) if direct else backend.claim(session_id)
                 with claim, suppress(WriteConflictError, SessionNotFoundError):
-                    return self._append(claim, LogState.restore(cache.sessions, known), drafts)
+                    return self._append(claim, self._state_at(session_id, known), drafts)
             with backend.claim(session_id) as claim:
                 return self._append(claim, self._look_up(claim, session_id, drafts, at, seen, mark), drafts)
+
+    def _state_at(self, session_id: str, snapshot: Snapshot) -> LogState:
+        sessions, spare = self._cache.sessions, self._spare_states.pop(session_id, None)
+        if spare and spare.last_snapshot is snapshot and spare.sessions is sessions:
+            return spare
+        return LogState.restore(sessions, snapshot)
 
     def _look_up(
         self, claim: Claim, session_id: str, drafts: list[Draft], at: int, seen: LogState | None, mark: Mark | None

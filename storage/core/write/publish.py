@@ -61,6 +61,8 @@ def publish(
 def publish_empty(sessions: SessionReader, claim: Claim, header: Header, labels: Mapping[str, str]) -> LogState:
     """Make a session that has no event yet, and return its state."""
     if direct := sessions.backend.access.direct:
+        if labels:
+            require_labels(sessions.backend)
         line = header.to_line()
         state = LogState(sessions, inspect_header(line).require())
         state.activity_saved_at = direct.create(claim, line, labels, state.last_active)

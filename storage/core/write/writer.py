@@ -25,6 +25,9 @@ from turnlog.format.header import CURRENT_VERSION
 from turnlog.format.shapes import Violation
 
 _Result = TypeVar("_Result")
+# A writer's first appends bring the time of the last event along, which saves a request one write when it closes.
+# A writer that stays open leaves the time to its checkpoints, since each new one changes the backend's indexes.
+_TIMED_APPENDS = 8
 _REOPEN_HINT = "Resume or open the session again"
 
 
@@ -61,6 +64,7 @@ class LogWriter:
         self.codec = CurrentCodec(self.header)
         self._process = os.getpid()
         self._mutex = threading.Lock()
+        self._appends = 0
         self._refusal: TurnlogError | None = None  # Why it accepts no more rows.
         self.go_on_from(state)
 
@@ -168,7 +172,8 @@ class LogWriter:
         if self.held:
             rows = b"".join([*(event.line for event in self.held), rows])
         self.is_in_step, self._rows_in_doubt = False, rows
-        if is_valid and (direct := self.backend.access.direct):
+        self._appends += 1
+        if is_valid and self._appends <= _TIMED_APPENDS and (direct := self.backend.access.direct):
             self.revision = direct.append(self.claim, rows, str(self.revision), self.state.last_active)
             self.state.activity_saved_at = self.revision
         else:
