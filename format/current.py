@@ -7,7 +7,7 @@ from turnlog.format.v4.closers import closers, fork_rows, resume_rows
 from turnlog.format.v4.codec import V4Codec as CurrentCodec
 from turnlog.format.v4.codec import abridged_lines, encode, parse_abridged
 from turnlog.format.v4.drafts import Draft, draft_line, is_plain_json
-from turnlog.format.v4.event_types import GROUPS, KNOWN_TYPES, PAUSE, SURFACE_TYPES, UNPAUSE
+from turnlog.format.v4.event_types import GROUPS, KNOWN_TYPES, PAUSE, PIECE, SURFACE_TYPES, UNPAUSE
 from turnlog.format.v4.inbox import Inbox
 from turnlog.format.v4.messages import may_be_message, message_for_model, surface_of, visible_messages
 from turnlog.format.v4.surface import Range, Surface
@@ -18,6 +18,7 @@ __all__ = [
     "GROUPS",
     "KNOWN_TYPES",
     "PAUSE",
+    "PIECE",
     "RULES_VERSION",
     "SURFACE_TYPES",
     "UNPAUSE",

@@ -78,6 +78,7 @@ UNCHECKED = {
 # turnlog's own ignorable events. The first leaves a turn open on purpose, and the second takes it up again.
 PAUSE = "plugin:turnlog/pause"
 UNPAUSE = "plugin:turnlog/unpause"
+PIECE = "plugin:turnlog/piece"  # A third has the next part of an answer that is still arriving.
 
 GROUPS = {
     "Messages": SURFACE,

@@ -24,6 +24,7 @@ from turnlog.conversation.types import (
     ToolCallBlock,
     ToolChangeBlock,
     ToolMessage,
+    TranscriptMessage,
     Usage,
     UserMessage,
 )
@@ -51,6 +52,7 @@ __all__ = [
     "ToolCallBlock",
     "ToolChangeBlock",
     "ToolMessage",
+    "TranscriptMessage",
     "Usage",
     "UserMessage",
     "is_conversation_event",

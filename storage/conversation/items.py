@@ -31,6 +31,7 @@ class Edit(msgspec.Struct, frozen=True):
 
     add: Sequence[Any] = ()
     remove: int | None = 0  # None removes all.
+    is_compaction: bool = False  # What it adds stands for what it removes, so the transcript stays as it was.
 
 
 class Item(msgspec.Struct, frozen=True):
@@ -106,6 +107,28 @@ class ItemMapping(ABC):
         if type(self).visible is not ItemMapping.visible:
             return iter(self.messages(reversed(list(newest_events)))[::-1])
         return (message for item in self.newest_items(newest_events) for message in reversed(self.to_messages(item)))
+
+    def newest_in_transcript(self, newest_events: Iterable[Event]) -> Iterator[Item]:
+        """Like `newest_items`, with the items that a compaction has removed in place of those that it has added."""
+        if type(self).visible is not ItemMapping.visible:
+            yield from reversed(self.visible(self.items(reversed(list(newest_events)))))
+            return
+        removed = 0
+        unwanted: list[Any] = []  # Taken back after a compaction, which may have kept them as they were.
+        for event in (event for event in newest_events if event.type in self.event_types):
+            edit = self.edit(event)
+            kept = max(len(edit.add) - removed, 0)
+            if edit.is_compaction and (kept or not removed):
+                removed, unwanted = 0, [*unwanted, *edit.add[kept:]]
+                continue
+            for index in reversed(range(kept)):
+                if edit.add[index] in unwanted:
+                    unwanted.remove(edit.add[index])
+                else:
+                    yield _item(event, index, edit.add[index])
+            if edit.remove is None:
+                return
+            removed = max(removed - len(edit.add), 0) + edit.remove
 
     def __repr__(self) -> str:
         return f"<ItemMapping of the {self.name}>"

@@ -3,13 +3,15 @@
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import pairwise
 from typing import Any, Self
 
 from turnlog.conversation.answers import Answer, to_answer
 from turnlog.conversation.batch import now
-from turnlog.conversation.build import new_call_id
+from turnlog.conversation.build import new_call_id, new_id
 from turnlog.conversation.content import to_call
+from turnlog.conversation.live import PieceWriter
 from turnlog.conversation.types import Block, Usage
 from turnlog.conversation.usage import to_usage
 from turnlog.format.errors import InvalidEventError, TurnlogError
@@ -32,16 +34,21 @@ class _Part:
 class Stream:
     """From `Turn.stream`. It gathers the pieces in memory, and stores them as one event when its block ends.
 
-    If the block raises, the pieces are stored as an attempt, which the model is never sent.
+    If the block raises, the pieces are stored as an attempt, which the model is never sent. The functions that store
+    take the id of the answer first. Only a live stream has `store_pieces`.
     """
 
     def __init__(
         self,
         check_ready: Callable[[], None],
-        store_answer: Callable[[Answer, list[Row]], None],
-        store_attempt: Callable[[list[Row]], None],
+        store_answer: Callable[[str, Answer, list[Row]], None],
+        store_attempt: Callable[[str, list[Row]], None],
+        store_pieces: Callable[[str, int, list[Row]], None] | None,
     ) -> None:
         self._check_ready, self._store_answer, self._store_attempt = check_ready, store_answer, store_attempt
+        self._store_pieces = store_pieces
+        self._live: PieceWriter | None = None
+        self._id = ""
         self._is_open = False
         self._parts: list[_Part] = []
         self._usage: Usage | None = None
@@ -78,11 +85,14 @@ class Stream:
     def __enter__(self) -> Self:
         self._check_ready()  # Before the caller pays for an answer that could not be stored.
         self._is_open = True
-        self._parts, self._usage, self._final = [], None, None
+        self._id, self._parts, self._usage, self._final = new_id(), [], None, None
+        self._live = PieceWriter(partial(self._store_pieces, self._id)) if self._store_pieces else None
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._is_open = False
+        if self._live:
+            self._live.stop()
         blocks = [part.whole() for part in self._parts]
         # The openai client raises for an answer that ends at the token limit, and gives that answer with the error.
         if completion := getattr(error, "completion", None):
@@ -91,13 +101,13 @@ class Stream:
         if error is None:
             answer = self._final or Answer(blocks)
             answer.usage = self._usage or answer.usage
-            self._store_answer(answer, self._records(answer.blocks, answer.usage, _finish_reason(answer)))
+            self._store_answer(self._id, answer, self._records(answer.blocks, answer.usage, _finish_reason(answer)))
             return
         # Only the class: the text of an error from a client library may hold a key or a password.
         failure = {"message": type(error).__name__, "code": "UNKNOWN"}
         reason_of_failure = {"kind": "error" if isinstance(error, Exception) else "aborted", "failure": failure}
         try:
-            self._store_attempt(self._records(blocks, self._usage, reason_of_failure))
+            self._store_attempt(self._id, self._records(blocks, self._usage, reason_of_failure))
         except TurnlogError as refusal:
             error.add_note(f"The unfinished answer was not stored: {refusal}")
 
@@ -113,6 +123,8 @@ class Stream:
                 self._parts.append(_Part({"type": kind, "text": ""}, []))
             self._parts[-1].pieces.append(piece)
             self._parts[-1].times.append(now())
+            if self._live:
+                self._live.add(len(self._parts) - 1, kind, piece)
 
     def _require_open(self) -> None:
         if not self._is_open:

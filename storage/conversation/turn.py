@@ -12,7 +12,7 @@ from turnlog.conversation.content import copied, to_blocks, to_call
 from turnlog.conversation.signatures import NO_CHECKSUM_MATCHES, checksum, is_signed
 from turnlog.conversation.stream import Stream, attempt_records
 from turnlog.conversation.types import AssistantMessage, Content, Message, Source, ToolCallBlock
-from turnlog.format.current import PAUSE, UNPAUSE, Draft, Validator, closers
+from turnlog.format.current import PAUSE, PIECE, UNPAUSE, Draft, Validator, closers
 from turnlog.format.errors import InvalidEventError, TurnlogError
 from turnlog.format.event import Event
 from turnlog.format.jsontext import quote
@@ -95,7 +95,7 @@ class Turn:
         crash, the model is never told that a call did not run when it may have.
         """
         answer = to_answer(content, tool_calls, usage)
-        self._store_answer(provider, model, answer, [])
+        self._store_answer(provider, model, build.new_id(), answer, [])
         return [] if answer.is_void else [call["id"] for call in answer.calls]
 
     def messages(self, last: int | None = None) -> list[Message]:
@@ -107,12 +107,18 @@ class Turn:
                 message["source"].setdefault("checksum", NO_CHECKSUM_MATCHES)
         return messages
 
-    def stream(self, *, provider: str | None = None, model: str | None = None) -> Stream:
-        """An answer that arrives in pieces, for a `with` block."""
+    def stream(self, *, provider: str | None = None, model: str | None = None, live: bool = False) -> Stream:
+        """An answer that arrives in pieces, for a `with` block.
+
+        With `live`, its text is also stored as it comes, at most four times a second. `Store.watch` and
+        `Store.transcript` then give half an answer in any process, and a crash keeps it.
+        """
+        names = {"provider": provider or self._provider, "model": model or self._model}
         return Stream(
             check_ready=partial(self._write, Batch.require_no_pending_call),
             store_answer=partial(self._store_answer, provider, model),
-            store_attempt=self._store_attempt,
+            store_attempt=partial(self._store_attempt, names),
+            store_pieces=partial(self._store_pieces, names) if live else None,
         )
 
     def tool_call(self, name: str, arguments: str | Mapping[str, Any], *, id: str | None = None) -> str:
@@ -131,7 +137,7 @@ class Turn:
                 )
             batch.enter_step(fresh=follows_result)
             batch.ensure_head()
-            _add_answer(batch, answer, _message_of(answer, self._provider, self._model), [])
+            _add_answer(batch, answer, _message_of(build.new_id(), answer, self._provider, self._model), [])
 
         self._write(compose)
         return call["id"]
@@ -270,14 +276,14 @@ class Turn:
             batch.enter_step(fresh=batch.step == self._step_with_answer and not batch.pending)
             batch.place_head(blocks, changes)
 
-    def _store_answer(self, provider: str | None, model: str | None, answer: Answer, stream: list[Row]) -> None:
+    def _store_answer(self, provider: str | None, model: str | None, message_id: str, answer: Answer, stream: list[Row]) -> None:
         # A response names the model exactly. It only hints at the provider, since others speak the same protocols.
         model = model or answer.model or self._model
         provider = provider or (answer.provider if self._provider == build.UNKNOWN else None) or self._provider
         if answer.is_void:
-            self._store_attempt(stream or attempt_records(answer))
+            self._store_attempt({"provider": provider, "model": model}, message_id, stream or attempt_records(answer))
             return
-        message = _message_of(answer, provider, model)
+        message = _message_of(message_id, answer, provider, model)
         if is_signed(message):
             sent = self._writer.messages_to_send(None) if self._sent is None else self._sent
             message["source"]["checksum"] = checksum([*sent, message])
@@ -289,12 +295,16 @@ class Turn:
         self._write(compose)
         self._sent, self._last_answer = None, answer
 
-    def _store_attempt(self, stream: list[Row]) -> None:
+    def _store_attempt(self, names: Row, message_id: str, stream: list[Row]) -> None:
         def compose(batch: Batch) -> None:
             self._enter_request(batch)
-            batch.add_in_step("assistant/attempt", {"stream": stream})
+            batch.add_in_step("assistant/attempt", {"messageId": message_id, **names, "stream": stream})
 
         self._write(compose)
+
+    def _store_pieces(self, names: Row, message_id: str, number: int, deltas: list[Row]) -> None:
+        data = {"messageId": message_id, "number": number, **(names if number == 0 else {}), "stream": deltas}
+        self._write(lambda batch: batch.add(PIECE, data, ignorable=True))
 
 
 def paused_turn(writer: TurnWriter, pause: Pause) -> Turn:
@@ -306,8 +316,8 @@ def paused_turn(writer: TurnWriter, pause: Pause) -> Turn:
     return turn
 
 
-def _message_of(answer: Answer, provider: str, model: str) -> AssistantMessage:
-    message = build.assistant_message(build.new_id(), answer.blocks, provider, model)
+def _message_of(message_id: str, answer: Answer, provider: str, model: str) -> AssistantMessage:
+    message = build.assistant_message(message_id, answer.blocks, provider, model)
     message["source"].update(cast(Source, answer.source))
     return message
 

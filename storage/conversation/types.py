@@ -137,6 +137,17 @@ class ToolMessage(_Message):
 Message = SystemMessage | UserMessage | AssistantMessage | ToolMessage
 
 
+class TranscriptMessage(_Message):
+    """A message of `Store.transcript`."""
+
+    role: Literal["user", "assistant", "tool"]
+    seq: int  # Of its event.
+    time: int  # Of that event, in milliseconds since the epoch.
+    incomplete: NotRequired[bool]  # The answer broke off, or is still arriving.
+    toolCallId: NotRequired[str]
+    isError: NotRequired[bool]
+
+
 class Usage(TypedDict):
     """The tokens that one answer cost. Input that was read from a cache, or written to one, is not in `inputTokens`."""
 

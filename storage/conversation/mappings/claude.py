@@ -6,7 +6,8 @@ The conversation is the path from the newest leaf back to its root.
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import dropwhile, islice
 from typing import Any
 
 from turnlog.conversation import build
@@ -16,6 +17,8 @@ from turnlog.conversation.types import Block, Message
 from turnlog.conversation.usage import usage_if_any
 from turnlog.format.event import Event
 from turnlog.format.shapes import is_text, member, objects_in
+
+_FIRST_WINDOW_ENTRIES = 64
 
 
 class ClaudeEntries(ItemMapping):
@@ -54,12 +57,37 @@ class ClaudeEntries(ItemMapping):
         return json.dumps(as_stored, sort_keys=True)
 
     def visible(self, items: Sequence[Item]) -> Sequence[Item]:
-        entries, parents = _tree(items)
+        entries, parents, predecessors = _tree(items)
+        _bridge_gaps(entries, parents, predecessors)
         places: dict[str, float] = {key: place for place, key in enumerate(entries)}
         _move_preserved(entries, parents, places)
-        path = _with_parallel_calls(_path_to_newest_leaf(entries, parents, places), list(entries.values()))
+        leaf = _newest_leaf(entries, parents, places)
+        path = _with_parallel_calls(_path_to(leaf, entries, parents), list(entries.values()))
         # A failed request is logged as an answer, for the user to see. The model is never sent it.
         return [item for item in path if not item.value.get("isApiErrorMessage")]
+
+    def newest_in_transcript(self, newest_events: Iterable[Event]) -> Iterator[Item]:
+        """The newest branch, across compactions. It is worked out from the last entries, and again from more."""
+        rest = self.newest_items(newest_events)
+        window: list[Item] = []
+        given: set[str] = set()
+        leaf, is_whole = None, False
+        while not is_whole:
+            width = max(4 * len(window), _FIRST_WINDOW_ENTRIES)
+            window += islice(rest, width - len(window))
+            is_whole = len(window) < width
+            entries, parents, predecessors = _tree(window[::-1])
+            _bridge_compactions(entries, parents, predecessors)
+            if is_whole:
+                _bridge_gaps(entries, parents, predecessors)
+            leaf = leaf or _newest_leaf(entries, parents, {key: place for place, key in enumerate(entries)})
+            if leaf and not is_whole and _is_inline_subagent(entries[leaf].value):
+                leaf = None  # The main conversation ends further back.
+            path = _with_parallel_calls(_path_to(leaf, entries, parents), list(entries.values()))
+            for item in reversed(path if is_whole else _without_first_answer(path)):
+                if item.id not in given:
+                    given.add(item.id)
+                    yield item
 
     def answers(self, event: Event) -> list[ItemAnswer]:
         """Each block of an answer is an entry, which repeats the answer's id and usage."""
@@ -102,8 +130,11 @@ class ClaudeEntries(ItemMapping):
         return messages
 
 
-def _tree(items: Sequence[Item]) -> tuple[dict[str, Item], dict[str, str | None]]:
-    """The latest version of each entry, oldest first, and the key of its parent. The key is the uuid, if it has one."""
+def _tree(items: Sequence[Item]) -> tuple[dict[str, Item], dict[str, str | None], dict[str, str | None]]:
+    """The latest version of each entry, oldest first, and the keys of its parent and of the entry before it.
+
+    The key is the uuid, if it has one.
+    """
     entries: dict[str, Item] = {}
     parents: dict[str, str | None] = {}
     previous = None
@@ -123,9 +154,39 @@ def _tree(items: Sequence[Item]) -> tuple[dict[str, Item], dict[str, str | None]
             predecessors[key] = latest.get(is_sidechain)
             previous = latest[is_sidechain] = key
         parents[key] = parent if is_text(parent) else None
-    # The SDK drops a batch that it cannot store. Claude Code goes on across such a gap, and so do we.
+    return entries, parents, predecessors
+
+
+def _bridge_gaps(entries: dict[str, Item], parents: dict[str, str | None], predecessors: dict[str, str | None]) -> None:
+    """The SDK drops a batch that it cannot store. Claude Code goes on across such a gap, and so do we."""
     parents |= {key: predecessors[key] for key, parent in parents.items() if parent and parent not in entries}
-    return entries, parents
+
+
+def _bridge_compactions(
+    entries: dict[str, Item], parents: dict[str, str | None], predecessors: dict[str, str | None]
+) -> None:
+    """Join the root that each compaction has started to the conversation before it."""
+    places = {key: place for place, key in enumerate(entries)}
+    for key, item in entries.items():
+        if item.value.get("subtype") == "compact_boundary":
+            logical, previous = item.value.get("logicalParentUuid"), predecessors[key]
+            # Its logical parent may come before the entries that it has kept, unless those are stored again after it.
+            keeps_some = any(member(item.value, "compactMetadata", it) for it in ("preservedMessages", "preservedSegment"))
+            is_previous = not is_text(logical) or (keeps_some and places.get(previous or "", -1) < places[key])
+            parents[key] = previous if is_previous else logical
+        elif item.value.get("isCompactSummary") and predecessors[key]:
+            parents[key] = predecessors[key]
+
+
+def _is_inline_subagent(entry: dict[str, Any]) -> bool:
+    """Whether it may be a subagent's entry in a main transcript. In a subagent's own, it has an `agentId`."""
+    return bool(entry.get("isSidechain") and not entry.get("agentId"))
+
+
+def _without_first_answer(path: list[Item]) -> list[Item]:
+    """The end of a path, without the answer and the results at its start, of which earlier entries may have more."""
+    first = next((_answer_id(item) for item in path if item.value.get("type") == "assistant"), None)
+    return list(dropwhile(lambda item: _answer_id(item) == first or _ids(item, "tool_result", "tool_use_id"), path))
 
 
 def _move_preserved(entries: dict[str, Item], parents: dict[str, str | None], places: dict[str, float]) -> None:
@@ -151,9 +212,7 @@ def _preserved_by(entry: dict[str, Any], entries: dict[str, Item]) -> tuple[str,
     return (anchor, chain, last) if is_whole else None
 
 
-def _path_to_newest_leaf(
-    entries: dict[str, Item], parents: dict[str, str | None], places: dict[str, float]
-) -> list[Item]:
+def _newest_leaf(entries: dict[str, Item], parents: dict[str, str | None], places: dict[str, float]) -> str | None:
     has_child = set(parents.values())
     leaves: list[str] = []
     visited: set[str] = set()
@@ -171,8 +230,11 @@ def _path_to_newest_leaf(
         is_aside = any(entries[leaf].value.get(flag) for flag in ("isSidechain", "teamName", "isMeta"))
         return not is_aside, places[leaf]
 
+    return max(leaves, key=rank, default=None)
+
+
+def _path_to(key: str | None, entries: dict[str, Item], parents: dict[str, str | None]) -> list[Item]:
     path: dict[str, Item] = {}
-    key = max(leaves, key=rank, default=None)
     while key in entries and key not in path:
         path[key] = entries[key]
         key = parents[key]

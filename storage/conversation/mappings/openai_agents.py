@@ -38,7 +38,7 @@ class OpenAIItems(ItemMapping):
         count = payload.get("count")
         if count is not None and not is_count(count):
             raise CorruptLogError(f"the event at seq {event.seq} does not say how many items it replaces")
-        return Edit(items, remove=count)
+        return Edit(items, remove=count, is_compaction=True)
 
     def answers(self, event: Event) -> list[ItemAnswer]:
         """An event that a run has added has the `usage` of each request since the run's last event."""

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from turnlog.format import jsontext
+from turnlog.format.current import PIECE
 from turnlog.format.peek import loads_or_none
 from turnlog.format.shapes import member, objects_in
 
@@ -22,7 +23,8 @@ _PIECES = {
     "reasoning-delta": ("reasoning", "text"),
     "tool-call-delta": ("tool-call", "argumentsDelta"),
 }
-# A stream may run on through any events, such as an old log's chunks or a live answer's, until one of these.
+# A stream may run on through any events, as an old log's chunks do, until one of these.
+# The pieces of a live answer name it, and run on until that answer or the turn ends.
 _STREAM_ENDS = ("assistant/message", "assistant/attempt", "step/end", "turn/end")
 _IDS = "id uuid parentUuid parentSession sessionId messageId attachmentId callId toolCallId call_id tool_use_id"
 _NAMES = dict.fromkeys(_IDS.split(), "an id") | dict.fromkeys(("type", "kind", "role"), "a type")
@@ -73,7 +75,8 @@ class Passage(msgspec.Struct, frozen=True, gc=False):
     @property
     def may_be_cut_short(self) -> bool:
         """Whether it may end in the middle of what it was taken from."""
-        return self.is_broken_row or self.pieces[0].key == "title" or self.text.endswith(("…", "..."))
+        is_incomplete = self.is_streamed and self.pieces[-1].row.value.get("type") in (PIECE, "assistant/attempt")
+        return is_incomplete or self.is_broken_row or self.pieces[0].key == "title" or self.text.endswith(("…", "..."))
 
 
 class Run(NamedTuple):
@@ -88,8 +91,8 @@ class _Streams:
 
     def __init__(self, may_hold: Callable[[bytes], bool]) -> None:
         self._may_hold = may_hold
-        # By block, a part for each record. Its text is that of all the record's tokens.
-        self.parts: dict[object, list[Piece]] = {}
+        # By live answer, if any, and by block: a part for each record. Its text is that of all the record's tokens.
+        self.parts: dict[str | None, dict[object, list[Piece]]] = {}
 
     def add(self, block: str, row: Row, record: dict[str, Any], key: str) -> bool:
         """Take the tokens in `record[key]`. False if they are not strings."""
@@ -98,16 +101,20 @@ class _Streams:
             text = "".join(tokens if type(tokens) is list else [tokens])
         except TypeError:
             return False
-        self.parts.setdefault((block, str(record.get("index"))), []).append(Piece(row, record, key, text))
+        blocks = self.parts.setdefault(_answer_id(row.value) if row.value.get("type") == PIECE else None, {})
+        blocks.setdefault((block, str(record.get("index"))), []).append(Piece(row, record, key, text))
         return True
 
-    def end(self) -> Iterator[Passage]:
-        """End them all, and give those that may have the text."""
-        blocks, self.parts = self.parts.values(), {}
-        for parts in blocks:
+    def end(self, *answers: str | None) -> Iterator[Passage]:
+        """End those of these live answers, where None stands for no live answer. Give those that may have the text."""
+        for parts in [parts for answer in answers for parts in self.parts.pop(answer, {}).values()]:
             text = "".join([part.text for part in parts])
             if text and self._may_hold(text.encode(errors="surrogatepass")):
                 yield Passage(text, [token for part in parts for token in _tokens(part)], is_streamed=True)
+
+
+def _answer_id(value: dict[str, Any]) -> str:
+    return str(member(value, "data", "messageId") or member(value, "data", "message", "id"))
 
 
 def _tokens(part: Piece) -> list[Piece]:
@@ -134,7 +141,7 @@ def walk(blocks: Iterable[bytes], may_hold: Callable[[bytes], bool]) -> Iterator
             if not streams.parts:
                 yield run
                 run = Run([], [])
-    run.passages.extend(streams.end())
+    run.passages.extend(streams.end(*streams.parts))
     yield run
 
 
@@ -144,11 +151,12 @@ def _has_pieces(rows: bytes) -> bool:
 
 def _take_row(row: Row, passages: list[Passage], streams: _Streams, is_wanted: bool) -> None:
     if is_end := row.value.get("type") in _STREAM_ENDS:
-        passages += streams.end()
+        answers = streams.parts if row.value["type"] == "turn/end" else (None, _answer_id(row.value))
+        passages += streams.end(*answers)
     streamed = set()
     for kind, record in _records(row.value):
         if kind == "finish":
-            passages += streams.end()
+            passages += streams.end(None)
         elif type(kind) is str and kind in _PIECES:
             block, key = _PIECES[kind]
             if streams.add(block, row, record, key):
@@ -156,7 +164,7 @@ def _take_row(row: Row, passages: list[Passage], streams: _Streams, is_wanted: b
     if is_wanted:
         passages += _passages(row, streamed)
     if is_end:
-        passages += streams.end()
+        passages += streams.end(None)
 
 
 def _records(value: dict[str, Any]) -> Iterator[tuple[Any, dict[str, Any]]]:
@@ -170,7 +178,7 @@ def _records(value: dict[str, Any]) -> Iterator[tuple[Any, dict[str, Any]]]:
 
 def _passages(row: Row, streamed: set[tuple[int, str]]) -> Iterator[Passage]:
     """The row's strings, but for the pieces of streams. A member's name comes after its value, to be changed last."""
-    is_plugins = str(row.value.get("type")).startswith("plugin:")
+    is_plugins = str(row.value.get("type")).startswith("plugin:") and row.value["type"] != PIECE
     pending: list[tuple[Any, bool]] = [(row.value, False)]  # Not by recursion, since a row may be nested deeply.
     while pending:
         holder, is_free = pending.pop()

@@ -1,13 +1,14 @@
 """Reading a conversation, or only its end, without checking the whole log again."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain
 from typing import Any
 
-from turnlog.conversation import Message
+from turnlog.conversation import Message, TranscriptMessage
 from turnlog.conversation.mappings import mapping_among
+from turnlog.conversation.transcript import newest_in_transcript
 from turnlog.core.follow.cache import StateCache
 from turnlog.core.follow.cursor import events_backwards
 from turnlog.core.follow.ranges import parse_known_row
@@ -16,6 +17,7 @@ from turnlog.format.current import Range, may_be_message, message_for_model
 from turnlog.format.errors import REFUSALS, SessionNotFoundError, WriteConflictError, error_context
 from turnlog.format.jsontext import quote
 from turnlog.format.shapes import objects_in
+from turnlog.session import Session
 
 logger = logging.getLogger(__name__)
 
@@ -25,21 +27,47 @@ _WIDEST_WINDOW_ROWS = 16384
 
 def messages(cache: StateCache, session_id: str, last: int | None, before: str | None) -> list[Message]:
     """See `Store.messages`."""
+    return _page(
+        cache, session_id, last, before, lambda state: newest_first(state, last), lambda whole: reversed(whole.messages())
+    )
+
+
+def transcript(cache: StateCache, session_id: str, last: int | None, before: str | None) -> list[TranscriptMessage]:
+    """See `Store.transcript`."""
+    return _page(
+        cache,
+        session_id,
+        last,
+        before,
+        lambda state: newest_in_transcript(events_backwards(state, state.next_seq)),
+        lambda whole: newest_in_transcript(reversed(whole.events)),
+    )
+
+
+def _page(
+    cache: StateCache,
+    session_id: str,
+    last: int | None,
+    before: str | None,
+    from_end: Callable[[LogState], Iterator[Any]],
+    from_whole: Callable[[Session], Iterator[Any]],
+) -> list[Any]:
+    """Both functions give messages from the latest back. The second serves if the log has to be read in full."""
     require_count(last)
     if (writer := cache.writers.get(session_id)) and (state := writer.state_for_reader()):
         # This saves looking the session up. Where there is no lock, the read shows whether a rival has written.
         with suppress(WriteConflictError, SessionNotFoundError, *REFUSALS):
-            found = select(newest_first(state, last), last, before)
+            found = select(from_end(state), last, before)
             if state.ranges.revision_seen == state.revision:
                 return found
     entry = cache.sessions.entry(session_id)
     with error_context(session_id, entry.live.location):
         if state := cache.at_end_if_cheap(entry):
             try:
-                return select(newest_first(state, last), last, before)
+                return select(from_end(state), last, before)
             except (WriteConflictError, *REFUSALS) as error:
                 logger.debug("session %r is read in full after %s", session_id, type(error).__name__)
-        return select(reversed(cache.sessions.read(session_id).messages()), last, before)
+        return select(from_whole(cache.sessions.read(session_id)), last, before)
 
 
 def require_count(last: int | None) -> None:

@@ -1,23 +1,19 @@
 """A thread of LangGraph as messages: those in the latest checkpoint of its main graph."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
 from turnlog.conversation import build
 from turnlog.conversation.anthropic_blocks import from_anthropic
 from turnlog.conversation.items import Edit, Item, ItemMapping
+from turnlog.conversation.mappings.langgraph import channel, transcript
 from turnlog.conversation.mappings.langgraph.forms import Form, plain_value, role_of
-from turnlog.conversation.mappings.langgraph.patches import REFERENCE, SNAPSHOT, TRANSCRIPT, VALUES, Tree
 from turnlog.conversation.mappings.langgraph.thread import MESSAGE, NAME, STEP, TASK, VALUE, Step, Thread, reading
 from turnlog.conversation.types import Block, Message
 from turnlog.format.current import is_plain_json
 from turnlog.format.event import Event
 from turnlog.format.shapes import is_text, member, objects_in
-
-_CHANNEL = "messages"
-_REMOVE_ALL = "__remove_all__"
-_BATCH = 32  # How many messages are read at a time.
 
 
 class _Encrypted(Exception):
@@ -59,17 +55,18 @@ class LangGraphMessages(ItemMapping):
         return list(self.newest_items(reversed(events)))[::-1]
 
     def newest_items(self, newest_events: Iterable[Event]) -> Iterator[Item]:
-        thread = Thread(_Backwards(newest_events), _load)
-        if step := thread.latest(""):
-            with suppress(_Encrypted), reading(step.event):
-                yield from _newest_items(thread, step)
+        return _from_latest(newest_events, channel.newest_items)
+
+    def newest_in_transcript(self, newest_events: Iterable[Event]) -> Iterator[Item]:
+        return _from_latest(newest_events, transcript.newest_in_transcript)
 
     def to_messages(self, item: Item) -> list[Message]:
         fields = item.value
         content = _blocks(fields.get("content"))
         match role_of(fields):
             case "user":
-                return [build.user_message(item.id, content)]
+                kind = "compact-checkpoint" if channel.is_summary(fields) else channel.program_of(fields) or "user"
+                return [build.user_message(item.id, content, kind)]
             case "system":
                 return [build.system_message(item.id, content)]
             case "tool" if is_text(call_id := fields.get("tool_call_id")):
@@ -79,78 +76,18 @@ class LangGraphMessages(ItemMapping):
         return []
 
 
+def _from_latest(newest_events: Iterable[Event], read: Callable[[Thread, Step], Iterator[Item]]) -> Iterator[Item]:
+    """What `read` gives for the latest checkpoint of the main graph."""
+    thread = Thread(_Backwards(newest_events), _load)
+    if step := thread.latest(""):
+        with suppress(_Encrypted), reading(step.event):
+            yield from read(thread, step)
+
+
 def _load(form: Form) -> Any:
     if (value := plain_value(form)) is None:
         raise _Encrypted
     return value
-
-
-def _newest_items(thread: Thread, step: Step) -> Iterator[Item]:
-    tree = thread.tree(step)
-    if _CHANNEL not in tree[VALUES]:
-        if _CHANNEL in tree.get("channel_versions", ()):
-            yield from reversed(_rebuilt(thread, step))
-        return
-    entries = _entries(tree[VALUES][_CHANNEL])
-    seen: set[str] = set()
-    for end in range(len(entries), 0, -_BATCH):
-        start = max(end - _BATCH, 0)
-        for place, item in reversed(_items(thread, step, entries[start:end], start)):
-            # The same message may be in the list twice.
-            yield Item(f"{item.id}.{place}", item.value) if item.id in seen else item
-            seen.add(item.id)
-
-
-def _rebuilt(thread: Thread, step: Step) -> list[Item]:
-    """The messages of a `DeltaChannel`, if its reducer is the usual one: a message replaces the one with its id."""
-    seed, writes = thread.history(step, _CHANNEL)
-    entries = list(_entries(thread.tree(seed)[VALUES][_CHANNEL])) if seed else []
-    entries += (entry for write in writes for entry in _entries(write.tree))
-    kept: dict[object, Item] = {}
-    for place, item in _items(thread, step, entries, 0):
-        key = item.value["id"] if is_text(item.value.get("id")) else place
-        if item.value.get("type") != "remove":
-            kept[key] = Item(f"{item.id}.{place}", item.value) if key == place else item
-        elif key == _REMOVE_ALL:
-            kept.clear()
-        else:
-            kept.pop(key, None)
-    return list(kept.values())
-
-
-def _entries(tree: Tree) -> list[Tree]:
-    """The items of a channel's value or of a write, which may also be a single message."""
-    match tree:
-        case list():
-            return tree
-        case dict() if SNAPSHOT in tree:
-            return _entries(tree[SNAPSHOT])
-        case dict() if TRANSCRIPT in tree:
-            return _entries(tree["entries"])
-        case dict() if REFERENCE in tree:
-            return [tree[REFERENCE]]
-    return [tree]
-
-
-def _items(thread: Thread, step: Step, entries: list[Tree], first: int) -> list[tuple[int, Item]]:
-    """Those of the entries that LangChain would take for a message, each with its place in the list."""
-    seqs = [entry for entry in entries if type(entry) is int]
-    forms = {seq: (origin, form) for seq, origin, form in thread.forms(seqs)}
-    items = []
-    for place, entry in enumerate(entries, first):
-        if type(entry) is int:
-            origin, form = forms[entry]
-            item_id, value = f"{origin}.0", plain_value(form)
-        else:
-            item_id, value = f"{step.event.seq}.{place}", entry[0] if type(entry) is list else entry
-        match value:
-            case str(text):
-                items.append((place, Item(item_id, {"role": "user", "content": text})))
-            case [str(role), content]:
-                items.append((place, Item(item_id, {"role": role, "content": content})))
-            case dict():
-                items.append((place, Item(item_id, value)))
-    return items
 
 
 def _answer(message_id: str, fields: dict[str, Any], content: list[Block]) -> Message:
