@@ -14,7 +14,7 @@ import msgspec
 from turnlog.backends import ActivityQuery, open_backend
 from turnlog.backends.contract import children_of, create_store
 from turnlog.config import Location, Settings, resolve
-from turnlog.conversation import Message
+from turnlog.conversation import Message, TranscriptMessage
 from turnlog.conversation.batch import now
 from turnlog.conversation.mappings import registered_types
 from turnlog.core import attachments, unjudged
@@ -168,6 +168,15 @@ class Store:
         It gives a few more than `last` where a tool result would otherwise be cut off from its call.
         """
         return messages.messages(self._cache, self._id(session_id), last, before)
+
+    def transcript(
+        self, session_id: str, *, last: int | None = None, before: str | None = None
+    ) -> _List[TranscriptMessage]:
+        """What the user saw: the messages of people, the model and tools, with `seq` and `time`. Paged as `messages`.
+
+        It has what a compaction replaced, and `incomplete` answers, but no prompt, no summary and nothing taken back.
+        """
+        return messages.transcript(self._cache, self._id(session_id), last, before)
 
     def events(self, session_id: str, start: int = 0) -> Iterator[Event]:
         """The events of `read` from seq `start` on, without holding the log. A refusal may come at any point."""

@@ -155,9 +155,9 @@ class AsyncTurn:
     pending_calls = _writing(Turn.pending_calls)
     pause = _writing(Turn.pause)
 
-    def stream(self, *, provider: str | None = None, model: str | None = None) -> AsyncStream:
+    def stream(self, *, provider: str | None = None, model: str | None = None, live: bool = False) -> AsyncStream:
         """As `Turn.stream`, for an `async with` block."""
-        return AsyncStream(self.sync.stream(provider=provider, model=model), self._queue)
+        return AsyncStream(self.sync.stream(provider=provider, model=model, live=live), self._queue)
 
     async def __aenter__(self) -> Self:
         await self._queue.run(
@@ -240,6 +240,7 @@ class AsyncStore(AbstractAsyncContextManager["AsyncStore"]):
     subagents = _reading(Store.subagents)
     read = _reading(Store.read)
     messages = _reading(Store.messages)
+    transcript = _reading(Store.transcript)
     summary = _reading(Store.summary)
     find = _reading(Store.find)
     backups = _reading(Store.backups)

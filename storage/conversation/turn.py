@@ -276,7 +276,9 @@ class Turn:
             batch.enter_step(fresh=batch.step == self._step_with_answer and not batch.pending)
             batch.place_head(blocks, changes)
 
-    def _store_answer(self, provider: str | None, model: str | None, message_id: str, answer: Answer, stream: list[Row]) -> None:
+    def _store_answer(
+        self, provider: str | None, model: str | None, message_id: str, answer: Answer, stream: list[Row]
+    ) -> None:
         # A response names the model exactly. It only hints at the provider, since others speak the same protocols.
         model = model or answer.model or self._model
         provider = provider or (answer.provider if self._provider == build.UNKNOWN else None) or self._provider

@@ -63,7 +63,7 @@ def answers_of(log: OpenLog) -> list[GivenAnswer]:
         elif kind == "assistant/attempt":
             stream = objects_in((jsontext.loads(line) if line else row)["data"]["stream"])  # The row's is left out.
             if usages := [usage for record in stream if (usage := member(record, "chunk", "usage"))]:
-                add(row, *names, usages[-1])
+                add(row, *(_names(data) if "model" in data else names), usages[-1])
         elif kind not in KNOWN_TYPES and (mapping := mapping_for(kind)):
             for answer in mapping.answers(Event(kind, row["seq"], row["time"], line or encode(row))):
                 add(row, UNKNOWN, *answer)

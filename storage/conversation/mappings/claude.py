@@ -171,7 +171,9 @@ def _bridge_compactions(
         if item.value.get("subtype") == "compact_boundary":
             logical, previous = item.value.get("logicalParentUuid"), predecessors[key]
             # Its logical parent may come before the entries that it has kept, unless those are stored again after it.
-            keeps_some = any(member(item.value, "compactMetadata", it) for it in ("preservedMessages", "preservedSegment"))
+            keeps_some = any(
+                member(item.value, "compactMetadata", it) for it in ("preservedMessages", "preservedSegment")
+            )
             is_previous = not is_text(logical) or (keeps_some and places.get(previous or "", -1) < places[key])
             parents[key] = previous if is_previous else logical
         elif item.value.get("isCompactSummary") and predecessors[key]:

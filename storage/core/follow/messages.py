@@ -28,7 +28,12 @@ _WIDEST_WINDOW_ROWS = 16384
 def messages(cache: StateCache, session_id: str, last: int | None, before: str | None) -> list[Message]:
     """See `Store.messages`."""
     return _page(
-        cache, session_id, last, before, lambda state: newest_first(state, last), lambda whole: reversed(whole.messages())
+        cache,
+        session_id,
+        last,
+        before,
+        lambda state: newest_first(state, last),
+        lambda whole: reversed(whole.messages()),
     )
 
 

@@ -39,6 +39,7 @@ CALLS = {
     "stat": lambda store, id: store.stat(id),
     "subagents": lambda store, id: store.subagents(id),
     "summary": lambda store, id: store.summary(id),
+    "transcript": lambda store, id: store.transcript(id),
     "upgrade": lambda store, id: store.upgrade(id),
     "watch": lambda store, id: store.watch(id),
 }
