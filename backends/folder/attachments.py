@@ -5,16 +5,15 @@ import os
 import re
 import shutil
 import unicodedata
-from collections.abc import Callable, Collection, Generator, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import IO
 
-import msgspec
-
 from turnlog.backends import osfiles
 from turnlog.backends.attachments import CHUNK_BYTES, Hold, Search, WritableAttachments, holder_name, not_stored
-from turnlog.backends.folder import layout
+from turnlog.backends.folder import layout, searched
 from turnlog.backends.folder.home import attachments_folder, remove_resized_images
+from turnlog.backends.folder.lookup import Lookup
 from turnlog.backends.records import Entry
 from turnlog.format.attachments import AttachmentRef
 
@@ -23,9 +22,6 @@ logger = logging.getLogger(__name__)
 _READ_ONLY = 0o400
 _HOLD = re.compile(r"[0-9a-f]{64}\.[0-9a-f]+")
 _TOKEN_DIGITS = 16
-
-# By `holder_name`: a session's `_stamp` when its logs were searched, and the `_key` of each reference found.
-_Searched = dict[str, tuple[str, set[str]]]
 
 
 def content_paths(ref: AttachmentRef) -> list[tuple[str, ...]]:
@@ -43,13 +39,13 @@ def content_paths(ref: AttachmentRef) -> list[tuple[str, ...]]:
 class FolderAttachments(WritableAttachments):
     """Taking and releasing holds exclude each other through one lock file. The harness knows of neither."""
 
-    def __init__(self, root: str, home: str | None, list_sessions: Callable[[], Sequence[Entry]]) -> None:
-        self._home = home
-        self._path = attachments_folder(root, home)
+    def __init__(self, lookup: Lookup) -> None:
+        self._home = lookup.root.home
+        self._path = attachments_folder(lookup.root.path, self._home)
         self._holds = os.path.join(self._path, "turnlog", "holds")
         self._temporary = os.path.join(self._path, "turnlog", "tmp")
         self._searched = os.path.join(self._path, "turnlog", "searched.json")
-        self._list_sessions = list_sessions
+        self._lookup = lookup
 
     def read(self, ref: AttachmentRef) -> Generator[bytes, None, None]:
         with osfiles.os_errors(f"read {ref}"):
@@ -120,46 +116,45 @@ class FolderAttachments(WritableAttachments):
 
     def unheld(self, digests: Collection[str], search: Search) -> Collection[str]:
         """The harness takes no holds, so any log may count. What each refers to is remembered until it changes."""
-        searched = self._read_searched()
-        try:
-            for _ in range(2):  # The second time for what the harness wrote while logs were being read.
-                entries = {holder_name(entry.id): entry for entry in self._list_sessions()}
-                searched = {
-                    name: found
-                    for name, found in searched.items()
-                    if name in entries and found[0] == _stamp(entries[name])
-                }
-                if not (changed := [name for name in entries if name not in searched]):
-                    break
-                for name in changed:
-                    if (refs := search(entries[name])) is not None:
-                        searched[name] = _stamp(entries[name]), set(map(_key, refs))
-        finally:
-            self._write_searched(searched)
-        keep: set[str] = set()
-        for name, (_, keys) in searched.items():
-            shared = {key for key in keys - keep if key[:64] in digests}
-            # A session without the hold may have been deleted since, and then nobody would come back for the content.
-            if shared and not shared <= set(map(_key_of_hold, self.holds(entries[name].id))):
-                keep.update(map(_key, search(entries[name]) or ()))
-        return keep
 
-    def _read_searched(self) -> _Searched:
+        def keys_of(entry: Entry) -> set[str] | None:
+            refs = search(entry)
+            return None if refs is None else set(map(_key, refs))
+
+        with self._lookup.errors(None, "look for logs that need the attachments"):
+            if not self._lookup.root.exists():
+                return ()
+            found = searched.Searched(self._lookup, self._read_searched())
+            try:
+                if found.update(keys_of):
+                    found.update(keys_of)  # For what the harness wrote while logs were being read.
+            finally:
+                self._write_searched(found.current.values())
+            keep: set[str] = set()
+            for place, record in found.current.items():
+                shared = {key for key in record.keys if key[:64] in digests} - keep if record.keys else None
+                # One without the hold may have been deleted since, and then nobody would come back for the content.
+                if shared and not shared <= set(map(_key_of_hold, self.holds(layout.unescape_id(place[1])))):
+                    for entry in self._lookup.entries_at([place]):
+                        keep.update(keys_of(entry) or ())
+            return keep
+
+    def _read_searched(self) -> list[searched.Record]:
         try:
             with open(self._searched, "rb", opener=osfiles.open_file) as file:
-                return msgspec.json.decode(file.read(), type=_Searched)
+                return searched.decode(file.read())
         except (OSError, ValueError) as error:
             logger.debug("every log is searched for attachments: %s", error)
-            return {}
+            return []
 
-    def _write_searched(self, searched: _Searched) -> None:
+    def _write_searched(self, records: Collection[searched.Record]) -> None:
         """It is not synced, and may fail on a full disk: losing it only costs another search."""
         with suppress(OSError), self._locked():
-            if not searched:
+            if not records:
                 osfiles.remove(self._searched)
                 return
             with open(f"{self._searched}.new", "wb", opener=osfiles.open_file) as file:
-                file.write(msgspec.json.encode(searched))
+                file.write(searched.encode(records))
             osfiles.rename(file.name, self._searched)
 
     def _paths(self, ref: AttachmentRef) -> list[str]:
@@ -250,11 +245,6 @@ def _key(ref: AttachmentRef) -> str:
 def _key_of_hold(hold: Hold) -> str:
     """A hold from turnlog 0.2.0 has only a token after its dot, and so keeps the content under no particular name."""
     return os.path.basename(hold.token)[:-_TOKEN_DIGITS]
-
-
-def _stamp(entry: Entry) -> str:
-    """Text that changes whenever any of a session's logs does."""
-    return osfiles.digest(" ".join(log.revision for log in (entry.live, *entry.backups)))[:16]
 
 
 def _is_safe_name(name: str) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from turnlog.backends import osfiles
-from turnlog.backends.contract import Backend, Checkpoints, Claim, Index, Labels, SessionsFolder
+from turnlog.backends.contract import Backend, Checkpoints, Claim, Index, Labels, Monitor, SessionsFolder
 from turnlog.backends.folder import checkpointfile, lastrow, layout
 from turnlog.backends.folder.acquire import claim_existing, claim_new, purge
 from turnlog.backends.folder.attachments import FolderAttachments
@@ -16,6 +16,7 @@ from turnlog.backends.folder.labelfile import change_labels, labels_lock
 from turnlog.backends.folder.logfile import LogFile
 from turnlog.backends.folder.lookup import Lookup, is_file_of, log_of
 from turnlog.backends.folder.merging import merge_copies
+from turnlog.backends.folder.monitor import FolderMonitor
 from turnlog.backends.folder.root import SessionsRoot
 from turnlog.backends.folder.snapshot import MAX_ATTEMPTS
 from turnlog.backends.folder.subagents import SubagentIndex
@@ -40,7 +41,7 @@ class FolderBackend(Backend):
         self.labels = _Labels(root)
         self.checkpoints = _Checkpoints(root)
         self.index = _Index(root, subagents)
-        self.attachments = FolderAttachments(root.path, root.home, lambda: self.list() if root.exists() else ())
+        self.attachments = FolderAttachments(self._lookup)
         self.folder = _Folder(root, subagents)
 
     def exists(self) -> bool:
@@ -141,7 +142,12 @@ class _Index(Index):
             return [e for e in entries if e.inspection.header and e.inspection.header.subagent_of == session_id]
 
     def candidates(self, query: ActivityQuery) -> Sequence[Entry] | None:
-        return self._lookup.with_prefix(query.id_prefix) if query.id_prefix else None
+        if query.id_prefix:
+            return self._lookup.with_prefix(query.id_prefix)
+        return self._lookup.labelled(query.labels) if query.labels else None
+
+    def monitor(self) -> Monitor:
+        return FolderMonitor(self._lookup)
 
 
 class _Folder(SessionsFolder):

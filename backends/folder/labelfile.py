@@ -32,6 +32,20 @@ def read_labels(snapshot: Snapshot) -> dict[str, str]:
         ) from None
 
 
+def may_have(folder: str, labels: Mapping[str, str]) -> bool:
+    """False only if the session in this folder is sure to lack one of the labels."""
+    # During a commit, or after a crash in one, the labels that count may be under a temporary name.
+    if os.access(f"{folder}{os.sep}{layout.JOURNAL_FILE}", os.F_OK):
+        return True
+    try:
+        with open(f"{folder}{os.sep}{layout.LABELS_FILE}", "rb", buffering=0, opener=osfiles.open_file) as file:
+            return labels.items() <= msgspec.json.decode(file.read() or b"", type=_LabelFile).labels.items()
+    except FileNotFoundError:
+        return not os.path.isdir(folder)  # If it has moved, a search will find it.
+    except (OSError, ValueError, RecursionError):
+        return True
+
+
 def changed_labels(snapshot: DiskSnapshot, changes: Mapping[str, str | None]) -> bytes:
     """The file's content after these changes. `FileNotFoundError` if the folder has moved."""
     try:

@@ -2,12 +2,13 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
 from turnlog.backends import osfiles
 from turnlog.backends.folder import layout
 from turnlog.backends.folder.entries import Found, choose, entry_without_log, flag_minority_encoding, has_log, look_at
+from turnlog.backends.folder.labelfile import may_have
 from turnlog.backends.folder.layout import Place
 from turnlog.backends.folder.logfile import CHANGED, LogFile, Revision
 from turnlog.backends.folder.root import SEARCHES, SessionsRoot
@@ -31,7 +32,7 @@ class Lookup:
 
     def list(self) -> Sequence[Entry]:
         with self.errors(None, "list the sessions"):
-            places, unreadable_projects = self._all_places()
+            places, unreadable_projects = self.all_places()
             entries = [*self.entries_at(places), *unreadable_projects]
             if not entries:
                 self.root.require_store()
@@ -40,7 +41,7 @@ class Lookup:
     def with_prefix(self, id_prefix: str) -> Sequence[Entry]:
         """The sessions whose ids begin like this. No other session's folder is looked into."""
         with self.errors(None, "list the sessions"):
-            places, _ = self._all_places()
+            places, _ = self.all_places()
             if not places:
                 self.root.require_store()
             return [*self.entries_at(place for place in places if layout.unescape_id(place[1]).startswith(id_prefix))]
@@ -49,7 +50,7 @@ class Lookup:
         with self.errors(session_id, "look up the session"):
             return self._unreadable_folder(session_id) or self.find(session_id).entry
 
-    def _all_places(self) -> tuple[Iterable[Place], Iterable[Entry]]:
+    def all_places(self) -> tuple[Collection[Place], Collection[Entry]]:
         """Every session folder, and an entry for each project that cannot be listed."""
         places: dict[Place, None] = {}
         unreadable: dict[str, Entry] = {}
@@ -60,6 +61,15 @@ class Lookup:
                 except BackendError as error:
                     unreadable[project] = self._project_entry(project, error)
         return places, unreadable.values()
+
+    def labelled(self, labels: Mapping[str, str]) -> Sequence[Entry] | None:
+        """At least the sessions with these labels. Of the others, only the file of labels is opened."""
+        with self.errors(None, "list the sessions"):
+            places, _ = self.all_places()
+            root = self.root.path
+            names = {name for project, name in places if may_have(f"{root}{os.sep}{project}{os.sep}{name}", labels)}
+            # By name, so that an id which is stored twice is seen to be. A listing judges a folder with no sessions.
+            return [*self.entries_at(place for place in places if place[1] in names)] if places else None
 
     def entries_at(self, places: Iterable[Place]) -> Iterator[Entry]:
         """Describe the sessions in these folders, each id once."""

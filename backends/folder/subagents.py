@@ -148,6 +148,10 @@ def _stamp(path: str) -> _Stamp:
         status = os.stat(path)
     except OSError:
         return _UNKNOWN
+    return _Stamp((status.st_ino, status.st_mtime_ns, status.st_ctime_ns), has_settled(status, now))
+
+
+def has_settled(status: os.stat_result, now: int) -> bool:
+    """Whether any later change will show in a folder's times. `now` is from before they were read, in nanoseconds."""
     tick = _FINE_TICK_NS if status.st_mtime_ns % 1_000_000_000 else _COARSE_TICK_NS
-    is_reliable = now - max(status.st_mtime_ns, status.st_ctime_ns) > tick
-    return _Stamp((status.st_ino, status.st_mtime_ns, status.st_ctime_ns), is_reliable)
+    return now - max(status.st_mtime_ns, status.st_ctime_ns) > tick

@@ -6,6 +6,7 @@ from functools import partial
 from benchmarks.cases import (
     adapters,
     baseline,
+    batches,
     commands,
     connected,
     erasing,
@@ -15,6 +16,7 @@ from benchmarks.cases import (
     reading,
     s3,
     serving,
+    watching,
     writing,
 )
 from benchmarks.results import Outcome
@@ -36,6 +38,11 @@ CASES: dict[str, Case] = {
     "request-s3": serving.request_on_s3,
     "request-s3-open": s3.chat_request,
     "find": serving.find,
+    "watchers": watching.watchers,
+    "watchers-notify": watching.notifying,
+    "jobs-network": batches.over_network,
+    "jobs-named": batches.named,
+    "large-folder": batches.large_folder,
     "append": writing.append,
     "append-adapter": writing.append_through_adapter,
     "loop-request": loop.request,

@@ -14,6 +14,8 @@ from turnlog.home import Home
 _PREFIX = "session-"
 _LOOKS_LIKE_A_STORE = re.compile(r"^[@~]|[/\\]|\.(db|sqlite3?|jsonl|zstd|zip)$", re.IGNORECASE)
 _CANDIDATES_SHOWN = 5
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_SHORTEST = 8
 
 
 def is_store(first: str | None) -> bool:
@@ -45,10 +47,9 @@ def open_to_read(first: str | None, event_types: Iterable[str]) -> tuple[Store, 
 def completed(store: Store, typed: Sequence[str]) -> list[str]:
     """The ids that these are, or are the beginning of. One that fits no session is left for the verb to report."""
     unknown = _unknown(store, typed)
-    known = _ids(store) if unknown else []
     full = []
     for each in typed:
-        fitting = _beginning_with(known, each) if each in unknown and each else []
+        fitting = _ids_beginning(store, each) if each in unknown and each else []
         if len(fitting) > 1:
             shown = ", ".join(fitting[:_CANDIDATES_SHOWN]) + (", ..." if len(fitting) > _CANDIDATES_SHOWN else "")
             raise click.UsageError(f"{each!r} is the beginning of {len(fitting)} ids: {shown}")
@@ -66,15 +67,22 @@ def suggestions(store: Store, typed: Sequence[str]) -> list[str]:
     return [f"there is no session {each!r}. Did you mean {ids[0]!r}?" for each, ids in nearest.items() if ids]
 
 
+def short_id(store: Store, session_id: str) -> str:
+    """What `shortened` gives for one id among all the store's, without listing a database."""
+    stem = session_id.removeprefix(_PREFIX)
+    alike = _ids_beginning(store, stem[:_SHORTEST]) if _UUID.fullmatch(stem) else []
+    return shortened(alike).get(session_id, session_id)
+
+
 def shortened(ids: Iterable[str]) -> dict[str, str]:
     """For each id that is a UUID, a beginning that `completed` takes for it and for no other of these."""
     known = list(dict.fromkeys(ids))
     stems = sorted((each.removeprefix(_PREFIX), each) for each in known)
     short = {}
     for place, (stem, session_id) in enumerate(stems):
-        if re.fullmatch(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", stem):
+        if _UUID.fullmatch(stem):
             neighbours = [other for other, _ in stems[max(place - 1, 0) : place] + stems[place + 1 : place + 2]]
-            beginnings = (stem[:length] for length in range(8, len(stem) + 1))
+            beginnings = (stem[:length] for length in range(_SHORTEST, len(stem) + 1))
             unique = (each for each in beginnings if not any(other.startswith(each) for other in neighbours))
             short[session_id] = next(unique, session_id)
     return short
@@ -82,6 +90,10 @@ def shortened(ids: Iterable[str]) -> dict[str, str]:
 
 def _beginning_with(known: Sequence[str], beginning: str) -> list[str]:
     return [each for each in known if each.startswith((beginning, _PREFIX + beginning))]
+
+
+def _ids_beginning(store: Store, beginning: str) -> list[str]:
+    return sorted({info.id for prefix in (beginning, _PREFIX + beginning) for info in store.list(prefix=prefix)})
 
 
 def _ids(store: Store) -> list[str]:

@@ -52,10 +52,8 @@ def redact(
     wanted, ids = Texts(texts), None if ids is None else as_ids(ids)
     require_writable(store)
     store._cache.images.clear()
-    job = Job(
-        store, ids, where, progress and (lambda each, total: progress(_public(each), total)), with_subagents=False
-    )
-    job.ids = job.relations.with_derived(job.ids)
+    public_progress = progress and (lambda each, total: progress(_public(each), total))
+    job = Job(store, ids, where, public_progress, with_subagents=False, with_derived=True)
     report = job.run(partial(_redact, texts=wanted, dry_run=dry_run), executor)
     if not dry_run:
         cleaned = [outcome for outcome in report if isinstance(outcome, _Cleaned)]

@@ -88,6 +88,7 @@ class Job:
 
     The sessions and their relatives are looked up once, or else the store is listed. That also settles where each
     session is, and who is whose subagent. A task that `only_reads` the store gets its small sessions in batches.
+    `entries` is the whole store only if `has_listed_all`, which `must_list` asks for.
     """
 
     def __init__(
@@ -112,7 +113,7 @@ class Job:
         self._backends: list[Backend] = []
         named = None if ids is None else as_ids(ids)
         is_alone = only_reads and not with_subagents and not with_derived
-        found = None if must_list else self._look_up(store._backend, named, is_alone, not only_reads)
+        found = None if must_list else self._look_up(store._backend, named, is_alone, with_derived)
         self.has_listed_all = found is None
         listing = store._backend.list() if found is None else found
         self.entries = {entry.id: entry for entry in listing}

@@ -120,3 +120,15 @@ def test_an_error_of_grep_never_passes_for_no_match(folder):
 @pytest.mark.parametrize("verb", ["show", "cat"])
 def test_a_mistyped_path_is_not_taken_for_a_missing_id(tmp_path, verb):
     assert "Missing argument" not in run(verb, tmp_path / "log.txt", status=2).stderr
+
+
+@pytest.mark.parametrize("name", ["sessions", "store.db"])
+def test_a_short_id_and_the_totals_take_account_of_the_sessions_that_are_not_shown(tmp_path, name):
+    ids = [f"{start}01234567-89{end}-4000-8000-000000000000" for start, end in (("session-", "ab"), ("", "cd"))]
+    with turnlog.open(tmp_path / name) as store:
+        for session_id in ids:
+            with store.create(session_id) as writer, writer.turn() as turn:
+                turn.user("about lentils")
+    listed = on_terminal("ls", "-n", "1", tmp_path / name)
+    assert "01234567-89c " in listed and "1 of 2 sessions" in listed
+    assert "01234567-89a " in on_terminal("grep", "about", tmp_path / name, "01234567-89a")

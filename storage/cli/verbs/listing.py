@@ -1,7 +1,7 @@
 """The verb `ls`."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import click
@@ -49,8 +49,13 @@ def ls(store: Store, ids: Sequence[str] | None, limit: int | None, where: Filter
         return all_found
     shown = [summary.info for summary in summaries]
     is_whole = ids is None and where is None and (limit is None or len(shown) < limit)
-    everything = shown if is_whole else store.list()
-    output.lines([*_listing(summaries, everything), _totals(shown, everything)])
+    if not is_whole and (totals := store.totals()):
+        short_ids = {info.id: naming.short_id(store, info.id) for info in shown} if terminal.width() else {}
+    else:
+        everything = shown if is_whole else store.list()
+        totals = len(everything), _size_of(everything)
+        short_ids = naming.shortened(info.id for info in everything) if terminal.width() else {}
+    output.lines([*_listing(summaries, short_ids), _totals(shown, *totals)])
     return all_found
 
 
@@ -60,11 +65,10 @@ def _as_object(summary: Summary) -> dict[str, Any]:
     return msgspec.structs.asdict(info) | {"header": info.header and info.header.to_dict()} | more
 
 
-def _listing(summaries: Sequence[Summary], everything: Sequence[SessionInfo]) -> Iterator[str]:
+def _listing(summaries: Sequence[Summary], short_ids: Mapping[str, str]) -> Iterator[str]:
     if not summaries:
         return
     room = terminal.width()
-    short_ids = naming.shortened(info.id for info in everything) if room else {}
     rows = [Row(_HEADING)]
     for summary, depth in _as_tree(summaries):
         info = summary.info
@@ -114,14 +118,16 @@ def _title(summary: Summary, depth: int) -> str:
     return " ".join([*marks, summary.title or "-"])
 
 
-def _totals(shown: Sequence[SessionInfo], everything: Sequence[SessionInfo]) -> str:
-    def size_of(infos: Sequence[SessionInfo]) -> str:
-        return tables.size(sum(info.size + info.backups_size for info in infos))
+def _size_of(infos: Sequence[SessionInfo]) -> int:
+    return sum(info.size + info.backups_size for info in infos)
 
-    if len(shown) < len(everything):
-        parts = [f"{len(shown)} of {counted(len(everything), 'session')}", f"{size_of(shown)} of {size_of(everything)}"]
+
+def _totals(shown: Sequence[SessionInfo], count: int, size: int) -> str:
+    shown_size = tables.size(_size_of(shown))
+    if len(shown) < count:
+        parts = [f"{len(shown)} of {counted(count, 'session')}", f"{shown_size} of {tables.size(size)}"]
     else:
-        parts = [counted(len(shown), "session"), size_of(shown)]
+        parts = [counted(len(shown), "session"), shown_size]
     if old := sum(info.status == "migration-required" for info in shown):
         parts.append(f"{old} in an old format")
     if unreadable := sum(info.reason is not None for info in shown):

@@ -97,6 +97,7 @@ class _Printer:
     def __init__(self, store: Store, pattern: str, ignore_case: bool, fixed: bool, only_ids: bool, as_json: bool):
         self._store, self._only_ids, self._as_json = store, only_ids, as_json
         self._pattern, self._flags = re.escape(pattern) if fixed else pattern, re.IGNORECASE if ignore_case else 0
+        self._is_database = cache(lambda: store.totals() is not None)
         self._short_ids = cache(lambda: naming.shortened(info.id for info in store.list()))
 
     def print(self, outcome: Outcome) -> None:
@@ -128,7 +129,8 @@ class _Printer:
 
     def _grouped(self, found: Found, title: str | None, room: int) -> Iterator[str]:
         """For a terminal: a heading for the session, and each match on one line below it."""
-        heading = output.escaped(f"{self._short_ids().get(found.id, found.id)}  {title or '-'}")
+        short = naming.short_id(self._store, found.id) if self._is_database() else self._short_ids().get(found.id)
+        heading = output.escaped(f"{short or found.id}  {title or '-'}")
         yield _coloured(terminal.cut(heading, room), "magenta")
         for match in found.matches:
             place = f"  {output.escaped(_place(match))}  "

@@ -11,6 +11,7 @@ from turnlog.backends.testing import (
     ChecksumConformance,
     ErasureConformance,
     LabelConformance,
+    MonitorConformance,
     SeekingConformance,
     TornTailConformance,
 )
@@ -29,6 +30,7 @@ class FolderConformance(
     CheckpointConformance,
     ErasureConformance,
     LabelConformance,
+    MonitorConformance,
 ):
     scheme: str
     ignores_case = sys.platform in ("win32", "darwin")
