@@ -30,7 +30,8 @@ def from_anthropic(block: Any) -> Block | None:
 
 def from_answer_block(part: dict[str, Any]) -> Block:
     """One block of an answer, with all its members. One that has no counterpart is kept whole."""
-    match block := from_anthropic(part):
+    block = from_anthropic(part) or kept_whole(part)
+    match block:
         case {"type": "text"}:
             shown = {key: part[key] for key in ("citations", "cache_control") if part.get(key) is not None}
             block, rest = cast(Block, {**block, **shown}), other_members(part, "type", "text", *shown)
