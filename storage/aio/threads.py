@@ -4,6 +4,8 @@ import os
 import weakref
 from concurrent.futures import Executor, ThreadPoolExecutor
 
+from turnlog.backends import Backend
+from turnlog.core.scope.view import unscoped
 from turnlog.store import Store
 
 # Over a network a thread mostly waits, and writes that wait side by side can share a commit.
@@ -19,23 +21,20 @@ class Threads:
         self.writing = ThreadPoolExecutor(_WRITING_THREADS, "turnlog-write")
 
 
-# The stores at one location share their threads, which end when the last of those stores is dropped.
-_by_store: weakref.WeakKeyDictionary[Store, Threads] = weakref.WeakKeyDictionary()
-_by_location: weakref.WeakValueDictionary[str, Threads] = weakref.WeakValueDictionary()
+# A store shares its threads with its scoped stores. They end when the last of those is dropped.
+_by_backend: weakref.WeakKeyDictionary[Backend, Threads] = weakref.WeakKeyDictionary()
 
 
 def executor_of(store: Store, *, reads: bool) -> Executor:
     """The store's pool for calls that only read, or that for all others."""
-    threads = _by_store.get(store)
-    if threads is None:
-        threads = _by_store[store] = _by_location.setdefault(store.location, Threads())
+    backend = unscoped(store._backend)
+    threads = _by_backend.get(backend) or _by_backend.setdefault(backend, Threads())
     return threads.reading if reads else threads.writing
 
 
 def _forget_inherited() -> None:
     """A forked child has none of its parent's threads."""
-    _by_store.clear()
-    _by_location.clear()
+    _by_backend.clear()
 
 
 if hasattr(os, "register_at_fork"):

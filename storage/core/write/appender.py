@@ -13,6 +13,7 @@ from turnlog.core.follow.ranges import replaced
 from turnlog.core.follow.snapshot import Mark, Snapshot
 from turnlog.core.follow.state import LogState
 from turnlog.core.write.writer import LogWriter, make_appendable
+from turnlog.format.attachments import find_references
 from turnlog.format.current import Draft
 from turnlog.format.errors import SessionNotFoundError, WriteConflictError, error_context
 from turnlog.format.event import Event
@@ -76,9 +77,14 @@ class Appender:
                 direct = backend.access.direct
                 claim = direct.unlocked(session_id, {}) if direct else backend.claim(session_id)
                 with claim, suppress(WriteConflictError, SessionNotFoundError):
-                    return self._append(claim, self._state_at(session_id, known), drafts)
+                    writer = LogWriter(cache, claim, self._state_at(session_id, known))
+                    lines = writer.encode(drafts)
+                    # Only the lock keeps a job from freeing an attachment between its hold and the rows that need it.
+                    if not direct or not any(find_references(b"".join(lines))):
+                        return _append(writer, lines)
             with backend.claim(session_id) as claim:
-                return self._append(claim, self._look_up(claim, session_id, drafts, at, seen, mark), drafts)
+                writer = LogWriter(cache, claim, self._look_up(claim, session_id, drafts, at, seen, mark))
+                return _append(writer, writer.encode(drafts))
 
     def _state_at(self, session_id: str, snapshot: Snapshot) -> LogState:
         sessions, spare = self._cache.sessions, self._spare_states.pop(session_id, None)
@@ -106,11 +112,11 @@ class Appender:
             raise _conflict(state.next_seq, at)
         return state
 
-    def _append(self, claim: Claim, state: LogState, drafts: list[Draft]) -> tuple[list[Event], LogState]:
-        writer = LogWriter(self._cache, claim, state)
-        events = writer.append_lines(writer.encode(drafts))
-        writer.save()
-        return events, writer.state
+
+def _append(writer: LogWriter, lines: list[bytes]) -> tuple[list[Event], LogState]:
+    events = writer.append_lines(lines)
+    writer.save()
+    return events, writer.state
 
 
 def _snapshot_of(state: LogState) -> Snapshot | None:

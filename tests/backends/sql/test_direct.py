@@ -210,3 +210,14 @@ def test_a_read_gets_a_connection_while_more_writers_wait_than_there_are(url):
         assert store.messages("s0") == []
         blocker.rollback()
         assert all(append.result() for append in appends)
+
+
+def test_an_append_that_refers_to_an_attachment_takes_the_lock(url, monkeypatch):
+    with turnlog.open(url) as store:
+        store.create("s").close()
+        block, claim, claims = store.attach("s", b"content", name="a.txt"), store._backend.claim, []
+        monkeypatch.setattr(store._backend, "claim", lambda session_id: claims.append(session_id) or claim(session_id))
+        store.append("s", [note(0)], at=0)
+        assert claims == []
+        store.append("s", [note([block])], at=1)
+        assert claims == ["s"]

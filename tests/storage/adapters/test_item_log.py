@@ -10,6 +10,7 @@ import pytest
 import turnlog
 from turnlog.adapters import lru
 from turnlog.adapters.item_log import ItemLog
+from turnlog.adapters.openai_agents import TurnlogSession
 from turnlog.conversation import OpenAIItems
 
 MAPPING = OpenAIItems()
@@ -102,3 +103,26 @@ def test_cancelling_or_closing_ends_the_wait_for_an_outage(out_of_reach):
     out_of_reach.close()
     with pytest.raises(turnlog.BackendError, match="closed"):
         log.read(texts)
+
+
+@pytest.mark.slow
+@pytest.mark.server
+@pytest.mark.parametrize("scope", [None, {"user": "7"}])
+def test_the_round_trips_of_a_request(postgres_url, scope):
+    from benchmarks.proxy import Proxy
+
+    async def request(store, session_id):
+        session = TurnlogSession(store.scoped(scope) if scope else store, session_id, labels={"user": "7"})
+        await session.add_items([{"role": "user", "content": "Hello"}])
+        await session.get_items(20)
+        await session.add_items([{"role": "assistant", "content": "Hi"}])
+
+    with Proxy(postgres_url) as proxy, turnlog.open(proxy.url) as store:
+        for number in range(8):  # Connections are made, and statements prepared.
+            run(request(store, f"earlier {number}"))
+        trips = []
+        for _ in range(2):
+            with proxy.counting() as counts:
+                run(request(store, "s"))
+            trips.append(counts["round_trips"])
+    assert trips[0] <= 8 and trips[1] <= 5, trips
