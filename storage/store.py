@@ -255,8 +255,11 @@ class Store:
         self.require_open()
         return self._adopt(Writer(opening.resume(self._cache, self._id(session_id))))
 
-    def append(self, session_id: str, events: Iterable[Draft], *, at: int) -> _List[Event]:
-        """Add one batch if the log has exactly `at` events, or raise `WriteConflictError`. Holds no lock afterwards."""
+    def append(self, session_id: str, events: Iterable[Draft], *, at: int | Cursor) -> _List[Event]:
+        """Add one batch if the log has exactly `at` events, or raise `WriteConflictError`. Holds no lock afterwards.
+
+        `at` may also be a cursor at the end of the log, which must then be as the cursor saw it. The cursor moves on.
+        """
         self.require_open()
         return self._appender.append(self._id(session_id), events, at)
 
