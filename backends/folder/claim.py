@@ -107,12 +107,16 @@ class FolderClaim(Claim):
                 # Another writer may have made these folders a moment ago, and not have synced them yet.
                 osfiles.sync_folder(self._root.path)
                 osfiles.sync_folder(os.path.dirname(self._folder.path))
+            project = os.path.dirname(self._folder.path)
             try:
                 self._apply(change, snapshot)
             except (OSError, BackendError) as error:
                 if not (is_disk_full(error) and _only_frees_space(change)):
                     raise
                 self._drop_on_full_disk(change)
+            if change.discard_displaced and project != os.path.dirname(self._folder.path):
+                with suppress(OSError):  # If it is empty now. Its name may be what a redaction has just taken out.
+                    os.rmdir(project)
             self._is_new = False
             self._folder.release_ids()
             self._root.record_location(layout.unescape_id(self._folder.place[1]), self._folder.place)

@@ -236,8 +236,6 @@ class SessionDir:
             if self._labels_lock:
                 self._labels_lock.follow(self.path_of(layout.LABELS_LOCK_FILE))
             osfiles.sync_folder(old_project)
-            with suppress(OSError):  # If it is empty now. Its name may be what a redaction has just taken out.
-                os.rmdir(old_project)
         osfiles.sync_folder(os.path.dirname(self.path))
 
     # Deleting
