@@ -3,7 +3,8 @@
 Little of their shape is checked when they are stored, so whatever is not recognised is shown as its JSON.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 
 from turnlog.cli.tables import counted
@@ -47,12 +48,12 @@ def blocks(content: Any, writing: Writing) -> Iterator[str]:
 def _block(block: Any, writing: Writing) -> Iterator[str]:
     match block:
         case str(text) | {"type": "text", "text": str(text)}:
-            yield from _lines(text)
+            yield from lines_of(text)
         case {"type": "reasoning", "anthropic": value}:
             yield "[reasoning]" if writing.brief else text_of(value)
         case {"type": "reasoning", "text": str(text)}:
             yield from (
-                [f"[reasoning] {folded(_lines(text))}"] if writing.brief else _labelled("reasoning", _lines(text))
+                [f"[reasoning] {folded(lines_of(text))}"] if writing.brief else _labelled("reasoning", lines_of(text))
             )
         case {"type": "tool-call", "id": call_id, "name": name, "arguments": arguments}:
             yield from _call(call_id, name, arguments, writing)
@@ -68,14 +69,25 @@ def _block(block: Any, writing: Writing) -> Iterator[str]:
 
 def _call(call_id: Any, name: Any, arguments: Any, writing: Writing) -> Iterator[str]:
     writing.tool_names[text_of(call_id)] = text_of(name)
-    return _labelled(f"call {text_of(name)} ({text_of(call_id)})", _lines(text_of(arguments)))
+    return _labelled(f"call {text_of(name)} ({text_of(call_id)})", lines_of(text_of(arguments)))
 
 
 def _labelled(label: str, lines: list[str]) -> Iterator[str]:
     yield f"[{label}]"
-    yield from (f"    {line}" if line else "" for line in lines)
+    yield from indented(lines)
 
 
-def _lines(text: str) -> list[str]:
+def indented(lines: Iterable[str]) -> Iterator[str]:
+    return (f"    {line}" if line else "" for line in lines)
+
+
+def moment(milliseconds: int) -> str:
+    try:
+        return f"{datetime(1970, 1, 1, tzinfo=UTC) + timedelta(milliseconds=milliseconds):%Y-%m-%d %H:%M:%S} UTC"
+    except OverflowError:
+        return f"{milliseconds} ms after 1970"
+
+
+def lines_of(text: str) -> list[str]:
     """Split only at line ends. `splitlines` would also swallow control characters, which are to be shown."""
     return text.replace("\r\n", "\n").removesuffix("\n").split("\n")

@@ -13,6 +13,11 @@ if TYPE_CHECKING:
     from rich.console import Console
 
 _NARROWEST = 20
+_ERASE_ROW = "\r\x1b[K"
+
+
+class Unfinished(str):
+    """A line that may still grow. The next line begins with it, and takes its place."""
 
 
 def width() -> int | None:
@@ -64,6 +69,17 @@ def wrapped(line: str, room: int) -> Iterator[str]:
     pieces = Text(text).wrap(_console(), room - max(indent, 4))
     for number, piece in enumerate(pieces):
         yield " " * (max(indent, 4) if number else indent) + piece.plain.rstrip()
+
+
+def growing(lines: Iterable[tuple[list[str], bool]]) -> Iterator[str]:
+    """What to write for lines that are given as their rows, each with whether it is `Unfinished`."""
+    written: list[str] = []  # The rows of the unfinished line.
+    for rows, is_unfinished in lines:
+        rest, last = "\n".join(rows[max(len(written) - 1, 0) :]), written[-1] if written else ""
+        # A word that has grown may have moved to the next row, so this one is written again.
+        text = rest[len(last) :] if rest.startswith(last) else f"{_ERASE_ROW}{rest}"
+        yield text if is_unfinished else f"{text}\n"
+        written = rows if is_unfinished else []
 
 
 def page(lines: Iterable[str]) -> None:

@@ -1,16 +1,16 @@
 """A session as a person reads it. Only headings begin at the margin, so no text in a log can pass for one."""
 
 from collections.abc import Iterator, Sequence
-from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 
-from turnlog import CorruptLogError, Event, Header, Session, TornTail
-from turnlog.cli.content import Passage, Writing, blocks, details, folded, text_of
+from turnlog import CorruptLogError, Event, Header, TornTail
+from turnlog.cli.content import Passage, Writing, blocks, details, folded, indented, moment, text_of
 from turnlog.cli.tables import counted
 from turnlog.conversation import ItemMapping
+from turnlog.conversation.incomplete import ATTEMPT, answer_id, incomplete_answer
 from turnlog.conversation.items import added_items
 from turnlog.conversation.mappings import mapping_for
-from turnlog.format.current import KNOWN_TYPES, SURFACE_TYPES
+from turnlog.format.current import KNOWN_TYPES, PIECE, SURFACE_TYPES
 from turnlog.format.shapes import member
 
 # What the harness notes for its own use, or says again in a message. `cat` has these.
@@ -32,7 +32,7 @@ _BOOKKEEPING = frozenset(
 
 
 class Excerpt(NamedTuple):
-    """The end of a session. It has those members of a `Session` that a transcript needs."""
+    """A session, or its last turns."""
 
     header: Header
     seed_length: int
@@ -42,35 +42,62 @@ class Excerpt(NamedTuple):
     torn_tail: TornTail | None
 
 
-def transcript(session: Session | Excerpt, *, brief: bool = False) -> Iterator[str]:
+def transcript(session: Excerpt, *, brief: bool = False) -> Iterator[str]:
     """The lines to print. With `brief`, tool output and reasoning take one line each."""
-    yield from _preamble(session)
-    writing = Writing(brief)
-    after_notice = False
+    yield from preamble(session)
+    narrator = Narrator(session.seed_length, brief)
     for event in session.events:
-        if event.type in _BOOKKEEPING:
-            continue
-        if mark := _mark(event, session):
-            yield from ("", f"== {mark} ==")
-            after_notice = False
-            continue
-        for heading, body in _passages(event, writing):
-            if body is not None or not after_notice:
-                yield ""
-            after_notice = body is None
-            yield f"#{event.seq} {heading}"
-            yield from (f"    {line}" if line else "" for line in body or ())
+        yield from narrator.lines(event)
+    yield from narrator.incomplete_answers()
     if session.torn_tail:
         yield from ("", f"== torn tail: {counted(session.torn_tail.size, 'byte')} of an unfinished write, not shown ==")
 
 
-def _preamble(session: Session | Excerpt) -> Iterator[str]:
+class Narrator:
+    """Turns a session's events into lines, one event after another."""
+
+    def __init__(self, seed_length: int, brief: bool) -> None:
+        self.writing = Writing(brief)
+        self.pieces: dict[str | None, list[Event]] = {}  # Of the live answers that have not ended, by their id.
+        self._seed_length = seed_length
+        self._is_after_notice = False
+
+    def lines(self, event: Event) -> Iterator[str]:
+        if event.type == PIECE:
+            self.pieces.setdefault(answer_id(event), []).append(event)
+            return
+        if event.type == "turn/end":
+            yield from self.incomplete_answers()
+        elif self.pieces:
+            self.pieces.pop(answer_id(event), None)
+        if mark := _mark(event, self._seed_length):
+            yield from ("", f"== {mark} ==")
+            self._is_after_notice = False
+        elif event.type not in _BOOKKEEPING:
+            for passage in _passages(event, self.writing):
+                yield from self._numbered(event.seq, passage)
+
+    def incomplete_answers(self) -> Iterator[str]:
+        """The answers of which there are only pieces, each under the seq of its last piece."""
+        while self.pieces:
+            events = self.pieces.pop(next(iter(self.pieces)))
+            yield from self._numbered(events[-1].seq, _incomplete(events, self.writing))
+
+    def _numbered(self, seq: int, passage: Passage) -> Iterator[str]:
+        if passage.body is not None or not self._is_after_notice:
+            yield ""
+        self._is_after_notice = passage.body is None
+        yield f"#{seq} {passage.heading}"
+        yield from indented(passage.body or ())
+
+
+def preamble(session: Excerpt) -> Iterator[str]:
     header = session.header
     start, end = (session.events[0].seq, session.events[-1].seq + 1) if session.events else (0, 0)
     facts = {
         "session": header.id,
         "project": header.cwd,
-        "created": _moment(header.created_at),
+        "created": moment(header.created_at),
         "subagent of" if header.subagent_of else "forked from" if header.is_seeded else "parent": header.parent_session,
         "stored": f"as v{session.stored_version} in {session.location}",
         "events": f"{end}" + (f", {session.seed_length} inherited" if header.is_seeded else ""),
@@ -79,15 +106,15 @@ def _preamble(session: Session | Excerpt) -> Iterator[str]:
     return (f"{name:<12}{value}" for name, value in facts.items() if value is not None)
 
 
-def _mark(event: Event, session: Session | Excerpt) -> str | None:
+def _mark(event: Event, seed_length: int) -> str | None:
     """The events that divide a transcript."""
     if event.type == "turn/start":
-        return f"turn {text_of(member(event.data, 'turn'))}, {_moment(event.time)}"
+        return f"turn {text_of(member(event.data, 'turn'))}, {moment(event.time)}"
     if event.type != "session/end-seed":
         return None
     if member(event.data, "inherited") is not True:
-        return f"resumed, {_moment(event.time)}"
-    if event.seq == session.seed_length:
+        return f"resumed, {moment(event.time)}"
+    if event.seq == seed_length:
         return "forked here: what follows is this session's own"
     return "an ancestor was forked here"
 
@@ -97,6 +124,8 @@ def _passages(event: Event, writing: Writing) -> Iterator[Passage]:
     if event.type in SURFACE_TYPES:
         message = data if event.type == "user/message" else member(data, "message")
         yield _message(message, event.surface_op, writing)
+    elif event.type == ATTEMPT:
+        yield _incomplete([event], writing)
     elif mapping := mapping_for(event.type):
         yield from _item_passages(event, mapping, writing)
     elif event.type in KNOWN_TYPES:
@@ -124,6 +153,13 @@ def _message(message: Any, span: Any, writing: Writing) -> Passage:
     return Passage(heading, _output(body, writing) if member(message, "role") == "tool" else body)
 
 
+def _incomplete(events: Sequence[Event], writing: Writing) -> Passage:
+    if (answer := incomplete_answer(events)) is None:
+        return Passage("the model's answer did not complete")
+    heading, body = _message(answer, None, writing)
+    return Passage(f"{heading}, incomplete", body)
+
+
 def _output(lines: list[str], writing: Writing) -> list[str]:
     return [folded(lines)] if writing.brief and lines else lines
 
@@ -136,8 +172,6 @@ def _notices(kind: str, data: Any, writing: Writing) -> Iterator[Passage]:
             yield Passage(f"model: {details(config)}")
         case "session/title", {"title": title}:
             yield Passage(f"title: {text_of(title)}")
-        case "assistant/attempt", _:
-            yield Passage("the model's answer did not complete")
         case "llm/retry", {"retry": number}:
             yield Passage(f"retry {text_of(number)} {details(member(data, 'failure') or {})}".rstrip())
         case "compaction/summary", {"shadowedSeqs": list(seqs)}:
@@ -168,10 +202,3 @@ def _item_passages(event: Event, mapping: ItemMapping, writing: Writing) -> Iter
     for item in added_items(event, edit):
         passages = [_message(message, None, writing) for message in mapping.to_messages(item)]
         yield from passages or [Passage(f"item: {text_of(item.value)}")]
-
-
-def _moment(milliseconds: int) -> str:
-    try:
-        return f"{datetime(1970, 1, 1, tzinfo=UTC) + timedelta(milliseconds=milliseconds):%Y-%m-%d %H:%M:%S} UTC"
-    except OverflowError:
-        return f"{milliseconds} ms after 1970"

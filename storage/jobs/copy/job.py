@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+_DOCUMENTS = (".md", ".markdown", ".html", ".htm", ".txt", ".pdf", ".docx")
+
 _States = tuple[str, Entry | None]  # Of a session in the source and in the target.
 
 
@@ -89,6 +91,12 @@ class _Copier:
         require_stores(source, target)
         if _identity(source) == _identity(target):
             raise ConfigError("the source and the target are the same store", location=source.location)
+        if target.location.lower().endswith(_DOCUMENTS) and _is_new_folder_or_a_file(target):
+            raise ConfigError(
+                "copy writes stores, and this is the name of a document",
+                hint="For a transcript to share, run `turnlog show ID --format md > chat.md`",
+                location=target.location,
+            )
         self._source, self._target, self._options = source, target, options
         self._exclude = as_ids(exclude)
         # Outcomes of earlier rounds that hold while neither side changes, though the target's record does not say so.
@@ -179,6 +187,10 @@ def _identity(store: Store) -> str:
     """The same for every path that leads to a local store."""
     path = store.location.removeprefix("sqlite:///")
     return os.path.realpath(path) if os.path.isabs(path) else path
+
+
+def _is_new_folder_or_a_file(store: Store) -> bool:
+    return store.settings.url.startswith("file://") and not os.path.isdir(store.location)
 
 
 def _last_copy(there: Entry) -> LastCopy | None:
