@@ -93,7 +93,9 @@ def _graph(saver: str | None, location: str, state: str = "messages") -> Iterato
         last = values["messages"][-1]
         return {"messages": [ToolMessage(_text(last.id, 800), tool_call_id=last.tool_calls[0]["id"], id=_id(last.id))]}
 
-    channels = {"messages": Annotated[list, DeltaChannel(_messages_delta_reducer) if state == "delta" else add_messages]}
+    channels = {
+        "messages": Annotated[list, DeltaChannel(_messages_delta_reducer) if state == "delta" else add_messages]
+    }
     if state == "files":
         channels["files"] = Annotated[dict, operator.or_]
     graph = StateGraph(TypedDict("State", channels)).add_node("model", model).add_node("tools", tools)

@@ -30,6 +30,14 @@ _IDS = "id uuid parentUuid parentSession sessionId messageId attachmentId callId
 _NAMES = dict.fromkeys(_IDS.split(), "an id") | dict.fromkeys(("type", "kind", "role"), "a type")
 # Below these members is what a model or a tool made up, so nothing there is a name that the log relies on.
 _FREE_FORM = frozenset({"input", "arguments", "output", "toolUseResult", "meta", "metadata"})
+# LangGraph's values have members of their own. Its steps and tasks mix a graph's keys with seqs, which must stay.
+_LANGGRAPH_FREE_FORM = _FREE_FORM | {"value", "args", "artifact", "additional_kwargs", "response_metadata"}
+_FREE_FORM_BY_TYPE = {
+    "langgraph/message": _LANGGRAPH_FREE_FORM,
+    "langgraph/value": _LANGGRAPH_FREE_FORM,
+    "langgraph/step": frozenset(),
+    "langgraph/task": frozenset(),
+}
 _LONGEST_COUNT = 6  # Digits. A shorter number in a payload is a seq or a count, and equals a text only by chance.
 
 
@@ -179,6 +187,7 @@ def _records(value: dict[str, Any]) -> Iterator[tuple[Any, dict[str, Any]]]:
 def _passages(row: Row, streamed: set[tuple[int, str]]) -> Iterator[Passage]:
     """The row's strings, but for the pieces of streams. A member's name comes after its value, to be changed last."""
     is_plugins = str(row.value.get("type")).startswith("plugin:") and row.value["type"] != PIECE
+    free_form = _FREE_FORM_BY_TYPE.get(str(row.value.get("type")), _FREE_FORM)
     pending: list[tuple[Any, bool]] = [(row.value, False)]  # Not by recursion, since a row may be nested deeply.
     while pending:
         holder, is_free = pending.pop()
@@ -189,7 +198,7 @@ def _passages(row: Row, streamed: set[tuple[int, str]]) -> Iterator[Passage]:
             if type(value) is str:
                 yield Passage(value, [Piece(row, holder, key, value)], None if is_free else _NAMES.get(str(key)))
             elif type(value) in (dict, list):
-                pending.append((value, is_free or key in _FREE_FORM or (is_plugins and key == "data")))
+                pending.append((value, is_free or key in free_form or (is_plugins and key == "data")))
             elif type(value) in (int, float) and is_payload:
                 text = jsontext.dumps(value).decode()
                 if is_free or len(text) > _LONGEST_COUNT:

@@ -11,6 +11,7 @@ from typing import Any
 from msgspec import MsgspecError, msgpack
 
 from turnlog.format.current import is_plain_json
+from turnlog.format.errors import CorruptLogError
 
 Typed = tuple[str, bytes]
 Form = dict[str, Any]
@@ -61,12 +62,15 @@ def _readable_forms(value: Any) -> Iterator[Form]:
 
 def typed_of(form: Form) -> Typed:
     """The serialized value that `form_of` was given."""
-    if fields := form.get("message"):
-        module, name, usual = _MESSAGE_CLASSES[fields["type"]]
-        return _MSGPACK, _encode(msgpack.Ext(_MODEL, _encode((module, name, usual | fields, _MODEL_METHOD))))
-    if "value" in form:
-        return _MSGPACK, _encode(form["value"])
-    return form["type"], base64.b64decode(form["base64"])
+    try:
+        if fields := form.get("message"):
+            module, name, usual = _MESSAGE_CLASSES[fields["type"]]
+            return _MSGPACK, _encode(msgpack.Ext(_MODEL, _encode((module, name, usual | fields, _MODEL_METHOD))))
+        if "value" in form:
+            return _MSGPACK, _encode(form["value"])
+        return form["type"], base64.b64decode(form["base64"])
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise CorruptLogError("an event of its thread has no value that can be read") from error
 
 
 def plain_value(form: Form) -> Any:

@@ -6,11 +6,12 @@ from typing import Any
 
 from turnlog.conversation import build
 from turnlog.conversation.anthropic_blocks import from_anthropic
-from turnlog.conversation.items import Edit, Item, ItemMapping
+from turnlog.conversation.items import Edit, Item, ItemAnswer, ItemMapping
 from turnlog.conversation.mappings.langgraph import channel, transcript
 from turnlog.conversation.mappings.langgraph.forms import Form, plain_value, role_of
 from turnlog.conversation.mappings.langgraph.thread import MESSAGE, NAME, STEP, TASK, VALUE, Step, Thread, reading
 from turnlog.conversation.types import Block, Message
+from turnlog.conversation.usage import usage_if_any
 from turnlog.format.current import is_plain_json
 from turnlog.format.event import Event
 from turnlog.format.shapes import is_text, member, objects_in
@@ -47,6 +48,14 @@ class LangGraphMessages(ItemMapping):
         with reading(event):
             fields = plain_value(event.data)
         return Edit([fields] if type(fields) is dict else [])
+
+    def answers(self, event: Event) -> list[ItemAnswer]:
+        """An answer that is edited is stored again, with its id."""
+        return [
+            ItemAnswer(_names(fields)[1], usage_if_any(fields.get("usage_metadata")), _text_or_none(fields.get("id")))
+            for fields in self.edit(event).add
+            if role_of(fields) == "assistant"
+        ]
 
     def items(self, events: Iterable[Event]) -> list[Item]:
         events = list(events)
@@ -85,7 +94,7 @@ def _from_latest(newest_events: Iterable[Event], read: Callable[[Thread, Step], 
 
 
 def _load(form: Form) -> Any:
-    if (value := plain_value(form)) is None:
+    if (value := plain_value(form)) is None and "base64" in form:
         raise _Encrypted
     return value
 
@@ -99,10 +108,18 @@ def _answer(message_id: str, fields: dict[str, Any], content: list[Block]) -> Me
         arguments = member(function, "args") or member(function, "arguments") or {}
         name = str(member(function, "name"))
         content.append(build.tool_call_block(call_id, name, arguments if is_plain_json(arguments) else {}))
+    return build.assistant_message(message_id, content, *_names(fields))
+
+
+def _names(fields: dict[str, Any]) -> tuple[str, str]:
+    """The provider and the model of an answer."""
     about = fields.get("response_metadata")
     provider, model = member(about, "model_provider"), member(about, "model_name") or member(about, "model")
-    provider, model = (name if is_text(name) else build.UNKNOWN for name in (provider, model))
-    return build.assistant_message(message_id, content, provider, model)
+    return _text_or_none(provider) or build.UNKNOWN, _text_or_none(model) or build.UNKNOWN
+
+
+def _text_or_none(value: Any) -> str | None:
+    return value if is_text(value) else None
 
 
 def _blocks(content: Any) -> list[Block]:

@@ -100,11 +100,17 @@ def test_states_and_history_are_those_of_the_in_memory_saver(seed, tmp_path, mon
                 act(graph, random.Random(f"{seed}-{turn}"), turn, history)
             if choice.random() < 0.15:
                 ours.checkpointer.prune(["chat"])
-                pruned |= {each.config["configurable"]["checkpoint_id"] for each in [*theirs.get_state_history(thread())][1:]}
+                pruned |= {
+                    each.config["configurable"]["checkpoint_id"] for each in [*theirs.get_state_history(thread())][1:]
+                }
             if choice.random() < 0.3:
                 ours = builder.compile(TurnlogSaver(store, serde=serde))  # It has nothing in memory.
             assert seen(ours.get_state(thread())) == seen(theirs.get_state(thread()))
-            kept = [each for each in theirs.get_state_history(thread()) if each.config["configurable"]["checkpoint_id"] not in pruned]
+            kept = [
+                each
+                for each in theirs.get_state_history(thread())
+                if each.config["configurable"]["checkpoint_id"] not in pruned
+            ]
             histories = [kept, [*ours.get_state_history(thread())]]
             assert [*map(seen, histories[1])] == [*map(seen, histories[0])]
         assert turnlog.verify(store).ok

@@ -40,8 +40,12 @@ def test_its_messages_are_those_of_the_latest_checkpoint(store, channel):
     assert messages == store.read(SESSION).messages() and messages[-1:] == store.messages(SESSION, last=1)
     assert messages[-1]["source"]["model"] == "scripted"
     call, result = to_openai(messages)[-3:-1]
-    assert call["tool_calls"][0]["function"]["name"] == "lookup" and result["tool_call_id"] == call["tool_calls"][0]["id"]
-    assert [(each.id, each.title) for each in store.find(turnlog.Filter(labels={"user": "7"}))] == [(SESSION, "Question 0")]
+    assert (
+        call["tool_calls"][0]["function"]["name"] == "lookup" and result["tool_call_id"] == call["tool_calls"][0]["id"]
+    )
+    assert [(each.id, each.title) for each in store.find(turnlog.Filter(labels={"user": "7"}))] == [
+        (SESSION, "Question 0")
+    ]
 
 
 def test_usage_counts_each_answer_once(folder):
@@ -49,18 +53,23 @@ def test_usage_counts_each_answer_once(folder):
     graph.invoke(question(1, "look"), thread())
     graph.checkpointer.copy_thread("chat", "copy")
     [row] = turnlog.usage(folder)
-    assert (row.to_dict()["model"], row.to_dict()["inputTokens"], row.to_dict()["outputTokens"]) == ("scripted", 24, 6)
+    assert (row["model"], row["inputTokens"], row["outputTokens"]) == ("scripted", 24, 6)
 
 
 @pytest.mark.parametrize("given", [{"role": "user", "content": "Hello there"}, ("user", "Hello there")])
 def test_a_message_that_gets_its_id_later_is_said_once(folder, given):
     state = TypedDict("State", {"messages": Annotated[list, add_messages]})  # noqa: UP013
-    builder = StateGraph(state).add_node("say", lambda s: {"messages": [AIMessage("Hello back")]}).add_edge(START, "say")
+    builder = (
+        StateGraph(state).add_node("say", lambda s: {"messages": [AIMessage("Hello back")]}).add_edge(START, "say")
+    )
     graph = builder.compile(TurnlogSaver(folder))
     for _ in range(2):
         graph.invoke({"messages": [given]}, thread(), durability="sync")
     assert said(folder.messages(SESSION)) == ["Hello there", "Hello back"] * 2
-    assert [match.line for match in turnlog.search(folder, "Hello")[SESSION].matches] == ["Hello there", "Hello back"] * 2
+    assert [match.line for match in turnlog.search(folder, "Hello")[SESSION].matches] == [
+        "Hello there",
+        "Hello back",
+    ] * 2
     graph.checkpointer.prune(["chat"])
     assert texts(builder.compile(TurnlogSaver(folder))) == ["Hello there", "Hello back"] * 2
 
@@ -68,7 +77,9 @@ def test_a_message_that_gets_its_id_later_is_said_once(folder, given):
 @every_channel
 def test_a_redacted_thread_goes_on_without_the_text(store, channel):
     graph = chat(TurnlogSaver(store), channel)
-    graph.invoke(question(1, f"look at {SECRET}") | {"files": {f"/{SECRET}": SECRET.encode(), "in": {SECRET}}}, thread())
+    graph.invoke(
+        question(1, f"look at {SECRET}") | {"files": {f"/{SECRET}": SECRET.encode(), "in": {SECRET}}}, thread()
+    )
     graph.update_state(thread(), {"messages": [ToolMessage(SECRET, tool_call_id="c", artifact=b"\xff")]}, "tools")
     assert holders(store) == [SESSION]
 
@@ -111,7 +122,7 @@ def test_a_scoped_store_has_only_its_owners_threads(store):
     ours.checkpointer.prune(["chat"])
     ours.checkpointer.copy_thread("chat", "copy")
     assert texts(ours, thread("copy")) == ["Question 1", "Echo: Question 1"]
-    assert {info.labels["user"] for info in store.list()} == {"7"}
+    assert {each.labels["user"] for each in store.find()} == {"7"}
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,9 @@ def test_threads_come_over_with_their_history_and_go_on(source, folder, channel,
     old.invoke(question(4), history(old, "a")[3].config)
     for copy in "bc":  # These have the same checkpoint's id as the first thread.
         first = source.get_tuple(history(old, "a")[-1].config)
-        source.put(thread(copy, checkpoint_ns=""), first.checkpoint, first.metadata, first.checkpoint["channel_versions"])
+        source.put(
+            thread(copy, checkpoint_ns=""), first.checkpoint, first.metadata, first.checkpoint["channel_versions"]
+        )
 
     report = import_threads(source, new.checkpointer, progress=lambda outcome, total: told.append(total))
     assert report.totals == {"copied": 3} and told == [3, 3, 3]
@@ -59,7 +61,9 @@ def test_a_run_that_was_cut_short_is_finished_by_the_next(source, folder, monkey
     assert report.totals == {"failed": 2} and "the disk is full" in report["a"].reason
     assert import_threads(source, saver).totals == {"copied": 1}
     assert texts(chat(saver), thread("a")) == texts(old, thread("a"))
-    assert [len(each.pending_writes) for each in saver.list(None)] == [len(each.pending_writes) for each in source.list(None)]
+    assert [len(each.pending_writes) for each in saver.list(None)] == [
+        len(each.pending_writes) for each in source.list(None)
+    ]
 
 
 def test_what_differs_in_the_store_is_reported_and_left(folder):
@@ -76,7 +80,9 @@ def test_what_differs_in_the_store_is_reported_and_left(folder):
 def test_a_thread_that_waits_in_a_subgraph_resumes_after_the_import(source, folder):
     from langgraph.graph import START, MessagesState, StateGraph
 
-    inner = StateGraph(MessagesState).add_node("ask", lambda s: {"messages": [interrupt("Sure?")]}).add_edge(START, "ask")
+    inner = (
+        StateGraph(MessagesState).add_node("ask", lambda s: {"messages": [interrupt("Sure?")]}).add_edge(START, "ask")
+    )
     builder = StateGraph(MessagesState).add_node("inner", inner.compile()).add_edge(START, "inner")
     builder.compile(source).invoke(question(1), thread())
     assert import_threads(source, saver := TurnlogSaver(folder)).ok

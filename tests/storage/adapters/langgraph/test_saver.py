@@ -66,7 +66,11 @@ def test_a_chat_goes_on_in_another_process_and_under_asyncio(any_store, channel)
 
     history = asyncio.run(go_on())
     assert [len(each.values["messages"]) for each in history] == [6, 5, 4, 4, 3, 2, 1, 0]
-    assert texts(chat(TurnlogSaver(any_store), channel))[-3:] == ["Echo: Found look at this", "Question 2", "Echo: Question 2"]
+    assert texts(chat(TurnlogSaver(any_store), channel))[-3:] == [
+        "Echo: Found look at this",
+        "Question 2",
+        "Echo: Question 2",
+    ]
 
 
 @pytest.mark.parametrize("make_serde", [JsonPlusSerializer, encrypting, Pickling])
@@ -113,14 +117,17 @@ def test_a_turn_stores_no_more_as_the_thread_grows(folder, channel, serde):
 
 def test_the_state_in_a_send_or_a_subgraph_is_not_stored_again(folder):
     state = TypedDict("State", {"messages": Annotated[list, add_messages]})  # noqa: UP013
-    inner = StateGraph(state).add_node("say", lambda s: {"messages": [AIMessage("Hi")]}).add_edge(START, "say").compile()
+    inner = (
+        StateGraph(state).add_node("say", lambda s: {"messages": [AIMessage("Hi")]}).add_edge(START, "say").compile()
+    )
     builder = StateGraph(state).add_node("inner", inner).add_conditional_edges(START, lambda s: [Send("inner", s)])
     graph = builder.compile(TurnlogSaver(folder))
     graph.invoke({"messages": [HumanMessage(f"Old {n}", id=str(n)) for n in range(1000)]}, thread())
-    graph.invoke(question(1), thread())
-    before = log_size(folder)
-    graph.invoke(question(2), thread())
-    assert log_size(folder) - before < 4500  # One more list of 1,000 references alone would be about as much.
+    sizes = [log_size(folder)]
+    for turn in range(3):
+        graph.invoke(question(turn), thread(), durability="sync")
+        sizes.append(log_size(folder))
+    assert sizes[3] - sizes[2] < 4500  # One more list of 1,000 references alone would be about as much.
 
 
 def test_an_encrypting_serializer_leaves_no_plain_text(store):
@@ -302,5 +309,7 @@ def test_wrong_arguments_destroy_nothing(folder):
 @pytest.mark.slow
 def test_a_version_that_lacks_a_private_name_is_refused_clearly():
     code = "import langgraph.graph, langgraph.checkpoint.serde.types as t; del t._TranscriptRef\n"
-    done = subprocess.run([sys.executable, "-c", code + "import turnlog.adapters.langgraph"], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-c", code + "import turnlog.adapters.langgraph"], capture_output=True, text=True
+    )
     assert "TurnlogSaver does not work with langgraph-checkpoint" in done.stderr and "_TranscriptRef" in done.stderr
