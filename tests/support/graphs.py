@@ -8,12 +8,12 @@ import pytest
 
 pytest.importorskip("langgraph.graph", reason="needs the extra `langgraph`")
 
-from langchain_core.messages import AIMessage, HumanMessage, ToolMessage  # noqa: E402
-from langgraph.channels.delta import DeltaChannel  # noqa: E402
-from langgraph.channels.transcript import TranscriptChannel  # noqa: E402
-from langgraph.checkpoint.serde.encrypted import EncryptedSerializer  # noqa: E402
-from langgraph.graph import END, START, StateGraph  # noqa: E402
-from langgraph.graph.message import _messages_delta_reducer, add_messages  # noqa: E402
+from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
+from langgraph.channels.delta import DeltaChannel
+from langgraph.channels.transcript import TranscriptChannel
+from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
+from langgraph.graph import END, START, StateGraph
+from langgraph.graph.message import _messages_delta_reducer, add_messages
 
 CHANNELS = {
     "plain": lambda: add_messages,

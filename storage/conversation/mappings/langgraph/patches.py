@@ -18,6 +18,7 @@ has it. Trees are never changed in place, so that one can share its parts with a
 | `{"+": LIST}` | The old list, and these items |
 | `{"~": PARTS}` | A list of parts: `[START, END]` of the old list, or `{"+": LIST}` |
 | The same with `"<": N` | The same, from the old tree's Nth long list |
+| `{"*": PATCHES}` | A list of what these patches make of nothing |
 | Any other dict | The old dict with these members patched or added. A key of digits is an old member's position |
 | The same with `"=": PARTS` | Only these parts of that dict's members |
 """
@@ -33,7 +34,7 @@ Patch = Any
 REFERENCE, SEND, SNAPSHOT, TRANSCRIPT = "$", "$S", "$D", "$T"
 VALUES, METADATA = "channel_values", "$M"  # The other members at the top of a tree are the checkpoint's own.
 
-_ADD, _PARTS, _SOURCE, _KEEP = "+", "~", "<", "="
+_ADD, _PARTS, _SOURCE, _EACH, _KEEP = "+", "~", "<", "*", "="
 _LONG_LIST = 8
 _POSITIONS = 1000  # A longer number might equal a text to redact.
 
@@ -91,6 +92,8 @@ class Base:
         """The tree that `diff` was given."""
         if type(patch) is not dict:
             return patch
+        if _EACH in patch:
+            return [self.apply(each) for each in patch[_EACH]]
         if _ADD in patch or _PARTS in patch:
             old = self._long_lists[patch[_SOURCE]] if _SOURCE in patch else old
             return old + patch[_ADD] if _ADD in patch else _joined(patch[_PARTS], old)
@@ -116,6 +119,8 @@ class Base:
     def _diff_list(self, new: list[Tree], old: list[Tree]) -> Patch:
         if old and _is_same(new[: len(old)], old):
             return {_ADD: new[len(old) :]}
+        if new and type(new[0]) is dict:  # Each `Send` may have the whole state.
+            return {_EACH: [self.diff(item) if type(item) is dict else item for item in new]}
         if len(new) < _LONG_LIST:
             return new
         # A subgraph's input, its output and a `Send` repeat a list that the state has at another place.

@@ -85,7 +85,8 @@ def test_a_thread_that_waits_in_a_subgraph_resumes_after_the_import(source, fold
     )
     builder = StateGraph(MessagesState).add_node("inner", inner.compile()).add_edge(START, "inner")
     builder.compile(source).invoke(question(1), thread())
-    assert import_threads(source, saver := TurnlogSaver(folder)).ok
+    saver = TurnlogSaver(folder)
+    assert import_threads(source, saver).ok
     builder.compile(saver).invoke(Command(resume="Yes"), thread())
     assert texts(builder.compile(saver)) == ["Question 1", "Yes"]
     assert import_threads(source, saver).totals == {"unchanged": 1}
