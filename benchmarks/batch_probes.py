@@ -1,7 +1,9 @@
 """What is timed of jobs in large stores. As in `probes`, each runs alone in a fresh process."""
 
+import json
 import os
 import random
+import shutil
 import sqlite3
 import statistics
 import time
@@ -32,6 +34,24 @@ def fill_chats(clock: Clock, url: str, count: int, users: int) -> Facts:
                     with writer.turn() as turn:
                         turn.user(_text(30))
                         turn.assistant(_text(120))
+    return {}
+
+
+def fill_folder(clock: Clock, folder: str, count: int) -> Facts:
+    """A chat in each project, and copies of their files, since making each would take minutes. A user has 40."""
+    import zstandard
+
+    fill_chats(clock, folder, _PROJECTS, 1)
+    originals = sorted(Path(folder).glob("*/chat-*"), key=lambda path: path.name)
+    for number in range(_PROJECTS, count):
+        original = originals[number % _PROJECTS]
+        copy = shutil.copytree(original, original.with_name(f"chat-{number:06}"))
+        log, header_frame = copy / "session.v4.jsonl.zstd", zstandard.ZstdDecompressor().decompressobj()
+        header = header_frame.decompress(log.read_bytes()).replace(original.name.encode(), copy.name.encode())
+        log.write_bytes(zstandard.ZstdCompressor(write_checksum=True).compress(header) + header_frame.unused_data)
+        (copy / "turnlog.labels").write_text(json.dumps({"labels": {"user": str(number % max(count // 40, 8))}}))
+    with turnlog.open(folder) as store:
+        _job("verify", store, store, ids=[f"chat-{count - 1:06}"])
     return {}
 
 
@@ -153,7 +173,7 @@ def delete_with_attachment(clock: Clock, folder: str) -> Facts:
 def find_by_label(clock: Clock, folder: str) -> Facts:
     with turnlog.open(folder) as store:
         where = turnlog.Filter(labels={"user": "7"})
-        _median(clock, iter([lambda: len(store.find(where, limit=20))] * 4))
+        assert _median(clock, iter([lambda: len(store.find(where, limit=20))] * 4))["sessions"]
     return {}
 
 

@@ -22,18 +22,9 @@ def new_database(server: servers.PostgresServer) -> str:
     return server.url(name)
 
 
-def chats(bench: Bench, number: int) -> Path:
-    """A zstd folder, in which each user has 40 of the chats."""
-
-    def fill(folder: Path) -> None:
-        probe(batch_probes.fill_chats, folder / "sessions", number, max(number // 40, 8))
-
-    return bench.stores.written_by_turnlog(f"chats-{number}", fill)
-
-
 def over_network(bench: Bench) -> Outcome:
     number = 100 + bench.scaled(900)
-    source = chats(bench, number) / "sessions"
+    probe(batch_probes.fill_chats, source := bench.scratch / "chats", number, 25)
     with servers.postgres(fsync=True) as server:
         full = new_database(server)
         probe(batch_probes.job_over_network, "copy in", full, source, 0)
@@ -88,8 +79,8 @@ def named(bench: Bench) -> Outcome:
 
 
 def large_folder(bench: Bench) -> Outcome:
-    number = bench.scaled(20_000)
-    folder = bench.disposable(chats(bench, number)) / "sessions"
+    number = 40 + bench.scaled(19_960)
+    probe(batch_probes.fill_folder, folder := bench.disposable() / "sessions", number)
     takes = {
         "`stat` every log": partial(probe, batch_probes.touch_each, folder, "session.v4.jsonl.zstd"),
         "a second delete with an attachment": partial(probe, batch_probes.delete_with_attachment, folder),
