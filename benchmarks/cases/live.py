@@ -44,7 +44,7 @@ def load(bench: Bench) -> Outcome:
         places = {"SQLite": None, "PostgreSQL at 1 ms": 1, "PostgreSQL at 10 ms": 10}
         series = bench.alternate(
             {
-                f"{place}, {interface}": Measurement(partial(take, delay, interface), 2 if delay else 3)
+                f"{place}, {interface}": Measurement(partial(take, delay, interface), 2)
                 for place, delay in places.items()
                 for interface in (PEER, ADAPTER, NATIVE)
             }
