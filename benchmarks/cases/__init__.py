@@ -57,6 +57,7 @@ CASES: dict[str, Case] = {
     **{f"{verb}-seed": partial(commands.on_large_log, verb=verb) for verb in ("verify", "copy", "upgrade", "cat")},
     **{f"{verb}-many": partial(commands.on_many_sessions, verb=verb) for verb in ("verify", "upgrade")},
     "copy-many": commands.copy_many,
+    "usage-many": commands.usage_of_many,
     "grep-many": finding.grep,
     "redact-many": erasing.among_many,
     "redact-seed": erasing.large_log,
