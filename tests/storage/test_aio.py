@@ -1,14 +1,18 @@
 """The store under asyncio and under threads."""
 
 import asyncio
+import os
+import sqlite3
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 
 import turnlog
+from tests.support.sql import in_child
 from turnlog import aio
 from turnlog.aio import queue
 from turnlog.aio.queue import SerialQueue
@@ -190,3 +194,30 @@ def test_a_call_that_anyio_cancels_is_waited_for_without_spinning(monkeypatch):
 
     asyncio.run(main())
     assert may_end.is_set() and len(waits) == 1
+
+
+def test_a_read_gets_a_thread_while_more_writers_wait_than_there_are(tmp_path):
+    async def main():
+        async with aio.open(tmp_path / "store.db") as store:
+            writers = [await store.create(f"s{number}") for number in range(40)]
+            with closing(sqlite3.connect(tmp_path / "store.db")) as other:
+                other.execute("BEGIN IMMEDIATE")
+                writes = [asyncio.create_task(writer.extend([note(0)])) for writer in writers]
+                await asyncio.sleep(0)
+                assert await store.messages("s0") == []
+                assert [event async for event in store.events("s39")] == []
+                assert not any(write.done() for write in writes)
+            assert all(await asyncio.gather(*writes))
+
+    asyncio.run(main())
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_gets_threads_of_its_own(store):
+    async def write(session_id):
+        async with aio.AsyncStore(store).create(session_id) as writer:
+            return len(await writer.extend([note(0)]))
+
+    asyncio.run(write("parent"))
+    assert in_child(lambda: asyncio.run(write("child"))) == 1
