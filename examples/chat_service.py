@@ -1,4 +1,4 @@
-"""A small chat service: each user's chats in pages, their last messages, streamed turns, approvals and a live tail.
+"""A small chat service: each user's chats in pages, their transcripts, streamed turns, approvals and a live tail.
 
     pip install fastapi uvicorn openai
     OPENAI_API_KEY=... CHAT_MODEL=... uvicorn --factory chat_service:from_environment
@@ -6,13 +6,17 @@
 
 turnlog.toml or TURNLOG_STORE names the store. Any number of processes may serve it. The service believes the header
 X-User, so put it behind a proxy that signs users in and sets that header.
+
+A client that reconnects, to any process, gets /messages, which has the answer so far, and then /tail from the next seq.
 """
 
 import asyncio
 import hashlib
 import json
+import logging
 import os
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
+from functools import partial
 from typing import Annotated
 
 import openai
@@ -46,41 +50,37 @@ SessionId = Annotated[str, Depends(session_id_of)]
 
 
 class Agent:
-    """The loop around the model. Its methods yield what the client is sent."""
+    """The loop around the model. Its methods pass what the client is to get to `send`."""
 
     def __init__(self, store, client, model):
         self.store, self.client, self.model = store, client, model
 
-    async def begin(self, writer, text):
-        async with writer.turn(system="You are a travel agent.") as turn:
+    async def begin(self, writer, text, send):
+        async with writer.turn(system="You are a travel agent.", model=self.model) as turn:
             await self.compact_if_long(writer, turn)
             await turn.user(text)
-            async with aclosing(self.answer(turn)) as updates:
-                async for update in updates:
-                    yield update
+            await self.answer(turn, send)
 
-    async def decide(self, writer, is_approved):
+    async def decide(self, writer, is_approved, send):
         async with writer.paused as turn:
             for call in await turn.pending_calls():
                 if is_approved:
                     await run_tool(turn, call)
                 else:
                     await turn.tool_result(call["id"], "The user did not approve this.", is_error=True)
-            async with aclosing(self.answer(turn)) as updates:
-                async for update in updates:
-                    yield update
+            await self.answer(turn, send)
 
-    async def answer(self, turn):
+    async def answer(self, turn, send):
         for _ in range(MOST_ANSWERS):
             request = await self.for_model(await turn.messages())
             completion = self.client.chat.completions.stream(
                 model=self.model, messages=request, tools=DESCRIPTIONS, stream_options={"include_usage": True}
             )
-            async with turn.stream() as stream, completion as events:
+            async with turn.stream(live=True) as stream, completion as events:
                 async for event in events:
                     if event.type == "content.delta":
                         await stream.text(event.delta)
-                        yield {"text": event.delta}
+                        send({"text": event.delta})
                 await stream.finish(events.current_completion_snapshot)
 
             calls = await turn.pending_calls()
@@ -91,7 +91,7 @@ class Agent:
                     await run_tool(turn, call)
             if waiting := await turn.pending_calls():
                 await turn.pause()
-                yield {"awaiting_approval": waiting}
+                send({"awaiting_approval": waiting})
                 return
 
     async def compact_if_long(self, writer, turn):
@@ -115,33 +115,77 @@ async def run_tool(turn, call):
         await turn.tool_result(call["id"], result)
 
 
-class JsonLines(StreamingResponse):
-    """Sends each update as a line of JSON. Then it closes the updates, which ends their turn, and their writer."""
+def for_display(message):
+    """Without what only a model's API is meant to read, such as signatures."""
+    shown = ("type", "text", "id", "name", "arguments", "attachment")
+    content = [{key: block[key] for key in shown if key in block} for block in message["content"]]
+    return {key: value for key, value in message.items() if key != "source"} | {"content": content}
 
-    def __init__(self, updates, writer=None):
-        self.cleanup = AsyncExitStack()
-        if writer:
-            self.cleanup.push_async_exit(writer)
-        self.cleanup.push_async_callback(updates.aclose)
-        super().__init__(self.lines(updates), media_type="application/x-ndjson")
 
-    async def lines(self, updates):
-        async for update in updates:
-            yield json.dumps(update) + "\n"
-        await self.cleanup.aclose()  # Before the response ends, so that the client's next request finds the lock free.
+async def changes(events):
+    """What a log's events change in its transcript. A message takes the place of the pieces that have its id."""
+    async with aclosing(events):
+        async for event in events:
+            data = event.data
+            if event.type == "plugin:turnlog/piece":
+                text = "".join(delta["text"] for delta in data["stream"] if delta["type"] == "text-delta")
+                yield {"seq": event.seq, "id": data["messageId"], "text": text}
+            elif event.type == "turn/end":
+                yield {"seq": event.seq, "end": data["reason"]["kind"]}
+            elif event.surface_op == "append" and event.type != "system/message":  # A summary is not appended.
+                yield {"seq": event.seq, "message": for_display(data.get("message", data))}
 
-    async def __call__(self, *request):
-        async with self.cleanup:  # Also after an error, or if the client goes away.
-            await super().__call__(*request)
+
+def json_lines(updates):
+    return StreamingResponse((json.dumps(it) + "\n" async for it in updates), media_type="application/x-ndjson")
+
+
+class Turns:
+    """The turns that this process runs. Each is a task, so it goes on if its client's connection drops."""
+
+    def __init__(self):
+        self.tasks = {}  # By session.
+
+    def start(self, writer, work):
+        """Run `work(send)`, and then close the writer. Gives the updates that it sends."""
+        queue = asyncio.Queue()
+
+        async def run():
+            try:
+                async with writer:
+                    await work(queue.put_nowait)
+            except Exception as error:
+                logging.exception("a turn has failed")
+                queue.put_nowait({"error": type(error).__name__})
+            finally:
+                if self.tasks.get(writer.id) is task:
+                    del self.tasks[writer.id]
+                queue.put_nowait(None)  # Only now, so that the client's next request finds the lock free.
+
+        async def updates():
+            while update := await queue.get():
+                yield update
+
+        task = self.tasks[writer.id] = asyncio.create_task(run())
+        return updates()
+
+    async def stop(self, *session_ids):
+        """Cancel these sessions' turns. What the model has said so far stays in the transcript."""
+        tasks = [self.tasks[each] for each in session_ids]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
 
 
 def create_app(store, client, model):
     """`store` is a `turnlog.aio.AsyncStore`, which the app closes, and `client` an `openai.AsyncOpenAI`."""
+    turns = Turns()
 
     @asynccontextmanager
     async def lifespan(app):
         async with store:
             yield
+            await turns.stop(*turns.tasks)
 
     app = FastAPI(lifespan=lifespan)
 
@@ -176,7 +220,8 @@ def create_app(store, client, model):
 
     @app.get("/chats/{chat}/messages")
     async def messages(mine: Mine, session_id: Existing, last: Count = 20, before: str | None = None):
-        return await mine.messages(session_id, last=last, before=before)
+        """All that the user has seen, also what a compaction has replaced for the model."""
+        return [for_display(message) for message in await mine.transcript(session_id, last=last, before=before)]
 
     @app.post("/chats/{chat}/turns")
     async def turn(mine: Mine, session_id: SessionId, text: Annotated[str, Body(embed=True, min_length=1)]):
@@ -184,7 +229,14 @@ def create_app(store, client, model):
         if writer.paused:
             await writer.close()
             raise HTTPException(409, "a call awaits approval")
-        return JsonLines(Agent(mine, client, model).begin(writer, text), writer)
+        return json_lines(turns.start(writer, partial(Agent(mine, client, model).begin, writer, text)))
+
+    @app.post("/chats/{chat}/stop", status_code=204)
+    async def stop(session_id: Existing):
+        """Only the process that runs a turn can stop it."""
+        if session_id not in turns.tasks:
+            raise HTTPException(409, "no turn of this chat runs here")
+        await turns.stop(session_id)
 
     @app.post("/chats/{chat}/approval")
     async def approval(mine: Mine, session_id: Existing, approve: Annotated[bool, Body(embed=True)]):
@@ -192,12 +244,12 @@ def create_app(store, client, model):
         if not writer.paused:
             await writer.close()
             raise HTTPException(409, "no call awaits approval")
-        return JsonLines(Agent(mine, client, model).decide(writer, approve), writer)
+        return json_lines(turns.start(writer, partial(Agent(mine, client, model).decide, writer, approve)))
 
     @app.get("/chats/{chat}/tail")
     async def tail(mine: Mine, session_id: Existing, start: Annotated[int, Query(ge=0)] = 0):
-        """The log's events from seq `start` on, and then each new one, whichever process writes it."""
-        return JsonLines(event.to_dict() async for event in mine.watch(session_id, start))
+        """The changes from seq `start` on, and then each new one, whichever process writes it."""
+        return json_lines(changes(mine.watch(session_id, start)))
 
     return app
 

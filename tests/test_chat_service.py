@@ -1,16 +1,20 @@
 """`examples/chat_service.py` under a real server on loopback, with a scripted model behind the official client."""
 
 import json
+import os
 import runpy
 import socket
+import subprocess
+import sys
 import threading
-import time
 from contextlib import ExitStack, contextmanager
+from itertools import takewhile
 from pathlib import Path
 
 import pytest
 
 import turnlog
+from tests.cli.running import eventually
 from tests.support.model_apis import ModelApis
 from tests.support.scripted_model import Reply
 from turnlog.aio import AsyncStore
@@ -84,7 +88,7 @@ def test_each_user_has_pages_of_their_own_chats_and_reaches_no_other(start, tmp_
     assert (texts(earlier), texts(last)) == (["About one"], ["Good day."])
 
     assert [chat["title"] for chat in api.get("/chats", headers=BOB).json()] == ["Mine"]
-    assert texts(api.get("/chats/one/messages", headers=BOB))[1:] == ["Mine", "Good day."]
+    assert texts(api.get("/chats/one/messages", headers=BOB)) == ["Mine", "Good day."]
     assert [api.get(f"/chats/two/{path}", headers=BOB).status_code for path in ("messages", "tail")] == [404, 404]
     assert api.post("/chats/two/approval", json={"approve": True}, headers=BOB).status_code == 404
     assert [api.get(path).status_code for path in ("/chats?after=x", "/chats/a.b/messages")] == [422, 422]
@@ -111,27 +115,79 @@ def test_a_long_chat_is_compacted(start):
         post(api, "long/turns", text=f"Question {number}")
     sent = [message["content"] for message in model.requests[-1]["messages"]]
     assert (sent[1:3], len(sent)) == (["So far: Twenty questions.", "Question 15"], 13)
+    assert texts(api.get("/chats/long/messages", params={"last": 100})) == [
+        text for number in range(21) for text in (f"Question {number}", "Yes.")
+    ]
 
 
-def test_the_tail_shows_what_another_instance_writes(start):
+def test_the_tail_shows_what_another_instance_writes_but_no_prompt(start):
     _, api, other = start(["First.", "Second."])
     post(api, "live/turns", text="One")
     with api.stream("GET", "/chats/live/tail") as response:
-        events = map(json.loads, response.iter_lines())
-        answers = (it["data"]["message"]["content"][0]["text"] for it in events if it["type"] == "assistant/message")
-        assert next(answers) == "First."
+        said = (it["message"]["content"][0]["text"] for it in map(json.loads, response.iter_lines()) if "message" in it)
+        assert [next(said), next(said)] == ["One", "First."]
         post(other, "live/turns", text="Two")
-        assert next(answers) == "Second."
+        assert [next(said), next(said)] == ["Two", "Second."]
 
 
-def test_a_client_that_goes_away_ends_its_turn_and_frees_the_chat(start):
-    _, api, other = start(["word " * 20_000, "Yes."])
-    with api.stream("POST", "/chats/left/turns", json={"text": "One"}) as response:
-        assert json.loads(next(response.iter_lines())) == {"text": "word"}
-    with other.stream("GET", "/chats/left/tail") as response:
-        ending = next(event for event in map(json.loads, response.iter_lines()) if event["type"] == "turn/end")
-    assert ending["data"]["reason"]["kind"] == "aborted"
-    deadline = time.monotonic() + 30
-    while other.post("/chats/left/turns", json={"text": "Two"}).status_code == 409:
-        assert time.monotonic() < deadline
-    assert texts(api.get("/chats/left/messages"))[1:] == ["One", "Two", "Yes."]
+@contextmanager
+def serving_in_a_process(location, model):
+    """Gives the process, and a client like that of `serving`."""
+    variables = {"OPENAI_API_KEY": "dummy", "OPENAI_BASE_URL": f"{model.url}/v1", "CHAT_MODEL": "gpt"}
+    variables |= {"TURNLOG_STORE": str(location), "NO_PROXY": "*", "no_proxy": "*"}
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        command = [sys.executable, "-B", "-m", "uvicorn", "--factory", "chat_service:from_environment"]
+        command += ["--app-dir", EXAMPLE.parent, "--fd", str(listener.fileno()), "--log-level", "error"]
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        with (
+            subprocess.Popen(command, env=os.environ | variables, pass_fds=[listener.fileno()]) as process,
+            httpx.Client(base_url=url, headers=ANN, trust_env=False, timeout=120) as api,
+        ):
+            try:
+                yield process, api
+            finally:
+                process.kill()
+
+
+def half_an_answer(answering, other):
+    """Ask one instance and drop the connection. Gives the last message, once the other has all that the model said."""
+    with answering.stream("POST", "/chats/trip/turns", json={"text": "One"}) as response:
+        assert json.loads(next(response.iter_lines())) == {"text": "It"}
+    eventually(lambda: texts(other.get("/chats/trip/messages")) == ["One", "It rains"])
+    return other.get("/chats/trip/messages").json()[-1]
+
+
+def test_a_client_reconnects_in_mid_answer_to_another_process(start, tmp_path):
+    model, other, _ = start(["It rains STALL in Oslo."])
+    with serving_in_a_process(tmp_path / "chats.db", model) as (_, answering):
+        half = half_an_answer(answering, other)
+        assert half["incomplete"]
+        with other.stream("GET", "/chats/trip/tail", params={"start": half["seq"] + 1}) as response:
+            model.may_go_on.set()
+            *pieces, whole = takewhile(lambda it: "end" not in it, map(json.loads, response.iter_lines()))
+    assert " STALL in Oslo.".startswith("".join(piece["text"] for piece in pieces))
+    assert {piece["id"] for piece in [*pieces, whole["message"]]} == {half["id"]}
+    last = other.get("/chats/trip/messages")
+    assert texts(last) == ["One", "It rains STALL in Oslo."] and "incomplete" not in last.json()[-1]
+
+
+def test_half_an_answer_outlives_its_process(start, tmp_path):
+    model, other, _ = start(["It rains STALL in Oslo.", "Yes."])
+    with serving_in_a_process(tmp_path / "chats.db", model) as (process, answering):
+        half = half_an_answer(answering, other)
+        process.kill()
+    post(other, "trip/turns", text="Two")
+    found = other.get("/chats/trip/messages")
+    assert texts(found) == ["One", "It rains", "Two", "Yes."] and found.json()[1] == half
+    assert "It rains" not in json.dumps(model.requests[-1])
+
+
+def test_a_stopped_answer_stays_and_frees_the_chat(start):
+    _, api, other = start(["It rains STALL in Oslo.", "Yes."])
+    half = half_an_answer(api, other)
+    assert other.post("/chats/trip/turns", json={"text": "Two"}).status_code == 409
+    assert [it.post("/chats/trip/stop").status_code for it in (other, api, api)] == [409, 204, 409]
+    post(other, "trip/turns", text="Two")
+    found = api.get("/chats/trip/messages")
+    assert texts(found) == ["One", "It rains", "Two", "Yes."]
+    assert (found.json()[1]["id"], found.json()[1]["incomplete"]) == (half["id"], True)

@@ -3,6 +3,7 @@
 import json
 import re
 import threading
+from contextlib import suppress
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -38,6 +39,7 @@ class ModelApis(ThreadingHTTPServer):
         self.replies = (Reply(reply) if isinstance(reply, str) else reply for reply in replies)
         self.requests = []
         self.signatures = Signatures()
+        self.may_go_on = threading.Event()  # A streamed completion stalls before the word STALL until this is set.
 
     def respond(self, api, request):
         """The answer of "completions", "messages" or "responses". Raises `BadRequest`."""
@@ -64,6 +66,7 @@ class ModelApis(ThreadingHTTPServer):
         return self
 
     def __exit__(self, *error):
+        self.may_go_on.set()
         self.shutdown()
         self.server_close()
 
@@ -81,7 +84,11 @@ class _Handler(BaseHTTPRequestHandler):
             self._send(200, json.dumps(answer))
         elif api == "completions":
             lines = [f"data: {json.dumps(chunk)}\n\n" for chunk in _completion_chunks(answer)]
-            self._send(200, "".join(lines) + "data: [DONE]\n\n", "text/event-stream")
+            start, word, rest = ("".join(lines) + "data: [DONE]\n\n").partition("STALL")
+            self._send(200, start, "text/event-stream")
+            if word and self.server.may_go_on.wait(60):
+                with suppress(ConnectionError):
+                    self.wfile.write((word + rest).encode())
         else:
             events = _message_events(answer) if api == "messages" else _response_events(answer)
             lines = [f"event: {event['type']}\ndata: {json.dumps(event)}\n\n" for event in events]
