@@ -159,15 +159,14 @@ def named_job(clock: Clock, name: str, url: str, by_label: bool) -> Facts:
 def delete_with_attachment(clock: Clock, folder: str) -> Facts:
     """The first delete reads every log, and is not timed."""
 
-    def deletes() -> Iterator[Callable[[], int]]:
+    with turnlog.open(folder) as store:
+        ids = []
         for _ in range(_REPEATS + 1):
             with store.create(cwd="/work/0") as writer, writer.turn() as turn:
                 turn.user([writer.attach(os.urandom(1000), name="notes.bin")])
-            time.sleep(0.1)
-            yield lambda: len(store.delete(writer.id))
-
-    with turnlog.open(folder) as store:
-        _median(clock, deletes())
+            ids.append(writer.id)
+        time.sleep(0.1)  # A folder's times count only once they are older than a tick of the clock.
+        _median(clock, (lambda each=each: len(store.delete(each)) for each in ids))
     return {}
 
 

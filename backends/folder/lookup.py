@@ -4,6 +4,7 @@ import os
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from itertools import repeat
 
 from turnlog.backends import osfiles
 from turnlog.backends.folder import layout
@@ -13,6 +14,7 @@ from turnlog.backends.folder.layout import Place
 from turnlog.backends.folder.logfile import CHANGED, LogFile, Revision
 from turnlog.backends.folder.root import SEARCHES, SessionsRoot
 from turnlog.backends.folder.snapshot import MAX_ATTEMPTS
+from turnlog.backends.folder.stamps import UNKNOWN, FolderStamp, stamp_of
 from turnlog.backends.reader import LogReader
 from turnlog.backends.records import Entry, StoredLog
 from turnlog.format.errors import (
@@ -54,10 +56,14 @@ class Lookup:
         """Every session folder, and an entry for each project that cannot be listed."""
         places: dict[Place, None] = {}
         unreadable: dict[str, Entry] = {}
+        stamps: dict[str, FolderStamp] = {}
         for _ in range(SEARCHES):
             for project in self.root.projects():
+                earlier, stamps[project] = stamps.get(project, UNKNOWN), stamp_of(os.path.join(self.root.path, project))
+                if earlier.proves_unchanged(stamps[project]):
+                    continue
                 try:
-                    places.update(dict.fromkeys((project, name) for name in self.root.folders_in(project)))
+                    places.update(dict.fromkeys(zip(repeat(project), self.root.folders_in(project))))
                 except BackendError as error:
                     unreadable[project] = self._project_entry(project, error)
         return places, unreadable.values()

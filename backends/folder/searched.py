@@ -7,14 +7,16 @@ the logs are the same. So telling that a session has not changed takes two calls
 import os
 import time
 import zlib
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import groupby
+from operator import itemgetter
 
 import msgspec
 
 from turnlog.backends.folder.layout import Place
 from turnlog.backends.folder.lookup import Lookup
-from turnlog.backends.folder.subagents import has_settled
+from turnlog.backends.folder.stamps import has_settled
 from turnlog.backends.records import Entry
 
 
@@ -61,7 +63,7 @@ class Searched:
             logs = tuple(os.path.basename(log.location) for log in (entry.live, *entry.backups))
             stamp = 0
             with suppress(OSError):  # The search finds out what has become of it.
-                stamp = _stamp_of_logs(folder, logs, _name_hash(place))
+                stamp = _stamp_of_logs(folder, logs, _name_hash(place[1]), None)
             # A writer that only takes its lock changes the folder's times, and not those of the logs.
             known = by_stamp.get(stamp) if stamp and not entry.is_doubled else None
             has_searched |= known is None
@@ -71,30 +73,46 @@ class Searched:
 
     def _keep_unchanged(self, places: Iterable[Place], by_folder: dict[int, Record]) -> dict[Place, int]:
         """Returns the others, each with its folder's stamp. This loop is what a delete in a large folder costs."""
-        root, now, changed = self._lookup.root.path, time.time_ns(), {}
-        for place in places:
-            folder, name_hash = f"{root}{os.sep}{place[0]}{os.sep}{place[1]}", _name_hash(place)
-            try:
-                status = os.stat(folder)
-                stamp = hash((name_hash, status.st_ino, status.st_mtime_ns, status.st_ctime_ns))
-                record = by_folder.get(stamp)
-                if record and record.stamp == _stamp_of_logs(folder, record.logs, name_hash):
-                    self.current[place] = record
-                else:
-                    changed[place] = stamp if has_settled(status, now) else 0
-            except OSError:
-                changed[place] = 0
+        now, changed = time.time_ns(), {}
+        for project, its_places in groupby(places, itemgetter(0)):
+            with _within(os.path.join(self._lookup.root.path, project)) as (start, descriptor):
+                for place in its_places:
+                    folder, name_hash = start + place[1], _name_hash(place[1])
+                    try:
+                        status = os.stat(folder, dir_fd=descriptor)
+                        stamp = hash((name_hash, status.st_ino, status.st_mtime_ns, status.st_ctime_ns))
+                        record = by_folder.get(stamp)
+                        if record and record.stamp == _stamp_of_logs(folder, record.logs, name_hash, descriptor):
+                            self.current[place] = record
+                        else:
+                            changed[place] = stamp if has_settled(status, now) else 0
+                    except OSError:
+                        changed[place] = 0
         return changed
 
 
-def _name_hash(place: Place) -> int:
+@contextmanager
+def _within(folder: str) -> Iterator[tuple[str, int | None]]:
+    """The start of a path in the folder, and its `dir_fd`. A short path from an open folder is quicker to follow."""
+    try:
+        descriptor = os.open(folder, os.O_RDONLY)
+    except OSError:  # As always on Windows.
+        yield folder + os.sep, None
+        return
+    try:
+        yield "", descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _name_hash(name: str) -> int:
     """It tells folders apart where a file system has no inode numbers."""
-    return zlib.crc32(place[1].encode("utf-8", "surrogatepass"))
+    return zlib.crc32(name.encode("utf-8", "surrogatepass"))
 
 
-def _stamp_of_logs(folder: str, names: Iterable[str], stamp: int) -> int:
+def _stamp_of_logs(folder: str, names: Iterable[str], stamp: int, dir_fd: int | None) -> int:
     """The hash of integers is the same in every process."""
     for name in names:
-        status = os.stat(f"{folder}{os.sep}{name}")
+        status = os.stat(f"{folder}{os.sep}{name}", dir_fd=dir_fd)
         stamp = hash((stamp, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
     return stamp

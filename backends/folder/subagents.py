@@ -12,7 +12,6 @@ modification times of folders tell when that is:
 import logging
 import os
 import threading
-import time
 from collections import defaultdict
 from typing import NamedTuple
 
@@ -20,30 +19,13 @@ from turnlog.backends import osfiles
 from turnlog.backends.folder.entries import look_at
 from turnlog.backends.folder.layout import Place
 from turnlog.backends.folder.root import SEARCHES, SessionsRoot
+from turnlog.backends.folder.stamps import UNKNOWN, FolderStamp, stamp_of
 
 logger = logging.getLogger(__name__)
 
-# A second change within one tick of the file system's clock leaves a folder's time as it is. These are safely longer
-# than a tick, for file systems that store fractions of a second and for those that do not.
-_FINE_TICK_NS = 50_000_000
-_COARSE_TICK_NS = 2_000_000_000
-
-
-class _Stamp(NamedTuple):
-    """What shows that a folder's names have changed."""
-
-    identity: tuple[int, ...]
-    is_reliable: bool  # False if the folder has changed so recently that another change might not show.
-
-    def proves_unchanged(self, now: "_Stamp") -> bool:
-        return self.is_reliable and self.identity == now.identity
-
-
-_UNKNOWN = _Stamp((), False)
-
 
 class _Folder(NamedTuple):
-    stamp: _Stamp
+    stamp: FolderStamp
     parent: str | None
 
 
@@ -53,8 +35,8 @@ class SubagentIndex:
     def __init__(self, root: SessionsRoot) -> None:
         self._root = root
         self._mutex = threading.Lock()
-        self._root_stamp = _UNKNOWN
-        self._project_stamps: dict[str, _Stamp] = {}
+        self._root_stamp = UNKNOWN
+        self._project_stamps: dict[str, FolderStamp] = {}
         self._folders: defaultdict[str, dict[str, _Folder]] = defaultdict(dict)  # By project, and then by name.
         self._children: defaultdict[str, set[Place]] = defaultdict(set)
         self._without_header: set[Place] = set()
@@ -71,7 +53,7 @@ class SubagentIndex:
             self._mutex.release()
 
     def _refresh(self) -> None:
-        root_stamp = _stamp(self._root.path)
+        root_stamp = stamp_of(self._root.path)
         check_every_folder = not self._root_stamp.proves_unchanged(root_stamp)
         for place in [*self._without_header]:
             self._read(place)
@@ -81,24 +63,24 @@ class SubagentIndex:
                 self._update_project(project, check_every_folder)
                 del self._project_stamps[project]
             for project, stamp in stamps.items():
-                if check_every_folder or not self._project_stamps.get(project, _UNKNOWN).proves_unchanged(stamp):
+                if check_every_folder or not self._project_stamps.get(project, UNKNOWN).proves_unchanged(stamp):
                     self._update_project(project, check_every_folder)
                     self._project_stamps[project] = stamp
             # A session that has moved to another project meanwhile may have been missed in both.
             earlier, stamps = stamps, self._stamp_projects()
-            if all(earlier.get(project, _UNKNOWN).identity == stamp.identity for project, stamp in stamps.items()):
+            if all(earlier.get(project, UNKNOWN).identity == stamp.identity for project, stamp in stamps.items()):
                 break
         self._root_stamp = root_stamp
         if not any(self._folders.values()):
             self._root.require_store()
 
-    def _stamp_projects(self) -> dict[str, _Stamp]:
-        return {project: _stamp(os.path.join(self._root.path, project)) for project in self._root.projects()}
+    def _stamp_projects(self) -> dict[str, FolderStamp]:
+        return {project: stamp_of(os.path.join(self._root.path, project)) for project in self._root.projects()}
 
     def _update_project(self, project: str, check_every_folder: bool) -> None:
-        known = self._folders[project]
+        known, path = self._folders[project], os.path.join(self._root.path, project)
         try:
-            names = set(os.listdir(os.path.join(self._root.path, project)))
+            names = set(os.listdir(path))
         except OSError as error:
             if error.errno in osfiles.OUT_OF_RESOURCES:
                 raise
@@ -107,12 +89,11 @@ class SubagentIndex:
         for name in known.keys() - names:
             self._forget((project, name))
         for name in names if check_every_folder else names.difference(known):
-            place = (project, name)
-            if name not in known or not known[name].stamp.proves_unchanged(_stamp(self._root.path_of(place))):
-                self._read(place)
+            if name not in known or not known[name].stamp.proves_unchanged(stamp_of(f"{path}{os.sep}{name}")):
+                self._read((project, name))
 
     def _read(self, place: Place) -> None:
-        stamp = _stamp(self._root.path_of(place))
+        stamp = stamp_of(self._root.path_of(place))
         try:
             entry = look_at(self._root, place)
         except FileNotFoundError:  # It is gone, or is a file.
@@ -140,18 +121,3 @@ def announce_new_subagent(root: SessionsRoot) -> None:
         os.utime(root.path)
     except OSError as error:
         logger.warning("cannot update the time of %r: %s", root.path, error)
-
-
-def _stamp(path: str) -> _Stamp:
-    now = time.time_ns()
-    try:
-        status = os.stat(path)
-    except OSError:
-        return _UNKNOWN
-    return _Stamp((status.st_ino, status.st_mtime_ns, status.st_ctime_ns), has_settled(status, now))
-
-
-def has_settled(status: os.stat_result, now: int) -> bool:
-    """Whether any later change will show in a folder's times. `now` is from before they were read, in nanoseconds."""
-    tick = _FINE_TICK_NS if status.st_mtime_ns % 1_000_000_000 else _COARSE_TICK_NS
-    return now - max(status.st_mtime_ns, status.st_ctime_ns) > tick
