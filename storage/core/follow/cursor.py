@@ -1,9 +1,8 @@
 """Following a session's events as they come, and looking back from there."""
 
 import operator
-import time
 from collections.abc import Iterator, Sequence
-from itertools import islice, repeat
+from itertools import islice
 
 import msgspec
 
@@ -94,22 +93,6 @@ class Cursor:
 
     def __repr__(self) -> str:
         return f"Cursor(id={self._state.id!r}, next_seq={self.next_seq})"
-
-
-def follow(cursor: Cursor) -> Iterator[Event]:
-    """The events from the cursor on, waiting for new ones without end."""
-    intervals = poll_intervals()
-    while True:
-        for event in cursor.read():
-            intervals = poll_intervals()
-            yield event
-        time.sleep(next(intervals))
-
-
-def poll_intervals() -> Iterator[float]:
-    """How long `watch` waits before each look, in seconds: briefly after an event, and longer while nothing comes."""
-    yield from (0.01, 0.02, 0.05, 0.05, 0.1, 0.1)
-    yield from repeat(0.25)
 
 
 def events_backwards(state: LogState, end: int) -> Iterator[Event]:

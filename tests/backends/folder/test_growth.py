@@ -10,7 +10,7 @@ import pytest
 import turnlog
 from tests.support.folders import plant
 from turnlog.backends.contract import children_of
-from turnlog.backends.folder import subagents
+from turnlog.backends.folder import stamps
 from turnlog.backends.registry import open_backend
 from turnlog.backends.testing.logs import append, create, delete, header_line, ids, replace, rows
 from turnlog.format.errors import BackendError, SessionExistsError
@@ -40,8 +40,8 @@ def plant_projects(root, count):
 @pytest.fixture
 def exact_clock(monkeypatch):
     """Trust a folder's time at once, as if the test waited between its steps."""
-    monkeypatch.setattr(subagents, "_FINE_TICK_NS", -(10**9))
-    monkeypatch.setattr(subagents, "_COARSE_TICK_NS", -(10**9))
+    monkeypatch.setattr(stamps, "_FINE_TICK_NS", -(10**9))
+    monkeypatch.setattr(stamps, "_COARSE_TICK_NS", -(10**9))
 
 
 @pytest.mark.slow
@@ -100,7 +100,7 @@ def test_a_loop_of_deletes_reads_each_header_once(tmp_path, exact_clock):
 def test_children_are_those_of_a_fresh_listing_whatever_others_do(backend, root, monkeypatch, seed):
     """The clock is the real one, but for a pause before some steps, after which the cache trusts the times."""
     choices, other, names = random.Random(seed), open_backend(f"jsonl://{root}"), "abcde"
-    monkeypatch.setattr(subagents, "_FINE_TICK_NS", 12_000_000)
+    monkeypatch.setattr(stamps, "_FINE_TICK_NS", 12_000_000)
     other.folder.create()
     for _ in range(40):
         session_id, parent = choices.choice(names), choices.choice([None, "a", "b"])
@@ -115,7 +115,7 @@ def test_children_are_those_of_a_fresh_listing_whatever_others_do(backend, root,
         else:
             create(other, session_id, header=line)
         if choices.random() < 0.5:
-            subagents.time.sleep(0.015)
+            stamps.time.sleep(0.015)
         for asked in "ab":
             assert sorted(children_of(backend, asked), key=repr) == sorted(
                 [e for e in other.list() if e.inspection.header and e.inspection.header.subagent_of == asked], key=repr
