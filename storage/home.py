@@ -109,19 +109,15 @@ class Home:
     def read_record(self) -> Record:
         return _read(self.record_file, Record) if os.path.exists(self.record_file) else Record()
 
-    def record_folder(self, folder: Path) -> None:
-        """Remember where the harness's own sessions folder is."""
-        path = folder.relative_to(self.path) if folder.is_relative_to(self.path) else folder
-        _write(self.record_file, Record(1, str(path), self.read_record().delivered))
-
     def delivered_to(self, location: str) -> dict[str, int]:
         """Those of the folder's sessions that a store has had, each with its time of creation."""
         return self.read_record().delivered.get(identity(location), {})
 
-    def record_delivered(self, location: str, sessions: dict[str, int]) -> None:
-        """Remember which of the folder's sessions a store has had."""
-        record = self.read_record()
-        _write(self.record_file, Record(1, record.folder, record.delivered | {identity(location): sessions}))
+    def record(self, folder: Path, delivered: Mapping[str, dict[str, int]]) -> None:
+        """Remember where the harness's own folder is, and by location, which of its sessions these stores have had."""
+        path = folder.relative_to(self.path) if folder.is_relative_to(self.path) else folder
+        news = {identity(location): sessions for location, sessions in delivered.items()}
+        _write(self.record_file, Record(1, str(path), self.read_record().delivered | news))
 
     @contextmanager
     def marked_running(self) -> Iterator[None]:

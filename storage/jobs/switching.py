@@ -35,7 +35,7 @@ def other_owner(store: Store) -> str | None:
 
 
 class Upload:
-    """Copies the sessions of a home's own folder into a store. The home is left as it is until `record`."""
+    """Copies the sessions of a home's own folder into a store. The folder is left as it is until `finish`."""
 
     def __init__(self, home: Home, folder: Path, store: Store) -> None:
         self._home, self._folder, self._store = home, folder, store
@@ -46,29 +46,16 @@ class Upload:
         """Make the store if need be, and copy what it lacks."""
         home, store = self._home, self._store
         if home.delivered_to(store.location) and not store.exists():  # It is to be made anew, and has deleted nothing.
-            home.record_delivered(store.location, {})
+            home.record(self._folder, {store.location: {}})
         create_store(store._backend)
         with open(home.folder_settings(self._folder)) as source:
             if not source.exists() or identity(source.location) == identity(store.location):
+                home.record(self._folder, {})
                 return Report([])
-            delivered, in_store = home.delivered_to(store.location), _created(store)
-            self.missing = sorted((delivered.keys() & in_store.keys()) - _created(source).keys())
-            deleted = _deleted_from_store(source, delivered, in_store)
-            outcomes = {each.id: each for each in copy(source, store, exclude=deleted, progress=progress)}
-            outcomes |= {each: Outcome(each, "excluded", "it was deleted from the store") for each in deleted}
-            if diverged := [each.id for each in outcomes.values() if each.status == "diverged"]:
-                # Without `keep_both`, a session passes if the store has this side as a fork already.
-                again = copy(source, store, diverged, keep_both=True, exclude=deleted, dry_run=not keep_both)
-                settled = [each for each in diverged if keep_both or again[each].status in ("unchanged", "ahead")]
-                outcomes |= {each: again[each] for each in settled}
-                self._settled = settled if Report(outcomes.values()).ok else []
-        return Report(outcomes.values())
-
-    def record(self) -> None:
-        """Before the harness is switched: remember where the folder is, and what the store has got."""
-        self._home.record_folder(self._folder)
-        with open(self._home.folder_settings(self._folder)) as folder:
-            _record_delivered(self._home, folder, self._store)
+            try:
+                return self._copy(source, keep_both, progress)
+            finally:  # What has got there may be deleted there before the next try.
+                _record_delivered(home, self._folder, source, store)
 
     def finish(self) -> None:
         """Once the harness has been switched: make the folder the home's backup."""
@@ -80,7 +67,22 @@ class Upload:
             with open(self._home.folder_settings(self._home.backup)) as backup:
                 delete(backup, self._settled)
                 copy(self._store, backup, [*self._settled, *forks])
-                _record_delivered(self._home, backup, self._store)
+                _record_delivered(self._home, self._folder, backup, self._store)
+
+    def _copy(self, source: Store, keep_both: bool, progress: Progress | None) -> Report:
+        store = self._store
+        delivered, in_store = self._home.delivered_to(store.location), _created(store)
+        self.missing = sorted((delivered.keys() & in_store.keys()) - _created(source).keys())
+        deleted = _deleted_from_store(source, delivered, in_store)
+        outcomes = {each.id: each for each in copy(source, store, exclude=deleted, progress=progress)}
+        outcomes |= {each: Outcome(each, "excluded", "it was deleted from the store") for each in deleted}
+        if diverged := [each.id for each in outcomes.values() if each.status == "diverged"]:
+            # Without `keep_both`, a session passes if the store has this side as a fork already.
+            again = copy(source, store, diverged, keep_both=True, exclude=deleted, dry_run=not keep_both)
+            settled = [each for each in diverged if keep_both or again[each].status in ("unchanged", "ahead")]
+            outcomes |= {each: again[each] for each in settled}
+            self._settled = settled if Report(outcomes.values()).ok else []
+        return Report(outcomes.values())
 
 
 def bring_over(home: Home, folder: Path, store: Store | None = None) -> None:
@@ -94,11 +96,9 @@ def bring_over(home: Home, folder: Path, store: Store | None = None) -> None:
         homes.hold_cached_files(home, store._backend)
     location = home.read_connection().location
     with open(home.folder_settings(home.usual_folder)) as usual:
-        delivered = _created(usual)
+        home.record(folder, {location: _created(usual)})
     if identity(location) not in (identity(str(folder)), identity(str(home.usual_folder))):
         _move(home, home.usual_folder, folder)
-    home.record_delivered(location, delivered)
-    home.record_folder(folder)
 
 
 def set_aside(home: Home) -> None:
@@ -132,7 +132,8 @@ def download(
             deleted = [each for each in deleted if all(map(is_copied.get, family([each])))]
             delete(backup, deleted)
         report = copy(store, backup, exclude=exclude, keep_both=keep_both, progress=progress)
-        _record_delivered(home, backup, store, [each.id for each in report if each.status in ("copied", "updated")])
+        fetched = [each.id for each in report if each.status in ("copied", "updated")]
+        _record_delivered(home, home.folder, backup, store, fetched)
     return Report(each for each in report if each.status != "excluded"), deleted
 
 
@@ -141,7 +142,7 @@ def give_back(home: Home, folder: Path, scheme: str | None) -> None:
     if scheme and home.backup == folder and _encoding(folder) not in (None, scheme):
         folder.rename(home.set_aside)
     _move(home, home.backup, folder, scheme)
-    home.record_folder(folder)
+    home.record(folder, {})
     homes.release_cached_files(home)
 
 
@@ -170,12 +171,12 @@ def _move(home: Home, source: Path, target: Path, scheme: str | None = None) -> 
             folder.rmdir()
 
 
-def _record_delivered(home: Home, folder: Store, store: Store, fetched: Iterable[str] = ()) -> None:
-    """`fetched` have just come from the store, which may have deleted them since."""
+def _record_delivered(home: Home, folder: Path, sessions: Store, store: Store, fetched: Iterable[str] = ()) -> None:
+    """Remember which of the folder's `sessions` the store has had. It may have deleted the `fetched` ones meanwhile."""
     earlier, now, fetched = home.delivered_to(store.location), _created(store), set(fetched)
-    created = _created(folder).items()
+    created = _created(sessions).items()
     had = {each: time for each, time in created if each in fetched or time in (earlier.get(each), now.get(each))}
-    home.record_delivered(store.location, had)
+    home.record(folder, {store.location: had})
 
 
 def _deleted_from_store(folder: Store, delivered: Mapping[str, int], in_store: Mapping[str, int]) -> list[str]:

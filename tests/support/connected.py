@@ -9,9 +9,11 @@ import tempfile
 import time
 import urllib.parse
 import urllib.request
+import uuid
 from contextlib import contextmanager
 from pathlib import Path
 
+import turnlog
 from benchmarks import harness
 from tests.support.scripted_model import ScriptedModel
 
@@ -71,10 +73,15 @@ def run_script(home, script, *, rows=(), **job):
         return json.loads(out.read_text()), said
 
 
+class Refusal(Exception):
+    """The web server has answered with an error."""
+
+
 class Browser:
     """Talks to the harness's web server, which has printed this address. Opening it signs the browser in."""
 
-    def __init__(self, address):
+    def __init__(self, address, process):
+        self.process = process
         cookies = urllib.request.HTTPCookieProcessor(http.cookiejar.CookieJar())
         self._opener, self._address = urllib.request.build_opener(urllib.request.ProxyHandler({}), cookies), address
         self.fetch(address)
@@ -89,24 +96,64 @@ class Browser:
     def call(self, method, **arguments):
         request = {"type": "client-request", "rpcId": "1", "method": method, "payload": {"args": arguments}}
         result = json.loads(self.fetch(f"/api/{method}", json.dumps(request).encode()))["result"]
-        assert result["ok"], result
+        if not result["ok"]:
+            raise Refusal(result["error"]["message"])
         return result["value"]
+
+    def sessions(self):
+        """The sidebar's items by id, in its order."""
+        return {item["sessionId"]: item for item in self.call("session/list", _request={})["items"]}
+
+    def titles(self):
+        return {
+            each: item.get("projections", {}).get("values", {}).get("title") for each, item in self.sessions().items()
+        }
+
+    def begin(self, cwd, text, *blocks):
+        """Start a session with one turn, and return its id."""
+        session_id = self.call("session/create", request={"cwd": str(cwd)})["sessionId"]
+        self.say(session_id, text, *blocks)
+        return session_id
+
+    def prompt(self, session_id, text, *blocks):
+        """Return once the prompt is accepted."""
+        content = [{"type": "text", "text": text}, *blocks]
+        request = {"requestId": str(uuid.uuid4()), "sessionId": session_id, "mode": "queue", "content": content}
+        self.call("session/prompt", request=request)
+
+    def say(self, session_id, text, *blocks):
+        """Run a turn to its end. If another harness has the session, wait for that one to let go."""
+
+        def is_accepted():
+            try:
+                self.prompt(session_id, text, *blocks)
+            except Refusal as refusal:
+                if "already owned" not in str(refusal):
+                    raise
+                return False
+            return True
+
+        wait_until(is_accepted)
+        wait_until(lambda: not self.sessions()[session_id]["running"])
 
 
 @contextmanager
-def web_server(home):
-    """Start the `web` profile in that home, with no model, and give a `Browser`."""
+def web_server(home, model=None, rows=()):
+    """Start the `web` profile in that home, with a `ScriptedModel` or none, and give a `Browser`. `rows` are a patch."""
     from deepseek_harness_runtime import bundled_runtime_path
 
     with tempfile.TemporaryDirectory() as scratch:
         patch = Path(scratch, "patch.yml")
-        patch.write_text(json.dumps(harness.disabled(*harness.OUTWARD_PLUGINS)))
+        inward = harness.only_a_model() if model else harness.disabled(*harness.OUTWARD_PLUGINS)
+        patch.write_text(json.dumps([*inward, *rows]))
+        env = environment(home, scratch) | {"DSH_TELEMETRY_DISABLED": "1", "DSH_PERMISSION_MODE": "danger-full-access"}
+        env |= {"DEEPSEEK_BASE_URL": model.url, "DEEPSEEK_API_KEY": "sk-dummy"} if model else {}
         command = [bundled_runtime_path(), "--profile", "web", "--patch", patch, "--no-open", "--port", "0"]
         streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        with subprocess.Popen(command, env=environment(home, scratch), cwd=scratch, text=True, **streams) as server:
+        with subprocess.Popen(command, env=env, cwd=scratch, text=True, **streams) as server:
             try:
                 addresses = (re.search(r"http://127\.0\.0\.1:\S+", line) for line in server.stdout)
-                yield Browser(next(filter(None, addresses))[0])
+                yield Browser(next(filter(None, addresses))[0], server)
                 server.terminate()
                 server.wait(PATIENCE)
             finally:
@@ -116,6 +163,14 @@ def web_server(home):
 def environment(home, scratch):
     """None of our keys, proxies or harness settings reach it."""
     return {"PATH": os.defpath, "HOME": str(scratch), "TMPDIR": str(scratch), "DSH_HOME": str(home)}
+
+
+def is_locked(store, session_id):
+    try:
+        store._backend.claim(session_id).release()
+    except turnlog.SessionLockedError:
+        return True
+    return False
 
 
 def wait_until(condition):

@@ -72,7 +72,6 @@ def connect(
             if not report.ok and not force:
                 return Switch(False, target.location, files.patch_file, False, report)
             _require_stopped(files, own.path)
-            upload.record()
             _switch(files, settings, target, before, after)
             upload.finish()
             if upload.missing:

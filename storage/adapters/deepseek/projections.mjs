@@ -38,7 +38,8 @@ export function keepProjectionsCurrent(root, provider) {
 
     wrap(ctx, provider, 'list', async (call) => {
       const snapshots = await call()
-      if (!ctx.get('webServer')) return snapshots
+      // The web server also lists while it starts, before it has said what a record must hold.
+      if (!ctx.get('sessionController')) return snapshots
       const listed = new Set(snapshots.map((each) => each.header.id))
       const gone = [...cache.table.keys()].filter((id) => !listed.has(id) && !provider.writers.has(id))
       await Promise.allSettled(gone.map(drop))

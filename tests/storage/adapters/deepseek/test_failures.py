@@ -9,7 +9,7 @@ import pytest
 
 import turnlog
 from benchmarks import harness
-from tests.support.connected import running, wait_until
+from tests.support.connected import is_locked, running, wait_until
 from tests.support.harness import needs_harness
 from tests.support.logs import note, types
 from tests.support.scripted_model import Reply, ScriptedModel
@@ -50,14 +50,6 @@ def in_tool_call(tmp_path):
     with ThreadPoolExecutor() as pool:
         yield start
         (tmp_path / "go").touch()
-
-
-def is_locked(store, session_id):
-    try:
-        store._backend.claim(session_id).release()
-    except turnlog.SessionLockedError:
-        return True
-    return False
 
 
 def assert_stored_once(store, *results):
