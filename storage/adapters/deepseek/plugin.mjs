@@ -73,7 +73,7 @@ async function loadContract(ctx) {
 class Provider {
   identity = Symbol('turnlog')
   writers = new Map() // The write handles, by session id.
-  unlocked = new Set() // The ids of the sessions whose latest write handle, open or closed, has given up or lost its lock.
+  unlocked = new Set() // The sessions whose latest write handle, open or closed, has given up or lost its lock.
   child = null
   isStopped = false
 
@@ -139,8 +139,14 @@ class Provider {
   async list() {
     const unstored = [...this.writers.keys()].flatMap((id) => this.unstored(id)?.snapshot() ?? [])
     const stored = await this.retrying(null, () => this.call({ op: 'list' }))
+    await this.unloadOutdated(stored)
+    await this.rebuildProjections(stored)
     return [...new Map([...unstored, ...stored].map((snapshot) => [snapshot.header.id, snapshot])).values()]
   }
+
+  // web.mjs and projections.mjs fill these in, if the profile has the services that they need.
+  unloadOutdated() {}
+  rebuildProjections() {}
 
   async flush() {
     const outcomes = await Promise.allSettled([...this.writers.values()].map((writer) => writer.flushUnlessClosing()))

@@ -36,19 +36,18 @@ export function keepProjectionsCurrent(root, provider) {
       }
     }
 
-    wrap(ctx, provider, 'list', async (call) => {
-      const snapshots = await call()
+    wrap(ctx, provider, 'rebuildProjections', async (_, snapshots) => {
       // The web server also lists while it starts, before it has said what a record must hold.
-      if (!ctx.get('sessionController')) return snapshots
+      if (!ctx.get('sessionController')) return
       const listed = new Set(snapshots.map((each) => each.header.id))
       const gone = [...cache.table.keys()].filter((id) => !listed.has(id) && !provider.writers.has(id))
       await Promise.allSettled(gone.map(drop))
-      for (const { header: { id }, revision } of snapshots.toSorted((a, b) => b.header.createdAt - a.header.createdAt)) {
+      const newestFirst = snapshots.toSorted((a, b) => b.header.createdAt - a.header.createdAt)
+      for (const { header: { id }, revision } of newestFirst) {
         if (!provider.writers.has(id) && !isAt(id, revision) && tried.get(id) !== revision) wanted.set(id, revision)
       }
       rebuilding ??= rebuildWanted().finally(() => (rebuilding = null))
       await Promise.race([rebuilding, sleep(LIST_WAIT_MS, null, { ref: false })])
-      return snapshots
     })
     wrap(ctx, provider, 'open', async (call, id) => {
       const isLoaded = provider.writers.has(id)

@@ -46,12 +46,10 @@ export function keepSessionsCurrent(root, provider) {
       await refresh(id)
       return call()
     })
-    wrap(ctx, provider, 'list', async (call) => {
-      const snapshots = await call()
+    wrap(ctx, provider, 'unloadOutdated', (_, snapshots) => {
       const revisions = new Map(snapshots.map((each) => [each.header.id, each.revision]))
-      const outdated = [...provider.writers.values()].filter((each) => each.idleAt !== revisions.get(each.id))
-      await Promise.all(outdated.filter((each) => each.idleAt).map((each) => refresh(each.id)))
-      return snapshots
+      const idle = [...provider.writers.values()].filter((each) => each.idleAt)
+      return Promise.all(idle.filter((each) => each.idleAt !== revisions.get(each.id)).map((each) => refresh(each.id)))
     })
     // The browser is told that a prompt is accepted only once it is stored.
     wrap(ctx, ctx.sessionController, 'prompt', async (call, request) => {
