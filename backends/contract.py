@@ -97,6 +97,8 @@ class Access:
     check_lock: Callable[[Claim], None] | None = None
     # For a database, in which a small write needs neither a lock nor staging.
     direct: DirectWrites | None = None
+    # For a server with accounts. Gives the one that the store belongs to, unless that is ours.
+    other_owner: Callable[[], str | None] | None = None
 
 
 class Labels(ABC):

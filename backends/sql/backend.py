@@ -33,7 +33,7 @@ class SqlBackend(Backend):
     def __init__(self, database: Database) -> None:
         self.location = database.location
         self._database = database
-        self.access = Access(check_lock=_check_lock, direct=_DirectWrites(database))
+        self.access = Access(check_lock=_check_lock, direct=_DirectWrites(database), other_owner=database.other_owner)
         self.labels = _Labels(database)
         self.checkpoints = _Checkpoints(database)
         self.index = _Index(database)

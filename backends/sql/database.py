@@ -225,6 +225,10 @@ class Database(ABC):
     def __init__(self, location: str) -> None:
         self.location = location
 
+    def other_owner(self) -> str | None:
+        """The role that owns the store's tables, unless that is ours."""
+        return None
+
     @abstractmethod
     def borrowed(self, *, write: bool = False, create: bool = False) -> AbstractContextManager[Connection]:
         """Lend a connection for a few statements. Do not borrow a second one meanwhile: the pool is bounded.

@@ -64,6 +64,10 @@ from turnlog.backends.sql.postgres_url import connection_arguments
 # Without a lock to test, the result is NULL.
 _is_free = func.pg_try_advisory_xact_lock_shared(bindparam("lock", None, BigInteger), type_=Boolean)
 _IS_FREE = select(_is_free)
+_OTHER_OWNER = """
+    SELECT tableowner FROM pg_tables
+    WHERE schemaname = %(schema)s AND tablename = 'turnlog_sessions' AND tableowner <> current_user
+"""
 _ARE_FREE = "SELECT bool_and(pg_try_advisory_xact_lock_shared(id)) FROM unnest(%(ids)s::bigint[]) AS id"
 # Whether the session exists, and the columns of `statements.CLAIMED_SESSION`. Subqueries make it use the indexes.
 _SESSION_COLUMNS = """,
@@ -126,6 +130,11 @@ class _PostgresDatabase(Database):
         ids = tables and [lock_id(f"{tables.store_id} {session_lock(key)}") for key in session_keys]
         if not ids or not connection.rows(_ARE_FREE, ids=ids)[0][0]:
             raise SessionLockedError("another writer is making one of the sessions")
+
+    def other_owner(self) -> str | None:
+        with self.borrowed() as connection:
+            rows = connection.rows(_OTHER_OWNER, schema=connection.schema_name)
+        return str(rows[0][0]) if rows else None
 
     def close(self) -> None:
         self._pool.leave(self)

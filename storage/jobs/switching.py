@@ -30,7 +30,7 @@ def require_reachable(store: Store) -> None:
 
 def other_owner(store: Store) -> str | None:
     """The database role that the store belongs to, if that is not the one that has opened it."""
-    ask = getattr(store._backend.access, "other_owner", None)
+    ask = store._backend.access.other_owner
     return ask() if ask and store.exists() else None
 
 
@@ -122,7 +122,8 @@ def download(
     if home.uses_own_folder:
         return Report([]), []
     with open(home.folder_settings(home.backup, _encoding(home.backup) or scheme)) as backup:
-        if deleted := _deleted_from_store(backup, home.delivered_to(store.location), _created(store)):
+        delivered, in_store = home.delivered_to(store.location), _created(store)
+        if deleted := _deleted_from_store(backup, delivered, in_store):
             # The store may have lost them by accident, so only the user destroys the last copy.
             with open(home.deleted_folder) as kept:
                 moved = copy(backup, kept, deleted, keep_both=True)
@@ -131,9 +132,9 @@ def download(
             family = Relations(backup._backend.list()).with_descendants
             deleted = [each for each in deleted if all(map(is_copied.get, family([each])))]
             delete(backup, deleted)
+        home.record(home.folder, {store.location: delivered | in_store})  # Beforehand, in case the copy is killed.
         report = copy(store, backup, exclude=exclude, keep_both=keep_both, progress=progress)
-        fetched = [each.id for each in report if each.status in ("copied", "updated")]
-        _record_delivered(home, home.folder, backup, store, fetched)
+        _record_delivered(home, home.folder, backup, store)
     return Report(each for each in report if each.status != "excluded"), deleted
 
 
@@ -171,11 +172,10 @@ def _move(home: Home, source: Path, target: Path, scheme: str | None = None) -> 
             folder.rmdir()
 
 
-def _record_delivered(home: Home, folder: Path, sessions: Store, store: Store, fetched: Iterable[str] = ()) -> None:
-    """Remember which of the folder's `sessions` the store has had. It may have deleted the `fetched` ones meanwhile."""
-    earlier, now, fetched = home.delivered_to(store.location), _created(store), set(fetched)
-    created = _created(sessions).items()
-    had = {each: time for each, time in created if each in fetched or time in (earlier.get(each), now.get(each))}
+def _record_delivered(home: Home, folder: Path, sessions: Store, store: Store) -> None:
+    """Remember which of the folder's `sessions` the store has had."""
+    earlier, now = home.delivered_to(store.location), _created(store)
+    had = {each: time for each, time in _created(sessions).items() if time in (earlier.get(each), now.get(each))}
     home.record(folder, {store.location: had})
 
 
