@@ -80,6 +80,9 @@ def _resolve(location: Location) -> tuple[Settings, Mapping[str, Any]]:
             table = home.folder_settings(home.set_aside)
             return msgspec.structs.replace(settings, options=table["options"]), table
         passed.append(home.path)
+        if not osfiles.is_trusted(str(home.settings_file)):
+            finding = f"{home.settings_file} belongs to another user, so it may not choose your store"
+            raise ConfigError(finding, hint="Name the store that this home is connected to")
         table = home.read_connection().store
         live = _from_table(table, str(home.settings_file), os.curdir)
         event_types = live.event_types | settings.event_types

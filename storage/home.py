@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -11,7 +11,7 @@ import msgspec
 
 from turnlog.backends import osfiles
 from turnlog.backends.folder.layout import LOCK_FILE, SESSIONS_IN_HOME
-from turnlog.format.errors import ConfigError
+from turnlog.format.errors import ConfigError, SessionLockedError
 
 # The comment before our rows in the patch file.
 PATCH_MARK = "# Added by `turnlog connect`. `turnlog disconnect` removes these rows."
@@ -58,7 +58,11 @@ class Home:
         real = os.path.realpath(path)
         for candidate in dict.fromkeys([path, os.path.dirname(path), os.path.dirname(real), None]):
             home = Home(candidate)
-            paths = (home.path, home.usual_folder, home.folder, home.set_aside) if home.is_connected else ()
+            if not home.is_connected:
+                continue
+            paths = [home.path, home.usual_folder]
+            with suppress(ConfigError):  # A damaged record must not get in the way of other stores.
+                paths += [home.folder, home.set_aside]
             if real in map(os.path.realpath, paths):
                 return home
         return None
@@ -97,16 +101,14 @@ class Home:
 
     def read_connection(self) -> Connection:
         """Which store the home is connected to."""
-        connection = _read(self.settings_file, Connection)
-        # Anyone can put such a file in a shared folder, and would then decide what we write and delete.
-        if not osfiles.is_trusted(str(self.settings_file)):
-            raise ConfigError(f"{self.settings_file} belongs to another user", hint="Name the store itself")
-        return connection
+        return _read(self.settings_file, Connection)
 
     def write_connection(self, location: str, store: Mapping[str, Any]) -> None:
+        """Save the table that opens the store."""
         _write(self.settings_file, Connection(1, location, dict(store)))
 
     def read_record(self) -> Record:
+        """The record, or an empty one if the home has never had one."""
         return _read(self.record_file, Record) if os.path.exists(self.record_file) else Record()
 
     def delivered_to(self, location: str) -> dict[str, int]:
@@ -124,6 +126,9 @@ class Home:
         """For the plugin's process. Several harnesses may share a home, so each has a lock file of its own."""
         with osfiles.os_errors("mark the harness as running"):
             osfiles.make_root(str(self._running))
+            for left_over in self._running.iterdir():
+                with suppress(SessionLockedError):
+                    osfiles.remove_and_release(osfiles.Lock(str(left_over)))
             lock = osfiles.Lock(str(self._running / f"{os.getpid()}-{os.urandom(4).hex()}"))
         try:
             yield

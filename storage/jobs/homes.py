@@ -37,9 +37,13 @@ def reach_homes(
     has_outcome = set(in_store)
     for settings in copies:
         with Store(settings) as copy:
-            there = {entry.id for entry in copy._backend.list() if scope <= entry.labels.items()}
+            there = {entry.id: entry for entry in copy._backend.list()}
             # Another machine may have deleted these from the store, or they never got there.
-            only_there = sorted((there if ids is None else there.intersection(ids)) - in_store)
+            only_there = [
+                each
+                for each in (there if ids is None else ids)
+                if each in there and each not in in_store and scope <= there[each].labels.items()
+            ]
             for chosen, condition in (([each for each in done if each in there], None), (only_there, where)):
                 for outcome in repeat(copy, chosen, condition) if chosen else ():
                     if outcome.id in has_outcome and outcome.id in outcomes:

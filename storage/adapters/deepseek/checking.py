@@ -46,7 +46,7 @@ def status(home: str | os.PathLike[str] | None = None) -> Status:
     files = Home(home)
     text, deleted = patch.read(files.patch_file), _folder(files, files.deleted_folder)
     if not patch.has_our_rows(text):
-        folder = own_folder(files).path
+        folder = own_folder(files, or_last_known=True).path
         store = _folder(files, folder) or Part(str(folder), sessions=0)
         set_aside = _folder(files, files.set_aside)
         return Status(str(files.path), False, files.is_running(folder), store, None, None, set_aside, deleted)

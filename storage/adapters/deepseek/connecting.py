@@ -48,12 +48,9 @@ def connect(
     """
     files, settings = Home(home), turnlog.settings_of(store)
     before = patch.read(files.patch_file)
-    after, own = _patched(files, before), own_folder(files)
+    after, own = _patched(files, before), own_folder(files, or_last_known=force)
     with turnlog.open(settings) as target:
-        switching.require_reachable(target)
-        # The sessions that were begun while connected are only in the other store.
-        if files.is_connected and identity(other := files.read_connection().location) != identity(target.location):
-            raise turnlog.ConfigError(f"{files.path} is connected to {other}", hint="Run `turnlog disconnect` first")
+        _require_fit(files, own.path, target)
         notes = list(_notes_on_sharing(target, is_allowed=shared or files.is_connected))
         if after != before or not files.is_connected:  # The harness reloads its patch file, which ends its turns.
             _require_stopped(files, own.path)
@@ -81,8 +78,7 @@ def connect(
 
     if target.settings.url == settings["url"] != target.location and "***" in target.location:
         notes.append(f"the password is kept in {files.settings_file}, which only you can read")
-    notes += (f"another profile has its sessions in {other}. Copy those with `turnlog copy`" for other in own.others)
-    return Switch(True, target.location, files.patch_file, after != before, report, tuple(notes), backup)
+    return Switch(True, target.location, files.patch_file, after != before, report, (*notes, *own.notes), backup)
 
 
 def disconnect(
@@ -98,7 +94,7 @@ def disconnect(
     all the same. If the store cannot be reached, the folder then has what was set aside.
     """
     files = Home(home)
-    before, own = patch.read(files.patch_file), own_folder(files)
+    before, own = patch.read(files.patch_file), own_folder(files, or_last_known=force)
     report, notes = turnlog.Report([]), []
     _require_marked(files, before)
     if not patch.has_our_rows(before) and not files.settings_file.exists():
@@ -122,8 +118,7 @@ def disconnect(
         patch.write(files.patch_file, patch.without_our_rows(before))
     for file in (files.settings_file, files.start_file, files.visibility_file):
         file.unlink(missing_ok=True)
-    notes += (f"another profile has its sessions in {other}, which gets none of these" for other in own.others)
-    return Switch(True, str(own.path), files.patch_file, changed, report, tuple(notes))
+    return Switch(True, str(own.path), files.patch_file, changed, report, (*notes, *own.notes))
 
 
 def connected_store(home: str | os.PathLike[str] | None = None) -> dict[str, Any] | None:
@@ -194,6 +189,17 @@ def _require_marked(files: Home, text: str) -> None:
             hint="Remove turnlog's rows by hand, and connect again",
             location=str(files.patch_file),
         )
+
+
+def _require_fit(files: Home, folder: Path, target: turnlog.Store) -> None:
+    switching.require_reachable(target)
+    if folder.resolve() in Path(identity(target.location)).parents:
+        raise turnlog.ConfigError(
+            "it is inside the sessions folder, which is to be set aside", location=target.location
+        )
+    # The sessions that were begun while connected are only in the other store.
+    if files.is_connected and identity(other := files.read_connection().location) != identity(target.location):
+        raise turnlog.ConfigError(f"{files.path} is connected to {other}", hint="Run `turnlog disconnect` first")
 
 
 def _require_existing(store: turnlog.Store) -> None:

@@ -19,11 +19,23 @@ class OwnFolder(NamedTuple):
     path: Path
     scheme: str | None  # `jsonl` or `zstd`, if a patch file sets the compression.
     default_scheme: str  # What the profiles that have run in the home expect otherwise.
-    others: tuple[Path, ...] = ()  # The folders of profiles that have another one.
+    notes: tuple[str, ...]  # Why the harness may have sessions elsewhere.
 
 
-def own_folder(home: Home) -> OwnFolder:
-    """Read the settings of the harness's own provider. Raises `ConfigError` if only the harness could tell them."""
+def own_folder(home: Home, *, or_last_known: bool) -> OwnFolder:
+    """Read the settings of the harness's own provider.
+
+    If only the harness could tell them, that is a `ConfigError`, unless the folder that was last known will do.
+    """
+    try:
+        return _configured(home)
+    except turnlog.ConfigError as error:
+        if not or_last_known:
+            raise
+        return OwnFolder(home.folder, None, "zstd", (f"{home.folder} is taken for the sessions folder: {error}",))
+
+
+def _configured(home: Home) -> OwnFolder:
     minimal, usual = patch.STOCK_PROVIDERS
     profiles = sorted(manifest.parent for manifest in home.path.glob("profiles/*/cordis.yml"))
     is_minimal = [profile.name for profile in profiles] == ["sdk-minimal"]
@@ -37,8 +49,9 @@ def own_folder(home: Home) -> OwnFolder:
             found.setdefault(_root(home, file, config.get("root")), _SCHEMES.get(str(config.get("compression"))))
     path, *others = found or [home.usual_folder]
     real = path.resolve() if path.is_symlink() else path  # Moving only the link would leave the folder in use.
+    notes = tuple(f"another profile has its sessions in {other}, which `turnlog copy` can reach" for other in others)
     # The profile `sdk-minimal` refuses a compressed folder, and the others a plain one.
-    return OwnFolder(real, found.get(path), "jsonl" if is_minimal else "zstd", tuple(others))
+    return OwnFolder(real, found.get(path), "jsonl" if is_minimal else "zstd", notes)
 
 
 def _configs(file: Path, row_id: str) -> list[tuple[Path, dict[str, Any]]]:

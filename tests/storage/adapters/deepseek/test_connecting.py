@@ -62,7 +62,7 @@ def test_a_session_that_cannot_be_copied_leaves_the_home_as_it_was(home, tmp_pat
     assert deepseek.disconnect(force=True).ok and (home / "cordis.patch.yml").read_text() == MINE
 
 
-@pytest.mark.parametrize("where", ["home/cordis.patch.yml/s.db", "memory://", "nonsense://x"])
+@pytest.mark.parametrize("where", ["home/cordis.patch.yml/s.db", "home/sessions/s.db", "memory://", "nonsense://x"])
 def test_a_store_that_the_harness_could_not_use_changes_nothing(home, tmp_path, monkeypatch, where):
     monkeypatch.chdir(tmp_path)
     before = files(home)

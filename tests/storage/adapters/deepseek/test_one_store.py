@@ -42,7 +42,10 @@ def home(home):
 
 
 def cache(home, session_id):
-    projection, resized = f"storages/session_projcache/sessions/{session_id}.json", "cache/attachments/request-images/a/b"
+    projection, resized = (
+        f"storages/session_projcache/sessions/{session_id}.json",
+        "cache/attachments/request-images/a/b",
+    )
     for name, content in ((projection, KEY.encode()), (resized, png(1))):
         (home / name).parent.mkdir(parents=True, exist_ok=True)
         (home / name).write_bytes(content)
@@ -287,6 +290,26 @@ def test_a_root_that_only_the_harness_can_tell_is_refused(home, tmp_path, root):
     configure(home / "cordis.patch.yml", [f"root: {root}"])
     with pytest.raises(turnlog.ConfigError, match=r"cordis\.patch\.yml"):
         deepseek.connect(tmp_path / "s.db")
+    if root != "[unclosed":
+        assert "is taken for the sessions folder" in deepseek.connect(tmp_path / "s.db", force=True).notes[0]
+        assert deepseek.disconnect(force=True).ok and listed(home) == ["other", "s"]
+
+
+def test_a_damaged_home_gets_in_the_way_of_no_other_store(home, connected, tmp_path):
+    for name in ("turnlog.json", "turnlog/record.json"):
+        (home / name).write_text("{")
+    with turnlog.open(tmp_path / "folder") as store:
+        store.create("s").close()
+        assert store.delete("s") == ["s"]
+    with pytest.raises(turnlog.ConfigError, match="cannot be read"):
+        turnlog.open(home / "sessions")
+
+
+@pytest.mark.skipif(os.name != "posix" or os.geteuid() != 0, reason="only root can give a file away")
+def test_another_users_home_may_not_choose_the_store(home, connected):
+    os.chown(home / "turnlog.json", 12345, -1)
+    with pytest.raises(turnlog.ConfigError, match="belongs to another user"):
+        turnlog.open(home / "sessions")
 
 
 @pytest.fixture
@@ -372,7 +395,9 @@ def test_status_says_what_is_where_and_what_is_missing(home, tmp_path):
     assert files(home) == before
 
     file = home / "cordis.patch.yml"
-    file.write_text(file.read_text().replace(sys.executable, "/moved/python").replace(str(patch.PLUGIN), "/moved/p.mjs"))
+    file.write_text(
+        file.read_text().replace(sys.executable, "/moved/python").replace(str(patch.PLUGIN), "/moved/p.mjs")
+    )
     said = run("status", "--home", home, status=1).stdout
     assert said.count("problem: it is missing") == 2 and "run `turnlog connect` again" in said
     assert deepseek.connect(home).changed and deepseek.status().ok

@@ -206,7 +206,6 @@ class World:
         before = set(self.erased)
         print(action.__name__, machine.home.name)
         action(machine)
-        if os.environ.get("DBG"): print("   ", sorted(words_in(self.location)), [(Home(m.home).is_connected, [sorted(words_in(f)) for f in self.folders(m)]) for m in self.machines], sorted(self.erased))
         in_store = words_in(self.location)
         assert not in_store & self.erased
         with turnlog.open(self.location) as store:
