@@ -139,7 +139,7 @@ class Browser:
 
 @contextmanager
 def web_server(home, model=None, rows=()):
-    """Start the `web` profile in that home, with a `ScriptedModel` or none, and give a `Browser`. `rows` are a patch."""
+    """Start the `web` profile in that home, with a `ScriptedModel` or none, and give a `Browser`."""
     from deepseek_harness_runtime import bundled_runtime_path
 
     with tempfile.TemporaryDirectory() as scratch:

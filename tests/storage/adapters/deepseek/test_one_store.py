@@ -51,7 +51,7 @@ def cache(home, session_id):
         (home / name).write_bytes(content)
 
 
-def holders(home, content=KEY.encode()):
+def holders(home, content=b"sk-LIVE"):
     return sorted({path.relative_to(home).parts[0] for path, stored in files(home).items() if content in stored})
 
 
