@@ -34,7 +34,7 @@ from turnlog.jobs.redact import redact, rewrite_events
 from turnlog.jobs.repair import repair
 from turnlog.jobs.rewrite import move, upgrade
 from turnlog.jobs.search.job import search
-from turnlog.jobs.usage import UsageTable, usage
+from turnlog.jobs.usage.job import UsageTable, usage
 from turnlog.jobs.verify import Verdict, verify
 from turnlog.report import Deletion, Found, Match, Outcome, Progress, Redaction, Report
 from turnlog.session import Backup, Session, SessionInfo, Summary, TornTail

@@ -31,8 +31,8 @@ from turnlog.core.read import SessionReader
 from turnlog.core.repair import Repair, Request
 from turnlog.core.scope.attachments import KnownDigests
 from turnlog.core.scope.backend import ScopedBackend
-from turnlog.core.scope.view import unscoped
 from turnlog.core.subagents import descendants
+from turnlog.core.view import unscoped
 from turnlog.core.write import delete, fork, move, opening, rewrite
 from turnlog.core.write.appender import Appender
 from turnlog.core.write.headers import header_from_dict, new_header

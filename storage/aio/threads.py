@@ -5,7 +5,7 @@ import weakref
 from concurrent.futures import Executor, ThreadPoolExecutor
 
 from turnlog.backends import Backend
-from turnlog.core.scope.view import unscoped
+from turnlog.core.view import unscoped
 from turnlog.store import Store
 
 # Over a network a thread mostly waits, and writes that wait side by side can share a commit.

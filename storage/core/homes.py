@@ -14,7 +14,7 @@ from turnlog.backends.folder.home import cached_projections, home_of, remove_pro
 from turnlog.config import Settings, resolve
 from turnlog.core.attachments import Cleanup, references_of
 from turnlog.core.attachments.content import pending_holder
-from turnlog.core.scope.view import unscoped
+from turnlog.core.view import unscoped
 from turnlog.format.errors import REFUSALS, ConfigError, SessionNotFoundError
 from turnlog.home import Home, cache_holder, identity
 

@@ -8,7 +8,7 @@ from turnlog.backends import Backend, Entry, Header, LogReader
 from turnlog.backends.contract import children_of
 from turnlog.core.manifest import vanished_live_log
 from turnlog.core.packing import packed
-from turnlog.core.scope.view import scope_of, unscoped
+from turnlog.core.view import scope_of, unscoped
 from turnlog.format.chain import CHAIN
 from turnlog.format.errors import REFUSALS, CorruptLogError, SessionNotFoundError, error_context
 from turnlog.format.event import Event

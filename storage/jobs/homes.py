@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from msgspec.structs import replace
 
 from turnlog.core.homes import Homes
-from turnlog.core.scope.view import scope_of, unscoped
+from turnlog.core.view import scope_of, unscoped
 from turnlog.filter import Filter
 from turnlog.report import Outcome, Redaction, Report
 from turnlog.store import Store

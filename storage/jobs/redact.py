@@ -13,7 +13,7 @@ from turnlog.core.erase.redact import redact_session
 from turnlog.core.erase.rewrite import NewData, rewrite_session
 from turnlog.core.erase.texts import Texts
 from turnlog.core.read import SessionReader
-from turnlog.core.scope.view import unscoped
+from turnlog.core.view import unscoped
 from turnlog.filter import Filter
 from turnlog.format.attachments import AttachmentRef
 from turnlog.format.errors import REFUSALS, ConfigError, TurnlogError

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from turnlog.backends import Backend, Entry, Hold, StoredLog, WritableAttachments
 from turnlog.core.attachments.carry import references_of
 from turnlog.core.attachments.content import pending_holder
-from turnlog.core.scope.view import scope_of, unscoped
+from turnlog.core.view import scope_of, unscoped
 from turnlog.format.attachments import AttachmentRef
 from turnlog.format.errors import (
     BackendError,

@@ -12,7 +12,7 @@ from turnlog.core.attachments.cache import ImageCache
 from turnlog.core.follow.snapshot import Snapshot, decode_checkpoint
 from turnlog.core.follow.state import LogState
 from turnlog.core.read import SessionReader
-from turnlog.core.scope.view import scope_of
+from turnlog.core.view import scope_of
 from turnlog.format.errors import REFUSALS, BackendError, WriteConflictError
 from turnlog.format.header import CURRENT_VERSION
 

@@ -11,7 +11,7 @@ from turnlog.core.scope.abilities import ScopedBatches, ScopedCheckpoints, Scope
 from turnlog.core.scope.attachments import KnownDigests, OwnedDigests, ScopedAttachments, ScopedWritableAttachments
 from turnlog.core.scope.claim import ScopedClaim, ScopedDirectWrites, unwrapped
 from turnlog.core.scope.owner import Owner
-from turnlog.core.scope.view import View
+from turnlog.core.view import View
 
 
 class ScopedBackend(View):

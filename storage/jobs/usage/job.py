@@ -7,12 +7,12 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from turnlog.backends import Entry
-from turnlog.core.answers import COUNTS, GivenAnswer, answers_of
 from turnlog.core.read import SessionReader
 from turnlog.filter import Filter
 from turnlog.format.errors import ConfigError, SessionNotFoundError
-from turnlog.jobs.prices import load_prices
 from turnlog.jobs.runner import Job
+from turnlog.jobs.usage.answers import COUNTS, GivenAnswer, answers_of
+from turnlog.jobs.usage.prices import load_prices
 from turnlog.report import Outcome, Progress
 from turnlog.store import Store
 

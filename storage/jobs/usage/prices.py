@@ -6,8 +6,8 @@ from datetime import UTC, datetime
 from functools import cache
 
 from turnlog.conversation.build import UNKNOWN
-from turnlog.core.answers import GivenAnswer
 from turnlog.format.errors import ConfigError
+from turnlog.jobs.usage.answers import GivenAnswer
 
 # These two name the protocol that an answer came in, which many vendors speak. Then the model's name says more.
 _PROTOCOLS = ("openai", "anthropic", UNKNOWN)

@@ -1,0 +1,1 @@
+"""Counting tokens: `answers` finds them in a log, `job` adds them up, and `prices` turns them into money."""
