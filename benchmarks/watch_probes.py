@@ -16,6 +16,7 @@ from benchmarks import probes
 from benchmarks.probes import Clock, Facts
 
 EVENTS = 40
+NOTE = "plugin:benchmark/note"
 PING = "plugin:benchmark/ping"
 
 
@@ -23,7 +24,7 @@ def fill(clock: Clock, url: str, count: int) -> Facts:
     with turnlog.open(url) as store:
         for number in range(count):
             with store.create(f"s{number}") as writer:
-                writer.append("plugin:benchmark/note", "x" * 200, ignorable=True)
+                writer.append(NOTE, "x" * 200, ignorable=True)
     return {}
 
 
@@ -36,52 +37,65 @@ def _ping(url: str, count: int) -> None:
 
 
 def _start_watchers(url: str, count: int, how: str, got: Callable[[turnlog.Event], None]) -> None:
-    """They run until the process ends. `how` is `asyncio`, `threads`, or `polling` for the floor."""
-    store = turnlog.open(url)
-    cursors = [store.cursor(f"s{number}") for number in range(count)]
+    """They run until the process ends. `how` is `asyncio`, `threads`, or `polling` for a cursor each."""
+    store, ids = turnlog.open(url), [f"s{number}" for number in range(count)]
 
-    def follow(cursor: turnlog.Cursor) -> None:
-        for event in store.watch(cursor.header.id, cursor.next_seq):
+    def follow(session_id: str) -> None:
+        for event in store.watch(session_id):
             got(event)
 
-    def poll(cursor: turnlog.Cursor) -> None:
+    def poll(session_id: str) -> None:
         time.sleep(random.uniform(0, 0.25))
+        cursor = store.cursor(session_id, 0)
         while True:
             for event in cursor.read():
                 got(event)
             time.sleep(0.25)
 
     async def follow_all() -> None:
-        async def one(cursor: turnlog.Cursor) -> None:
-            async for event in awaitable.watch(cursor.header.id, cursor.next_seq):
+        async def one(session_id: str) -> None:
+            async for event in awaitable.watch(session_id):
                 got(event)
 
         awaitable = turnlog.aio.AsyncStore(store)
-        await asyncio.gather(*map(one, cursors))
+        await asyncio.gather(*map(one, ids))
 
     if how == "asyncio":
         threading.Thread(target=asyncio.run, args=(follow_all(),), daemon=True).start()
-    for cursor in cursors if how != "asyncio" else ():
-        threading.Thread(target=poll if how == "polling" else follow, args=(cursor,), daemon=True).start()
+        return
+    for session_id in ids:
+        threading.Thread(target=poll if how == "polling" else follow, args=(session_id,), daemon=True).start()
+
+
+def _await_length(items: list[Any], length: int) -> None:
+    deadline = time.monotonic() + 60
+    while len(items) < length:
+        assert time.monotonic() < deadline, "a watcher missed its event"
+        time.sleep(0.1)
 
 
 def watch(clock: Clock, url: str, count: int, how: str, idle_seconds: float) -> Facts:
     """The time is the median from the start of an append until its watcher has the event."""
+    notes: list[turnlog.Event] = []
     delays: list[float] = []
-    _start_watchers(
-        url, count, how, lambda event: delays.append(time.time() - event.data) if event.type == PING else None
-    )
-    time.sleep(idle_seconds)
+
+    def got(event: turnlog.Event) -> None:
+        if event.type == NOTE:
+            notes.append(event)
+        elif event.type == PING and event.data > began:
+            delays.append(time.time() - event.data)
+
+    began = time.time()
+    _start_watchers(url, count, how, got)
+    _await_length(notes, count)
+    time.sleep(idle_seconds / 2)
     start, cpu = time.perf_counter(), time.process_time()
     time.sleep(idle_seconds)
     share = (time.process_time() - cpu) / (time.perf_counter() - start)
     writer = multiprocessing.get_context("spawn").Process(target=_ping, args=(url, count))
     writer.start()
     writer.join()
-    deadline = time.monotonic() + 10
-    while len(delays) < min(EVENTS, count):
-        assert time.monotonic() < deadline, "a watcher missed its event"
-        time.sleep(0.1)
+    _await_length(delays, min(EVENTS, count))
     clock.seconds = statistics.median(delays)
     return {"millionths of a core": round(share * 1e6)}
 

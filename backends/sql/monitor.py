@@ -7,7 +7,7 @@ from turnlog.backends.sql import statements
 from turnlog.backends.sql.database import Database
 from turnlog.backends.sql.schema import to_key
 
-_SQLITE_INTERVAL_SECONDS = 0.015
+_SQLITE_INTERVAL_SECONDS = 0.01
 # The first changes with each commit of another connection, and the second with each of this one.
 _CHANGE_COUNTERS = "SELECT data_version, total_changes() FROM pragma_data_version"
 
