@@ -41,7 +41,7 @@ class ThreadLog:
         self._mutex = threading.Lock()
         self._values: Values | None = None
         self._generation = -1
-        self._first_size = 0
+        self._most_needed = 0  # The most memory that one call has added.
 
     def read(self, look: Callable[[Values], _T]) -> _T:
         return self._log.read(partial(self._call, look))
@@ -79,16 +79,15 @@ class ThreadLog:
         with self._mutex:
             values = self._values
             # A thread that is in use without a break sheds its old values by starting afresh.
-            has_outgrown = values and values.size > max(MEMORY_BYTES, 2 * self._first_size)
+            has_outgrown = values and values.size > max(MEMORY_BYTES, 3 * self._most_needed)
             if values is None or has_outgrown or (end.generation != self._generation and values.thread.length):
                 values = self._values = Values(end, self._threads.serde)
-                self._first_size = 0
-            self._generation = end.generation
+            self._generation, size = end.generation, values.size
             try:
                 values.update(end)
                 return callback(values)
             finally:
-                self._first_size = self._first_size or values.size
+                self._most_needed = max(self._most_needed, values.size - size)
                 self._threads.count(self, values.size)
 
 

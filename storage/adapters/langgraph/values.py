@@ -1,10 +1,12 @@
 """Turning a graph's values into trees, with an event for each large value that the log lacks, and back."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from contextlib import suppress
-from functools import partial
+from itertools import repeat
+from operator import attrgetter
 from typing import Any, NamedTuple
 
+import msgspec
 import ormsgpack
 from langchain_core.messages import BaseMessage, RemoveMessage
 from langgraph.checkpoint.serde.base import SerializerProtocol
@@ -33,23 +35,20 @@ _DEEPEST = 6  # A container below this many others is one value.
 _UNNAMED_MESSAGES = 64
 _ENTRY_BYTES = 300  # What the bookkeeping for one value takes.
 
-# It takes plain data only, and raises TypeError for whatever it would not give back as it was.
-_pack: Callable[[Any], bytes] = partial(
-    ormsgpack.packb,
-    option=ormsgpack.OPT_PASSTHROUGH_DATACLASS
+# With these, `ormsgpack` takes plain data only, and raises TypeError for whatever it would not give back as it was.
+_PLAIN_ONLY = (
+    ormsgpack.OPT_PASSTHROUGH_DATACLASS
     | ormsgpack.OPT_PASSTHROUGH_DATETIME
     | ormsgpack.OPT_PASSTHROUGH_ENUM
     | ormsgpack.OPT_PASSTHROUGH_SUBCLASS
     | ormsgpack.OPT_PASSTHROUGH_TUPLE
-    | ormsgpack.OPT_PASSTHROUGH_UUID,
+    | ormsgpack.OPT_PASSTHROUGH_UUID
 )
+_unpack = msgspec.msgpack.Decoder().decode
+_fields, _extras = attrgetter("__dict__"), attrgetter("__pydantic_extra__")
 
-
-class _Packed(NamedTuple):
-    """A private copy of a message's fields. It shows a change in place, and a fresh message is quickly made of it."""
-
-    kind: type[BaseMessage]
-    fields: bytes
+# A message's class, and a private copy of its fields. It shows a change in place, and quickly gives a fresh message.
+_Packed = tuple[type[BaseMessage], bytes]
 
 
 class _Draft(NamedTuple):
@@ -69,7 +68,7 @@ class Values:
         # Two ciphertexts never match, so values are compared before they are encrypted.
         self._plain_serde = serde.serde if isinstance(serde, EncryptedSerializer) else serde
         self._is_msgpack = isinstance(self._plain_serde, JsonPlusSerializer)
-        self._size = 0
+        self._size = self._draft_size = 0
         self._seqs: dict[Hashable, int] = {}  # By a value's `_key`.
         self._loaded: dict[int, _Packed | Typed] = {}
         self._known: set[int] = set()  # The seqs in `_seqs`, and those of the steps that were met.
@@ -81,12 +80,12 @@ class Values:
     @property
     def size(self) -> int:
         """Roughly the bytes of memory that it takes."""
-        return self._size + self.thread.size
+        return self._size + self._draft_size + sum(map(len, self._unnamed)) + self.thread.size
 
     def update(self, source: Source) -> None:
         """Move on to the log's end. It comes before each round of calls."""
         self.thread.update(source)
-        drafts, self._drafts, self._drafted = self._drafts, {}, {}
+        drafts, self._drafts, self._drafted, self._draft_size = self._drafts, {}, {}, 0
         for event in source.at([seq for seq in drafts if seq < source.next_seq]):
             if exactly(event.data) == exactly(drafts[event.seq].form):
                 self._note_stored(event, drafts[event.seq])
@@ -94,6 +93,7 @@ class Values:
     def form(self, value: Any) -> Form:
         """The members under which an event stores a value."""
         kind, data = self._serde.dumps_typed(value)
+        self._draft_size += 2 * len(data)
         return form_of((kind, bytes(data)))
 
     def load_form(self, form: Form) -> Any:
@@ -131,7 +131,7 @@ class Values:
     def items_of(self, values: Iterable[Any], depth: int = 1) -> list[Tree]:
         """The outline of a list."""
         values = list(values)
-        keys = list(map(self._key, values))
+        keys = _keys_of_messages(values) or list(map(self._key, values))
         items: list[Tree] = list(map(self._seqs.get, keys))
         if None in items:
             for place in range(items.index(None), len(items)):
@@ -149,7 +149,7 @@ class Values:
         if type(value) is Send and type(tree := self.tree_of(value, depth)) is dict:
             return tree.get(REFERENCE, tree)
         if type(key) is bytes and len(key) <= _SMALL and not _is_message(value):
-            return [ormsgpack.unpackb(key)]
+            return [_unpack(key)]
         return self._seq_of(value, key)
 
     def _key(self, value: Any) -> Hashable:
@@ -205,10 +205,10 @@ class Values:
         for seq, _, form in self.thread.forms(seqs) if seqs else ():
             typed = typed_of(form)
             fresh[seq] = value = self._serde.loads_typed(typed)
-            key = None
-            with suppress(TypeError):  # What could not be loaded whole may not be serializable.
-                key = self._key(value)
-                self._seqs[key] = seq
+            try:
+                self._seqs[key := self._key(value)] = seq
+            except TypeError:  # What could not be loaded whole may not be serializable.
+                key = None
             is_packed = self._is_msgpack and type(key) is tuple and key[0] in _MESSAGE_CLASSES
             self._loaded[seq] = key if is_packed else typed  # type: ignore[assignment]
             self._size += len(typed[1]) * (1 if is_packed else 2) + _ENTRY_BYTES
@@ -231,7 +231,7 @@ class Values:
         return {user_key(key): self._build(member, fresh) for key, member in tree.items()}
 
     def _build_item(self, item: Tree, fresh: dict[int, Any]) -> Any:
-        return ormsgpack.unpackb(_pack(item[0])) if type(item) is list else self._build(item, fresh)
+        return _unpack(_pack(item[0])) if type(item) is list else self._build(item, fresh)
 
     def _stored(self, seq: int, fresh: dict[int, Any]) -> Any:
         if seq in fresh:
@@ -240,7 +240,7 @@ class Values:
         if isinstance(kind, str):
             return self._serde.loads_typed((kind, data))
         # The serializer has built this message before, so it may be built, and need not be validated again.
-        message, fields = object.__new__(kind), ormsgpack.unpackb(data)
+        message, fields = object.__new__(kind), _unpack(data)
         _set(message, "__dict__", fields)
         _set(message, "__pydantic_fields_set__", set(fields))
         _set(message, "__pydantic_extra__", {})
@@ -250,6 +250,20 @@ class Values:
 
 _set = object.__setattr__
 _MESSAGE_CLASSES: set[type] = set()
+
+
+def _pack(value: Any) -> bytes:
+    return ormsgpack.packb(value, None, _PLAIN_ONLY)
+
+
+def _keys_of_messages(values: list[Any]) -> list[Hashable] | None:
+    """What `_key` gives for a list of ordinary messages. Every step pays for this, so it has no loop in Python."""
+    kinds = list(map(type, values))
+    if _MESSAGE_CLASSES.issuperset(kinds) and not any(map(_extras, values)):
+        with suppress(TypeError):
+            packed = map(ormsgpack.packb, map(_fields, values), repeat(None), repeat(_PLAIN_ONLY))
+            return list(zip(kinds, packed, strict=True))
+    return None
 
 
 def _is_message_class(kind: type) -> bool:

@@ -29,6 +29,7 @@ NAME = "langgraph/thread"
 _FIRST_WINDOW_EVENTS = 32
 _WIDEST_WINDOW_EVENTS = 4096
 _KEPT_TREES = 32
+_ENTRY_BYTES = 500  # What the bookkeeping for one event takes.
 
 Key = tuple[str, str]  # A checkpoint's namespace and id.
 
@@ -70,7 +71,7 @@ class Thread:
 
     def __init__(self, source: Source, load: Callable[[Form], Any]) -> None:
         self.source, self._load = source, load
-        self.size = 0  # Roughly the bytes of memory that it takes.
+        self._size = 0
         self.newest: Step | None = None  # The last step in the log.
         self._start = self.length = source.next_seq  # The events between these have been read.
         self._steps: dict[Key, Step] = {}
@@ -82,6 +83,12 @@ class Thread:
         # A step is `late` if an earlier event has a greater id. So any other step bounds the ids that are unread.
         self._unread_bound: str | None = None
         self._trees: OrderedDict[int, Tree] = OrderedDict()
+
+    @property
+    def size(self) -> int:
+        """Roughly the bytes of memory that it takes."""
+        keyframe = self._by_seq[next(reversed(self._trees))].keyframe if self._trees else None
+        return self._size + (2 * len(keyframe.line) * len(self._trees) if keyframe else 0)
 
     def update(self, source: Source) -> None:
         """Take in the events that have been appended."""
@@ -239,7 +246,7 @@ class Thread:
         """Events may come in any order."""
         if event.type not in (STEP, TASK) or not (data := event.data):
             return
-        self.size += len(event.line) + 500
+        self._size += len(event.line) + _ENTRY_BYTES
         with reading(event):
             key = ns, checkpoint_id = data.get("ns", ""), data["id"]
             self._greatest_id = max(self._greatest_id, checkpoint_id)
