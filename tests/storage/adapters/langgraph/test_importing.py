@@ -1,3 +1,6 @@
+import re
+from pathlib import Path
+
 import pytest
 
 from tests.support.graphs import chat, question, texts, thread
@@ -8,6 +11,8 @@ from langgraph.types import Command, interrupt
 
 import turnlog
 from turnlog.adapters.langgraph import TurnlogSaver, import_threads, importing
+
+ROOT = Path(__file__).resolve().parents[4]
 
 
 @pytest.fixture(params=["sqlite", "postgres"])
@@ -90,3 +95,16 @@ def test_a_thread_that_waits_in_a_subgraph_resumes_after_the_import(source, fold
     builder.compile(saver).invoke(Command(resume="Yes"), thread())
     assert texts(builder.compile(saver)) == ["Question 1", "Yes"]
     assert import_threads(source, saver).totals == {"unchanged": 1}
+
+
+def test_the_examples_in_the_docs_run(tmp_path, monkeypatch):
+    sqlite = pytest.importorskip("langgraph.checkpoint.sqlite", reason="needs the extra `bench`")
+    monkeypatch.chdir(tmp_path)
+    with sqlite.SqliteSaver.from_conn_string("checkpoints.db") as old:
+        chat(old).invoke(question(1), thread())
+    with turnlog.open("threads.db") as store:
+        names = {"builder": chat(None).builder, "store": store, "SqliteSaver": sqlite.SqliteSaver}
+        for page in ("README.md", "docs/adapters.md"):
+            [example] = re.findall(r"^```py\n(.*?)^```$", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
+            exec(example, names)
+        assert {each.title for each in store.find()} == {"Will it rain?", "Question 1"}

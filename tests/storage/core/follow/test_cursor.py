@@ -114,3 +114,15 @@ def test_a_seq_that_is_no_integer_is_named(store, seq):
             call("s", seq)
     with pytest.raises(ValueError, match="at is"):
         store.append("s", [note(1)], at=seq)
+
+
+def test_a_cursor_gives_the_events_at_some_seqs(store):
+    with store.create("s") as writer:
+        for number in range(20):
+            writer.extend([note(f"{number} \ud83d")] * 50)
+    events, cursor = store.read("s").events, store.cursor("s")
+    for wanted in ([], [0], [3, 4, 70, 600, 999], range(1000)):
+        assert list(cursor.at(wanted)) == [events[seq] for seq in wanted]
+    for wrong in ([-1], [5, 5], [7, 2], [1000]):
+        with pytest.raises(ValueError, match="must ascend"):
+            list(cursor.at(wrong))
