@@ -327,8 +327,8 @@ class SqlClaim(LabelledClaim):
         }
 
     def _store_metadata(self, connection: Connection, change: Change) -> None:
-        parent = change.fork and optional_text(change.fork.parent_session)
-        seed = change.fork and change.fork.seed_length
+        parent = optional_text(change.fork.parent_session) if change.fork else None
+        seed = change.fork.seed_length if change.fork else None
         if change.expected is not None:
             connection.execute(statements.SET_METADATA, key=self._key, parent=parent, seed=seed, new_notes=change.notes)
             return

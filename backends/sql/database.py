@@ -114,7 +114,7 @@ class Connection(ABC):
 
     def commit(self) -> None:
         """Commit the transaction."""
-        self.send("COMMIT", {})
+        self.execute("COMMIT")
 
     def destroy_blocks(self, log_id: int) -> None:
         """Remove the blocks of a log, within a transaction. Call `Database.erase_deleted` after the commit."""

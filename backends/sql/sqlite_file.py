@@ -97,7 +97,7 @@ class SqliteConnection(Connection):
             # In WAL mode NORMAL still keeps the database sound, and the next FULL commit syncs all that came before.
             self.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
             self._durable = durable
-        self.send("BEGIN IMMEDIATE", {})
+        self.execute("BEGIN IMMEDIATE")
 
     def roll_back(self) -> None:
         try:

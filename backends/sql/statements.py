@@ -212,8 +212,8 @@ TOTALS = select(
 # Two ranges of keys: those of plain ids, and those of ids that are stored in quotes.
 _in_ranges = or_(
     *(
-        _Bytewise(sessions.c.session_key).between(*(bindparam(end, None, sessions.c.session_key.type) for end in ends))
-        for ends in (("first", "last"), ("first_quoted", "last_quoted"))
+        _Bytewise(sessions.c.session_key).between(bindparam(first, None, Text), bindparam(last, None, Text))
+        for first, last in (("first", "last"), ("first_quoted", "last_quoted"))
     )
 )
 IN_RANGES = {version: query.where(_in_ranges) for version, query in FEW_ENTRIES.items()}

@@ -60,7 +60,7 @@ class SerialQueue:
 
         A call that only `reads` gets a thread that no writer can occupy.
         """
-        queued = _Call(call, self._store and executor_of(self._store, reads=reads))
+        queued = _Call(call, executor_of(self._store, reads=reads) if self._store else None)
         with self._mutex:
             if not self._calls:
                 if queued.executor:
