@@ -65,7 +65,8 @@ def random_graph(choice, channel, prefix="n"):
 def seen(snapshot):
     """As text, since `==` takes 1 for True. Ids and times differ from run to run."""
     tasks = [(task.name, [each.value for each in task.interrupts], task.result) for task in snapshot.tasks]
-    return repr([snapshot.values, snapshot.next, snapshot.metadata["source"], snapshot.metadata["step"], tasks])
+    metadata = sorted((snapshot.metadata | {"parents": None}).items())
+    return repr([snapshot.values, snapshot.next, metadata, tasks])
 
 
 def act(graph, choice, turn, history):
