@@ -37,7 +37,7 @@ class SqlBackend(Backend):
         self.labels = _Labels(database)
         self.checkpoints = _Checkpoints(database)
         self.index = _Index(database)
-        self.batches = SqlBatches(self, database)
+        self.batches = SqlBatches(database, SqlBackend)
         self.attachments = SqlAttachments(database, lambda: select_entries(database, statements.ENTRIES))
 
     def exists(self) -> bool:

@@ -1,7 +1,7 @@
 """Looking up and reading many sessions with one statement."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from turnlog.backends.contract import Backend, Batch, Batches, Claim
 from turnlog.backends.reader import LogReader
@@ -18,8 +18,13 @@ from turnlog.format.header import Header
 
 
 class SqlBatches(Batches):
-    def __init__(self, backend: Backend, database: Database) -> None:
-        self._backend, self._database = backend, database
+    def __init__(self, database: Database, backend_of: Callable[[Database], Backend]) -> None:
+        self._database, self._backend_of = database, backend_of
+
+    @property
+    def _backend(self) -> Backend:
+        """A new one each time. Keeping the store's own would be a cycle, which keeps memory and connections in use."""
+        return self._backend_of(self._database)
 
     def stat(self, ids: Collection[str]) -> Sequence[Entry]:
         return select_entries(self._database, statements.LISTED_ENTRIES, listed=statements.as_listed(map(to_key, ids)))

@@ -1,5 +1,6 @@
 """Jobs look up what was named, and take small sessions in batches."""
 
+import gc
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from itertools import count
@@ -291,3 +292,17 @@ def test_a_batch_is_brought_up_to_date_like_any_copy(server, folder):
     grow(folder, "s1", rows([note("more")], len(folder.read("s1").events)))
     assert turnlog.copy(folder, server).totals == {"unchanged": 4, "updated": 1}
     assert snapshot(server) == snapshot(folder)
+
+
+def test_a_batch_is_freed_without_the_garbage_collector(server, folder, monkeypatch):
+    from turnlog.backends.sql import postgres_batch
+
+    monkeypatch.setattr(batches, "_MOST_SESSIONS", 3)
+    chats(folder, 9)
+    gc.collect()
+    gc.disable()
+    try:
+        assert turnlog.copy(folder, server).ok
+        assert not [each for each in gc.get_objects() if type(each) is postgres_batch._MemoryConnection]
+    finally:
+        gc.enable()
