@@ -157,7 +157,8 @@ class Server:
         def require_unchanged() -> None:
             if self._store.stat(session_id).revision != revision:
                 raise turnlog.WriteConflictError(
-                    "it was continued or changed elsewhere while it was idle here", hint="Open it again to go on"
+                    "it was continued or changed elsewhere while it was idle here",
+                    hint="Under the SDK, start the harness again",
                 )
 
         require_unchanged()  # Even if its new writer still has it, so that nobody waits for that one.
