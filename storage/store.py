@@ -350,14 +350,14 @@ class Store:
     def delete(self, session_id: str) -> _List[str]:
         """Destroy a session, its backups, subagents and unshared attachments, but not its forks. Returns the ids."""
         self.require_open()
-        self._cache.images.clear()
         cleanup = attachments.Cleanup(self._backend)
-        gone = delete.delete(self._backend, self._id(session_id), descendants(self._backend, session_id), cleanup)
+        subagents = descendants(self._backend, self._id(session_id))
         try:
-            notes = dict(gone)
+            notes = dict(delete.delete(self._backend, session_id, subagents, cleanup))
         finally:
             if obstacle := cleanup.finish():
                 logger.warning("the attachments of %r are kept: %s", session_id, obstacle)
+            self._forget_attachments([session_id, *subagents])
         for note in filter(None, notes.values()):
             logger.warning("%s", note)
         homes = Homes(self._backend, self.settings)
@@ -429,6 +429,11 @@ class Store:
 
     def __repr__(self) -> str:
         return f"Store({self.location!r})"
+
+    def _forget_attachments(self, session_ids: Iterable[str]) -> None:
+        """Drop what is in memory of the attachments of these sessions, which may have lost some."""
+        self._cache.images.clear()
+        self._known_digests.forget(set(session_ids))
 
     def _adopt(self, writer: _Writer) -> _Writer:
         with self._mutex:

@@ -42,7 +42,6 @@ def delete(
     require_writable(store)
     ids = None if ids is None else as_ids(ids)
     job = Job(store, ids, where, progress, with_subagents=False)
-    store._cache.images.clear()
     for outcome in () if dry_run else job.report():
         if outcome.id not in job.entries:
             # A deletion that was killed may have left files of an id that is no longer listed. A claim removes them.
@@ -56,7 +55,7 @@ def delete(
     doomed = set(job.ids)
     for family in job.relations.families(job.ids):
         job.record_family(family, _delete_family(job, ages, family, doomed, cleanup, dry_run))
-    report = _after_cleanup(job.report(), cleanup)
+    report = _after_cleanup(store, job.report(), cleanup)
 
     def repeat(copy: Store, ids: list[str], where: Filter | None) -> Report:
         return delete(copy, ids, where=where, dry_run=dry_run)
@@ -65,12 +64,13 @@ def delete(
     return reach_homes(store, report, repeat, ids=ids, where=where, done=done, dry_run=dry_run)
 
 
-def _after_cleanup(report: Report, cleanup: Cleanup) -> Report:
+def _after_cleanup(store: Store, report: Report, cleanup: Cleanup) -> Report:
     """Delete the attachments that the job has left unused. If they must stay, their sessions' outcomes say so."""
     try:
         obstacle = cleanup.finish()
     except TurnlogError as error:
         obstacle = error.reason
+    store._forget_attachments(cleanup.sessions)
     return Report(
         replace(outcome, status="incomplete", reason=f"{outcome.status}, but the attachments are kept: {obstacle}")
         if obstacle and outcome.id in cleanup.sessions
@@ -180,7 +180,8 @@ def free_backups(
     require_writable(store)
     job = Job(store, ids, where, progress, with_subagents=False)
     cleanup = Cleanup(job.sessions.backend)
-    return _after_cleanup(job.run(partial(_free, names=named, cleanup=cleanup, dry_run=dry_run), None), cleanup)
+    report = job.run(partial(_free, names=named, cleanup=cleanup, dry_run=dry_run), None)
+    return _after_cleanup(store, report, cleanup)
 
 
 def _free(

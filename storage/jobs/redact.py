@@ -51,7 +51,6 @@ def redact(
     """
     wanted, ids = Texts(texts), None if ids is None else as_ids(ids)
     require_writable(store)
-    store._cache.images.clear()
     public_progress = progress and (lambda each, total: progress(_public(each), total))
     job = Job(store, ids, where, public_progress, with_subagents=False, with_derived=True)
     report = job.run(partial(_redact, texts=wanted, dry_run=dry_run), executor)
@@ -59,6 +58,7 @@ def redact(
         cleaned = [outcome for outcome in report if isinstance(outcome, _Cleaned)]
         old_files = OldFiles(job.sessions.backend, [hold for outcome in cleaned for hold in outcome.holds])
         obstacle = wanted.cleaned(old_files.finish() or "another session has it too. Redact that one as well")
+        store._forget_attachments(outcome.id for outcome in cleaned if outcome.holds)
         for outcome in cleaned:
             if any(is_stored(job.sessions.backend, ref) for ref in outcome.old_files):
                 reason = f"it is redacted, but an attached file with the text is kept: {obstacle}"
@@ -102,4 +102,6 @@ def rewrite_events(store: Store, session_id: str, new_data: NewData, *, at: int 
     it raises `WriteConflictError` unless the log has exactly that many events.
     """
     require_writable(store)
-    return rewrite_session(store._sessions, store._id(session_id), new_data, at)
+    changed = rewrite_session(store._sessions, store._id(session_id), new_data, at)
+    store._forget_attachments([session_id])
+    return changed

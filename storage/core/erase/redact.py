@@ -55,6 +55,9 @@ class Findings:
         """Take the texts out, and record that. The old attachments are left to `cleanup`."""
         entry = self.entry
         manifest = Backups(self._sessions, entry).manifest
+        if self.files.replaced:
+            cleanup.hold_all(entry)
+            self.files.store(entry.id)
         # A log that has only the beginning of a text, in a title, is changed too. Only changing it can tell.
         staged = {log: self._stage(claim, log) for log in self._logs}
         replacements = {log: new for log, new in staged.items() if self._is_changed(new)}
@@ -62,9 +65,6 @@ class Findings:
         tails = {name: tail for name, tail in tails.items() if tail != self._tails[name]}
         labels = self._label_changes()
         manifest = self._with_record(manifest, replacements.values(), tails, labels)
-        if self.files.replaced:
-            cleanup.hold_all(entry)
-            self.files.store(entry.id)
         commit(
             self._sessions,
             claim,

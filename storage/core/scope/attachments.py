@@ -6,7 +6,7 @@ content that is not yet the owner's is taken only once its bytes are given, and 
 
 import threading
 from collections import OrderedDict
-from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterable, Iterator, Sequence, Set
 from contextlib import suppress
 from typing import IO
 
@@ -37,9 +37,9 @@ class KnownDigests:
             while len(self._sessions) > _REMEMBERED_DIGESTS:
                 self._sessions.popitem(last=False)
 
-    def forget(self, session_id: str) -> None:
+    def forget(self, session_ids: Set[str]) -> None:
         with self._mutex:
-            for key in [key for key, holder in self._sessions.items() if holder == session_id]:
+            for key in [key for key, holder in self._sessions.items() if holder in session_ids]:
                 del self._sessions[key]
 
 

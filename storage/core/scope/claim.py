@@ -35,9 +35,7 @@ class ScopedClaim(Claim):
             self.inner.commit(replace(change, labels=labels))
 
     def delete(self) -> str | None:
-        note = self.inner.delete()
-        self._digests.known.forget(self._id)
-        return note
+        return self.inner.delete()
 
     def release(self) -> None:
         self.inner.release()

@@ -7,6 +7,7 @@ from benchmarks.proxy import Proxy
 from tests.support.attachments import add_turn, png
 from tests.support.logs import ids, note, plant_old, plant_subagent, turn
 from tests.support.s3 import record_requests
+from tests.support.secrets import MARKER, SECRET, holders
 
 SEVEN = {"user": "7"}
 
@@ -103,6 +104,38 @@ def test_it_reads_the_attachments_of_its_sessions_in_a_new_process(any_store):
         other.scoped(SEVEN).delete("fork")
         with pytest.raises(turnlog.AttachmentNotFoundError):
             other.read_attachment(block)
+
+
+def send_file(store, session_id):
+    with store.create(session_id) as writer, writer.turn() as said:
+        said.user([block := writer.attach(f"KEY={SECRET}".encode(), name=".env")])
+    return block
+
+
+def test_it_redacts_its_attached_file_and_learns_nothing_of_another_owners_copy(any_store):
+    seven, eight = any_store.scoped(SEVEN), any_store.scoped({"user": "8"})
+    old, _ = send_file(seven, "s7"), send_file(eight, "s8")
+    assert [(each.id, each.status) for each in turnlog.redact(seven, [SECRET])] == [("s7", "redacted")]
+    [new] = seven.messages("s7")[-1]["content"]
+    assert seven.read_attachment(new) == f"KEY={MARKER}".encode()
+    assert holders(any_store) == ["s8"]
+    with pytest.raises(turnlog.AttachmentNotFoundError):
+        seven.read_attachment(old)
+
+
+@pytest.mark.parametrize(
+    "remove",
+    [
+        lambda store: store.delete("s7"),
+        lambda store: turnlog.delete(store, ["s7"]),
+        lambda store: turnlog.redact(store, [SECRET], ["s7"]),
+    ],
+)
+def test_it_loses_a_file_that_the_whole_store_takes_from_its_session(store, remove):
+    block, _ = send_file(store.scoped(SEVEN), "s7"), send_file(store.scoped({"user": "8"}), "s8")
+    remove(store)
+    with pytest.raises(turnlog.AttachmentNotFoundError):
+        store.scoped(SEVEN).read_attachment(block)
 
 
 def test_an_old_log_has_the_same_events_in_every_scope(store):
