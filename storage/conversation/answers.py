@@ -8,8 +8,8 @@ from typing import Any
 from turnlog.conversation import build
 from turnlog.conversation.anthropic_blocks import from_answer_block, kept_whole
 from turnlog.conversation.chat_blocks import from_chat_message
-from turnlog.conversation.content import as_dict, to_blocks, to_calls
-from turnlog.conversation.native import ANTHROPIC, OPENAI, RESPONSES, other_members, with_native
+from turnlog.conversation.content import as_dict, is_client_object, to_blocks, to_calls
+from turnlog.conversation.native import ANTHROPIC, OPENAI, RESPONSES, other_members, storable, with_native
 from turnlog.conversation.response_blocks import from_output
 from turnlog.conversation.types import Block, ToolCallBlock, Usage
 from turnlog.conversation.usage import to_usage
@@ -52,9 +52,12 @@ class Answer:
 
 def to_answer(content: Any, tool_calls: Iterable[Any] | None = None, usage: Any = None) -> Answer:
     """Convert the arguments of `Turn.assistant`. Raises `InvalidEventError` for what is malformed."""
-    content = as_dict(content)
-    answer = _from_api(content) if isinstance(content, dict) else _from_content(content)
-    answer.blocks += to_calls(tool_calls)
+    given = as_dict(content)
+    try:
+        answer = _from_api(given, is_client_object(content)) if isinstance(given, dict) else _from_content(given)
+        answer.blocks, answer.source = storable(answer.blocks + to_calls(tool_calls)), storable(answer.source)
+    except RecursionError:
+        raise InvalidEventError("the answer is nested too deeply to be stored") from None
     used: set[str] = set()
     for call in answer.calls:  # Some servers give all the calls of an answer one id.
         if not call["id"] or call["id"] in used:
@@ -65,7 +68,7 @@ def to_answer(content: Any, tool_calls: Iterable[Any] | None = None, usage: Any 
     return answer
 
 
-def _from_api(response: dict[str, Any]) -> Answer:
+def _from_api(response: dict[str, Any], is_from_client: bool) -> Answer:
     match response:
         case {"choices": [{"message": dict(message)} as choice]}:
             answer = _from_chat_message(message, is_from_server=True)
@@ -78,10 +81,14 @@ def _from_api(response: dict[str, Any]) -> Answer:
                 f"a completion with {len(choices)} choices, or a piece of a stream, is not one answer",
                 hint="Pass the message of the choice that you keep, or use turn.stream()",
             )
-        case {"type": "message", "role": "assistant", "content": list(content), "stop_reason": _}:
+        case {"role": "assistant", "content": list(content), "source": {"kind": "model"} as source}:
+            return _from_stored(content, source)
+        case {"role": "assistant", "content": list(content)} if "stop_reason" in response or (
+            "usage" in response and response.get("type") == "message"
+        ):
             answer = Answer(_from_messages_content([as_dict(block) for block in content]))
             rest = other_members(response, "type", "role", "content", "stop_reason")
-            _note_response(answer, ANTHROPIC, response["stop_reason"], rest)
+            _note_response(answer, ANTHROPIC, response.get("stop_reason"), rest)
         case {"output": list(items)}:
             answer = Answer(from_output(objects_in([as_dict(item) for item in items])))
             reason = member(response, "incomplete_details", "reason") or response.get("status")
@@ -89,7 +96,7 @@ def _from_api(response: dict[str, Any]) -> Answer:
         case {"type": "message", "role": "assistant", "content": list(content)}:
             answer = _from_content([response] if _has_output_parts(response) else content)
         case {"role": "assistant"}:
-            answer = _from_chat_message(response, is_from_server=False)
+            answer = _from_chat_message(other_members(response, "model", "usage"), is_from_server=is_from_client)
         case _:
             raise InvalidEventError(
                 f"an answer is text, a list of blocks, or an API's response or assistant message, not {quote(response)}"
@@ -103,6 +110,12 @@ def _from_api(response: dict[str, Any]) -> Answer:
             # Other servers that speak these protocols leave counts out. That must not cost the caller the answer.
             logger.warning("an answer is stored without its usage: %s", error.finding)
     return answer
+
+
+def _from_stored(content: list[Any], source: dict[str, Any]) -> Answer:
+    """An answer that is taken from a session's messages. Its checksum holds only in that session."""
+    kept = {key: source[key] for key in ("api", "stopReason", "response", "native") if key in source}
+    return Answer(to_blocks(content, "assistant"), None, source.get("provider"), source.get("model"), kept)
 
 
 def _note_response(answer: Answer, api: str, stop_reason: Any, rest: dict[str, Any]) -> None:
@@ -139,12 +152,16 @@ def _from_content(content: Any) -> Answer:
     items = [as_dict(part) for part in content] if isinstance(content, list) else []
     if any(map(_is_output_item, items)) and items == objects_in(items):
         return Answer(from_output(items), source={"api": RESPONSES})
+    if items and all(map(is_client_object, content)):
+        return Answer(_from_messages_content(items))
     return Answer([] if content is None else to_blocks(content, "assistant"))
 
 
 def _is_output_item(part: Any) -> bool:
     match part:
         case {"type": "reasoning", "summary": list()} | {"type": str(), "call_id": str()}:
+            return True
+        case {"type": str(kind), "id": str()} if kind.endswith("_call") and kind != "tool_call":
             return True
     return _has_output_parts(part)
 

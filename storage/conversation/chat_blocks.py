@@ -22,7 +22,8 @@ def from_chat_message(message: dict[str, Any], *, is_from_server: bool) -> tuple
     # These names only tell which text a person is shown. A member under any other name is kept just as well.
     if is_text(reasoning := rest.get("reasoning_content") or rest.get("reasoning")):
         take({"type": "reasoning", "text": str(reasoning)})
-    if isinstance(content, list) and is_from_server:
+    has_mistrals_reasoning = any(isinstance(part.get("thinking"), list) for part in objects_in(content))
+    if isinstance(content, list) and (is_from_server or has_mistrals_reasoning):
         blocks += map(_from_part, content)
     elif content is not None:
         blocks += to_blocks(content, "assistant")
@@ -33,7 +34,7 @@ def from_chat_message(message: dict[str, Any], *, is_from_server: bool) -> tuple
         rest["content"] = content  # Blank text is not sent otherwise.
     calls = message.get("tool_calls")
     blocks += to_calls(map(_named, objects_in(calls)) if is_from_server and isinstance(calls, list) else calls)
-    if message.get("function_call"):
+    if member(message, "function_call", "name"):  # Some servers give an empty one with every answer.
         blocks.append(to_call(message["function_call"]))
     if not blocks and any(rest.values()):  # Such as a generated image. `messages` leaves out an answer with no block.
         blocks.append(reasoning_block([]))

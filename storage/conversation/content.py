@@ -64,11 +64,11 @@ def to_call(call: Any) -> ToolCallBlock:
     api, rest = OPENAI, {}
     match call := as_dict(call):
         case {"function": dict(function)} if "name" in function:
-            rest = other_members(call, "id", "type", "function")
+            rest = other_members(call, "id", "type", "function", "custom")
             rest |= {"function": inner} if (inner := other_members(function, "name", "arguments")) else {}
             call = _api_call(call, function["name"], function.get("arguments") or "{}")
         case {"custom": {"name": name, "input": text} as custom}:
-            rest = other_members(call, "id", "type") | {"custom": other_members(custom, "name", "input")}
+            rest = other_members(call, "id", "type", "function") | {"custom": other_members(custom, "name", "input")}
             call = _api_call(call, name, {"input": text})
         case {"type": "tool_use", "name": name, "input": arguments}:
             api, rest = ANTHROPIC, other_members(call, "type", "id", "name", "input")
@@ -101,8 +101,16 @@ def as_dict(value: Any) -> Any:
     """A dict for a mapping, and for an object of the `openai` or `anthropic` client. Anything else stays as it is."""
     if isinstance(value, Mapping):
         return dict(value)
-    # The clients do not check what a server sends, and would warn here of whatever they did not expect.
-    return value.model_dump(mode="json", by_alias=True, warnings=False) if hasattr(value, "model_dump") else value
+    if not is_client_object(value):
+        return value
+    options = {"mode": "json", "warnings": False}  # A client would warn of whatever it did not expect of the server.
+    # `to_dict` is the official clients'. Unlike `model_dump`, it gives only the members that the server sent.
+    return value.to_dict(**options) if hasattr(value, "to_dict") else value.model_dump(by_alias=True, **options)
+
+
+def is_client_object(value: Any) -> bool:
+    """Whether a client made this of a server's response, so that an unknown type in it is no typo of the caller's."""
+    return hasattr(value, "model_dump")
 
 
 def copied(value: Any) -> Any:

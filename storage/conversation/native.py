@@ -4,25 +4,52 @@ A block's `native` maps the API's name to that API's own form of the block, less
 block's text stood there is a reference, `{"$text": []}`, or `{"$text": [start, end]}` for a part of it.
 """
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar, cast
 
 from turnlog.conversation.types import Block
+from turnlog.format.limits import MAX_SAFE_INTEGER
 from turnlog.format.shapes import member, objects_in
 
 OPENAI, ANTHROPIC, RESPONSES = "openai", "anthropic", "responses"
 
 _Holder = TypeVar("_Holder", bound=Mapping[str, Any])
+INTEGER = "$integer"
 _TEXT = "$text"
 _SHORTEST_PART = 24  # A shorter string that is no whole paragraph may be in the text by chance.
 # Each of these spells out the text again, in a form that no server takes back. The clients add all but the first.
 _COPIES_OF_TEXT = ("logprobs", "output_text", "parsed", "parsed_arguments", "parsed_output")
+# The official clients' `model_dump()` gives each of these as None where it is absent, and servers refuse that null.
+NULL_IF_ABSENT = frozenset(
+    """acknowledged_safety_checks action actions annotations approval_request_id async audio background cache_control
+    call_id caller citations compression content created_by encrypted_content end_seconds environment error execution
+    file_id frames function_call id max_output_length modalities name namespace output output_format phase quality
+    reason reasoning reasoning_content refusal results revised_prompt signature size start_seconds status svg_usage text
+    tool_calls tool_changes tools toolset_name video_id""".split()  # noqa: SIM905
+)
 
 
 def other_members(value: Mapping[str, Any], *known: str) -> dict[str, Any]:
-    """All but the known members. Null ones are left out too, since the clients give None for whatever is absent."""
-    members = {key: each for key, each in value.items() if each is not None and key not in known}
-    return {key: each for key, each in members.items() if key not in _COPIES_OF_TEXT or each == []}
+    """All members but the known ones, the copies of the text, and the nulls that a client fills in."""
+    return {
+        key: each
+        for key, each in value.items()
+        if key not in known
+        and (each is not None or key not in NULL_IF_ABSENT)
+        and (key not in _COPIES_OF_TEXT or each == [])
+    }
+
+
+def storable(value: Any) -> Any:
+    """A copy without the numbers that a log cannot hold, such as a 64-bit seed. That becomes `{"$integer": DIGITS}`."""
+    if isinstance(value, dict):
+        return {key: storable(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(storable, value))
+    if isinstance(value, int) and abs(value) > MAX_SAFE_INTEGER:
+        return {INTEGER: str(value)}
+    return None if isinstance(value, float) and not math.isfinite(value) else value  # No request can hold it either.
 
 
 def with_native(block: _Holder, api: str, form: dict[str, Any]) -> _Holder:

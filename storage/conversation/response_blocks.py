@@ -23,6 +23,8 @@ def from_item(item: dict[str, Any], *, was_run: bool = False) -> list[Block]:
             # Each part is a block, and those after the first hold nothing of the item but that part.
             forms = [other_members(item, "content"), *[{}] * (len(parts) - 1)]
             return [_from_part(part, form) for part, form in zip(parts, forms, strict=True)]
+        case {"type": "message", "content": str(text)} if text:
+            block = build.text_block(text)
         case {"type": "reasoning"}:
             block = reasoning_block(objects_in(item.get("summary")) + objects_in(item.get("content")))
         case {"type": str(kind), "call_id": str(call_id)} if kind.endswith("_call") and not was_run:

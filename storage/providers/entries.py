@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 from turnlog.conversation.build import UNKNOWN
 from turnlog.conversation.images import data_url
-from turnlog.conversation.native import ANTHROPIC, OPENAI, native_of
+from turnlog.conversation.native import ANTHROPIC, INTEGER, OPENAI, native_of
 from turnlog.conversation.signatures import unsigned
 from turnlog.format import jsontext
 from turnlog.format.errors import ConfigError, InvalidEventError
@@ -29,6 +29,7 @@ IMAGE_LEFT_OUT = "[An image is left out here.]"
 NO_RESULT = "No result was recorded for this call."
 RESULT_WITHOUT_CALL = "[The result of an earlier tool call:]"
 
+_DIGITS = re.compile("-?[0-9]{1,4000}")
 _OUR_CALL_ID = re.compile("[A-Za-z0-9]{9}")
 _NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
 _LONGEST_NAME = 64
@@ -119,8 +120,10 @@ def well_formed(text: str) -> str:
 
 
 def well_formed_copy(value: Any) -> Any:
-    """A copy that can be sent as UTF-8, however deep in it half of a surrogate pair lies."""
+    """A copy of a stored value that can be sent: its texts are `well_formed`, and its long integers numbers again."""
     if isinstance(value, dict):
+        if value.keys() == {INTEGER} and _DIGITS.fullmatch(str(value[INTEGER])):
+            return int(value[INTEGER])
         return {well_formed_copy(key): well_formed_copy(each) for key, each in value.items()}
     if isinstance(value, list):
         return list(map(well_formed_copy, value))
@@ -242,14 +245,14 @@ class _Arranger:
     def _native(self, block: Mapping[str, Any]) -> dict[str, Any]:
         return dict(well_formed_copy(native_of(block, self._api)))
 
-    def _add_call(self, entry: Entry, block: dict[str, Any], native: dict[str, Any], is_id_taken: bool) -> None:
-        """`is_id_taken` says that the server takes this call's id, whatever it demands of other models' ids."""
+    def _add_call(self, entry: Entry, block: dict[str, Any], native: dict[str, Any], keeps_id: bool) -> None:
+        """`keeps_id` says that the server takes this call's id, whatever it demands of other models' ids."""
         stored_id = str(block.get("id"))
         call_id = well_formed(stored_id)
         name = _NOT_IN_A_NAME.sub("_", str(block.get("name") or UNKNOWN))[:_LONGEST_NAME]
         # The new id depends only on what came before, so a provider's cache of the earlier requests stays valid.
         number = count = len(self._used_ids)
-        while call_id in self._used_ids or not (is_id_taken or self._call_id.fullmatch(call_id)):
+        while call_id in self._used_ids or not (keeps_id or self._call_id.fullmatch(call_id)):
             digest = hashlib.sha256(f"{count} {call_id!a}".encode()).hexdigest()
             call_id, number = self._new_call_id.format(hash=digest, name=name, number=number), number + 1
         self._used_ids.add(call_id)

@@ -36,6 +36,7 @@ FAMILIES = (
     Family("mistral", "[a-z][sx]tral", "[A-Za-z0-9]{9}", "{hash:.9}", later_system="user", alternates=True),
     Family("gemini", "gemini", stand_in_signature="skip_thought_signature_validator"),
     Family("gemma", "gemma", later_system="user", alternates=True),
+    Family("gpt-oss", "gpt-oss"),
     Family("gpt", r"gpt|codex|(^|/)o\d"),
     *(Family(name, name) for name in ("glm", "grok", "llama", "minimax")),
 )

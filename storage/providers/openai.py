@@ -69,8 +69,8 @@ def to_openai(
 def _answer(entry: Entry, family: Family) -> Iterator[dict[str, Any]]:
     calls = [_call(part) for part in entry.parts if isinstance(part, Call)]
     text = joined(entry.parts)
-    if not (text or calls):
-        return
+    if not (text or calls or (entry.is_own and any(native.get("images") for native in entry.natives))):
+        return  # Servers refuse an answer that has nothing but reasoning.
     members: dict[str, Any] = {}
     for native in [part.native for part in entry.parts if isinstance(part, (Text, Other))] + entry.natives:
         if native:
@@ -83,7 +83,7 @@ def _answer(entry: Entry, family: Family) -> Iterator[dict[str, Any]]:
         thoughts = [str(part.block.get("text", "")) for part in entry.parts if isinstance(part, Other)]
         if calls or thoughts:
             members[family.reasoning_member] = well_formed("\n\n".join(filter(None, thoughts)))
-    if family.stand_in_signature and calls and not (entry.is_own or members):
+    if family.stand_in_signature and calls and not (entry.is_own or members.get("reasoning_details")):
         calls[0].setdefault("extra_content", {"google": {"thought_signature": family.stand_in_signature}})
     message = {"role": "assistant", "content": content, **members}
     if calls:

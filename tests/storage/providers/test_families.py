@@ -14,7 +14,7 @@ from turnlog.providers.families import FAMILIES, family_of
 
 CLAUDES = ["claude-opus-4-5", "claude-opus-5-5", "claude-sonnet-5"]
 MODELS = [*CLAUDES, "qwen3", "deepseek-v4", "host/deepseek-v4", "kimi-k2", "host/kimi-k2", "mistral-large", "gemini-3"]
-MODELS += ["gemma-3", "gpt-5", "glm-5", "grok-4", "llama-4", "minimax-m2"]
+MODELS += ["gemma-3", "gpt-5", "gpt-oss-120b", "glm-5", "grok-4", "llama-4", "minimax-m2"]
 TARGETS = [
     *(("completions", model) for model in MODELS),
     *(("messages", model) for model in (*CLAUDES, "glm-5", "kimi-k2")),

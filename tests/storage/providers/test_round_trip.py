@@ -10,6 +10,7 @@ import pytest
 import turnlog
 from tests.support import harness
 from turnlog.providers import to_anthropic, to_openai, to_responses
+from turnlog.providers.entries import well_formed_copy
 
 TEXTS = ["Plain.", 'Quoted "文" 😀', "Two\n\nparagraphs", "A text that is longer than the shortest part", "assistant"]
 
@@ -21,7 +22,8 @@ class Answers:
         self.random, self.count = random.Random(seed), 0
 
     def value(self, depth=0):
-        scalars = [*TEXTS, "", 0, -7, 1.5, True, False, {"$text": []}, {"$text": [0, 2]}, {"$text": {"$text": []}}]
+        scalars = [*TEXTS, "", 0, -7, 1.5, True, False, None, None, 2**64, -(2**53)]
+        scalars += [{"$text": []}, {"$text": [0, 2]}, {"$text": {"$text": []}}]
         values = [self.value(depth + 1) for _ in range(self.random.randrange(3) if depth < 2 else 0)]
         containers = [[*values, None], {f"k{at}": each for at, each in enumerate([*values, None])}, [], {}]
         return self.random.choice(scalars + containers * 2)
@@ -137,6 +139,7 @@ def test_unknown_members_at_every_level_come_back_after_a_reopen_a_fork_and_a_co
                 assert sent_back(api, messages) == [each for _, expected in answers for each in expected], name
                 stored = [message["source"]["response"] for message in messages if message["role"] == "assistant"]
                 for kept, (response, _) in zip(stored, answers, strict=True):
+                    kept = well_formed_copy(kept)
                     assert all(kept[key] == response[key] for key in response if key.startswith(("x_", "usage")))
 
 

@@ -1,0 +1,104 @@
+"""Answers in the forms that real servers and clients give are stored, and sent back without what a client added."""
+
+from typing import get_args
+
+import pytest
+
+import turnlog
+from turnlog.conversation.native import NULL_IF_ABSENT
+from turnlog.providers import to_anthropic, to_openai, to_responses
+
+CALL = {"id": "c", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+THINKING = {"type": "thinking", "thinking": [{"type": "text", "text": "Hm."}]}
+TEXT = {"type": "text", "text": "Yes."}
+SEARCH = {"type": "web_search_call", "id": "ws", "status": "completed", "action": {"type": "search", "query": "q"}}
+
+
+def message(**members):
+    return {"role": "assistant", "content": "Yes.", **members}
+
+
+def completion(answer, model="acme", **members):
+    return {"model": model, "choices": [{"finish_reason": "stop", "message": answer, **members}]}
+
+
+def sent_back(answer, convert=to_openai, **options):
+    with turnlog.open("memory://") as store, store.create("s") as writer, writer.turn() as turn:
+        turn.user("Well?")
+        turn.assistant(answer)
+        request = convert(turn.messages(), **options)
+    request = request["messages"] if convert is to_anthropic else request
+    return [each for each in request if each.get("role") not in ("user", "tool")]
+
+
+@pytest.mark.parametrize(
+    ("answer", "expected"),
+    [
+        (completion(message(), seed=2**64 - 1), message()),
+        (completion(message(score=float("-inf"))), message(score=None)),
+        (completion(message(function_call={"name": "", "arguments": ""})), message()),
+        (completion(message(content="", images=[{"url": "u"}])), message(content="", images=[{"url": "u"}])),
+        (message(content=[THINKING, TEXT]), message(content=[THINKING, TEXT])),
+        (message(model="acme", usage={"prompt_tokens": 1, "completion_tokens": 1}), message()),
+        (message(content=[TEXT], id="m", stop_reason="end_turn"), message()),
+        (message(content=[TEXT], id="m", source={"kind": "model", "provider": "p", "model": "m"}), message()),
+        ({"output": [message(type="message")]}, message()),
+    ],
+)
+def test_what_chat_completions_is_sent(answer, expected):
+    assert sent_back(answer) == [expected]
+
+
+def test_the_output_of_a_response_may_have_only_a_servers_calls():
+    run = {"type": "code_interpreter_call", "id": "ci", "code": None, "outputs": None}  # The API requires these nulls.
+    assert sent_back([SEARCH, run], to_responses) == [SEARCH, run]
+
+
+def test_gemini_gets_its_stand_in_for_an_answer_of_an_unknown_model():
+    [sent] = sent_back(message(annotations=[], tool_calls=[CALL]), model="gemini-3-pro")
+    assert sent["tool_calls"][0]["extra_content"]["google"]["thought_signature"]
+
+
+def test_openai_is_not_sent_the_reasoning_of_its_open_models():
+    assert sent_back(completion(message(reasoning="Hm."), "openai/gpt-oss-120b"), model="gpt-5") == [message()]
+
+
+def test_an_answer_that_holds_itself_is_refused():
+    answer = message(loop=[])
+    answer["loop"].append(answer)
+    with pytest.raises(turnlog.InvalidEventError, match="nested too deeply"):
+        sent_back(answer)
+
+
+def test_a_servers_nulls_go_back_and_a_clients_do_not():
+    types = pytest.importorskip("openai").types
+    answer = message(tool_calls=[CALL | {"x": None}], x=None, y={"status": None})
+    parsed = types.chat.ChatCompletion.construct(**completion(answer))
+    assert sent_back(parsed) == sent_back(parsed.model_dump()) == sent_back(parsed.choices[0].message) == [answer]
+
+    output = [{"type": "reasoning", "id": "rs", "summary": [], "x": None}, SEARCH]
+    parsed = types.responses.Response.construct(model="gpt-5", output=output)
+    assert sent_back(parsed, to_responses) == sent_back(parsed.output, to_responses) == output
+    assert sent_back(parsed.model_dump(), to_responses)[0] == output[0]
+
+
+def test_an_unknown_block_is_kept_in_the_parts_of_a_clients_response():
+    content = [{"type": "brand_new", "x": None}, TEXT | {"x": 1}]
+    parsed = pytest.importorskip("anthropic").types.Message.construct(**message(content=content, type="message"))
+    assert sent_back(parsed.content, to_anthropic) == [message(content=content)]
+    parsed = pytest.importorskip("openai").types.chat.ChatCompletionMessage.construct(**message(content=content))
+    assert sent_back(parsed) == [message(content=content)]
+
+
+def test_every_null_that_the_installed_clients_fill_in_is_known():
+    openai, anthropic = pytest.importorskip("openai.types.responses"), pytest.importorskip("anthropic.types.beta")
+    from openai.types.chat import ChatCompletionMessage
+
+    def optional_members(kind):
+        fields = getattr(kind, "model_fields", {}).items()
+        own = {field.alias or name for name, field in fields if not field.is_required()}
+        return own.union(*map(optional_members, get_args(kind)))
+
+    kinds = ChatCompletionMessage, openai.ResponseOutputItem, openai.ResponseOutputText, anthropic.BetaContentBlock
+    required_in_requests = {"code", "outputs", "result"}
+    assert set().union(*map(optional_members, kinds)) - NULL_IF_ABSENT == {"logprobs", *required_in_requests}
