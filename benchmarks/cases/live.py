@@ -15,11 +15,13 @@ from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
+from msgspec.structs import replace
+
 import turnlog
 from benchmarks import probes, servers
 from benchmarks.probes import Clock, Facts
 from benchmarks.proxy import Proxy
-from benchmarks.results import Outcome, Sample, Series, target
+from benchmarks.results import MeasurementError, Outcome, Sample, Series, target
 from benchmarks.runner import Bench, Measurement, probe
 from turnlog import aio
 
@@ -75,11 +77,12 @@ def round_trips(bench: Bench) -> Outcome:
 
         measurements = {name: Measurement(partial(take, count_trips, *case), 1) for case, name in names.items()}
         series = bench.alternate(measurements | {page: Measurement(partial(take, count_trips_of_find), 1)})
-    targets = [
-        target(f"round trips, {name}", series[name].fact("round trips"), "at most", limit, unit="")
-        for name, limit in [*((names[case], limit) for case, limit in limits.items()), (page, 2)]
-    ]
-    return Outcome("The median request on PostgreSQL at 1 ms", series, targets)
+    targets = [target(f"round trips, {page}", series[page].fact("round trips"), "at most", 2, unit="")]
+    for (interface, is_new), limit in limits.items():
+        name, peers = names[interface, is_new], series[names[PEER, is_new]].fact("round trips")
+        what = f"round trips, {name} ({PEER}: {peers:.0f})"
+        targets.append(target(what, series[name].fact("round trips"), "at most", limit, unit=""))
+    return Outcome("The median request on PostgreSQL at 1 ms", _without_facts(series), targets)
 
 
 def stored_bytes(bench: Bench) -> Outcome:
@@ -93,7 +96,15 @@ def stored_bytes(bench: Bench) -> Outcome:
     for place, interface in itertools.product(("SQLite", "PostgreSQL"), (ADAPTER, NATIVE)):
         ratio = series[f"{place}, {interface}"].fact("bytes") / series[f"{place}, {PEER}"].fact("bytes")
         targets.append(target(f"bytes against the SDK's own, {place}, {interface}", ratio, "at most", 1))
-    return Outcome(f"{chats} chats of {TURNS} turns, written live", series, targets)
+    return Outcome(f"{chats} chats of {TURNS} turns, written live", _without_facts(series), targets)
+
+
+def _without_facts(series: dict[str, Series]) -> dict[str, Series]:
+    """The report takes a fact to hold for every series of a case, and here each has its own."""
+    return {
+        name: replace(each, samples=[replace(sample, facts={}) for sample in each.samples])
+        for name, each in series.items()
+    }
 
 
 def _new_database(server: servers.PostgresServer) -> str:
@@ -131,7 +142,7 @@ def serve(clock: Clock, url: str, interface: str, sessions: int, seconds: float)
 
     requests = asyncio.run(main())
     clock.seconds /= requests
-    return {"requests a second": round(1 / clock.seconds)}
+    return {}
 
 
 def count_trips(clock: Clock, url: str, interface: str, is_new: bool) -> Facts:
@@ -150,7 +161,7 @@ def count_trips(clock: Clock, url: str, interface: str, is_new: bool) -> Facts:
     with Proxy(url, 1) as proxy:
         trips = asyncio.run(main())
     clock.seconds /= len(trips)
-    return {"round trips": statistics.median_high(trips), f"in {len(trips)} requests": sum(trips)}
+    return {"round trips": statistics.median_high(trips)}
 
 
 def count_trips_of_find(clock: Clock, url: str) -> Facts:
@@ -169,7 +180,9 @@ def count_trips_of_find(clock: Clock, url: str) -> Facts:
         store.exists()
         with proxy.counting() as counted, clock:
             page = store.find(where, limit=20)
-    return {"round trips": counted["round_trips"], "titles": sum(bool(each.title) for each in page)}
+    if sum(bool(each.title) for each in page) != 20:
+        raise MeasurementError("the page lacks some sessions or their titles")
+    return {"round trips": counted["round_trips"]}
 
 
 def write_chats(clock: Clock, url: str, interface: str, chats: int) -> Facts:
