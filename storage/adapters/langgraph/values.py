@@ -1,9 +1,9 @@
 """Turning a graph's values into trees, with an event for each large value that the log lacks, and back."""
 
 from collections.abc import Hashable, Iterable
-from contextlib import suppress
-from itertools import repeat
-from operator import attrgetter
+from functools import partial
+from itertools import repeat, takewhile
+from operator import attrgetter, is_not
 from typing import Any, NamedTuple
 
 import msgspec
@@ -32,6 +32,7 @@ from turnlog.conversation.mappings.langgraph.thread import MESSAGE, VALUE, Sourc
 
 _SMALL = 100  # Characters or bytes. A larger value has an event of its own.
 _DEEPEST = 6  # A container below this many others is one value.
+_LONG_LIST = 16
 _UNNAMED_MESSAGES = 64
 _ENTRY_BYTES = 300  # What the bookkeeping for one value takes.
 
@@ -76,6 +77,8 @@ class Values:
         self._unnamed: dict[bytes, int] = {}
         self._drafts: dict[int, _Draft] = {}  # Of the latest write, which may or may not have been stored.
         self._drafted: dict[Hashable, int] = {}
+        # The classes, packed fields and seqs of the last long list of messages. The next one mostly begins with it.
+        self._last_list: tuple[list[type], list[bytes], list[Tree]] = [], [], []
 
     @property
     def size(self) -> int:
@@ -131,17 +134,32 @@ class Values:
     def items_of(self, values: Iterable[Any], depth: int = 1) -> list[Tree]:
         """The outline of a list."""
         values = list(values)
-        keys = _keys_of_messages(values) or list(map(self._key, values))
-        items: list[Tree] = list(map(self._seqs.get, keys))
-        if None in items:
-            for place in range(items.index(None), len(items)):
-                if items[place] is None:
-                    items[place] = self._item_of(values[place], keys[place], depth)
+        items = self._stored_messages(values)
+        for value in values[len(items) :]:
+            key = self._key(value)
+            items.append(self._seqs[key] if key in self._seqs else self._item_of(value, key, depth))
         return items
 
     def value_of(self, tree: Tree) -> Any:
         """A fresh value from its outline."""
         return self._build(tree, self._read(set(references(tree)) - self._loaded.keys()))
+
+    def _stored_messages(self, values: list[Any]) -> list[Tree]:
+        """The seqs of the stored messages with which a list begins. Every step pays for this, so it has no loop."""
+        kinds = list(map(type, values))
+        if len(values) < _LONG_LIST or not _MESSAGE_CLASSES.issuperset(kinds) or any(map(_extras, values)):
+            return []
+        try:
+            packed = list(map(ormsgpack.packb, map(_fields, values), repeat(None), repeat(_PLAIN_ONLY)))
+        except TypeError:
+            return []
+        last_kinds, last_packed, seqs = self._last_list
+        if packed[: len(seqs)] != last_packed or kinds[: len(seqs)] != last_kinds:
+            seqs = []
+        later = map(self._seqs.get, zip(kinds[len(seqs) :], packed[len(seqs) :], strict=True))
+        seqs = [*seqs, *takewhile(partial(is_not, None), later)]
+        self._last_list = kinds[: len(seqs)], packed[: len(seqs)], seqs
+        return list(seqs)
 
     def _item_of(self, value: Any, key: Hashable, depth: int) -> Tree:
         if type(value) is str and len(value) <= _SMALL:
@@ -211,7 +229,7 @@ class Values:
                 key = None
             is_packed = self._is_msgpack and type(key) is tuple and key[0] in _MESSAGE_CLASSES
             self._loaded[seq] = key if is_packed else typed  # type: ignore[assignment]
-            self._size += len(typed[1]) * (1 if is_packed else 2) + _ENTRY_BYTES
+            self._size += 2 * len(typed[1]) + _ENTRY_BYTES
         self._known |= seqs
         return fresh
 
@@ -254,16 +272,6 @@ _MESSAGE_CLASSES: set[type] = set()
 
 def _pack(value: Any) -> bytes:
     return ormsgpack.packb(value, None, _PLAIN_ONLY)
-
-
-def _keys_of_messages(values: list[Any]) -> list[Hashable] | None:
-    """What `_key` gives for a list of ordinary messages. Every step pays for this, so it has no loop in Python."""
-    kinds = list(map(type, values))
-    if _MESSAGE_CLASSES.issuperset(kinds) and not any(map(_extras, values)):
-        with suppress(TypeError):
-            packed = map(ormsgpack.packb, map(_fields, values), repeat(None), repeat(_PLAIN_ONLY))
-            return list(zip(kinds, packed, strict=True))
-    return None
 
 
 def _is_message_class(kind: type) -> bool:

@@ -65,6 +65,8 @@ def references(tree: Tree) -> Iterator[int]:
     elif type(tree) is dict:
         for member in tree.values():
             yield from references(member)
+    elif type(tree) is list and {*map(type, tree)} == {int}:  # As for messages, of which there may be thousands.
+        yield from tree
     elif type(tree) is list:
         for item in tree:
             if type(item) is int:

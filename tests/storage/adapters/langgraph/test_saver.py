@@ -96,7 +96,8 @@ def test_every_value_comes_back_as_the_serializer_gives_it(folder, make_serde):
 
 def test_a_change_in_place_is_stored_and_reaches_no_other_reader(folder):
     saver = TurnlogSaver(folder)
-    first = put(saver, messages=[HumanMessage("a", id="1", additional_kwargs={"n": [1]})], small=[{"n": 1}])
+    messages = [HumanMessage("a", id=str(number), additional_kwargs={"n": [1]}) for number in range(20)]
+    first = put(saver, put(saver, messages=messages), messages=messages, small=[{"n": 1}])
     for _ in range(2):  # The second load is from memory.
         loaded = values_in(saver, first)
         assert repr([loaded["messages"][0].additional_kwargs, loaded["small"]]) == "[{'n': [1]}, [{'n': 1}]]"
