@@ -63,7 +63,7 @@ def test_a_job_goes_through_a_folders_projects_only_to_list_them(tmp_path, monke
             turnlog.copy(one, other)
             searches, projects = [], SessionsRoot.projects
             with monkeypatch.context() as patch, ThreadPoolExecutor(1) as pool:
-                patch.setattr(runner, "_BATCHES", 2)
+                patch.setattr(runner, "_SHARES", 2)
                 patch.setattr(SessionsRoot, "projects", lambda root: searches.append(root) or projects(root))
                 executor = pool if workers else None
                 assert turnlog.upgrade(one, executor=executor).totals == {"upgraded": 2 * count}
