@@ -68,6 +68,10 @@ class ItemMapping(ABC):
         """The items that the model sees, in its order. Override it only if the SDK also stores others."""
         return items
 
+    def signs_of_removal(self, event: Event) -> list[bytes]:
+        """For titles, if even `adding_types` can hide this event's items: a later row that does so has one of these."""
+        return []
+
     def answers(self, event: Event) -> list[ItemAnswer]:
         """The answers that one of this adapter's events adds. Override it if the SDK gives token counts."""
         edit = self.edit(event)

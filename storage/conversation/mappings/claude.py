@@ -15,6 +15,7 @@ from turnlog.conversation.anthropic_blocks import ANTHROPIC, from_answer_block, 
 from turnlog.conversation.items import Edit, Item, ItemAnswer, ItemMapping, objects_of, unpack
 from turnlog.conversation.types import Block, Message
 from turnlog.conversation.usage import usage_if_any
+from turnlog.format import jsontext
 from turnlog.format.event import Event
 from turnlog.format.shapes import is_text, member, objects_in
 
@@ -65,6 +66,13 @@ class ClaudeEntries(ItemMapping):
         path = _with_parallel_calls(_path_to(leaf, entries, parents), list(entries.values()))
         # A failed request is logged as an answer, for the user to see. The model is never sent it.
         return [item for item in path if not item.value.get("isApiErrorMessage")]
+
+    def signs_of_removal(self, event: Event) -> list[bytes]:
+        """A new version of an entry, a branch beside one, a new root, or a payload that is packed as text."""
+        signs = {b'"parentUuid":null', b'{"json":'}
+        for entry in self.edit(event).add:
+            signs |= {jsontext.dumps({key: entry[key]})[1:-1] for key in ("uuid", "parentUuid") if key in entry}
+        return list(signs)
 
     def newest_in_transcript(self, newest_events: Iterable[Event]) -> Iterator[Item]:
         """The newest branch, across compactions. It is worked out from the last entries, and again from more."""

@@ -4,7 +4,7 @@ A title never quotes a message that was cleared or replaced. Rows are looked at 
 that is refused can still be recognised.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from io import BytesIO
 from typing import Any, NamedTuple
 
@@ -32,6 +32,8 @@ class _Title(NamedTuple):
     seq: int | None = None  # Of that message, if it quotes one.
     removing_types: frozenset[str] = frozenset()  # If the message is an adapter's, the events that may remove it.
     is_replacement: bool = False  # The message took the place of others.
+    signs_of_removal: Sequence[bytes] = ()  # See `ItemMapping.signs_of_removal`.
+    line: bytes = b""  # The adapter's row that has the message.
 
 
 def title_of(cache: StateCache, entry: Entry) -> str | None:
@@ -61,7 +63,7 @@ def _from_checkpoint(cache: StateCache, entry: Entry) -> tuple[_Title | None, bo
     if title is None or title.seq is None:
         return title, False
     if not log.surface:
-        return title, not title.removing_types.isdisjoint(log.other_types)
+        return None if title.signs_of_removal else (title, not title.removing_types.isdisjoint(log.other_types))
     ranges = (each for each in log.surface.ranges() if each.is_replacement == title.is_replacement)
     return title, not any(each.first <= title.seq <= each.last for each in ranges)
 
@@ -88,8 +90,10 @@ def _look_through(cache: StateCache, entry: Entry) -> tuple[_Title | None, bool]
                 title = _title_in(_lines_with(block, b'/title"'), title)
                 if None not in replaced:
                     replaced.update(_replaced_in(block))
-                if opening:
-                    has_removal = has_removal or any(kind.encode() in block for kind in opening.removing_types)
+                if opening and opening.line and not has_removal:
+                    signs = *opening.signs_of_removal, *map(str.encode, opening.removing_types)
+                    later = block.rpartition(opening.line)[2]
+                    has_removal = any(sign in later for sign in signs)
     except REFUSALS:
         pass  # What came before the damage is better than nothing.
     title = title or opening
@@ -145,8 +149,9 @@ def _opening(lines: Iterable[bytes]) -> _Title | None:
                 return _Title(words, seq if type(seq) is int else None, is_replacement=_operation_of(row) is not None)
         elif mapping := mapping_for(kind):
             try:
-                if words := _opening_words(mapping.messages([Event(kind, 0, 0, line)])):
-                    return _Title(words, 0, mapping.event_types - mapping.adding_types)
+                if words := _opening_words(mapping.messages([event := Event(kind, 0, 0, line)])):
+                    removing_types, signs = mapping.event_types - mapping.adding_types, mapping.signs_of_removal(event)
+                    return _Title(words, 0, removing_types, signs_of_removal=signs, line=line)
             except REFUSALS:
                 pass
     return None

@@ -10,8 +10,7 @@ import pytest
 
 import turnlog
 from tests.support.model_rules import check_anthropic, check_openai
-from turnlog.conversation import register_mapping
-from turnlog.conversation.mappings.claude import ClaudeEntries
+from turnlog.conversation import ClaudeEntries, pack, register_mapping
 from turnlog.providers import to_anthropic, to_openai
 
 THIRD_PARTY = """
@@ -322,3 +321,26 @@ def test_a_claude_answer_goes_back_whole_but_for_a_signature_that_a_compaction_v
 
     assert answer_sent(*chat) == [thinking, cited]
     assert answer_sent(*chat, *compaction("S", **listing("S", "a1"))) == [cited]
+
+
+NOTE = entry("note", None, "system")
+LONG = [entry("Long", "Hello", "assistant", {"type": "text", "text": "x" * 300_000})]
+
+
+@pytest.mark.parametrize("between", [[], LONG], ids=["short", "long"])
+@pytest.mark.parametrize(
+    ("later", "title"),
+    [
+        ([entry("Next", "Hello", "user")], "Hello"),
+        ([entry("Hello", "note", "user", {"type": "text", "text": "Edited"})], "Edited"),
+        ([entry("Hello", "note", "user", {"type": "text", "text": "Packed"}, big=2**60)], "Packed"),
+        ([entry("Rewound", "note", "user")], "Rewound"),
+        ([BOUNDARY, entry("Short", "boundary", "user", isCompactSummary=True), entry("Next", "Short", "user")], "Next"),
+    ],
+)
+def test_the_title_of_a_claude_transcript_is_its_first_prompt_that_still_stands(tmp_path, between, later, title):
+    with turnlog.open(tmp_path / "s.db") as store:
+        with store.create("s") as writer:
+            for batch in ([NOTE], [entry("Hello", "note", "user")], between, later):
+                writer.append(ClaudeEntries.ENTRIES, pack({"entries": batch}))
+        assert store.summary("s").title == title
