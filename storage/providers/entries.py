@@ -30,7 +30,7 @@ NO_RESULT = "No result was recorded for this call."
 RESULT_WITHOUT_CALL = "[The result of an earlier tool call:]"
 
 _DIGITS = re.compile("-?[0-9]{1,4000}")
-_OUR_CALL_ID = re.compile("[A-Za-z0-9]{9}")
+_OUR_CALL_ID = "[A-Za-z0-9]{9}"
 _NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
 _LONGEST_NAME = 64
 
@@ -89,8 +89,10 @@ def family_for(messages: Sequence[Mapping[str, Any]], model: str | None) -> Fami
     """The family of the model that will be asked. If that is not listed, the family of the latest answer."""
     for message in messages:
         _require_message(message)
-    family = family_of(model or "")
-    return family if family.names else family_of(next(filter(None, map(model_of, reversed(messages))), ""))
+    if (family := family_of(model or "")).names:
+        return family
+    family = family_of(next(filter(None, map(model_of, reversed(messages))), ""))
+    return family._replace(call_id=f"{family.call_id}|{_OUR_CALL_ID}")  # A mere guess does not rename our own ids.
 
 
 def arrange(
@@ -166,7 +168,7 @@ def _object_text(arguments: Any) -> str:
 
 def _require_message(message: Any) -> None:
     """A caller may add a message of their own. One in an API's shape must not be left out, or sent in another role."""
-    if isinstance(message, Mapping) and isinstance(message.get("content"), list):
+    if isinstance(message, (dict, Mapping)) and isinstance(message.get("content"), list):
         role = message.get("role")
         if role in ("assistant", "user", "system", "developer") or (role == "tool" and "toolCallId" in message):
             return
@@ -226,8 +228,7 @@ class _Arranger:
         for block in blocks:  # A `match` would take twice as long, here and in `_parts`.
             kind, native = block.get("type"), self._native(block) if is_readable and "native" in block else {}
             if kind == "tool-call":
-                is_ours = model is None and bool(_OUR_CALL_ID.fullmatch(str(block.get("id"))))
-                self._add_call(entry, block, native, entry.is_own or is_ours)
+                self._add_call(entry, block, native)
             elif kind == "text" and (text := block.get("text")) and isinstance(text, str):
                 shown = block if is_readable else {"citations": []} if "citations" in block else {}
                 entry.parts.append(Text(well_formed(text), shown, native))
@@ -245,14 +246,14 @@ class _Arranger:
     def _native(self, block: Mapping[str, Any]) -> dict[str, Any]:
         return dict(well_formed_copy(native_of(block, self._api)))
 
-    def _add_call(self, entry: Entry, block: dict[str, Any], native: dict[str, Any], keeps_id: bool) -> None:
-        """`keeps_id` says that the server takes this call's id, whatever it demands of other models' ids."""
+    def _add_call(self, entry: Entry, block: dict[str, Any], native: dict[str, Any]) -> None:
+        """A server takes its own ids back, whatever it demands of other models' ids."""
         stored_id = str(block.get("id"))
         call_id = well_formed(stored_id)
         name = _NOT_IN_A_NAME.sub("_", str(block.get("name") or UNKNOWN))[:_LONGEST_NAME]
         # The new id depends only on what came before, so a provider's cache of the earlier requests stays valid.
         number = count = len(self._used_ids)
-        while call_id in self._used_ids or not (keeps_id or self._call_id.fullmatch(call_id)):
+        while call_id in self._used_ids or not (entry.is_own or self._call_id.fullmatch(call_id)):
             digest = hashlib.sha256(f"{count} {call_id!a}".encode()).hexdigest()
             call_id, number = self._new_call_id.format(hash=digest, name=name, number=number), number + 1
         self._used_ids.add(call_id)

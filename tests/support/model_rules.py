@@ -94,7 +94,7 @@ def check_openai(messages, model="glm", signatures=None):
 
 def _check_chat_calls(message, model):
     vendor, calls = vendor_of(model), message["tool_calls"]
-    ids = {"mistral": "[A-Za-z0-9]{9}", "kimi": r"functions\.\w+:\d+|[A-Za-z0-9]{9}"}.get(vendor, "(?s).{1,40}")
+    ids = {"mistral": "[A-Za-z0-9]{9}", "kimi": r"functions\.\w+:\d+"}.get(vendor, "(?s).{1,40}")
     for call in calls:
         require(call["type"] == "function" and re.fullmatch(ids, call["id"]), "bad tool call")
         require(NAME.fullmatch(call["function"]["name"]), "bad function name")

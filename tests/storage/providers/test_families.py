@@ -1,8 +1,10 @@
 """However a conversation is cut, killed, compacted or redacted, every family of models can be sent it."""
 
 import json
+import os
 import random
 from itertools import count
+from pathlib import Path
 
 import pytest
 
@@ -34,6 +36,11 @@ def request_for(api, model, messages):
     return {"model": model, "messages": to_openai(messages, model=model)}
 
 
+def check_every_family(server, messages):
+    for api, model in TARGETS:
+        server.respond(api, request_for(api, model, messages))
+
+
 def replies(rng):
     for number in count():
         text = rng.choice(["", " ", f"Answer {number}.", f"Answer {number}. "])
@@ -54,16 +61,30 @@ class Conversation:
         rng = self.rng
         self.prompt = f"It is day {number}." if rng.random() < 0.15 else self.prompt
         with self.store.create(self.id, exist_ok=True) as writer:
+            start = self.log().stat().st_size if number else None
             with writer.turn(system=self.prompt if number == 0 or rng.random() < 0.7 else None) as turn:
                 turn.user(f"Question {number}?")
                 self.answer(writer, turn, *rng.choice(self.targets))
             length = writer.next_seq
-        if rng.random() < 0.3:  # A killed process leaves some beginning of the log, and so does a fork.
+        if start and rng.random() < 0.35:
+            self.kill(rng.randrange(start, self.log().stat().st_size))
+        elif rng.random() < 0.2:
             self.store.fork(self.id, at=rng.randrange(max(length - 8, 5), length), child_id=f"s{number + 1}")
             self.id = f"s{number + 1}"
         elif rng.random() < 0.1:
             texts = [f"Question {rng.randint(0, number)}?", f"Thought {rng.randint(1, len(self.server.requests))}."]
             assert turnlog.redact(self.store, [rng.choice(texts)], [self.id]).ok
+
+    def log(self):
+        return Path(self.store.stat(self.id).location)
+
+    def kill(self, size):
+        """Leave what a process does that is killed in a write: the log up to some byte, and nothing in memory."""
+        log, location = self.log(), self.store.location
+        self.store.close()
+        os.truncate(log, size)
+        self.store = turnlog.open(location)
+        self.check_every_family()
 
     def answer(self, writer, turn, api, model):
         rng = self.rng
@@ -95,9 +116,8 @@ class Conversation:
     def check_every_family(self):
         with self.store.resume(self.id) as writer, writer.turn() as turn:
             turn.user("And now?")
-            for messages in (turn.messages(), turn.messages(last=self.rng.randrange(1, 8))):
-                for api, model in TARGETS:
-                    self.server.respond(api, request_for(api, model, messages))
+            check_every_family(self.server, turn.messages())
+            check_every_family(self.server, turn.messages(last=self.rng.randrange(1, 8)))
 
 
 @pytest.mark.slow
@@ -106,12 +126,15 @@ def test_no_event_makes_a_session_unsendable(tmp_path, seed):
     """Half of the conversations stay with one model, and the others change between several."""
     rng = random.Random(seed)
     targets = [TARGETS[seed % len(TARGETS)], *rng.sample(TARGETS, 3 * (seed // len(TARGETS) % 2))]
-    with turnlog.open(tmp_path / "s.db") as store, ModelApis(replies(rng)) as server:
-        conversation = Conversation(store, server, rng, targets)
-        for number in range(10):
-            conversation.turn(number)
-            if number % 5 == 4:
-                conversation.check_every_family()
+    with ModelApis(replies(rng)) as server:
+        conversation = Conversation(turnlog.open(tmp_path / "sessions"), server, rng, targets)
+        try:
+            for number in range(10):
+                conversation.turn(number)
+                if number % 5 == 4:
+                    conversation.check_every_family()
+        finally:
+            conversation.store.close()
 
 
 @pytest.mark.parametrize("api", ["completions", "messages"])

@@ -102,3 +102,8 @@ def test_every_null_that_the_installed_clients_fill_in_is_known():
     kinds = ChatCompletionMessage, openai.ResponseOutputItem, openai.ResponseOutputText, anthropic.BetaContentBlock
     required_in_requests = {"code", "outputs", "result"}
     assert set().union(*map(optional_members, kinds)) - NULL_IF_ABSENT == {"logprobs", *required_in_requests}
+
+
+def test_kimi_gets_an_id_in_its_own_form_for_a_call_without_one():
+    [sent] = sent_back([{"type": "tool-call", "name": "f"}], model="kimi-k2")
+    assert sent["tool_calls"][0]["id"] == "functions.f:0"
