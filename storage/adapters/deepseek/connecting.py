@@ -95,7 +95,7 @@ def disconnect(
     """
     files = Home(home)
     before, own = patch.read(files.patch_file), own_folder(files, or_last_known=force)
-    report, notes = turnlog.Report([]), []
+    report, notes = turnlog.Report([]), list[str]()
     _require_marked(files, before)
     if not patch.has_our_rows(before) and not files.settings_file.exists():
         return Switch(True, str(own.path), files.patch_file, False, report)

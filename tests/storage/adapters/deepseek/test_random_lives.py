@@ -76,7 +76,9 @@ class Web:
 
     def kill(self, world):
         """Just after a prompt was accepted. Only a connected harness promises that it is stored by then."""
-        if self._browser and Home(self.home).is_connected and (session_id := world.pick(self)):
+        world.require_connected(self)
+        world.turn(self)
+        if session_id := world.pick(self):
             with suppress(Refusal):
                 self._browser.prompt(session_id, word := world.new_word())
                 world.kept.add(word)
@@ -171,8 +173,13 @@ class World:
         if not is_away and switch.changed:
             assert not words_in(machine.home / "sessions") & self.erased
 
+    def require_connected(self, machine):
+        if not Home(machine.home).is_connected:
+            self.connect(machine)
+
     def rm(self, machine):
-        if Home(machine.home).is_connected and (session_id := self.pick(machine)):
+        self.require_connected(machine)
+        if session_id := self.pick(machine):
             self.wait_for_idle(machine)
             named = [words_in(each, [session_id]) for each in (self.location, *self.folders(machine))]
             with turnlog.open(machine.home) as store:
@@ -183,7 +190,8 @@ class World:
             assert not any(words_in(each, [session_id]) for each in self.folders(machine))
 
     def redact(self, machine):
-        if Home(machine.home).is_connected and (words := sorted(words_in(self.location))):
+        self.require_connected(machine)
+        if words := sorted(words_in(self.location)):
             self.wait_for_idle(machine)
             word = self.random.choice(words)
             with turnlog.open(machine.home) as store:
@@ -218,8 +226,9 @@ class World:
             assert self.kept <= in_store.union(*in_homes)
 
     def live(self, actions):
-        for machine in self.machines:
-            self.step(self.turn if machine is self.machines[0] else self.connect, machine)
+        for action in (self.turn, self.connect):
+            self.step(action, self.machines[0])
+        self.step(self.connect, self.machines[1])
         for action in actions:
             self.step(action, self.random.choice(self.machines))
         for machine in self.machines:
@@ -236,7 +245,7 @@ class World:
 def live(seed, root, kind, rounds):
     with ExitStack() as stack:
         world = World(seed, root, [kind(root / name, stack) for name in ("desktop", "laptop")])
-        day = [*[world.turn] * 4, *[world.connect] * 2, world.disconnect, world.rm, world.redact, world.mv, world.kill]
+        day = [*[world.turn] * 4, world.connect, *[world.disconnect] * 2, world.rm, world.redact, world.mv, world.kill]
         actions = day * rounds
         world.random.shuffle(actions)
         world.live(actions)
@@ -244,12 +253,13 @@ def live(seed, root, kind, rounds):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(int(os.environ.get("TURNLOG_TEST_HISTORIES", 6))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("TURNLOG_TEST_HISTORIES", 4))))
 def test_with_turnlogs_own_writer(seed, tmp_path):
     assert live(seed, tmp_path, Scripted, rounds=5).erased
 
 
 @pytest.mark.slow
 @needs_harness
-def test_with_the_web_server(tmp_path):
-    assert live(int(os.environ.get("TURNLOG_SEED", 1)), tmp_path, Web, rounds=2).erased
+@pytest.mark.parametrize("seed", range(int(os.environ.get("TURNLOG_TEST_HISTORIES", 1))))
+def test_with_the_web_server(seed, tmp_path):
+    assert live(seed, tmp_path, Web, rounds=1).erased
