@@ -234,7 +234,7 @@ def _step_at(values: Values, key: Key) -> Step | None:
 
 def _tuple_at(config: RunnableConfig, values: Values) -> CheckpointTuple | None:
     step = _step_at(values, _key_in(config))
-    return step and steps.tuple_of(values, str(config["configurable"]["thread_id"]), step)
+    return steps.tuple_of(values, str(config["configurable"]["thread_id"]), step) if step else None
 
 
 def _keys(

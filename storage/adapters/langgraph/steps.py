@@ -42,8 +42,8 @@ def step_events(
     tree = {tree_key(name): values.tree_of(member) for name, member in own.items()}
     tree[METADATA] = values.tree_of(dict(metadata))
     inherited = old[VALUES] if parent else {}
-    channels, heads = transcripts.trees_of(values, key, inherited, checkpoint[VALUES], changed)
-    for channel, value in checkpoint[VALUES].items():
+    channels, heads = transcripts.trees_of(values, key, inherited, checkpoint["channel_values"], changed)
+    for channel, value in checkpoint["channel_values"].items():
         if (name := tree_key(channel)) not in channels:
             is_kept = channel not in changed and name in inherited and _version(old, name) == _version(tree, name)
             channels[name] = inherited[name] if is_kept else values.tree_of(value)

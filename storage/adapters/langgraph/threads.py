@@ -11,7 +11,7 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from turnlog import SessionNotFoundError, Store, WriteConflictError
 from turnlog.adapters import id_parts
-from turnlog.adapters.item_log import Batch, ItemLog, LogEnd, Mark
+from turnlog.adapters.item_log import UNWRITTEN, Batch, ItemLog, LogEnd, Mark
 from turnlog.adapters.langgraph.values import Values
 from turnlog.adapters.lru import REMEMBERED_SESSIONS
 from turnlog.adapters.retry import Raced
@@ -73,7 +73,7 @@ class ThreadLog:
             refusals.append(end.mark)
             # It may have missed another writer's events, so it is called once more, at the present end.
             raise Raced(WriteConflictError("another writer has changed the log")) from None
-        return [*batch, (NAME, {"id": self.id})] if batch and end.next_seq == 0 and self._needs_name else batch
+        return [*batch, (NAME, {"id": self.id})] if batch and end.mark == UNWRITTEN and self._needs_name else batch
 
     def _call(self, callback: Callable[[Values], _T], end: LogEnd) -> _T:
         with self._mutex:

@@ -172,9 +172,9 @@ class Values:
 
     def _key(self, value: Any) -> Hashable:
         """What is equal for two values only if the serializer would store the same for both."""
-        kind = type(value)
-        if kind is str:
-            return value  # type: ignore[no-any-return]
+        if type(value) is str:
+            return value
+        kind: Any = type(value)
         try:
             if kind not in _MESSAGE_CLASSES and not _is_message_class(kind):
                 if kind is Send and getattr(value, "timeout", None) is None:

@@ -27,7 +27,8 @@ _encode, _decode = msgpack.Encoder().encode, msgpack.Decoder().decode
 
 
 def _message_class(kind: str, name: str, **own: Any) -> tuple[str, str, dict[str, Any]]:
-    shared = {"content": "", "additional_kwargs": {}, "response_metadata": {}, "type": kind, "name": None, "id": None}
+    shared: Form = {"content": "", "additional_kwargs": {}, "response_metadata": {}}
+    shared |= {"type": kind, "name": None, "id": None}
     return f"langchain_core.messages.{kind}", name, shared | own
 
 
