@@ -18,6 +18,7 @@ from benchmarks.cases import (
     reading,
     s3,
     serving,
+    transcripts,
     watching,
     writing,
 )
@@ -62,6 +63,7 @@ CASES: dict[str, Case] = {
     "redact-many": erasing.among_many,
     "redact-seed": erasing.large_log,
     "show-last": finding.show_last,
+    "transcript-last": transcripts.last_page,
     "connected-turn": connected.turn,
     "connected-resume": connected.resume,
     "start": commands.start,

@@ -65,8 +65,8 @@ def _prose(text: str) -> list[str]:
     lines = iter([*lines_of(text), ""])
     for line in lines:
         opening = _FENCE.fullmatch(line)
-        if line.strip() and not opening:
-            paragraph.append(_inline(line.expandtabs(4).rstrip()))
+        if line.strip(" \t") and not opening:
+            paragraph.append(_inline(line.expandtabs(4).rstrip(" ")))
             continue
         if paragraph:
             parts.append([*(f"{each}  " for each in paragraph[:-1]), paragraph[-1]])

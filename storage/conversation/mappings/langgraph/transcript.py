@@ -13,9 +13,9 @@ from turnlog.conversation.mappings.langgraph.channel import (
     newest_items,
     stored_entries,
 )
-from turnlog.conversation.mappings.langgraph.patches import exactly
+from turnlog.conversation.mappings.langgraph.patches import METADATA, exactly
 from turnlog.conversation.mappings.langgraph.thread import Step, Thread
-from turnlog.format.shapes import is_text
+from turnlog.format.shapes import is_text, member
 
 
 class _Change(NamedTuple):
@@ -36,11 +36,11 @@ def newest_in_transcript(thread: Thread, step: Step) -> Iterator[Item]:
             taken_back.remove(_key(item))
             continue
         item = edited.pop(_key(item), item)
-        if item.id in given:
+        if (key := _key(item)) in given:
             if is_text(item.value.get("id")):
-                continue
+                continue  # A node has written it to a `DeltaChannel` again.
             item = Item(f"{item.id}.{place}", item.value)  # Equal messages without an id share one event.
-        given.add(item.id)
+        given.add(key)
         yield item
 
 
@@ -71,11 +71,12 @@ def _change(thread: Thread, parent: Step, child: Step) -> _Change:
 
 
 def _written(thread: Thread, parent: Step, child: Step) -> _Change:
-    """The same for a `DeltaChannel`, whose list is rebuilt only for a step that removes something."""
+    """The same for a `DeltaChannel`, whose list is rebuilt only for `update_state` or a step that removes something."""
     writes = (write for write in thread.writes(parent.key) if write.channel == CHANNEL)
     entries = [entry for write in writes for entry in entries_of(write.tree)]
     written = [item for _, item in items_of(thread, child, entries, 0)]
-    if all(item.value.get("type") != "remove" for item in written):
+    is_update = member(thread.tree(child), METADATA, "source") == "update"
+    if not is_update and all(item.value.get("type") != "remove" for item in written):
         return _Change(written, [], [])
     old, new = (list(newest_items(thread, each))[::-1] for each in (parent, child))
     return _difference(old, new, old)
