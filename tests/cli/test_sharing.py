@@ -19,10 +19,11 @@ from turnlog.cli.markdown import document
 # With GitHub's tables and strikethrough.
 PARSER = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 MARKUP = [
-    *("```", "````", "~~~", "``` js", "`", "<script>", "</pre>", "<!--", "<http://a.test>", "&amp;", "&#60;", "\\", "\\<b>"),
-    *("# ", "## User", "---", "===", "***", "- ", "+ ", "1. ", "2) ", "> ", "    ", "\t", " ", "|a|b|", "|-|-|", ":-:|-"),
-    *("[a](b)", "![a](b)", "[a]: b", "*a*", "_a_", "~~a~~", "\n", "\n", "\n", "\n\n", "\r\n", "\r", "\x1b[2J", "word", "汤"),
-]  # fmt: skip
+    *("```", "````", "~~~", "``` js", "`", "<script>", "</pre>", "<!--", "<http://a.test>", "&amp;", "&#60;"),
+    *("# ", "## User", "---", "===", "***", "- ", "+ ", "1. ", "2) ", "> ", "    ", "|a|b|", "|-|-|", ":-:|-"),
+    *("[a](b)", "![a](b)", "[a]: b", "*a*", "_a_", "~~a~~", "\\", "\\<b>", "word", "汤"),
+    *("\n", "\n", "\n", "\n\n", "\r\n", "\r", "\x1b[2J", "\t", " "),
+]
 
 
 def message(role, *content, **more):
@@ -133,7 +134,8 @@ class Reader:
     def until(self, ending):
         while not self.data.endswith(ending.encode()):
             assert select.select([self.descriptor], [], [], PATIENCE)[0], self.data
-            assert (chunk := os.read(self.descriptor, 4096)), self.data
+            chunk = os.read(self.descriptor, 4096)
+            assert chunk, self.data
             self.data += chunk
         return self.data.decode()
 
