@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from turnlog.format.current import GROUPS
+from turnlog.format.current import GROUPS, PAUSE, PIECE, UNPAUSE
 from turnlog.format.header import CURRENT_VERSION
 
 PAGE = Path(__file__).parents[2] / "docs" / "event-types.md"
@@ -39,6 +39,18 @@ A message's `content` is a list of blocks.
 | `file` | `attachment`, with `attachmentId`, `name` and `bytes` |
 | `tool-addition`, `tool-removal` | `toolName`. Only a `developer/message` has these |
 """
+
+
+_OWN = f"""## turnlog's own events
+
+They are ignorable, so the harness passes over them.
+
+| Type | Meaning | Payload |
+|---|---|---|
+| `{PAUSE}` | The turn is left open on purpose. | `turn`, `provider`, `model` |
+| `{UNPAUSE}` | It is taken up again. | `turn` |
+| `{PIECE}` | More of a live answer. The `assistant/message` with that id, or the `assistant/attempt` with that `messageId`, has all of it. | `messageId`; `number`, from 0; `stream`, a list such as `[{{"type": "text-delta", "index": 0, "text": "It ra"}}]`, where the type may also be `reasoning-delta`. The first has `provider` and `model` |
+"""  # noqa: E501
 
 
 def _text(words):
@@ -149,7 +161,7 @@ def render():
         + "".join(f"| `{kind}` | {meaning} |\n" for kind, meaning in types.items())
         for title, types in GROUPS.items()
     ]
-    return "\n".join([_INTRODUCTION, *examples, _BLOCKS, *tables])
+    return "\n".join([_INTRODUCTION, *examples, _BLOCKS, *tables, _OWN])
 
 
 if __name__ == "__main__":
