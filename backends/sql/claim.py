@@ -71,6 +71,7 @@ class SqlClaim(LabelledClaim):
         self._process = os.getpid()
         self._context = _ClaimContext(session_id, database.location)
         self._last_seen: Position | None = None  # The end of the live log.
+        self._appended: tuple[str, Position | None] = ("", None)  # The last append's revision, also as parsed.
         self._advance = statements.advance_log_with_labels(len(required_labels))
         self._label_parameters: dict[str, str] = {}
         for number, (name, value) in enumerate(required_labels.items()):
@@ -98,13 +99,14 @@ class SqlClaim(LabelledClaim):
 
     def append(self, rows: bytes, at: str, last_active: int | None = None) -> str:
         with self._operation():
-            start = Position.parse(at)
+            start = self._appended[1] if at == self._appended[0] else Position.parse(at)
             if start is None:
                 raise _changed()
             blocks = list(pack(start, [rows]))
             if len(blocks) == 1:  # The usual case, which a server can do in one round trip.
                 (block,) = blocks
-                parameters = self._advancing("live", start, blocks, last_active) | {"block": block.data}
+                parameters = self._advancing("live", start, blocks, last_active)
+                parameters["block"] = block.data
                 if not self._locks.append_block(self._advance, parameters):
                     raise _changed()
                 self._last_seen = block.end
@@ -112,7 +114,8 @@ class SqlClaim(LabelledClaim):
                 with self._locks.writing() as connection:
                     end = self._extend(connection, "live", start, blocks, last_active)
                 self._last_seen = end
-        return self._last_seen.revision
+        self._appended = self._last_seen.revision, self._last_seen
+        return self._appended[0]
 
     def create(self, header_line: bytes, labels: Mapping[str, str], last_active: int) -> str:
         """See `DirectWrites.create`."""
