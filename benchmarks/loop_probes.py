@@ -9,10 +9,12 @@ from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import turnlog
 from benchmarks import probes
 from benchmarks.probes import Clock, Facts
+from benchmarks.results import MeasurementError
 from turnlog.providers import to_openai
 
 TIMED_STEPS = 10  # A sample is the median of this many last steps.
@@ -20,47 +22,42 @@ RESULT_CHARACTERS = 20_000
 IMAGE_SIDE = 550  # Noise of this size makes a file of 300 kB.
 
 
-def request_of_loop(clock: Clock, url: str, steps: int, with_images: bool) -> Facts:
-    """Run the README's loop without a model, and time the making of its requests."""
-    with turnlog.open(url) as store, store.create("loop") as writer, writer.turn(system="Be brief.") as turn:
-        fetched, stream = [], store.stream_attachment
+def requests_of_loop(clock: Clock, url: str, peer_path: str, steps: int, with_images: bool) -> Facts:
+    """Run the README's loop without a model. Its last requests are timed by turns with those from the SDK's store."""
+    from agents import SQLiteSession
+
+    ours, theirs, items, fetched = [], [], [], []
+    with (
+        turnlog.open(url) as store,
+        store.create("loop") as writer,
+        writer.turn(system="Be brief.") as turn,
+        closing(SQLiteSession("s", peer_path)) as peer,
+        asyncio.Runner() as runner,
+    ):
+        stream = store.stream_attachment
 
         def counted(block: dict[str, dict[str, str]]) -> Iterator[bytes]:
             fetched.append(block["attachment"]["attachmentId"])
             return stream(block)
 
+        async def ask_peer(request: list[Any]) -> None:
+            await peer.add_items(request[len(items) :])
+            items.clear()
+            start = time.process_time()
+            items.extend(await peer.get_items())
+            theirs.append(time.process_time() - start)
+
         store.stream_attachment = counted  # type: ignore[method-assign,assignment]
-        seconds = []
-        for _ in _steps(writer, turn, steps, with_images):
+        for step in _steps(writer, turn, steps, with_images):
             start = time.process_time()
             request = to_openai(turn.messages(), store.read_attachment, model="gpt-5")
-            seconds.append(time.process_time() - start)
-    clock.seconds = median(seconds[-TIMED_STEPS:])
-    return {"messages": len(request), "images": len(set(fetched)), "fetches": len(fetched)}
-
-
-def request_from_sqlite_session(clock: Clock, path: str, steps: int, with_images: bool) -> Facts:
-    """The same last requests, with their images inline, from the SDK's own store."""
-    from agents import SQLiteSession
-
-    async def ask() -> Facts:
-        seconds, items = [], []
-        with (
-            turnlog.open("memory://") as store,
-            store.create("loop") as writer,
-            closing(SQLiteSession("s", path)) as peer,
-            writer.turn(system="Be brief.") as turn,
-        ):
-            for step in _steps(writer, turn, steps, with_images):
-                if step > steps - TIMED_STEPS:
-                    await peer.add_items(to_openai(turn.messages(), store.read_attachment)[len(items) :])
-                    start = time.process_time()
-                    items = await peer.get_items()
-                    seconds.append(time.process_time() - start)
-        clock.seconds = median(seconds)
-        return {"messages": len(items)}
-
-    return asyncio.run(ask())
+            if step > steps - TIMED_STEPS:
+                ours.append(time.process_time() - start)
+                runner.run(ask_peer(request))
+    if items != request:
+        raise MeasurementError("the two stores gave different requests")
+    clock.seconds = median(ours)
+    return {"peer_microseconds": round(median(theirs) * 1e6), "images": len(set(fetched)), "fetches": len(fetched)}
 
 
 def _steps(writer: turnlog.Writer, turn: turnlog.Turn, steps: int, with_images: bool) -> Iterator[int]:

@@ -4,8 +4,8 @@ from functools import partial
 
 from benchmarks import loop_probes
 from benchmarks.cases.adapters import PEER
-from benchmarks.results import Outcome, Sample, target
-from benchmarks.runner import Bench, Measurement, probe, require_agreement
+from benchmarks.results import Outcome, Sample, Series, target
+from benchmarks.runner import Bench, Measurement, probe
 from benchmarks.stores import url
 
 SHAPES = {"text": False, "an image every 10 steps": True}
@@ -14,19 +14,16 @@ SHAPES = {"text": False, "an image every 10 steps": True}
 def request(bench: Bench) -> Outcome:
     steps = bench.scaled(300)
 
-    def ours(with_images: bool) -> Sample:
-        return probe(loop_probes.request_of_loop, url("sqlite", bench.disposable()), steps, with_images)
-
-    def peer(with_images: bool) -> Sample:
-        return probe(loop_probes.request_from_sqlite_session, bench.disposable() / "agents.db", steps, with_images)
+    def take(with_images: bool) -> Sample:
+        paths = url("sqlite", bench.disposable()), bench.disposable() / "agents.db"
+        return probe(loop_probes.requests_of_loop, *paths, steps, with_images)
 
     series, targets = {}, []
     for shape, with_images in SHAPES.items():
-        takes = {f"{PEER}, {shape}": peer, f"`turn.messages` and `to_openai`, {shape}": ours}
-        pair = bench.alternate({name: Measurement(partial(take, with_images), 3) for name, take in takes.items()})
-        require_agreement(pair)
-        theirs, mine = pair.values()
-        series |= pair
+        name = f"`turn.messages` and `to_openai`, {shape}"
+        mine = bench.alternate({name: Measurement(partial(take, with_images), 1)})[name]
+        theirs = Series([Sample(each.facts["peer_microseconds"] / 1e6) for each in mine.samples], mine.error)
+        series |= {f"{PEER}, {shape}": theirs, name: mine}
         targets.append(
             target(f"CPU time against `SQLiteSession`, {shape}", mine.seconds / theirs.seconds, "at most", 0.5)
         )

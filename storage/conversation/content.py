@@ -113,17 +113,6 @@ def is_client_object(value: Any) -> bool:
     return hasattr(value, "model_dump")
 
 
-def copied(value: Any) -> Any:
-    """A deep copy of a JSON value. It shares the strings, and is several times as fast as `copy.deepcopy`."""
-    if type(value) is not dict:
-        return list(map(copied, value)) if type(value) is list else value
-    members = value.copy()
-    for key, each in value.items():
-        if type(each) is dict or type(each) is list:
-            members[key] = copied(each)
-    return members
-
-
 def _to_block(part: Any, index: int, role: str) -> Block:
     if isinstance(part, str):
         return build.text_block(part)

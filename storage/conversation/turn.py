@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Protocol, Self, cast
 
+import msgspec
+
 from turnlog.conversation import build
 from turnlog.conversation.answers import Answer, to_answer
 from turnlog.conversation.batch import Batch, now
-from turnlog.conversation.content import copied, to_blocks, to_call
+from turnlog.conversation.content import to_blocks, to_call
 from turnlog.conversation.signatures import NO_CHECKSUM_MATCHES, checksum, is_signed
 from turnlog.conversation.stream import Stream, attempt_records
 from turnlog.conversation.types import AssistantMessage, Content, Message, Source, ToolCallBlock
@@ -101,7 +103,7 @@ class Turn:
     def messages(self, last: int | None = None) -> list[Message]:
         """What to send the model now: the system prompt, and the conversation or only its `last` messages."""
         self._sent = self._writer.messages_to_send(last)
-        messages: list[Message] = copied(self._sent)
+        messages: list[Message] = msgspec.to_builtins(self._sent)  # A quick deep copy, which shares the strings.
         if last is not None and len(messages) > last:
             for message in filter(is_signed, messages):  # One that has no checksum was given after more than these.
                 message["source"].setdefault("checksum", NO_CHECKSUM_MATCHES)
@@ -175,7 +177,7 @@ class Turn:
         natives = {block["id"]: block["native"] for block in blocks if "id" in block and "native" in block}
         for call in calls:
             if call["id"] in natives:
-                call["native"] = copied(natives[call["id"]])
+                call["native"] = msgspec.to_builtins(natives[call["id"]])
         return calls
 
     def pause(self) -> None:
