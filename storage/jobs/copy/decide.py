@@ -52,19 +52,28 @@ def decide(comparison: Comparison, options: Options) -> Plan:
 
 def _label_changes(source: Inventory, target: Inventory | None) -> dict[str, str | None]:
     """The target gets the labels that it lacks, and the source's changes since the last copy. It keeps its own."""
-    there = target.entry.labels if target else {}
-    copied = target.manifest.copy.copied_labels if target and target.manifest.copy else {}
+    labels = source.entry.labels
+    if target is None:
+        return dict(labels)
+    there = target.entry.labels
 
-    def is_as_copied(key: str, value: str) -> bool:
-        return copied.get(label_hash(key)) == label_hash(value)
+    def is_newer(key: str, value: str) -> bool:
+        if value == there[key] or _was_copied(target, key, value):
+            return False
+        # A value that the source only got by a copy may be the target's own earlier one, such as a former owner.
+        return _was_copied(target, key, there[key]) or not _was_copied(source, key, value)
 
     changes: dict[str, str | None] = {
-        key: value
-        for key, value in source.entry.labels.items()
-        if key not in there or not (value == there[key] or is_as_copied(key, value))
+        key: value for key, value in labels.items() if key not in there or is_newer(key, value)
     }
-    removed = [key for key, value in there.items() if key not in source.entry.labels and is_as_copied(key, value)]
+    removed = [key for key, value in there.items() if key not in labels and _was_copied(target, key, value)]
     return changes | dict.fromkeys(removed)
+
+
+def _was_copied(side: Inventory, key: str, value: str) -> bool:
+    """Whether the last copy into that side came from a session with this label."""
+    last = side.manifest.copy
+    return last is not None and last.copied_labels.get(label_hash(key)) == label_hash(value)
 
 
 def _plan_for_logs(comparison: Comparison, options: Options) -> Plan:

@@ -81,6 +81,21 @@ def test_a_session_that_changes_hands_is_lost_to_its_first_owner(any_store):
         list(cursor.read())
 
 
+def test_a_copy_from_an_outdated_mirror_does_not_hand_a_session_back(store, tmp_path):
+    chat(store.scoped(SEVEN), "s")
+    with turnlog.open(tmp_path / "mirror.db") as mirror, turnlog.open(tmp_path / "second.db") as second:
+        for owner in "89":
+            assert turnlog.copy(store, mirror).ok and turnlog.copy(mirror, second).ok
+            assert second.summary("s").labels == store.summary("s").labels
+            store.label("s", {"user": owner})
+            chat(store.scoped({"user": owner}), "s")
+            assert turnlog.copy(mirror, store).ok
+            assert store.summary("s").labels == {"user": owner}
+        mirror.label("s", {"user": "10"})
+        assert turnlog.copy(mirror, store).ok
+        assert store.summary("s").labels == {"user": "10"}
+
+
 def test_closing_it_closes_only_its_own_writers(store):
     seven = store.scoped(SEVEN)
     with store.scoped(SEVEN) as closed:
