@@ -32,11 +32,11 @@ _NAMES = dict.fromkeys(_IDS.split(), "an id") | dict.fromkeys(("type", "kind", "
 _FREE_FORM = frozenset({"input", "arguments", "output", "toolUseResult", "meta", "metadata"})
 # LangGraph's values have members of their own. Its steps and tasks mix a graph's keys with seqs, which must stay.
 _LANGGRAPH_FREE_FORM = _FREE_FORM | {"value", "args", "artifact", "additional_kwargs", "response_metadata"}
+_LANGGRAPH_OUTLINES = ("langgraph/step", "langgraph/task")
 _FREE_FORM_BY_TYPE = {
     "langgraph/message": _LANGGRAPH_FREE_FORM,
     "langgraph/value": _LANGGRAPH_FREE_FORM,
-    "langgraph/step": frozenset(),
-    "langgraph/task": frozenset(),
+    **dict.fromkeys(_LANGGRAPH_OUTLINES, frozenset[str]()),
 }
 _LONGEST_COUNT = 6  # Digits. A shorter number in a payload is a seq or a count, and equals a text only by chance.
 
@@ -188,15 +188,18 @@ def _passages(row: Row, streamed: set[tuple[int, str]]) -> Iterator[Passage]:
     """The row's strings, but for the pieces of streams. A member's name comes after its value, to be changed last."""
     is_plugins = str(row.value.get("type")).startswith("plugin:") and row.value["type"] != PIECE
     free_form = _FREE_FORM_BY_TYPE.get(str(row.value.get("type")), _FREE_FORM)
+    is_outline = row.value.get("type") in _LANGGRAPH_OUTLINES
     pending: list[tuple[Any, bool]] = [(row.value, False)]  # Not by recursion, since a row may be nested deeply.
     while pending:
         holder, is_free = pending.pop()
         is_payload = holder is not row.value
+        is_state = is_outline and is_payload and holder is not row.value.get("data")  # An `id` there is the graph's.
+        names = {} if is_free or is_state else _NAMES
         for key, value in holder.items() if type(holder) is dict else enumerate(holder):
             if (id(holder), key) in streamed:
                 continue
             if type(value) is str:
-                yield Passage(value, [Piece(row, holder, key, value)], None if is_free else _NAMES.get(str(key)))
+                yield Passage(value, [Piece(row, holder, key, value)], names.get(str(key)))
             elif type(value) in (dict, list):
                 pending.append((value, is_free or key in free_form or (is_plugins and key == "data")))
             elif type(value) in (int, float) and is_payload:

@@ -28,6 +28,8 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
+from turnlog.conversation.signatures import REDACTED
+
 Tree = Any
 Patch = Any
 
@@ -103,7 +105,7 @@ class Base:
         keys = list(new)
         for key, member in patch.items():
             if key != _KEEP:
-                key = keys[int(key)] if key.isdecimal() else key
+                key = keys[int(key)] if key.isdecimal() else _own_key(key, new, keys)
                 new[key] = self.apply(member, new.get(key)) if type(member) is dict else member
         return {key: new[key] for key in _joined(patch[_KEEP], list(new))} if _KEEP in patch else new
 
@@ -137,6 +139,13 @@ class Base:
     @cached_property
     def _long_lists(self) -> list[list[Tree]]:
         return list(_long_lists_in(self._tree))
+
+
+def _own_key(key: str, members: dict[str, Tree], old_keys: list[str]) -> str:
+    """The key of a member that a patch names. `redact` can make two keys alike, and each must keep its position."""
+    while REDACTED in key and key in members and key not in old_keys[_POSITIONS:]:
+        key += "*"
+    return key
 
 
 def _is_same(left: Tree, right: Tree) -> bool:

@@ -97,6 +97,24 @@ def test_redacting_a_number_leaves_the_references_alone(folder):
     assert graph.get_state(thread()).values["files"]["output"] == [each.replace("1042", MARKER) for each in notes]
 
 
+def test_redacted_keys_that_become_alike_keep_their_own_values(store):
+    graph = chat(TurnlogSaver(store))
+    for files in ({"ann@example.com": "a"}, {"bob@example.com": "b"}, {"x": 1, "y": 2}, {"x": 3}, {"y": 4}):
+        graph.update_state(thread(), {"files": files}, "tools")
+    assert turnlog.redact(store, ["ann@example.com", "bob@example.com"]).ok
+    expected = {MARKER: "a", f"{MARKER}*": "b", "x": 3, "y": 4}
+    assert graph.get_state(thread()).values["files"] == expected
+    assert graph.invoke(question(1), thread())["files"] == expected | {"/q1": "Question 1"}
+
+
+def test_an_id_in_a_graphs_state_is_redacted_but_not_that_of_a_checkpoint(store):
+    graph = chat(TurnlogSaver(store))
+    config = graph.update_state(thread(), {"files": {"user": {"id": SECRET, "type": SECRET}}}, "tools")
+    assert not turnlog.redact(store, [config["configurable"]["checkpoint_id"]]).ok
+    assert turnlog.redact(store, [SECRET]).ok and is_gone(store)
+    assert graph.get_state(thread()).values["files"] == {"user": {"id": MARKER, "type": MARKER}}
+
+
 def test_a_copy_and_a_fork_are_threads(store, folder):
     graph = chat(TurnlogSaver(store))
     for turn in (1, 2):
