@@ -12,11 +12,13 @@ from turnlog.conversation.batch import now
 from turnlog.conversation.build import new_call_id, new_id
 from turnlog.conversation.content import to_call
 from turnlog.conversation.live import PieceWriter
+from turnlog.conversation.native import OPENAI
 from turnlog.conversation.types import Block, Usage
 from turnlog.conversation.usage import to_usage
 from turnlog.format.errors import InvalidEventError, TurnlogError
 from turnlog.format.jsontext import quote
 from turnlog.format.rows import Row
+from turnlog.format.shapes import member
 
 
 @dataclass
@@ -78,7 +80,7 @@ class Stream:
         """
         self._require_open()
         if answer is not None:
-            self._final = to_answer(answer)
+            self._final = _gathered(answer)
         if usage is not None:
             self._usage = to_usage(usage)
 
@@ -97,7 +99,7 @@ class Stream:
         # The openai client raises for an answer that ends at the token limit, and gives that answer with the error.
         if completion := getattr(error, "completion", None):
             with suppress(InvalidEventError):
-                self._final, error = to_answer(completion), None
+                self._final, error = _gathered(completion), None
         if error is None:
             answer = self._final or Answer(blocks)
             answer.usage = self._usage or answer.usage
@@ -145,6 +147,15 @@ class Stream:
         if usage:
             records.append(_chunk({"type": "usage", "usage": usage}))
         return [*records, _chunk({"type": "finish", "reason": reason})]
+
+
+def _gathered(response: Any) -> Answer:
+    """The answer that a client has put together. It leaves in each call the `index` by which it matched the pieces."""
+    answer = to_answer(response)
+    for call in answer.calls:
+        if (form := member(call, "native", OPENAI)) and form.pop("index", None) is not None and not form:
+            del call["native"]
+    return answer
 
 
 def attempt_records(answer: Answer) -> list[Row]:

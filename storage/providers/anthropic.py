@@ -29,6 +29,7 @@ from turnlog.providers.families import Family, family_of
 _Json = dict[str, Any]
 
 _DATA_URL = re.compile(r"data:([^;,]+)[^,]*;base64,")
+_IMAGE_TYPES = ("image/png", "image/jpeg", "image/webp", "image/gif")
 _THINKING = ("thinking", "redacted_thinking")
 _MOST_CACHE_MARKS = 4
 _MOST_IMAGE_BYTES = 5 * 2**20 * 3 // 4  # 5 MiB as base64.
@@ -94,7 +95,8 @@ def _images_to_send(messages: list[Mapping[str, Any]]) -> tuple[set[int], int]:
             *sides, size = (member(block, "attachment", key) for key in ("width", "height", "bytes"))
             side = max(filter(is_count, sides), default=0)
             size = size if is_count(size) else len(str(block.get("url"))) * 3 // 4
-            if side > _LONGEST_SIDE or size > _MOST_IMAGE_BYTES:
+            inline = _DATA_URL.match(str(block.get("url")))
+            if side > _LONGEST_SIDE or size > _MOST_IMAGE_BYTES or (inline and inline[1] not in _IMAGE_TYPES):
                 continue
             sent.append((id(block), side, size))
             # The oldest give way, since the model is most likely to be asked about the newest.

@@ -284,6 +284,8 @@ class _Arranger:
                 parts.append(self._image(block) if is_sent else Text(IMAGE_LEFT_OUT))
             elif kind == "file":
                 parts.append(Text(well_formed(f"[Attached file: {member(block, 'attachment', 'name')}]")))
+            elif kind == "opaque" and self._api != ANTHROPIC and member(block, "value", "type") == "document":
+                parts.append(Text(well_formed(f"[Attached file: {member(block, 'value', 'title') or 'document'}]")))
             elif kind == "opaque":
                 parts.append(Other(block, self._native(block)))
         return parts

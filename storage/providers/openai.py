@@ -63,6 +63,9 @@ def to_openai(
             request += _results(entry.results)
         elif content := _content(entry.parts, with_marks=family.vendor == "claude"):
             request.append({"role": entry.role, "content": content})
+    first = next((index for index, message in enumerate(request) if message["role"] != "system"), None)
+    if (family.user_first or family.alternates) and first is not None and request[first]["role"] == "assistant":
+        request.insert(first, {"role": "user", "content": EARLIER_LEFT_OUT})
     return _in_strict_order(request, family) if family.later_system == "user" else request
 
 
@@ -159,8 +162,6 @@ def _in_strict_order(request: list[Any], family: Family) -> list[Any]:
             message = earlier | message | {"content": _concatenated(earlier["content"], message["content"])}
         elif family.alternates and (previous, role) == ("tool", "user"):
             ordered.append({"role": "assistant", "content": NO_ANSWER})
-        elif family.alternates and role == "assistant" and previous in (None, "system"):
-            ordered.append({"role": "user", "content": EARLIER_LEFT_OUT})
         ordered.append(message)
     return ordered
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from turnlog.conversation.native import RESPONSES
+from turnlog.format.shapes import member
 from turnlog.providers.entries import (
     FAILED,
     Call,
@@ -19,6 +20,7 @@ from turnlog.providers.entries import (
     family_for,
     joined,
     texts_in,
+    well_formed_copy,
 )
 
 
@@ -61,6 +63,8 @@ def _answer(entry: Entry) -> list[dict[str, Any]]:
                 items[-1]["content"] += part.native["content"]
             elif isinstance(part, Text):
                 texts.append(part)
+        elif isinstance(part, Other) and _is_compaction(value := part.block.get("value")):
+            items.append(well_formed_copy(value))
         elif isinstance(part, Other):
             lacks_reasoning |= part.block["type"] == "reasoning"
     while items and items[-1].get("type") == "reasoning":
@@ -70,6 +74,11 @@ def _answer(entry: Entry) -> list[dict[str, Any]]:
             if item.get("type") in ("message", "function_call", "custom_tool_call"):
                 item.pop("id", None)
     return [*items, *outputs.values()]
+
+
+def _is_compaction(item: Any) -> bool:
+    """In a session of the OpenAI Agents SDK, such an item is all that is left of the earlier conversation."""
+    return member(item, "type") == "compaction" and "encrypted_content" in item
 
 
 def _call(call: Call, kind: str) -> dict[str, Any]:

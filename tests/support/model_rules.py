@@ -99,6 +99,7 @@ def _check_chat_calls(message, model):
         require(call["type"] == "function" and re.fullmatch(ids, call["id"]), "bad tool call")
         require(NAME.fullmatch(call["function"]["name"]), "bad function name")
         require(_is_object(call["function"]["arguments"]), "arguments is not a JSON object")
+        require(call.keys() <= {"id", "type", "function", "extra_content"}, "unknown member")
         require("extra_content" not in call or vendor == "gemini", "unknown member")
     if model.startswith(("deepseek", "kimi")):
         require("reasoning_content" in message, "reasoning_content must be passed back")
@@ -109,6 +110,8 @@ def _check_chat_calls(message, model):
 def _check_chat_template(roles, vendor):
     if vendor in ("qwen", "mistral", "gemma"):
         require("system" not in roles[1:], "a system message must be at the beginning")
+    if vendor in ("qwen", "gemini"):
+        require(next((role for role in roles if role != "system"), "user") == "user", "the user must speak first")
     if vendor in ("mistral", "gemma"):
         order = "".join(role[0] for role in roles)
         require(re.fullmatch("s?u(at+|au)*a?", order.replace("tu", "?")), "roles must alternate")

@@ -5,6 +5,7 @@ from typing import get_args
 import pytest
 
 import turnlog
+from turnlog.conversation import ClaudeEntries, OpenAIItems
 from turnlog.conversation.native import NULL_IF_ABSENT
 from turnlog.providers import to_anthropic, to_openai, to_responses
 
@@ -107,3 +108,31 @@ def test_every_null_that_the_installed_clients_fill_in_is_known():
 def test_kimi_gets_an_id_in_its_own_form_for_a_call_without_one():
     [sent] = sent_back([{"type": "tool-call", "name": "f"}], model="kimi-k2")
     assert sent["tool_calls"][0]["id"] == "functions.f:0"
+
+
+def messages_of(event_type, payload):
+    with turnlog.open("memory://") as store, store.create("s") as writer:
+        writer.append(event_type, payload)
+        return store.messages("s")
+
+
+def test_a_document_in_a_claude_transcript_is_named_to_other_apis():
+    document = {"type": "document", "title": "a.pdf", "source": {"type": "url", "url": "u"}}
+    messages = messages_of(ClaudeEntries.ENTRIES, {"entries": [{"type": "user", "message": {"content": [document]}}]})
+    assert to_anthropic(messages)["messages"] == [{"role": "user", "content": [document]}]
+    assert to_openai(messages) == to_responses(messages) == [{"role": "user", "content": "[Attached file: a.pdf]"}]
+
+
+def test_what_the_agents_sdk_has_compacted_goes_back_to_the_responses_api():
+    items = [{"type": "compaction", "id": "c", "encrypted_content": "e"}, {"role": "user", "content": "Well?"}]
+    messages = messages_of(OpenAIItems.ITEMS, {"items": items})
+    assert (to_responses(messages), to_openai(messages)) == (items, items[1:])
+
+
+def test_an_image_of_a_type_that_claude_refuses_is_a_note():
+    item = {"role": "user", "content": [{"type": "input_image", "image_url": "data:image/heic;base64,QUJD"}]}
+    messages = messages_of(OpenAIItems.ITEMS, {"items": [item]})
+    assert to_anthropic(messages)["messages"][0]["content"] == [
+        {"type": "text", "text": "[An image is left out here.]"}
+    ]
+    assert "QUJD" in str(to_openai(messages))
