@@ -65,7 +65,7 @@ def status(home: str | None, as_json: bool) -> bool:
 
     \b
     Example:
-      turnlog status
+      turnlog status --home ~/.dsh
     """
     found = deepseek.status(home)
     if as_json:
