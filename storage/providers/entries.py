@@ -8,8 +8,9 @@ import hashlib
 import json
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any, Literal
+
+import msgspec
 
 from turnlog.conversation.build import UNKNOWN
 from turnlog.conversation.images import data_url
@@ -35,29 +36,26 @@ _NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
 _LONGEST_NAME = 64
 
 
-@dataclass(slots=True)
-class Text:
+# A request makes thousands of these. They form no cycles, so the garbage collector need not follow them.
+class Text(msgspec.Struct, gc=False):
     text: str  # It is blank only in an answer.
-    block: Mapping[str, Any] = field(default_factory=dict)  # As stored, if the model may read the rest of it.
-    native: dict[str, Any] = field(default_factory=dict)  # Its form in the API that is asked.
+    block: Mapping[str, Any] = {}  # As stored, if the model may read the rest of it.
+    native: dict[str, Any] = {}  # Its form in the API that is asked.
 
 
-@dataclass(slots=True)
-class Image:
+class Image(msgspec.Struct, gc=False):
     url: str  # A `data:` URL if the bytes are ours.
     block: Mapping[str, Any]
 
 
-@dataclass(slots=True)
-class Call:
+class Call(msgspec.Struct, gc=False):
     id: str  # Valid for the model, and unique in the request.
     name: str
     arguments: str  # The JSON text of an object.
     native: dict[str, Any]
 
 
-@dataclass(slots=True)
-class Other:
+class Other(msgspec.Struct, gc=False):
     """Reasoning or an opaque block that the model can read. A converter sends it only if its API takes it back."""
 
     block: Mapping[str, Any]
@@ -67,21 +65,19 @@ class Other:
 Part = Text | Image | Call | Other
 
 
-@dataclass(slots=True)
-class Result:
+class Result(msgspec.Struct, gc=False):
     call: Call
     parts: list[Part]
     is_error: bool
 
 
-@dataclass(slots=True)
-class Entry:
+class Entry(msgspec.Struct, gc=False):
     """A system or user message, or an answer together with the results of all its calls."""
 
     role: Literal["system", "user", "assistant"]
-    parts: list[Part] = field(default_factory=list)
-    results: list[Result] = field(default_factory=list)
-    natives: list[dict[str, Any]] = field(default_factory=list)  # For each answer, its members that belong to no part.
+    parts: list[Part] = []
+    results: list[Result] = []
+    natives: list[dict[str, Any]] = []  # For each answer, its members that belong to no part.
     is_own: bool = False  # Whether this API and this vendor gave it.
 
 

@@ -75,9 +75,11 @@ def _answer(entry: Entry, family: Family) -> Iterator[dict[str, Any]]:
     if not (text or calls or (entry.is_own and any(native.get("images") for native in entry.natives))):
         return  # Servers refuse an answer that has nothing but reasoning.
     members: dict[str, Any] = {}
-    for native in [part.native for part in entry.parts if isinstance(part, (Text, Other))] + entry.natives:
-        if native:
-            _gather(members, native)
+    for part in entry.parts:
+        if isinstance(part, (Text, Other)) and part.native:
+            _gather(members, part.native)
+    for native in entry.natives:
+        _gather(members, native)
     given = members.pop("content", None)  # The server's own form of it, if that was a list or blank.
     content = _content_list(entry.parts) if isinstance(given, list) else text or given
     if members and isinstance(expiry := member(members, "audio", "expires_at"), int | float) and expiry < time.time():
