@@ -36,7 +36,7 @@ def _heading(message: Any, writing: Writing) -> str:
     if is_from_person(message):
         return f"User, {moment(message['time'])}"
     detail = source["model"] if role == "assistant" else source["kind"]
-    return str(role).capitalize() + ("" if detail == UNKNOWN else f" ({_inline(detail)})")
+    return str(role).capitalize() + ("" if detail in (UNKNOWN, "system-prompt") else f" ({_inline(detail)})")
 
 
 def _block(block: Any, writing: Writing, *, is_output: bool) -> list[str]:
