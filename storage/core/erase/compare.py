@@ -17,7 +17,8 @@ from turnlog.format.peek import loads_or_none
 from turnlog.format.shapes import member
 
 # How a row differs from its erased counterpart. "erased and more": the erasure does not explain all of it.
-_Difference = Literal["none", "erased", "erased and more", "other"]
+# "other" is another payload, and "other event" another type, seq or time.
+_Difference = Literal["none", "erased", "erased and more", "other", "other event"]
 
 
 class Overlap(NamedTuple):
@@ -58,13 +59,16 @@ def overlap(side: Side, log: StoredLog, erased: Side, *, is_rewritten: bool = Fa
             old_lines, new_lines = side.lines(log, as_stored=bool(peers)), erased.lines(other, as_stored=bool(peers))
             # A move changes the header, and a fork has its own.
             is_stale |= _difference(next(old_lines), next(new_lines), False) == "erased"
+            is_covered = True
             for old in old_lines:
                 new = next(new_lines, None)
-                difference = "other" if new is None else _difference(old, new, is_rewritten)
-                is_stale |= difference in ("erased", "erased and more")
-                if difference in ("other", "erased and more"):
+                difference = "other event" if new is None else _difference(old, new, is_rewritten)
+                is_stale |= difference == "erased" or (difference == "erased and more" and is_covered)
+                is_covered &= difference in ("none", "erased")
+                # Another payload does not end the search: this side may have been pruned, and have the text further on.
+                if difference == "other event":
                     break
-            else:
+            if is_covered:
                 return Overlap(is_stale, True)
     return Overlap(is_stale, False)
 
@@ -89,7 +93,7 @@ def _difference(old: bytes, new: bytes, is_rewritten: bool) -> _Difference:
         return "none"
     old_row, new_row = loads_or_none(old), loads_or_none(new)
     if any(member(old_row, key) != member(new_row, key) for key in ("type", "seq", "time")):
-        return "other"
+        return "other event"
     if is_rewritten:
         return "none" if jsontext.equal(old_row, new_row) else "erased"
     old_passages, new_passages = _passages(old), _passages(new)

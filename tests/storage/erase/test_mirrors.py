@@ -232,6 +232,17 @@ def test_a_rewrite_reaches_the_mirror_and_is_never_undone(folder, mirror):
     assert is_gone(folder) and mirror.read("s").events[-1].data == {"value": "kept"}
 
 
+def test_a_rewritten_source_does_not_bring_back_what_was_redacted_in_the_mirror(folder, mirror):
+    add_notes(folder, "pruned")
+    add_notes(folder, SECRET)
+    turnlog.copy(folder, mirror)
+    redacted(mirror)
+    turnlog.rewrite_events(folder, "s", lambda event: {} if event.data == {"value": "pruned"} else None)
+    assert statuses(turnlog.copy(folder, mirror)) == {"s": "diverged"} and is_gone(mirror)
+    redacted(folder)
+    assert turnlog.copy(folder, mirror).ok and snapshot(mirror) == snapshot(folder)
+
+
 def test_a_label_that_is_removed_from_a_mirror_leaves_no_copy(folder, mirror):
     chat(folder, says="hi", labels={"email": SECRET, SECRET: MARKER})
     turnlog.copy(folder, mirror)
