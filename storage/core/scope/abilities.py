@@ -99,7 +99,7 @@ class ScopedFolder(SessionsFolder):
         return self._scoped(self._inner.with_known_locations(locations))
 
     def stray_logs(self) -> Sequence[str]:
-        """None, since a log outside any session's folder has no owner."""
+        """There are none, since a log outside any session's folder has no owner."""
         return ()
 
     def copies(self, session_id: str) -> Sequence[Entry]:

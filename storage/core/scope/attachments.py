@@ -119,7 +119,8 @@ class ScopedWritableAttachments(ScopedAttachments, WritableAttachments):
         self._owner.require_usable(_session_of(session_id))
         owned = {ref.digest for ref in refs if self._is_known(ref)}
         unknown = [ref for ref in refs if ref.digest not in owned]
-        if unknown and session_id == _session_of(session_id):  # `attach` has the bytes, which saves the search.
+        # A pending hold comes from `attach`, which goes on to give the bytes. That proves ownership without a search.
+        if unknown and session_id == _session_of(session_id):
             owned |= self.stored(unknown)
         held, deferred = ([ref for ref in refs if (ref.digest in owned) is wanted] for wanted in (True, False))
         self._deferred.holder, self._deferred.refs = session_id, set(deferred)
@@ -142,7 +143,7 @@ class ScopedWritableAttachments(ScopedAttachments, WritableAttachments):
         self._inner.release(holds, keep)
 
     def abandoned(self, existing: Collection[str], before: float) -> Sequence[Hold]:
-        """None, since a hold without a session has no owner."""
+        """There are none, since a hold without a session has no owner."""
         return ()
 
     def unheld(self, digests: Collection[str], search: object) -> Collection[str]:

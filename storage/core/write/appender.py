@@ -35,7 +35,7 @@ class Appender:
         self._cache = cache
         # Threads wait for each other here. At the session's lock, all but one would be refused.
         self._turnstiles: weakref.WeakValueDictionary[str, _Turnstile] = weakref.WeakValueDictionary()
-        # The state after a session's last append, which saves building one from its snapshot. A user takes it out.
+        # The state after each session's last append. The next append takes it, instead of restoring a snapshot.
         self._spare_states: dict[str, LogState] = {}
         self._mutex = threading.Lock()
 
