@@ -1,4 +1,18 @@
-"""The table of codecs and steps, and the code that takes a log through them to the current version."""
+"""The table of codecs and steps, and the code that takes a log through them to the current version.
+
+A version is a folder in `format/`. Code outside `format/` reaches the latest one only through `current.py`. To add
+version 5:
+
+1. Make `v5/`, with a `Codec` subclass whose `version` is 5. Add the rules and event types that changed. What did not
+   change can be imported from `v4`. Older codecs and steps stay as they are.
+2. Write the step in `v4/to_v5.py`, as a subclass of `Step`. Set its `name`, `source`, `target` and `source_types`. If
+   it has to know about the session's subagents, set `needs_children = True`.
+3. Add the codec to `CODECS` and the step to `STEPS` here. In `header.py`, raise `CURRENT_VERSION` and describe any new
+   members. In `current.py`, import the codec, and whatever else changed, from `v5`.
+4. In `pyproject.toml`, add the package beside each mention of `turnlog.format.v4`.
+5. Add a golden log in `tests/format/golden/`. The older ones stay, and their expected results go through the new step.
+   Run `python -m tests.format.event_types_page` to regenerate the list of event types.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice

@@ -12,9 +12,8 @@ COMMAND = "python -m tests.format.event_types_page"
 _INTRODUCTION = f"""<!-- Made by `{COMMAND}`. Edit that module, not this page. -->
 # Event types
 
-Every event in a log has a `type`, which says what happened, and a payload in `data`. This page shows the payloads of
-the common events, and then lists all the types of format v{CURRENT_VERSION}. [The format page](format.md) describes the
-log around the events.
+Every event in [a log](format.md) has a `type`, which says what happened, and a payload in `data`. This page shows the
+payloads of the common events, and then lists all the types of format v{CURRENT_VERSION}.
 [The adapters](adapters.md#events) have types of their own, which every store accepts.
 
 turnlog refuses a session that has an event of any other type, because it cannot know whether the event matters. There
@@ -24,22 +23,8 @@ data of your own in a log that the harness still opens, use an ignorable type su
 ## Common payloads
 
 These events are one valid session, in order: a turn with a tool call, and then a compaction. A payload may have more
-members than are shown.
+members than are shown. [The shape of a message](harnesses.md#the-shape-of-messages) lists the blocks of `content`.
 """
-
-_BLOCKS = """## Content blocks
-
-A message's `content` is a list of blocks.
-
-| `type` | Other members |
-|---|---|
-| `text`, `reasoning` | `text` |
-| `tool-call` | `id`, `name`, and `arguments` as JSON text |
-| `image` | `attachment`, with `attachmentId`, `mediaType`, `bytes`, `width` and `height` |
-| `file` | `attachment`, with `attachmentId`, `name` and `bytes` |
-| `tool-addition`, `tool-removal` | `toolName`. Only a `developer/message` has these |
-"""
-
 
 _OWN = f"""## turnlog's own events
 
@@ -72,8 +57,8 @@ _CHECKPOINT = {"id": "m5", "role": "user", "source": {"kind": "compact-checkpoin
 _SUMMARY = _text("It is raining in Oslo.")
 
 EXAMPLES = [
-    _example("turn/start", "Turns count from 1.", {"turn": 1}),
-    _example("step/start", "Steps count from 1 in each turn.", _HERE),
+    _example("turn/start", None, {"turn": 1}),
+    _example("step/start", None, _HERE),
     _example(
         "system/message",
         "The first message must be a system message, even an empty one, or the harness cannot continue the session.",
@@ -111,7 +96,7 @@ EXAMPLES = [
         surfaceOp="append",
         sourceEventSeqs=[6],
     ),
-    _example("step/end", "It names the step that it closes.", _HERE),
+    _example("step/end", None, _HERE),
     _example(
         "turn/end",
         "Other kinds of reason are `aborted`, `error`, `blocked`, `max-tokens`, `interrupted` and `forked`.",
@@ -152,16 +137,17 @@ def _json(value, indent="", taken=0):
 
 
 def render():
-    examples = [
-        f"**`{event['type']}`.** {remark}\n\n```json\n{_json({'seq': seq} | event)}\n```\n"
-        for seq, (remark, event) in enumerate(EXAMPLES)
-    ]
+    events = "".join(f"{_json({'seq': seq} | event)}\n" for seq, (_, event) in enumerate(EXAMPLES))
+    remarks = "| Seq | Type | Note |\n|---|---|---|\n" + "".join(
+        f"| {seq} | `{event['type']}` | {remark} |\n" for seq, (remark, event) in enumerate(EXAMPLES) if remark
+    )
+
     tables = [
         f"## {title}\n\n| Type | Meaning |\n|---|---|\n"
         + "".join(f"| `{kind}` | {meaning} |\n" for kind, meaning in types.items())
         for title, types in GROUPS.items()
     ]
-    return "\n".join([_INTRODUCTION, *examples, _BLOCKS, *tables, _OWN])
+    return "\n".join([_INTRODUCTION, f"```json\n{events}```\n", remarks, *tables, _OWN])
 
 
 if __name__ == "__main__":
