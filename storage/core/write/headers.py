@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from turnlog.backends.attachments import PENDING_SUFFIX
 from turnlog.format.current import encode
 from turnlog.format.errors import InvalidEventError
 from turnlog.format.header import CURRENT_VERSION, Header, inspect_header, unlisted_in
@@ -37,4 +38,6 @@ def _checked(location: str, make_line: Callable[[], bytes]) -> Header:
         raise InvalidEventError(f"no session was created: {found.finding}", location=location)
     if found.version != CURRENT_VERSION:
         raise InvalidEventError(f"no session was created: its version is not {CURRENT_VERSION}", location=location)
+    if found.header.id.endswith(PENDING_SUFFIX):  # It would share its attachments with another session's uploads.
+        raise InvalidEventError(f"no session was created: an id cannot end in {PENDING_SUFFIX!r}", location=location)
     return found.header

@@ -121,6 +121,11 @@ def test_it_reads_the_attachments_of_its_sessions_in_a_new_process(any_store):
             other.read_attachment(block)
 
 
+def test_no_id_names_the_holder_of_another_sessions_uploads(store):
+    with pytest.raises(turnlog.InvalidEventError, match="cannot end in"):
+        store.scoped(SEVEN).create("s8\0pending")
+
+
 def send_file(store, session_id):
     with store.create(session_id) as writer, writer.turn() as said:
         said.user([block := writer.attach(f"KEY={SECRET}".encode(), name=".env")])
