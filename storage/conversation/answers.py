@@ -113,8 +113,8 @@ def _from_api(response: dict[str, Any], is_from_client: bool) -> Answer:
 
 
 def _from_stored(content: list[Any], source: dict[str, Any]) -> Answer:
-    """An answer that is taken from a session's messages. Its checksum holds only in that session."""
-    kept = {key: source[key] for key in ("api", "stopReason", "response", "native") if key in source}
+    """An answer from a session's messages. Its id and its checksum belong to that session, and are left behind."""
+    kept: dict[str, Any] = {key: source[key] for key in ("api", "stopReason", "response", "native") if key in source}
     return Answer(to_blocks(content, "assistant"), None, source.get("provider"), source.get("model"), kept)
 
 

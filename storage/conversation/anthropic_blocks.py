@@ -3,8 +3,7 @@
 from typing import Any, cast
 
 from turnlog.conversation import build
-from turnlog.conversation.native import ANTHROPIC as ANTHROPIC
-from turnlog.conversation.native import other_members, with_native
+from turnlog.conversation.native import ANTHROPIC, other_members, with_native
 from turnlog.conversation.types import Block
 
 

@@ -12,13 +12,14 @@ from turnlog.format.errors import InvalidEventError
 from turnlog.format.jsontext import quote
 from turnlog.format.shapes import ANY, COUNT, OBJECT, POSITIVE, STRING, TEXT, Scope, Violation, having, one_of
 
-_IMAGE_TYPES = one_of("image/png", "image/jpeg", "image/webp", "image/gif")
+IMAGE_TYPES = ("image/png", "image/jpeg", "image/webp", "image/gif")
+_IMAGE_TYPE = one_of(*IMAGE_TYPES)
 _STORED = {"attachmentId": TEXT, "bytes": COUNT}
 _SHAPES = {
     "text": having({"text": STRING}),
     "reasoning": having({"text": STRING, "signature?": STRING, "anthropic?": OBJECT}),
     "image": having(
-        {"attachment": having(_STORED | {"mediaType": _IMAGE_TYPES, "width": POSITIVE, "height": POSITIVE})}
+        {"attachment": having(_STORED | {"mediaType": _IMAGE_TYPE, "width": POSITIVE, "height": POSITIVE})}
     ),
     "file": having({"attachment": having(_STORED | {"name": TEXT})}),
     "tool-call": having({"name": TEXT}),

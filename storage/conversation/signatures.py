@@ -28,7 +28,7 @@ def is_signed(message: Mapping[str, Any]) -> bool:
 
 
 def checksum(messages: Iterable[Mapping[str, Any]], start: int = 0) -> int:
-    """It covers the messages' ids and outline, but no text, since a redacted secret could be guessed from that."""
+    """A checksum of the messages' ids and outline. It covers no text, which would let a redacted secret be guessed."""
     for message in messages:
         # A block gains a member when its image is offloaded, and loses one with its signature.
         outline = [(len(block), _count_redactions(block)) for block in objects_in(message.get("content"))]
@@ -45,7 +45,7 @@ def count_outdated(messages: Sequence[Mapping[str, Any]]) -> int:
         so_far, stored = checksum([message], so_far), member(message, "source", "checksum")
         if stored is not None:
             count = count if stored == so_far else position
-        else:  # An answer with no checksum is older than any message that is marked as a replacement.
+        else:  # An answer with no checksum is taken to be outdated by any replacement or redaction before it.
             has_change = has_change or member(message, "source", "replaces") is True
             has_change = has_change or any(map(_count_redactions, objects_in(message.get("content"))))
             count = position if has_change and is_signed(message) else count

@@ -105,7 +105,8 @@ class Turn:
         self._sent = self._writer.messages_to_send(last)
         messages: list[Message] = msgspec.to_builtins(self._sent)  # A quick deep copy, which shares the strings.
         if last is not None and len(messages) > last:
-            for message in filter(is_signed, messages):  # One that has no checksum was given after more than these.
+            # An answer that was stored without a checksum is taken to be signed for the whole conversation.
+            for message in filter(is_signed, messages):
                 message["source"].setdefault("checksum", NO_CHECKSUM_MATCHES)
         return messages
 
@@ -169,7 +170,7 @@ class Turn:
                 calls.append({"type": "tool-call", "id": call_id, "name": call.name, "arguments": call.arguments})
 
         self._write(look)
-        # The rules keep only that much of a call. Its answer has what else the API gave, such as a toolset's name.
+        # The validator knows no more of a call. What else the API gave, such as a toolset's name, is in the answer.
         if calls and self._last_answer is None and self._was_paused:
             blocks = [block for it in self._writer.messages_to_send(1) for block in objects_in(it["content"])]
         else:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from turnlog.conversation.content import IMAGE_TYPES
 from turnlog.conversation.native import ANTHROPIC, other_members
 from turnlog.conversation.signatures import count_outdated, is_signed
 from turnlog.format.shapes import is_count, member, objects_in
@@ -29,7 +30,6 @@ from turnlog.providers.families import Family, family_of
 _Json = dict[str, Any]
 
 _DATA_URL = re.compile(r"data:([^;,]+)[^,]*;base64,")
-_IMAGE_TYPES = ("image/png", "image/jpeg", "image/webp", "image/gif")
 _THINKING = ("thinking", "redacted_thinking")
 _MOST_CACHE_MARKS = 4
 _MOST_IMAGE_BYTES = 5 * 2**20 * 3 // 4  # 5 MiB as base64.
@@ -96,7 +96,7 @@ def _images_to_send(messages: list[Mapping[str, Any]]) -> tuple[set[int], int]:
             side = max(filter(is_count, sides), default=0)
             size = size if is_count(size) else len(str(block.get("url"))) * 3 // 4
             inline = _DATA_URL.match(str(block.get("url")))
-            if side > _LONGEST_SIDE or size > _MOST_IMAGE_BYTES or (inline and inline[1] not in _IMAGE_TYPES):
+            if side > _LONGEST_SIDE or size > _MOST_IMAGE_BYTES or (inline and inline[1] not in IMAGE_TYPES):
                 continue
             sent.append((id(block), side, size))
             # The oldest give way, since the model is most likely to be asked about the newest.

@@ -88,7 +88,8 @@ def family_for(messages: Sequence[Mapping[str, Any]], model: str | None) -> Fami
     if (family := family_of(model or "")).names:
         return family
     family = family_of(next(filter(None, map(model_of, reversed(messages))), ""))
-    return family._replace(call_id=f"{family.call_id}|{_OUR_CALL_ID}")  # A mere guess does not rename our own ids.
+    # The ids that turnlog makes are renamed only for a model that the caller has named.
+    return family._replace(call_id=f"{family.call_id}|{_OUR_CALL_ID}")
 
 
 def arrange(
@@ -234,7 +235,7 @@ class _Arranger:
                 entry.parts += self._parts([block], images=False)
 
     def _must_stay_apart(self, answer: Mapping[str, Any]) -> bool:
-        """In one Chat Completions message, its reasoning would come before the text that its signature covers."""
+        """Whether joining this answer to the last would move its signed reasoning before text that it covers."""
         follows_call = any(isinstance(part, Call) for part in self._entries[-1].parts)
         is_response = member(answer, "source", "api") == self._api == OPENAI
         return is_response and self._family.signs_history and not follows_call

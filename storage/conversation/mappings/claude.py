@@ -11,8 +11,9 @@ from itertools import dropwhile, islice
 from typing import Any
 
 from turnlog.conversation import build
-from turnlog.conversation.anthropic_blocks import ANTHROPIC, from_answer_block, from_anthropic
+from turnlog.conversation.anthropic_blocks import from_answer_block, from_anthropic
 from turnlog.conversation.items import Edit, Item, ItemAnswer, ItemMapping, objects_of, unpack
+from turnlog.conversation.native import ANTHROPIC
 from turnlog.conversation.types import Block, Message
 from turnlog.conversation.usage import usage_if_any
 from turnlog.format import jsontext

@@ -4,6 +4,7 @@ from typing import Any
 
 from turnlog.conversation import build
 from turnlog.conversation.items import Edit, Item, ItemAnswer, ItemMapping, objects_of, unpack
+from turnlog.conversation.native import reasoning_block
 from turnlog.conversation.types import Block, Message
 from turnlog.conversation.usage import usage_if_any
 from turnlog.format.errors import CorruptLogError
@@ -78,9 +79,7 @@ class OpenAIItems(ItemMapping):
                 arguments = {key: value[key] for key in ("action", "actions", "operation") if value.get(key)}
                 return [build.tool_call_block(call_id, _BUILT_IN_CALLS[kind], arguments)]
             case {"type": "reasoning"}:
-                parts = objects_in(value.get("summary")) + objects_in(value.get("content"))
-                texts = [part["text"] for part in parts if isinstance(part.get("text"), str)]
-                return [{"type": "reasoning", "text": "\n\n".join(texts)}]
+                return [reasoning_block(objects_in(value.get("summary")) + objects_in(value.get("content")))]
         return [build.opaque_block(self.name, value)]
 
     def _blocks(self, content: Any) -> list[Block]:
