@@ -59,7 +59,7 @@ def disconnect(home: str | None, keep_both: bool, force: bool) -> bool:
 @_home
 @options.as_json
 def status(home: str | None, as_json: bool) -> bool:
-    """Say where DeepSeek Harness keeps its sessions, and whether it can.
+    """Say where DeepSeek Harness keeps its sessions.
 
     For a connected home it checks the store, the plugin and its Python, and names what was set aside.
 

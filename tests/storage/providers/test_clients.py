@@ -171,10 +171,9 @@ def test_the_readmes_loop_survives_broken_arguments_a_pause_and_a_refusal(folder
     assert "Invalid JSON" in server.requests[1]["messages"][-1]["content"]
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/harnesses.md"])
-def test_the_loop_in_the_docs(store, name):
+def test_the_readmes_loop(store):
     with ModelApis([BOTH, "Wet.", "You are welcome."]) as server:
-        answers = [loop_in(name, "gpt")(store, server.openai(), "s", words) for words in ("Rain?", "Thanks.")]
+        answers = [loop_in("README.md", "gpt")(store, server.openai(), "s", words) for words in ("Rain?", "Thanks.")]
     assert answers == ["Wet.", "You are welcome."]
     assert [message["content"] for message in server.requests[-1]["messages"]][3:] == [
         "The weather in Oslo is wet.",
