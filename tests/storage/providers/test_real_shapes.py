@@ -136,3 +136,8 @@ def test_an_image_of_a_type_that_claude_refuses_is_a_note():
         {"type": "text", "text": "[An image is left out here.]"}
     ]
     assert "QUJD" in str(to_openai(messages))
+
+
+def test_the_stored_form_of_a_long_integer_never_changes():
+    source = {"kind": "model", "native": {"openai": {"seed": {"$integer": "18446744073709551615"}}}}
+    assert to_openai([message(content=[TEXT], source=source)]) == [message(seed=2**64 - 1)]
