@@ -40,7 +40,8 @@ class LangGraphMessages(ItemMapping):
     """An item is the fields of a LangChain message. Each is added by one event, and checkpoints choose among them."""
 
     name = "LangGraph checkpointer"
-    event_types = adding_types = frozenset({STEP, TASK, MESSAGE, VALUE, NAME})
+    event_types = frozenset({STEP, TASK, MESSAGE, VALUE, NAME})
+    adding_types = event_types - {STEP}  # A checkpoint may leave out any earlier message.
 
     def edit(self, event: Event) -> Edit:
         if event.type != MESSAGE:

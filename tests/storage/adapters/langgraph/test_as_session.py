@@ -193,3 +193,12 @@ def test_the_command_needs_no_option_and_no_langgraph(sample, tmp_path):
     assert f"Echo: Found look {MARKER}" in run("show", sample, "langgraph.transcript")
     run("rm", sample, "--older-than", "1s", "--yes")
     assert not any(sample.rglob("*.jsonl"))
+
+
+@every_channel
+def test_its_title_never_quotes_a_message_that_was_removed(folder, channel):
+    graph = chat(TurnlogSaver(folder), channel)
+    for turn in range(2):
+        graph.invoke(question(turn), thread())
+    graph.update_state(thread(), {"messages": [RemoveMessage(id="q0")]}, "model")
+    assert folder.summary(SESSION).title == "Question 1"
