@@ -145,7 +145,7 @@ class Job:
         entries = lookup.named_entries(backend, ids) if is_alone and ids is not None else None
         if entries is not None and not any(map(lookup.needs_subagents, entries)):
             return entries
-        query = self.selection and self.selection.query
+        query = self.selection.query if self.selection else None
         is_by_age = query is not None and query.latest is not None  # A delete judges the age of whole families.
         return lookup.with_relatives(backend, ids, query, parents=is_by_age, offshoots=offshoots)
 
