@@ -53,7 +53,7 @@ def main(
     """Measure turnlog beside the official DeepSeek Harness.
 
     Runs every case, or those that match a CASE such as 'restore-*'. Prints Markdown, and writes it with JSON and a
-    chart. The exit status is 1 if something could not be measured; a missed target is only reported.
+    chart. The exit status is 1 if something could not be measured, and 3 if a target is missed at scale 1.
     """
     if sys.platform != "linux":
         raise click.ClickException("the benchmarks need Linux, where a process can tell its own peak memory")
@@ -71,17 +71,25 @@ def main(
     cache.mkdir(parents=True, exist_ok=True)
     output.mkdir(parents=True, exist_ok=True)
     stores = Stores(cache, scale)
-    run = Run(_setting(cache, scale), {name: _run_case(name, case, stores, runs) for name, case in cases.items()})
+    run = Run(_setting(cache, scale), {})
+    for name, case in cases.items():  # The results are saved as they come, since a whole run is long.
+        run.cases[name] = _run_case(name, case, stores, runs)
+        (output / "results.md").write_text(report.markdown(run), encoding="utf-8")
+        (output / "results.json").write_bytes(msgspec.json.format(msgspec.json.encode(run)) + b"\n")
 
-    text = report.markdown(run)
-    click.echo(text, nl=False)
-    (output / "results.md").write_text(text, encoding="utf-8")
-    (output / "results.json").write_bytes(msgspec.json.format(msgspec.json.encode(run)) + b"\n")
+    click.echo(report.markdown(run), nl=False)
     (output / "chart.svg").unlink(missing_ok=True)
     if outcomes := chart.compared(run):
         chart.draw(outcomes, output / "chart.svg")
     click.echo(f"results are in {output}", err=True)
-    sys.exit(any(outcome.errors for outcome in run.cases.values()))
+    sys.exit(exit_status(run, scale))
+
+
+def exit_status(run: Run, scale: float) -> int:
+    if any(outcome.errors for outcome in run.cases.values()):
+        return 1
+    verdicts = {each.verdict for outcome in run.cases.values() for each in outcome.targets}
+    return 3 if "MISSED" in verdicts and scale == 1 else 0
 
 
 def _own_cases(folder: Path, session: str | None) -> dict[str, Case]:

@@ -15,7 +15,7 @@ import zstandard
 
 from benchmarks import probes, servers, synthetic
 from benchmarks.cases import CASES
-from benchmarks.results import MeasurementError, Sample, Series, target
+from benchmarks.results import MeasurementError, Outcome, Run, Sample, Series, target
 from benchmarks.runner import CHECKOUT, Bench, Measurement, probe, require_agreement
 from benchmarks.stores import Stores
 from tests.support.harness import needs_harness
@@ -70,6 +70,17 @@ def test_one_command_measures_every_case_and_reports_it(tmp_path):
     assert (tmp_path / "out" / "results.md").read_text() == done.stdout
     assert "Restore seed (v0)" in ElementTree.parse(tmp_path / "out" / "chart.svg").getroot().itertext()
     assert not list((tmp_path / "cache").rglob("unfinished-*"))
+
+
+@needs_extra
+def test_a_missed_target_fails_the_run_at_the_scale_that_it_is_set_for():
+    from benchmarks.__main__ import exit_status
+
+    def status(measured, scale, error=None):
+        outcome = Outcome("A case", targets=[target("time", measured, "at most", 1)], error=error)
+        return exit_status(Run({}, {"case": outcome}), scale)
+
+    assert [status(1, 1), status(2, 1), status(2, 0.5), status(2, 1, "no server")] == [0, 3, 0, 1]
 
 
 @pytest.mark.slow
