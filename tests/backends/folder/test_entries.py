@@ -171,4 +171,4 @@ def test_freeing_backups_beside_a_move_does_not_call_the_log_cut_short(root):
         store.upgrade("s")
         with just_before(FolderBackend, "read", lambda: other.move("s", "/new")):
             outcome = turnlog.free_backups(store)["s"]
-        assert outcome.status == "freed" or (outcome.status == "failed" and "meanwhile" in outcome.reason)
+        assert outcome.status == "failed" and "meanwhile" in outcome.reason, outcome

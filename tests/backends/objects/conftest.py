@@ -1,6 +1,12 @@
 import pytest
 
-from turnlog.backends.objects import claim
+from turnlog.backends.objects import claim, journal
+
+
+@pytest.fixture(autouse=True)
+def no_look_is_spared(monkeypatch):
+    """Otherwise the requests that a write makes would depend on how fast the server happens to be."""
+    monkeypatch.setattr(journal, "_FREE_LOOK_SECONDS", float("inf"))
 
 
 @pytest.fixture

@@ -71,6 +71,7 @@ class DistantBlobs(DictBlobs):
     def __init__(self, monkeypatch, round_trip):
         super().__init__()
         self.now, self.round_trip, self.listings = 0, round_trip, 0
+        monkeypatch.setattr(journal, "_FREE_LOOK_SECONDS", 0.5)  # This clock is the same on every run.
         monkeypatch.setattr(journal, "time", self)
 
     def monotonic(self):
