@@ -357,7 +357,7 @@ class Store:
         finally:
             if obstacle := cleanup.finish():
                 logger.warning("the attachments of %r are kept: %s", session_id, obstacle)
-            self._forget_attachments([session_id, *subagents])
+            self._cache.images.clear()
         for note in filter(None, notes.values()):
             logger.warning("%s", note)
         homes = Homes(self._backend, self.settings)
@@ -429,11 +429,6 @@ class Store:
 
     def __repr__(self) -> str:
         return f"Store({self.location!r})"
-
-    def _forget_attachments(self, session_ids: Iterable[str]) -> None:
-        """Drop what is in memory of the attachments of these sessions, which may have lost some."""
-        self._cache.images.clear()
-        self._known_digests.forget(set(session_ids))
 
     def _adopt(self, writer: _Writer) -> _Writer:
         with self._mutex:

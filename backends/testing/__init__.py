@@ -16,7 +16,7 @@ the other classes is for an optional ability. docs/writing-a-backend.md describe
 import pytest
 
 # Before the imports, or a failed assertion would not show its values.
-_WITH_TESTS = "attachments batches blobs checkpoints commits concurrency damage labels reading seeking"
+_WITH_TESTS = "attachments batches blobs checkpoints commits concurrency damage direct labels reading seeking"
 pytest.register_assert_rewrite(*(f"{__name__}.{module}" for module in _WITH_TESTS.split()))
 
 from turnlog.backends.testing.attachments import AttachmentConformance, InProcessAttachmentConformance  # noqa: E402
@@ -26,6 +26,7 @@ from turnlog.backends.testing.checkpoints import CheckpointConformance  # noqa: 
 from turnlog.backends.testing.commits import CommitChecks, ErasureConformance  # noqa: E402
 from turnlog.backends.testing.concurrency import ConcurrencyChecks, ProcessChecks  # noqa: E402
 from turnlog.backends.testing.damage import ChecksumConformance, RefusalChecks, TornTailConformance  # noqa: E402
+from turnlog.backends.testing.direct import DirectWriteConformance  # noqa: E402
 from turnlog.backends.testing.labels import ActivityIndexConformance, LabelConformance  # noqa: E402
 from turnlog.backends.testing.reading import ReadingChecks  # noqa: E402
 from turnlog.backends.testing.seeking import SeekingConformance  # noqa: E402
@@ -38,6 +39,7 @@ __all__ = [
     "BlobStoreConformance",
     "CheckpointConformance",
     "ChecksumConformance",
+    "DirectWriteConformance",
     "ErasureConformance",
     "InProcessAttachmentConformance",
     "InProcessConformance",

@@ -49,6 +49,7 @@ class LastCopy(msgspec.Struct, frozen=True, omit_defaults=True):
     notes: tuple[str, ...] = ()  # Those of its outcome, which hold for as long as the source is unchanged.
     # Of the source's keys and values, so that the next copy can tell which have changed. A removed one leaves no copy.
     label_hashes: dict[str, str] = {}
+    source: str = ""  # The `label_hash` of the source's location, by which a copy back is known.
 
     @property
     def copied_labels(self) -> dict[str, str]:

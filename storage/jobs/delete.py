@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 
 from msgspec.structs import replace
 
@@ -10,7 +11,9 @@ from turnlog.backends import Entry
 from turnlog.backends.records import UNOPENED
 from turnlog.core.age import latest_in_any_log
 from turnlog.core.attachments import Cleanup
+from turnlog.core.fingerprints import Fingerprint
 from turnlog.core.history import freeing
+from turnlog.core.history.backups import Backups
 from turnlog.core.homes import is_set_aside
 from turnlog.core.read import SessionReader
 from turnlog.core.write import delete as deleting
@@ -70,7 +73,7 @@ def _after_cleanup(store: Store, report: Report, cleanup: Cleanup) -> Report:
         obstacle = cleanup.finish()
     except TurnlogError as error:
         obstacle = error.reason
-    store._forget_attachments(cleanup.sessions)
+    store._cache.images.clear()
     return Report(
         replace(outcome, status="incomplete", reason=f"{outcome.status}, but the attachments are kept: {obstacle}")
         if obstacle and outcome.id in cleanup.sessions
@@ -171,17 +174,37 @@ def free_backups(
     """Destroy the backups of the sessions that verify. Statuses: `freed`, `unchanged`.
 
     A backup with events that the live log lacks is kept. To destroy one, give its name in `names`; then only the named
-    ones go.
+    ones go. It also reaches what a connected home on this machine has set aside.
     """
-    named = frozenset([names] if isinstance(names, str) else names)
+    named, ids = frozenset([names] if isinstance(names, str) else names), None if ids is None else as_ids(ids)
     if named and ids is None:
         raise ConfigError("a backup's name needs the id of its session")
     require_condition(ids, where)
     require_writable(store)
     job = Job(store, ids, where, progress, with_subagents=False)
     cleanup = Cleanup(job.sessions.backend)
+    # The same backup has another name in each store.
+    doomed = {content for each in job.ids if named for name, content in _contents(store, each) if name in named}
     report = job.run(partial(_free, names=named, cleanup=cleanup, dry_run=dry_run), None)
-    return _after_cleanup(store, report, cleanup)
+    report = _after_cleanup(store, report, cleanup)
+
+    def repeat(copy: Store, ids: list[str], where: Filter | None) -> Report:
+        if not named:
+            return free_backups(copy, ids, where=where, dry_run=dry_run)
+        alike = {each: [name for name, content in _contents(copy, each) if content in doomed] for each in ids}
+        reports = (free_backups(copy, [each], names=alike[each], dry_run=dry_run) for each in ids if alike[each])
+        return Report(chain.from_iterable(reports))
+
+    done = [outcome.id for outcome in report if isinstance(outcome, Deletion) and outcome.backups]
+    return reach_homes(store, report, repeat, ids=ids, where=where, done=done, dry_run=dry_run)
+
+
+def _contents(store: Store, session_id: str) -> list[tuple[str, Fingerprint]]:
+    """The name and fingerprint of each backup that can be read."""
+    with suppress(TurnlogError):
+        records = Backups(store._sessions, store._backend.stat(session_id)).records
+        return [(log.name, record.fingerprint) for log, record in records.items()]
+    return []
 
 
 def _free(

@@ -1,6 +1,8 @@
 """Taking texts out of sessions for good, and changing the events of one session for good."""
 
+import logging
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -12,11 +14,13 @@ from turnlog.core.erase.files import OldFiles
 from turnlog.core.erase.redact import redact_session
 from turnlog.core.erase.rewrite import NewData, rewrite_session
 from turnlog.core.erase.texts import Texts
+from turnlog.core.homes import Homes
 from turnlog.core.read import SessionReader
 from turnlog.core.view import unscoped
 from turnlog.filter import Filter
 from turnlog.format.attachments import AttachmentRef
-from turnlog.format.errors import REFUSALS, ConfigError, TurnlogError
+from turnlog.format.errors import REFUSALS, ConfigError, SessionNotFoundError, TurnlogError
+from turnlog.jobs.copy.job import copy
 from turnlog.jobs.homes import reach_homes
 from turnlog.jobs.runner import Job, as_ids, failure, require_writable
 from turnlog.report import Outcome, Progress, Redaction, Report
@@ -24,6 +28,8 @@ from turnlog.store import Store
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
+
+logger = logging.getLogger(__name__)
 
 
 class _Cleaned(Redaction, frozen=True):
@@ -53,23 +59,35 @@ def redact(
     require_writable(store)
     public_progress = progress and (lambda each, total: progress(_public(each), total))
     job = Job(store, ids, where, public_progress, with_subagents=False, with_derived=True)
-    report = job.run(partial(_redact, texts=wanted, dry_run=dry_run), executor)
+    task = partial(_redact, texts=wanted, dry_run=dry_run)
+    report = job.run(task, executor)
     if not dry_run:
+        while late := _late_forks(store, report):
+            job.ids += late
+            report = job.run(task, None, [late])
         cleaned = [outcome for outcome in report if isinstance(outcome, _Cleaned)]
         old_files = OldFiles(job.sessions.backend, [hold for outcome in cleaned for hold in outcome.holds])
         obstacle = wanted.cleaned(old_files.finish() or "another session has it too. Redact that one as well")
-        store._forget_attachments(outcome.id for outcome in cleaned if outcome.holds)
+        store._cache.images.clear()
         for outcome in cleaned:
             if any(is_stored(job.sessions.backend, ref) for ref in outcome.old_files):
                 reason = f"it is redacted, but an attached file with the text is kept: {obstacle}"
                 job.record(replace(outcome, status="incomplete", reason=reason))
         unscoped(store._backend).purge(job.ids, wanted.texts)  # It removes nothing that any owner can read.
 
-    def repeat(copy: Store, ids: list[str], where: Filter | None) -> Report:
-        return redact(copy, wanted.texts, ids, where=where, dry_run=dry_run, executor=executor)
+    def repeat(backup: Store, ids: list[str], where: Filter | None) -> Report:
+        return redact(backup, wanted.texts, ids, where=where, dry_run=dry_run, executor=executor)
 
     report = Report(map(_public, job.report()))
     return reach_homes(store, report, repeat, ids=ids, where=where, done=job.ids, dry_run=dry_run)
+
+
+def _late_forks(store: Store, report: Report) -> list[str]:
+    """What was made of the redacted sessions while the job ran. A fork that comes later still is refused by `fork`."""
+    redacted = [outcome.id for outcome in report if outcome.status == "redacted"]
+    derived = Job(store, redacted, None, None, with_subagents=False, with_derived=True).ids if redacted else []
+    seen = {outcome.id for outcome in report}
+    return [each for each in derived if each not in seen]
 
 
 def _public(outcome: Outcome) -> Outcome:
@@ -103,5 +121,19 @@ def rewrite_events(store: Store, session_id: str, new_data: NewData, *, at: int 
     """
     require_writable(store)
     changed = rewrite_session(store._sessions, store._id(session_id), new_data, at)
-    store._forget_attachments([session_id])
+    store._cache.images.clear()
+    if changed:
+        _rewrite_in_homes(store, session_id)
     return changed
+
+
+def _rewrite_in_homes(store: Store, session_id: str) -> None:
+    """A copy carries the rewrite along, so `new_data` sees each event only once."""
+    homes = Homes(store._backend, store.settings)
+    obstacles = [homes.clear_caches([session_id])]
+    for settings in homes.copies:
+        with Store(settings) as backup, suppress(SessionNotFoundError):
+            backup.stat(session_id)
+            obstacles += (outcome.reason for outcome in copy(store, backup, [session_id]).failures)
+    for obstacle in filter(None, obstacles):
+        logger.warning("the harness's home keeps old data of %r: %s", session_id, obstacle)

@@ -7,6 +7,8 @@ The conversation is the path from the newest leaf back to its root.
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from datetime import datetime
 from itertools import dropwhile, islice
 from typing import Any
 
@@ -21,6 +23,7 @@ from turnlog.format.event import Event
 from turnlog.format.shapes import is_text, member, objects_in
 
 _FIRST_WINDOW_ENTRIES = 64
+_LIVE_SECONDS = 5  # A running agent stores an entry sooner than this. Taking it for an import costs only time.
 
 
 class ClaudeEntries(ItemMapping):
@@ -77,7 +80,7 @@ class ClaudeEntries(ItemMapping):
 
     def newest_in_transcript(self, newest_events: Iterable[Event]) -> Iterator[Item]:
         """The newest branch, across compactions. It is worked out from the last entries, and again from more."""
-        rest = self.newest_items(newest_events)
+        rest = self._newest_without_late_repeats(iter(newest_events))
         window: list[Item] = []
         given: set[str] = set()
         leaf, is_whole = None, False
@@ -97,6 +100,17 @@ class ClaudeEntries(ItemMapping):
                 if item.id not in given:
                     given.add(item.id)
                     yield item
+
+    def _newest_without_late_repeats(self, newest_events: Iterator[Event]) -> Iterator[Item]:
+        """A log may end in old entries that an import has sent again, and only the whole log can show that."""
+        passed, is_imported = [], False
+        for event in (event for event in newest_events if event.type == self.ENTRIES):
+            passed.append(event)
+            if messages := [entry for entry in self.edit(event).add if _is_message(entry)]:
+                is_imported = _was_stored_late(messages[-1], event)
+                break
+        events = (event for part in (passed, newest_events) for event in part)
+        return reversed(self.items(reversed(list(events)))) if is_imported else self.newest_items(events)
 
     def answers(self, event: Event) -> list[ItemAnswer]:
         """Each block of an answer is an entry, which repeats the answer's id and usage."""
@@ -137,6 +151,12 @@ class ClaudeEntries(ItemMapping):
             if entry.get("isCompactSummary"):  # A preserved answer's thinking was signed for the history before this.
                 messages[-1]["source"]["replaces"] = True
         return messages
+
+
+def _was_stored_late(entry: dict[str, Any], event: Event) -> bool:
+    with suppress(KeyError, TypeError, ValueError, OverflowError, OSError):
+        return event.time / 1000 - datetime.fromisoformat(entry["timestamp"]).timestamp() > _LIVE_SECONDS
+    return False
 
 
 def _tree(items: Sequence[Item]) -> tuple[dict[str, Item], dict[str, str | None], dict[str, str | None]]:

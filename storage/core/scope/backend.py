@@ -45,7 +45,8 @@ class ScopedBackend(View):
         return self.inner.exists()
 
     def list(self) -> Sequence[Entry]:
-        return self._owner.sessions()
+        # Only the whole of a folder shows which logs are in another encoding than most.
+        return self._owner.among(self.inner.list()) if self.folder else self._owner.sessions()
 
     def stat(self, session_id: str) -> Entry:
         return self._owner.stat(session_id)

@@ -6,13 +6,15 @@ from contextlib import suppress
 from turnlog.backends import Entry, Header
 from turnlog.conversation.batch import now
 from turnlog.conversation.locate import seq_of_message
-from turnlog.core.attachments import hold_references
+from turnlog.core.attachments import Cleanup, hold_references
 from turnlog.core.follow.cache import StateCache
+from turnlog.core.manifest import Manifest
+from turnlog.core.write.delete import delete
 from turnlog.core.write.headers import new_header
 from turnlog.core.write.publish import inherited_labels, publish
 from turnlog.core.write.staging import stage_current
 from turnlog.format.current import encode, fork_rows
-from turnlog.format.errors import REFUSALS, InvalidEventError, WriteConflictError, error_context
+from turnlog.format.errors import REFUSALS, InvalidEventError, SessionNotFoundError, WriteConflictError, error_context
 from turnlog.format.event import Event
 from turnlog.format.header import CURRENT_VERSION
 from turnlog.session import Session
@@ -27,14 +29,27 @@ def fork(cache: StateCache, source_id: str, at: int | None, before: str | None, 
     cwd = source.inspection.require().cwd
     header = new_header(backend.location, child_id, cwd=cwd, parent_session=source_id, is_seeded=True, created_at=now())
     own = first_own_events(header, inherited)
-    labels = inherited_labels(backend.stat(source.id))
     with error_context(header.id, backend.location), backend.claim(header.id, creating=header) as claim:
-        if hold_references(backend, header.id, (event.line for event in inherited)):
-            backend.stat(source.id)  # Refuse if they are missing because the parent has just been deleted.
+        hold_references(backend, header.id, (event.line for event in inherited))
         staged = stage_current(sessions, claim, header, (event.line for event in (*inherited, *own)))
-        publish(sessions, claim, staged, labels=labels)
+        latest = backend.stat(source.id)  # This refuses if the source has just been deleted, with its attachments.
+        _require_unredacted(source, latest)
+        publish(sessions, claim, staged, labels=inherited_labels(latest))
         location = backend.stat(header.id).live.location
+    try:
+        with suppress(SessionNotFoundError):  # From here on, `redact` finds the fork by itself.
+            _require_unredacted(source, backend.stat(source.id))
+    except WriteConflictError:
+        cleanup = Cleanup(backend)
+        list(delete(backend, header.id, (), cleanup))
+        cleanup.finish()
+        raise
     return Session(header, len(inherited), (*inherited, *own), CURRENT_VERSION, location)
+
+
+def _require_unredacted(read: Entry, latest: Entry) -> None:
+    if Manifest.of(read).erased.lacks_redaction_of(Manifest.of(latest).erased):
+        raise WriteConflictError("it was redacted while it was being forked", hint="Fork it again", session_id=read.id)
 
 
 def first_own_events(header: Header, inherited: Sequence[Event]) -> list[Event]:

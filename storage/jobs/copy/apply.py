@@ -148,7 +148,8 @@ class Transfer:
             # A backup without a record is judged by the live log, which is about to change. And if this run is
             # killed, the next must be able to tell that the new rows are the source's.
             if manifest.backups != target.manifest.backups or not target.is_mirror:
-                begun = LastCopy("", revision, "unchanged", label_hashes=hashed_labels(self._entry.labels))
+                labels, source = hashed_labels(self._entry.labels), self._source.store_hash
+                begun = LastCopy("", revision, "unchanged", label_hashes=labels, source=source)
                 claim.commit(Change.of(target.entry, notes=msgspec.structs.replace(manifest, copy=begun).encode()))
             revision = self._append(claim, self._rows_between(target.live, self._source.live), revision)
         staged, records = self._stage_backups(claim, plan)
@@ -196,8 +197,8 @@ class Transfer:
         """The manifest with a record of this copy, which leaves the target's live log at that revision."""
         status_next_time = "unchanged" if outcome.status in ("copied", "updated") else outcome.status
         counts = len(self._attachments.needed), len({ref.digest for ref in self._attachments.missing})
-        labels = hashed_labels(self._entry.labels)
-        last = LastCopy(self._state, revision, status_next_time, outcome.reason, {}, *counts, outcome.notes, labels)
+        origin = hashed_labels(self._entry.labels), self._source.store_hash
+        last = LastCopy(self._state, revision, status_next_time, outcome.reason, {}, *counts, outcome.notes, *origin)
         return msgspec.structs.replace(manifest, copy=last, erased=self._erased)
 
     def _new_tails(self) -> tuple[bytes, ...]:

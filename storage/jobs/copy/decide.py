@@ -56,16 +56,17 @@ def _label_changes(source: Inventory, target: Inventory | None) -> dict[str, str
     if target is None:
         return dict(labels)
     there = target.entry.labels
+    is_copy_back = source.manifest.copy is not None and source.manifest.copy.source == target.store_hash
 
     def is_newer(key: str, value: str) -> bool:
+        if key not in there:  # If the source has it from the target, then the target has removed it since.
+            return not (is_copy_back and _was_copied(source, key, value))
         if value == there[key] or _was_copied(target, key, value):
             return False
         # A value that the source only got by a copy may be the target's own earlier one, such as a former owner.
         return _was_copied(target, key, there[key]) or not _was_copied(source, key, value)
 
-    changes: dict[str, str | None] = {
-        key: value for key, value in labels.items() if key not in there or is_newer(key, value)
-    }
+    changes: dict[str, str | None] = {key: value for key, value in labels.items() if is_newer(key, value)}
     removed = [key for key, value in there.items() if key not in labels and _was_copied(target, key, value)]
     return changes | dict.fromkeys(removed)
 

@@ -10,10 +10,11 @@ from turnlog.backends import Backend, Entry, LogReader, StoredLog
 from turnlog.core.fingerprints import Digest, Fingerprint, WholeRows
 from turnlog.core.history.backups import irreplaceable
 from turnlog.core.history.containment import is_prefix, is_within
-from turnlog.core.manifest import BackupRecord, Manifest
+from turnlog.core.manifest import BackupRecord, Manifest, label_hash
 from turnlog.core.read import SessionReader
 from turnlog.format.attachments import AttachmentRef, searching
 from turnlog.format.errors import REFUSALS, WriteConflictError, error_context
+from turnlog.home import identity
 
 
 @contextmanager
@@ -108,6 +109,11 @@ class Inventory:
         """Whether the live log is as the last copy into this store left it, with no rows of its own."""
         last = self.manifest.copy
         return last is not None and self.is_mirror and last.target_revision == self.live_revision
+
+    @property
+    def store_hash(self) -> str:
+        """What a record of a copy calls this side's store."""
+        return label_hash(ascii(identity(self._sessions.backend.location)))
 
     @property
     def current_manifest(self) -> Manifest:

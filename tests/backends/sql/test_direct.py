@@ -17,7 +17,8 @@ from turnlog.backends.contract import create_store
 from turnlog.backends.registry import open_backend
 from turnlog.backends.sql.combiner import Combiner
 from turnlog.backends.sql.database import UnknownOutcomeError
-from turnlog.backends.testing.logs import body, bulky_blocks, claimed, create, header_line, revision, rows
+from turnlog.backends.testing.direct import append_unlocked, make
+from turnlog.backends.testing.logs import body, bulky_blocks, claimed, create, header_line, rows
 from turnlog.format.errors import BackendError, SessionExistsError, SessionLockedError, WriteConflictError
 
 
@@ -30,16 +31,6 @@ def url(request, tmp_path):
     return request.getfixturevalue(f"{request.param}_url")
 
 
-def append_unlocked(backend, batch, at, labels=None):
-    with backend.access.direct.unlocked("s", labels or {}) as claim:
-        return backend.access.direct.append(claim, batch, at, 5)
-
-
-def make(backend, session_id, labels):
-    with claimed(backend, session_id, header_line(session_id)) as claim:
-        return backend.access.direct.create(claim, header_line(session_id), labels, 4)
-
-
 def until(condition):
     deadline = time.monotonic() + 30
     while not condition():
@@ -47,24 +38,11 @@ def until(condition):
         time.sleep(0.001)
 
 
+@pytest.mark.parametrize("url", [pytest.param("pgbouncer", marks=pytest.mark.server)], indirect=True)
 @pytest.mark.parametrize("is_large", [False, True])
-def test_an_unlocked_append_needs_the_revision_and_the_labels(backend, is_large):
-    batch = b"".join(bulky_blocks(2)) if is_large else rows(0, 1)
-    first = make(backend, "s", {"user": "7", "app": "é"})
-    for labels in ({"user": "8"}, {"user": "7", "team": "7"}):
-        with pytest.raises(WriteConflictError):
-            append_unlocked(backend, batch, first, labels)
-    assert append_unlocked(backend, batch, first, {"user": "7"}) == revision(backend, "s")
-    with pytest.raises(WriteConflictError):
-        append_unlocked(backend, batch, first)
-    assert (body(backend, "s"), backend.stat("s").last_active) == (batch, 5)
-
-
-@pytest.mark.parametrize("is_large", [False, True])
-def test_an_unlocked_append_gives_way_to_a_claim(backend, url, request, is_large):
+def test_an_append_through_a_pooler_gives_way_to_a_claim_that_has_a_lock(backend, postgres_url, is_large):
     batch, at = b"".join(bulky_blocks(2)) if is_large else rows(0, 1), create(backend, "s")
-    direct_url = url if url.startswith("sqlite") else request.getfixturevalue("postgres_url")
-    with closing(open_backend(direct_url)) as other, other.claim("s"), pytest.raises(WriteConflictError):
+    with closing(open_backend(postgres_url)) as other, other.claim("s"), pytest.raises(WriteConflictError):
         append_unlocked(backend, batch, at)
     append_unlocked(backend, batch, at)
     assert body(backend, "s") == batch

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import turnlog
+from turnlog.backends.folder import searched
 
 STORED = Path(__file__).with_name("stored")
 
@@ -68,3 +69,16 @@ def test_holds_on_a_name_and_on_what_is_unsent_still_count(tmp_path):
         for session_id, left in [("ann", ["bob.txt", "unsent.txt"]), ("bob", ["unsent.txt"]), ("unsent", [])]:
             store.delete(session_id)
             assert sorted(path.name for path in tmp_path.rglob("*.txt")) == left
+
+
+def test_a_folder_with_a_record_of_its_searched_logs(tmp_path):
+    root = unpacked("folder-searched.json", tmp_path)
+    [record] = searched.decode((root / ".turnlog-attachments/turnlog/searched.json").read_bytes())
+    assert (record.logs, len(record.keys)) == (("session.v4.jsonl",), 1)
+    with turnlog.open(root) as store:
+        [block] = store.messages("kept")[-1]["content"]
+        store.fork("kept", child_id="fork")
+        store.delete("fork")
+        assert store.read_attachment(block) == b"kept"
+        store.delete("kept")
+    assert not list(root.rglob("*.txt"))

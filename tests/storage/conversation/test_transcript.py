@@ -269,6 +269,17 @@ def test_a_claude_transcript_goes_on_across_compactions(folder, entries, expecte
     assert words(folder.transcript("s")) == expected.split()
 
 
+def test_a_claude_transcript_is_whole_after_an_import_that_was_repeated_in_part(folder):
+    names = [f"q{at}" for at in range(200)]
+    made = {"timestamp": "2025-01-01T10:00:00.000Z"}
+    entries = [entry(name, parent, "user", **made) for name, parent in zip(names, [None, *names], strict=False)]
+    with folder.create("s") as writer:
+        for batch in (entries, entries[:100], [{"type": "custom-title"}]):
+            writer.append(ENTRIES, {"entries": batch})
+    assert words(folder.transcript("s")) == names
+    assert words(folder.transcript("s", last=2)) == names[-2:]
+
+
 def a_turn(writer, number):
     with writer.turn(system=f"It is day {number}.") as turn:
         turn.user(f"q{number}")

@@ -1,6 +1,8 @@
 """Copies between a store that has had an erasure and one that has not."""
 
+import shutil
 from itertools import product
+from pathlib import Path
 
 import pytest
 
@@ -248,6 +250,29 @@ def test_a_label_that_is_removed_from_a_mirror_leaves_no_copy(folder, mirror):
     turnlog.copy(folder, mirror)
     mirror.label("s", {"email": None, SECRET: None})
     assert is_gone(mirror)
+
+
+def test_a_copy_back_from_an_outdated_mirror_does_not_restore_a_removed_label(folder, mirror, tmp_path):
+    chat(folder, says="hi")
+    with turnlog.open(tmp_path / "second.db") as second:
+        for key in ("email", "phone"):
+            folder.label("s", {key: SECRET})
+            assert turnlog.copy(folder, mirror).ok and turnlog.copy(mirror, second).ok
+            assert second.summary("s").labels == {key: SECRET}
+            folder.label("s", {key: None})
+            for _ in range(2):
+                assert turnlog.copy(mirror, folder).ok and folder.summary("s").labels == {}
+    mirror.label("s", {"topic": "food"})
+    assert turnlog.copy(mirror, folder).ok and folder.summary("s").labels == {"topic": "food"}
+    assert turnlog.copy(folder, mirror).ok and mirror.summary("s").labels == {"topic": "food"}
+
+
+def test_a_stored_mirror_knows_its_source(tmp_path):
+    shutil.copytree(Path(__file__).parents[1] / "stored/mirror-with-source", tmp_path / "mirror")
+    with turnlog.open(tmp_path / "mirror") as mirror, turnlog.open("memory://original") as original:
+        assert turnlog.copy(mirror, original).ok and original.summary("s").labels == {"topic": "food"}
+        original.label("s", {"topic": None})
+        assert turnlog.copy(mirror, original).ok and original.summary("s").labels == {}
 
 
 @pytest.mark.slow

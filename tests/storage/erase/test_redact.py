@@ -7,8 +7,11 @@ import pytest
 
 import turnlog
 from tests.support.logs import grow, note, plant, plant_old, rows, saved_tails, snapshot, statuses, turn, turns
+from tests.support.meanwhile import just_before
 from tests.support.secrets import MARKER, SECRET, holders, is_gone
 from turnlog.backends import Change
+from turnlog.core.erase.redact import Findings
+from turnlog.core.write import fork
 
 
 def chat(store, session_id="s", says=f"my key is {SECRET}", **options):
@@ -201,3 +204,22 @@ def test_a_file_that_another_session_has_too_is_reported(store):
         chat(store, session_id, [store.attach(session_id, SECRET.encode(), name="key")])
     assert statuses(turnlog.redact(store, SECRET, ["s"])) == {"s": "incomplete"}
     assert turnlog.redact(store, SECRET).ok and is_gone(store)
+
+
+@pytest.mark.parametrize("named", [None, ["s"]])
+def test_a_fork_that_is_made_after_the_sessions_were_chosen_is_redacted_too(store, named):
+    chat(store)
+    with just_before(Findings, "erase", lambda: store.fork("s", child_id="late")):
+        report = turnlog.redact(store, [SECRET], named)
+    assert statuses(report) == {"s": "redacted", "late": "redacted"} and is_gone(store)
+
+
+@pytest.mark.parametrize("step", ["first_own_events", "publish"])
+def test_a_fork_that_has_read_the_text_before_it_was_redacted_is_not_made(store, step):
+    chat(store)
+    redacting = just_before(fork, step, lambda: turnlog.redact(store, [SECRET]))
+    with redacting, pytest.raises(turnlog.WriteConflictError, match="redacted"):
+        store.fork("s", child_id="late")
+    assert [info.id for info in store.list()] == ["s"] and is_gone(store)
+    store.fork("s", child_id="late")
+    assert words(store, "late") == words(store)

@@ -5,7 +5,7 @@ import pytest
 import turnlog
 from benchmarks.proxy import Proxy
 from tests.support.attachments import add_turn, png
-from tests.support.logs import ids, note, plant_old, plant_subagent, turn
+from tests.support.logs import ids, note, plant_old, plant_subagent, statuses, turn
 from tests.support.s3 import record_requests
 from tests.support.secrets import MARKER, SECRET, holders
 
@@ -149,13 +149,45 @@ def test_it_redacts_its_attached_file_and_learns_nothing_of_another_owners_copy(
         lambda store: store.delete("s7"),
         lambda store: turnlog.delete(store, ["s7"]),
         lambda store: turnlog.redact(store, [SECRET], ["s7"]),
+        lambda store: store.label("s7", {"user": "9"}),
     ],
 )
-def test_it_loses_a_file_that_the_whole_store_takes_from_its_session(store, remove):
-    block, _ = send_file(store.scoped(SEVEN), "s7"), send_file(store.scoped({"user": "8"}), "s8")
-    remove(store)
+def test_it_loses_a_file_that_another_process_takes_from_its_session(store, remove):
+    seven = store.scoped(SEVEN)
+    block, _ = send_file(seven, "s7"), send_file(store.scoped({"user": "8"}), "s8")
+    seven.create("next").close()
+    with turnlog.open(store.settings.url) as other:
+        remove(other)
+    with pytest.raises(turnlog.InvalidEventError):
+        seven.append("next", [note([block])], at=0)
     with pytest.raises(turnlog.AttachmentNotFoundError):
-        store.scoped(SEVEN).read_attachment(block)
+        seven.read_attachment(block)
+
+
+def test_it_loses_an_image_that_it_has_sent_to_a_model(store):
+    seven = store.scoped(SEVEN)
+    add_turn(store.scoped({"user": "8"}), "s8", 1, png(1))
+    with seven.create("s7") as writer, writer.turn() as said:
+        said.user([block := writer.attach(png(1))])
+        said.messages()
+        assert seven.read_attachment(block) == png(1)
+    with turnlog.open(store.settings.url) as other:
+        other.delete("s7")
+    with pytest.raises(turnlog.AttachmentNotFoundError):
+        seven.read_attachment(block)
+
+
+def test_it_finds_and_mends_its_log_in_another_encoding_than_the_folders(tmp_path):
+    with turnlog.open(f"zstd://{tmp_path}/sessions") as folder, turnlog.open(f"jsonl://{tmp_path}/plain") as plain:
+        chat(folder, "a")
+        chat(folder, "b")
+        chat(plain.scoped(SEVEN), "s")
+    (tmp_path / "plain/_no-cwd/s").rename(tmp_path / "sessions/_no-cwd/s")
+    with turnlog.open(tmp_path / "sessions") as store:
+        seven = store.scoped(SEVEN)
+        assert statuses(turnlog.verify(seven)) == {"s": "needs-repair"}
+        assert statuses(turnlog.repair(seven, apply=True)) == {"s": "repaired"}
+        assert turnlog.verify(store).ok
 
 
 def test_an_old_log_has_the_same_events_in_every_scope(store):

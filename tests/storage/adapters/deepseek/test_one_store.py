@@ -154,6 +154,24 @@ def test_redacting_reaches_the_backup_the_caches_and_a_cached_file(home, connect
     assert holders(home) == [] and holders(home, png(2)) == ["attachments"]
 
 
+def test_rewriting_events_reaches_the_backup_and_the_caches(home, connected):
+    assert turnlog.rewrite_events(connected, "s", lambda event: json.loads(json.dumps(event.data).replace(KEY, "x")))
+    assert holders(home) == []
+
+
+@pytest.mark.parametrize("is_named", [False, True])
+def test_freeing_a_backup_reaches_the_one_that_was_set_aside(home, tmp_path, is_named):
+    with turnlog.open(home) as folder:
+        folder.move("s", "/first")
+        folder.move("s", "/second")
+    deepseek.connect(str(tmp_path / "store.db"), home)
+    with turnlog.open(home) as store, turnlog.open(home / "sessions.set-aside") as backup:
+        names = [store.backups("s")[0].name] * is_named
+        assert turnlog.free_backups(store, ["s"], names=names, dry_run=True).ok and len(backup.backups("s")) == 2
+        assert turnlog.free_backups(store, ["s"], names=names).totals == {"freed": 1}
+        assert len(backup.backups("s")) == len(store.backups("s")) == is_named
+
+
 @pytest.mark.parametrize("how", ["by id", "by age", "redact"])
 def test_what_another_machine_has_destroyed_can_be_destroyed_here_too(home, connected, monkeypatch, how):
     with monkeypatch.context() as elsewhere:
