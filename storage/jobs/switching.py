@@ -8,6 +8,7 @@ import shutil
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
+from time import monotonic
 
 from turnlog.backends.contract import create_store
 from turnlog.core import homes
@@ -53,7 +54,7 @@ class Upload:
                 home.record(self._folder, {})
                 return Report([])
             try:
-                return self._copy(source, keep_both, progress)
+                return self._copy(source, keep_both, self._recording(source, progress))
             finally:  # What has got there may be deleted there before the next try.
                 _record_delivered(home, self._folder, source, store)
 
@@ -68,6 +69,20 @@ class Upload:
                 delete(backup, self._settled)
                 copy(self._store, backup, [*self._settled, *forks])
                 _record_delivered(self._home, self._folder, backup, self._store)
+
+    def _recording(self, source: Store, progress: Progress | None) -> Progress:
+        """Also record what has arrived as the upload goes on, in case it is killed."""
+        due = 0.0
+
+        def record(outcome: Outcome, total: int) -> None:
+            nonlocal due
+            if (began := monotonic()) >= due:
+                _record_delivered(self._home, self._folder, source, self._store)
+                due = began + 10 * (monotonic() - began)  # It lists both sides, so it gets a tenth of the time.
+            if progress:
+                progress(outcome, total)
+
+        return record
 
     def _copy(self, source: Store, keep_both: bool, progress: Progress | None) -> Report:
         store = self._store

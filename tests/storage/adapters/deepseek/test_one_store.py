@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import multiprocessing
 import os
 import shutil
 import sys
@@ -87,6 +88,22 @@ def test_connecting_again_uploads_nothing(home, connected, monkeypatch):
     connected.delete("s")
     switch = deepseek.connect(connected.location, home)
     assert ids(connected) == ["other"] and "lacks 1 of the sessions that are set aside" in switch.notes[0]
+
+
+@pytest.mark.slow
+def test_what_a_killed_connect_had_uploaded_stays_deleted(home, tmp_path):
+    def connect_until_one_has_arrived():
+        deepseek.connect(location, home, progress=lambda outcome, total: os._exit(9))
+
+    location = f"zstd://{tmp_path}/shared"
+    process = multiprocessing.get_context("fork").Process(target=connect_until_one_has_arrived)
+    process.start()
+    process.join()
+    with turnlog.open(location) as store:
+        assert process.exitcode == 9 and ids(store) == ["other"]
+        store.delete("other")
+        deepseek.connect(location, home)
+        assert ids(store) == ["s"]
 
 
 def delete_with_asyncio(store, home):
