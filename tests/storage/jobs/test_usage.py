@@ -10,7 +10,6 @@ import pytest
 
 import turnlog
 from tests.support.logs import plant, turns
-from turnlog.adapters.claude import TurnlogSessionStore
 from turnlog.adapters.openai_agents import TurnlogSession
 
 COUNTS = ("inputTokens", "outputTokens", "cacheReadTokens", "cacheWriteTokens", "reasoningTokens")
@@ -157,6 +156,9 @@ def test_a_store_has_the_sum_of_the_answers_that_were_given(tmp_path, seed):
 
 
 def test_a_claude_answer_counts_once_however_many_entries_and_forks_have_it(store):
+    pytest.importorskip("claude_agent_sdk")
+    from turnlog.adapters.claude import TurnlogSessionStore
+
     def entry(uuid, output, answer_id="msg_1", **more):
         usage = {"input_tokens": 10, "output_tokens": output, "cache_read_input_tokens": 5}
         message = {"id": answer_id, "model": "claude", "content": [{"type": "text", "text": "Hi"}], "usage": usage}
