@@ -13,9 +13,9 @@ from turnlog.conversation.mappings.langgraph.patches import (
     METADATA,
     TRANSCRIPT,
     VALUES,
-    Base,
     Tree,
     references,
+    step_patch,
     tree_key,
 )
 from turnlog.conversation.mappings.langgraph.thread import MESSAGE, STEP, TASK, VALUE, Key, Step
@@ -117,7 +117,7 @@ class _Payloads:
         seq = step.event.seq
         if steps.is_keyframe_due(seq - self._keyframe[0], self._keyframe[1]):
             self._base, self._base_tree = None, {}
-        form = self._values.form(Base(self._base_tree).diff(tree, self._base_tree))
+        form = self._values.form(step_patch(tree, self._base_tree))
         if self._base is None:
             self._keyframe = seq, len(str(form))
         self.by_seq[seq] = steps.step_payload(key, step.parent, seq, self._base, heads) | flags | form

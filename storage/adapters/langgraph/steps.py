@@ -9,7 +9,7 @@ from langgraph.checkpoint.base import WRITES_IDX_MAP, Checkpoint, CheckpointTupl
 from turnlog.adapters.item_log import Batch
 from turnlog.adapters.langgraph import transcripts
 from turnlog.adapters.langgraph.values import Values
-from turnlog.conversation.mappings.langgraph.patches import METADATA, VALUES, Base, Tree, tree_key
+from turnlog.conversation.mappings.langgraph.patches import METADATA, VALUES, Base, Tree, step_patch, tree_key
 from turnlog.conversation.mappings.langgraph.thread import STEP, TASK, Key, Step, Write
 
 # A load reads back to the last keyframe. The next one is due after this many events, or later if the last was large.
@@ -53,7 +53,7 @@ def step_events(
     if base and base.keyframe and is_keyframe_due(seq - base.keyframe.seq, len(base.keyframe.line)):
         base, old = None, {}
     payload = step_payload(key, parent_id, seq, base, heads) | ({"late": True} if is_late else {})
-    return [*values.drafts(), (STEP, payload | values.form(Base(old).diff(_in_order(tree, old), old)))]
+    return [*values.drafts(), (STEP, payload | values.form(step_patch(_in_order(tree, old), old)))]
 
 
 def step_payload(

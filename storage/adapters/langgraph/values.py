@@ -1,6 +1,8 @@
 """Turning a graph's values into trees, with an event for each large value that the log lacks, and back."""
 
-from collections.abc import Hashable, Iterable
+import gc
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from itertools import repeat, takewhile
 from operator import attrgetter, is_not
@@ -110,7 +112,7 @@ class Values:
     def meet(self, step: Step) -> None:
         """Learn a step's values, so that `tree_of` does not store them again."""
         if step.event.seq not in self._known:
-            self._read(set(references(self.thread.tree(step))) - self._known)
+            self._read(references(self.thread.tree(step)) - self._known)
             self._known.add(step.event.seq)
 
     def tree_of(self, value: Any, depth: int = 0) -> Tree:
@@ -142,7 +144,8 @@ class Values:
 
     def value_of(self, tree: Tree) -> Any:
         """A fresh value from its outline."""
-        return self._build(tree, self._read(set(references(tree)) - self._loaded.keys()))
+        with _collector_paused():
+            return self._build(tree, self._read(references(tree).difference(self._loaded)))
 
     def _stored_messages(self, values: list[Any]) -> list[Tree]:
         """The seqs of the stored messages with which a list begins. Every step pays for this, so it has no loop."""
@@ -268,6 +271,18 @@ class Values:
 
 _set = object.__setattr__
 _MESSAGE_CLASSES: set[type] = set()
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Collections while a long state is built would make its objects old, and so soon cause one of the whole heap."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _pack(value: Any) -> bytes:

@@ -5,11 +5,10 @@ from typing import Any
 
 from turnlog.conversation.items import Item
 from turnlog.conversation.mappings.langgraph.forms import plain_value
-from turnlog.conversation.mappings.langgraph.patches import REFERENCE, SNAPSHOT, TRANSCRIPT, VALUES, Tree
+from turnlog.conversation.mappings.langgraph.patches import MESSAGES, REFERENCE, SNAPSHOT, TRANSCRIPT, VALUES, Tree
 from turnlog.conversation.mappings.langgraph.thread import Step, Thread
 from turnlog.format.shapes import is_text, member
 
-CHANNEL = "messages"
 _REMOVE_ALL = "__remove_all__"
 _BATCH = 32  # How many messages are read at a time.
 
@@ -27,18 +26,26 @@ def is_summary(fields: dict[str, Any]) -> bool:
 def stored_entries(thread: Thread, step: Step) -> list[Tree] | None:
     """The outline of a checkpoint's list. None for a `DeltaChannel` between its snapshots."""
     tree = thread.tree(step)
-    if CHANNEL in tree[VALUES]:
-        return entries_of(tree[VALUES][CHANNEL])
-    return None if CHANNEL in tree.get("channel_versions", ()) else []
+    if MESSAGES in tree[VALUES]:
+        return entries_of(tree[VALUES][MESSAGES])
+    return None if MESSAGES in tree.get("channel_versions", ()) else []
 
 
 def newest_items(thread: Thread, step: Step) -> Iterator[Item]:
     """The messages of a checkpoint, from the latest back."""
+    seen: set[str] = set()
+    count = 0  # Of the entries that the latest steps have given.
+    for _, seqs in thread.additions(step):
+        items = [item for _, item in items_of(thread, step, seqs, 0)]
+        if len(ids := {item.id for item in items} - seen) < len(items):
+            break  # A repeated message is named by its place, which only the whole list tells.
+        yield from reversed(items)
+        seen |= ids
+        count += len(seqs)
     if (entries := stored_entries(thread, step)) is None:
         yield from reversed(_rebuilt(thread, step))
         return
-    seen: set[str] = set()
-    for end in range(len(entries), 0, -_BATCH):
+    for end in range(len(entries) - count, 0, -_BATCH):
         start = max(end - _BATCH, 0)
         for place, item in reversed(items_of(thread, step, entries[start:end], start)):
             # The same message may be in the list twice.
@@ -48,8 +55,8 @@ def newest_items(thread: Thread, step: Step) -> Iterator[Item]:
 
 def _rebuilt(thread: Thread, step: Step) -> list[Item]:
     """The messages of a `DeltaChannel`, if its reducer is the usual one: a message replaces the one with its id."""
-    seed, writes = thread.history(step, CHANNEL)
-    entries = list(entries_of(thread.tree(seed)[VALUES][CHANNEL])) if seed else []
+    seed, writes = thread.history(step, MESSAGES)
+    entries = list(entries_of(thread.tree(seed)[VALUES][MESSAGES])) if seed else []
     entries += (entry for write in writes for entry in entries_of(write.tree))
     kept: dict[object, Item] = {}
     for place, item in items_of(thread, step, entries, 0):

@@ -35,8 +35,10 @@ Patch = Any
 
 REFERENCE, SEND, SNAPSHOT, TRANSCRIPT = "$", "$S", "$D", "$T"
 VALUES, METADATA = "channel_values", "$M"  # The other members at the top of a tree are the checkpoint's own.
+MESSAGES = "messages"  # The channel that has the conversation.
 
 _ADD, _PARTS, _SOURCE, _EACH, _KEEP = "+", "~", "<", "*", "="
+_PATH_TO_MESSAGES = (VALUES, MESSAGES, "entries")  # The last is for a transcript.
 _LONG_LIST = 8
 _POSITIONS = 1000  # A longer number might equal a text to redact.
 
@@ -60,21 +62,39 @@ def exactly(tree: Tree) -> bytes:
     return marshal.dumps(tree, 2)  # Later versions also depend on which objects are shared.
 
 
-def references(tree: Tree) -> Iterator[int]:
+def references(tree: Tree) -> set[int]:
     """The seqs that a tree refers to."""
-    if type(tree) is dict and REFERENCE in tree:
-        yield tree[REFERENCE]
-    elif type(tree) is dict:
-        for member in tree.values():
-            yield from references(member)
-    elif type(tree) is list and {*map(type, tree)} == {int}:  # As for messages, of which there may be thousands.
-        yield from tree
-    elif type(tree) is list:
-        for item in tree:
-            if type(item) is int:
-                yield item
-            elif type(item) is dict:
-                yield from references(item)
+    if type(tree) is dict:
+        return {tree[REFERENCE]} if REFERENCE in tree else set().union(*map(references, tree.values()))
+    if type(tree) is not list:
+        return set()
+    if {*map(type, tree)} == {int}:  # As for messages, of which there may be thousands.
+        return set(tree)
+    seqs = {item for item in tree if type(item) is int}
+    return seqs.union(*(references(item) for item in tree if type(item) is dict))
+
+
+def step_patch(new: Tree, old: Tree) -> Patch:
+    """The patch between two checkpoints. If the messages have only grown, `added_messages` can read it by itself."""
+    patch = inner = Base(old).diff(new, old)
+    for key in _PATH_TO_MESSAGES:
+        if not (type(new) is type(old) is dict and key in new and key in old):
+            break
+        position, new, old = str(list(old).index(key)), new[key], old[key]
+        if not old or not (type(new) is list or key == VALUES or (type(new) is dict and TRANSCRIPT in new)):
+            break
+        # The member goes by its name, and is there even if it has not changed.
+        inner = inner.setdefault(key, inner.pop(position, {} if type(new) is dict else {_ADD: []}))
+    return patch
+
+
+def added_messages(patch: Patch) -> list[int] | None:
+    """The seqs that a step adds to the end of its base's messages. None if only the base can tell what it does."""
+    for key in _PATH_TO_MESSAGES:
+        patch = patch.get(key) if type(patch) is dict else None
+        if type(patch) is dict and patch.keys() == {_ADD}:
+            return patch[_ADD] if all(type(each) is int for each in patch[_ADD]) else None
+    return None
 
 
 class Base:

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple, Protocol
 import msgspec
 
 from turnlog.conversation.mappings.langgraph.forms import Form
-from turnlog.conversation.mappings.langgraph.patches import VALUES, Base, Tree, tree_key
+from turnlog.conversation.mappings.langgraph.patches import VALUES, Base, Tree, added_messages, tree_key
 from turnlog.format.errors import CorruptLogError
 from turnlog.format.event import Event
 
@@ -171,6 +171,17 @@ class Thread:
                 self.tree(parent)
             seen.add(parent.key)
             yield (step := parent)
+
+    def additions(self, step: Step) -> Iterator[tuple[Step, list[int]]]:
+        """Back from a step, while each only adds to its parent's messages: that parent, and the seqs that it adds.
+
+        It builds no tree, which would take every step since the last keyframe.
+        """
+        while "parent" not in (data := step.event.data) and (seqs := added_messages(self._load(data))) is not None:
+            base = self._base_of(step.event, step.base)
+            if base is None or base is not self.step((step.key[0], base.key[1])):
+                return
+            yield (step := base), seqs
 
     def history(self, step: Step, channel: str) -> tuple[Step | None, list[Write]]:
         """For a `DeltaChannel`: the nearest ancestor that has its value, and the writes since, oldest first."""

@@ -1,19 +1,18 @@
 """The messages that a thread's user saw: all that were added on the way to its latest checkpoint."""
 
 from collections.abc import Iterator
-from itertools import chain, pairwise, takewhile
+from itertools import takewhile
 from typing import NamedTuple
 
 from turnlog.conversation.items import Item
 from turnlog.conversation.mappings.langgraph.channel import (
-    CHANNEL,
     entries_of,
     is_summary,
     items_of,
     newest_items,
     stored_entries,
 )
-from turnlog.conversation.mappings.langgraph.patches import METADATA, exactly
+from turnlog.conversation.mappings.langgraph.patches import MESSAGES, METADATA, exactly
 from turnlog.conversation.mappings.langgraph.thread import Step, Thread
 from turnlog.format.shapes import is_text, member
 
@@ -46,8 +45,11 @@ def newest_in_transcript(thread: Thread, step: Step) -> Iterator[Item]:
 
 def _newest_added(thread: Thread, step: Step, edited: dict[str, Item], taken_back: set[str]) -> Iterator[Item]:
     oldest = step
-    for child, oldest in pairwise(chain([step], thread.ancestors(step))):
-        change = _change(thread, oldest, child)
+    for parent, seqs in thread.additions(step):
+        yield from (item for _, item in reversed(items_of(thread, oldest, seqs, 0)))
+        oldest = parent
+    for parent in thread.ancestors(oldest):
+        change, oldest = _change(thread, parent, oldest), parent
         yield from reversed(change.added)
         for item in change.edited:
             edited.setdefault(_key(item), item)
@@ -72,7 +74,7 @@ def _change(thread: Thread, parent: Step, child: Step) -> _Change:
 
 def _written(thread: Thread, parent: Step, child: Step) -> _Change:
     """The same for a `DeltaChannel`, whose list is rebuilt only for `update_state` or a step that removes something."""
-    writes = (write for write in thread.writes(parent.key) if write.channel == CHANNEL)
+    writes = (write for write in thread.writes(parent.key) if write.channel == MESSAGES)
     entries = [entry for write in writes for entry in entries_of(write.tree)]
     written = [item for _, item in items_of(thread, child, entries, 0)]
     is_update = member(thread.tree(child), METADATA, "source") == "update"

@@ -107,3 +107,16 @@ def test_a_page_reads_only_the_end_of_the_log(store, channel):
     with counting_rows(store) as reads:
         assert words(store.transcript(SESSION, last=20))[0] == "Question 190"
     assert reads.rows < store.cursor(SESSION).next_seq / 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("channel", ["plain", "transcript"])
+def test_a_page_does_not_read_back_to_a_distant_keyframe(store, channel):
+    graph = chat(TurnlogSaver(store), channel)
+    update(graph, [HumanMessage(f"Old {number}", id=str(number)) for number in range(3000)])
+    for number in range(45):  # The first is followed by a keyframe, and that is too large for another to be due.
+        graph.invoke(question(number), thread())
+    for read in (store.transcript, store.messages):
+        with counting_rows(store) as reads:
+            assert words(read(SESSION, last=4)) == [f"{echo}Question {n}" for n in (43, 44) for echo in ("", "Echo: ")]
+        assert reads.rows < 250  # The turns have 315.
