@@ -14,10 +14,12 @@ from contextlib import contextmanager
 from pydoc_data.topics import topics
 from typing import Annotated, Any, TypedDict
 
+import turnlog
 from benchmarks.probes import Clock, Facts, main
 
 _PROSE = " ".join(" ".join(topics.values()).split())
 _USAGE = {"input_tokens": 1200, "output_tokens": 90, "total_tokens": 1290}
+_LONG_SESSION = "langgraph.long"
 
 
 def fill(clock: Clock, saver: str, location: str, turns: int, state: str = "messages") -> Facts:
@@ -34,6 +36,19 @@ def seed(clock: Clock, saver: str, location: str, turns: int) -> Facts:
         messages = [message for turn in range(turns) for message in _turn(unsaved, "long", turn)]
         graph.update_state(_config("long"), {"messages": messages}, as_node="model")
     return _facts(messages)
+
+
+def replay(clock: Clock, source: str, target: str) -> Facts:
+    """Give an empty store the long thread of another, in the appends in which `TurnlogSaver` made it."""
+    with turnlog.open(source) as original, turnlog.open(target) as store:
+        store.create(_LONG_SESSION).close()
+        cursor, batch = store.cursor(_LONG_SESSION), []
+        for event in original.events(_LONG_SESSION):
+            batch.append(event)
+            if event.type in ("langgraph/step", "langgraph/task"):
+                store.append(_LONG_SESSION, batch, at=cursor)
+                batch = []
+    return {"events": cursor.next_seq}
 
 
 def first_load(clock: Clock, saver: str, location: str) -> Facts:
@@ -110,7 +125,6 @@ def _saver(name: str | None, location: str) -> Iterator[Any]:
     if name is None:
         yield None
     elif name == "TurnlogSaver":
-        import turnlog
         from turnlog.adapters.langgraph import TurnlogSaver
 
         with turnlog.open(location) as store:

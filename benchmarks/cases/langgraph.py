@@ -1,5 +1,6 @@
 """`TurnlogSaver` beside LangGraph's own `SqliteSaver` and `PostgresSaver`."""
 
+import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -10,7 +11,8 @@ from typing import NamedTuple
 from benchmarks import langgraph_probes as probes
 from benchmarks import servers
 from benchmarks.results import Outcome, Series, target
-from benchmarks.runner import Bench, Measurement, probe, require_agreement
+from benchmarks.runner import CHECKOUT, Bench, Measurement, probe, require_agreement
+from benchmarks.stores import url
 
 OURS = "TurnlogSaver"
 PEERS = {"SQLite": "SqliteSaver", "PostgreSQL": "PostgresSaver"}
@@ -64,9 +66,13 @@ def speed(bench: Bench) -> Outcome:
             series.update(measured)
 
         measure(early, probes.early_turn, bench.scaled(10))
+        # What our loads cost depends on the log, so it is made turn by turn. The others read only its last state.
+        filled = kept_thread(bench, f"run-{turns}", lambda location: probe(probes.fill, OURS, location, turns))
         for place in places.values():
-            # What our loads cost depends on the log, so it is made turn by turn. The others read only its last state.
-            probe(probes.fill if place.saver == OURS else probes.seed, *place, turns)
+            if place.saver == OURS:
+                probe(probes.replay, filled, place.location)
+            else:
+                probe(probes.seed, *place, turns)
         measure(load, probes.first_load)
         measure(later, probes.later_turn, bench.scaled(9))
 
@@ -82,6 +88,14 @@ def speed(bench: Bench) -> Outcome:
             target(f"time of {load} against `{peer}`", ratio[load], "at most", 1.5),
         ]
     return Outcome("Turns and loads of a LangGraph thread", series, targets)
+
+
+def kept_thread(bench: Bench, name: str, fill: Callable[[str], object]) -> str:
+    """The location of a SQLite store that `fill` has written. It is kept until the saver or the probes change."""
+    sources = [*sorted(CHECKOUT.glob("storage/**/langgraph/*.py")), Path(probes.__file__)]
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
+    folder = bench.stores.written_by_turnlog(f"thread-{name}-{digest}", lambda new: fill(url("sqlite", new)))
+    return url("sqlite", folder)
 
 
 @contextmanager

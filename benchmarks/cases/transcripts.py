@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import langgraph_probes, transcript_probes
+from benchmarks.cases.langgraph import kept_thread
 from benchmarks.cases.serving import FEW_TURNS, FLAT, long_session
 from benchmarks.results import Outcome, target
 from benchmarks.runner import Bench, Measurement, probe, require_agreement
@@ -30,7 +31,7 @@ def last_page(bench: Bench) -> Outcome:
         "turns, SQLite": partial(of_turns, "sqlite"),
         "OpenAI Agents SDK": partial(of_adapter, "items", partial(probe, transcript_probes.fill_openai_agents)),
         "Claude Agent SDK": partial(of_adapter, "entries", partial(probe, transcript_probes.fill_claude)),
-        "LangGraph": partial(of_adapter, "thread", _fill_thread),
+        "LangGraph": lambda turns: kept_thread(bench, f"seeded-{turns}", partial(_fill_thread, turns=turns)),
     }
     series = bench.alternate(
         {
