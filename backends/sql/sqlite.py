@@ -33,6 +33,7 @@ from turnlog.backends.sql.sqlite_file import (
     connect_without_locks,
     disk_full,
     files_lock,
+    stat_database,
 )
 from turnlog.backends.sql.sqlite_reserve import Reserve
 from turnlog.format.errors import BackendError, ConfigError, SessionLockedError, TurnlogError, error_context
@@ -174,6 +175,7 @@ class SqliteDatabase(Database):
     def _connect(self, create: bool) -> SqliteConnection:
         if create:
             self._make_file()
+        stat_database(self._path)  # A file that is made a moment later must not pass for one that is not writable.
         try:
             if self._network or not self._is_writable():
                 return self._recognised(connect_read_only(self._path))

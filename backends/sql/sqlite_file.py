@@ -22,6 +22,7 @@ from turnlog.format.errors import BackendError, ConfigError, CorruptLogError, Tu
 logger = logging.getLogger(__name__)
 
 DIALECT = sqlite.dialect(paramstyle="named")
+_IMMUTABLE = "immutable=1&mode=ro"
 _BUSY_TIMEOUT_SECONDS = 60
 _PRIMARY_CODE = 0xFF
 
@@ -46,7 +47,7 @@ class SqliteConnection(Connection):
 
     def __init__(self, path: str, uri_options: str, *, unlocked: bool = False) -> None:
         self._path = path
-        self._opened_on = _stat_database(path)
+        self._opened_on = stat_database(path)
         self._unlocked = unlocked
         self.is_ready_to_write = False  # Set once the store has the current schema, and the pragmas are set.
         self._closed = False
@@ -126,7 +127,7 @@ class SqliteConnection(Connection):
 
     def _require_unchanged(self) -> None:
         if self._unlocked:
-            now, then = _stat_database(self._path), self._opened_on
+            now, then = stat_database(self._path), self._opened_on
             if (now.st_mtime_ns, now.st_size) != (then.st_mtime_ns, then.st_size):
                 raise BackendError("the database changed while it was being read", hint="Try again")
 
@@ -137,8 +138,10 @@ def connect_read_only(path: str) -> SqliteConnection:
     SQLite's locks for a WAL database live in files beside it. Where we may not make those, the connection goes without,
     and instead fails if the database changes under it.
     """
-    has_journal = os.path.exists(f"{path}-wal") or os.path.exists(f"{path}-journal")
-    if has_journal and (os.path.exists(f"{path}-shm") or os.access(os.path.dirname(path), os.W_OK)):
+    if not os.path.exists(f"{path}-wal") and not os.path.exists(f"{path}-journal"):
+        # No second look: without locks, SQLite would remove the journal of a writer that is just making the database.
+        return SqliteConnection(path, _IMMUTABLE, unlocked=True)
+    if os.path.exists(f"{path}-shm") or os.access(os.path.dirname(path), os.W_OK):
         return SqliteConnection(path, "mode=ro")
     return connect_without_locks(path)
 
@@ -146,7 +149,7 @@ def connect_read_only(path: str) -> SqliteConnection:
 def connect_without_locks(path: str) -> SqliteConnection:
     """A connection that only reads, and needs neither permission nor space to make a file."""
     if not _has_content(f"{path}-wal") and not _has_content(f"{path}-journal"):
-        return SqliteConnection(path, "immutable=1&mode=ro", unlocked=True)
+        return SqliteConnection(path, _IMMUTABLE, unlocked=True)
     # Only in exclusive mode does SQLite index the -wal file in memory, and a read-only file cannot be locked that way.
     connection = SqliteConnection(path, f"mode=ro&vfs={'win32' if os.name == 'nt' else 'unix'}-none", unlocked=True)
     connection.execute("PRAGMA locking_mode = EXCLUSIVE")
@@ -176,7 +179,7 @@ def _damaged() -> CorruptLogError:
     return CorruptLogError("the database file is damaged", hint="Restore it from a backup")
 
 
-def _stat_database(path: str) -> os.stat_result:
+def stat_database(path: str) -> os.stat_result:
     try:
         status = os.stat(path)
     except (FileNotFoundError, NotADirectoryError):

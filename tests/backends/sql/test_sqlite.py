@@ -8,6 +8,7 @@ import signal
 import sqlite3
 import subprocess
 from contextlib import closing, suppress
+from unittest.mock import patch
 
 import pytest
 
@@ -434,3 +435,33 @@ def test_a_flipped_bit_in_the_file_gives_the_right_rows_or_one_of_our_errors(pat
             except TurnlogError:
                 refused += 1
     assert refused > 100
+
+
+def test_a_database_that_another_store_makes_just_now_is_not_taken_for_a_read_only_one(path):
+    with turnlog.open(path) as store, turnlog.open(path) as other:
+        access = os.access
+
+        def made_just_after(*arguments):
+            answer = access(*arguments)
+            if not path.exists():
+                other.create("other").close()
+            return answer
+
+        with patch.object(os, "access", made_just_after):
+            store.create("s", exist_ok=True).close()
+        assert store.stat("s").id == "s"
+
+
+def test_a_look_leaves_the_journal_of_a_writer_that_is_just_making_the_database(path):
+    path.touch()
+    exists, journal = os.path.exists, path.with_name("store.db-journal")
+
+    def begun_just_after(name):
+        answer = exists(name)
+        if name == str(journal):
+            journal.write_bytes(bytes(512))
+        return answer
+
+    with patch.object(os.path, "exists", begun_just_after), closing(connect_read_only(str(path))) as connection:
+        connection.identify()
+    assert journal.exists()
