@@ -4,6 +4,7 @@ A turn is a question of 120 characters and an answer of 400. Every third also ha
 text is English prose, so that it compresses as real text does.
 """
 
+import gc
 import operator
 import os
 import random
@@ -55,6 +56,7 @@ def first_load(clock: Clock, saver: str, location: str) -> Facts:
     """`get_state` in a process that has connected, and has loaded only another, short thread."""
     with _graph(saver, location) as graph:
         graph.get_state(_config("short"))
+        gc.collect()  # Or the imports leave a full collection due, which takes longer than a load.
         with clock:
             messages = graph.get_state(_config("long")).values["messages"]
     return _facts(messages)
