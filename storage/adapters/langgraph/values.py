@@ -276,8 +276,8 @@ _MESSAGE_CLASSES: set[type] = set()
 @contextmanager
 def _collector_paused() -> Iterator[None]:
     """Collections while a long state is built would make its objects old, and so soon cause one of the whole heap."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+    if was_enabled := gc.isenabled():  # Otherwise another thread may have paused it, and be about to resume it.
+        gc.disable()
     try:
         yield
     finally:

@@ -171,6 +171,17 @@ def test_a_first_load_reads_only_what_the_state_needs(location):
     assert reads.rows < 700  # Of 1,400.
 
 
+@pytest.mark.parametrize("is_enabled", [True, False])
+def test_a_load_leaves_the_collector_as_it_was(folder, is_enabled):
+    put(TurnlogSaver(folder), messages=[HumanMessage("Hello")])
+    try:
+        if not is_enabled:
+            gc.disable()
+        assert values_in(TurnlogSaver(folder)) and gc.isenabled() == is_enabled
+    finally:
+        gc.enable()
+
+
 def test_memory_is_bounded_however_many_threads_there_are(folder, monkeypatch):
     monkeypatch.setattr(threads, "MEMORY_BYTES", 100_000)
     saver, held = TurnlogSaver(folder), []
