@@ -316,7 +316,7 @@ class _FileLocks(Locks):
 
 
 class _WithoutLocks(_FileLocks):
-    """Looks for the session's lock file from within each durable transaction. A dead writer's file counts too."""
+    """Looks at the session's lock from within each durable transaction."""
 
     def __init__(self, database: SqliteDatabase, folder: str, session_key: str) -> None:
         super().__init__(database, folder)
@@ -325,7 +325,7 @@ class _WithoutLocks(_FileLocks):
     @contextmanager
     def writing(self, *, durable: bool = True) -> Iterator[Connection]:
         with super().writing(durable=durable) as connection:
-            if os.access(self._lock_file, os.F_OK):
+            if osfiles.is_locked(self._lock_file):
                 raise session_in_use()
             yield connection
 
@@ -334,7 +334,7 @@ class _WithoutLocks(_FileLocks):
             self._database.reserve_room(0)  # Otherwise each claim does it. A checkpoint marks some growth.
             return super().write(work, durable=False)
         # Raised afterwards, so that the shared transaction need not be undone.
-        done = super().write(lambda connection: [] if os.access(self._lock_file, os.F_OK) else [work(connection)])
+        done = super().write(lambda connection: [] if osfiles.is_locked(self._lock_file) else [work(connection)])
         if not done:
             raise session_in_use()
         return done[0]
