@@ -57,7 +57,7 @@ def speed(bench: Bench) -> Outcome:
     with _databases(bench, fsync=True) as new:
         places = {(backend, saver): new(backend, saver) for backend, peer in PEERS.items() for saver in (peer, OURS)}
 
-        def measure(what: str, function: Callable[..., object], *arguments: int, runs: int = 2) -> None:
+        def measure(what: str, function: Callable[..., object], *arguments: int, runs: int = 1) -> None:
             takes = {
                 f"{backend}, `{saver}`, {what}": Measurement(partial(probe, function, *place, *arguments), runs)
                 for (backend, saver), place in places.items()
