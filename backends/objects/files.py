@@ -106,11 +106,11 @@ class Files:
 
     def get(self, path: str) -> bytes | None:
         """A file's content, or None if it is missing."""
-        try:
-            with self._request():
-                return bytes(self.fs.cat_file(self.full(path)))
-        except FileNotFoundError:
-            return None
+        # Older releases of fsspec raise a KeyError for a member that a zip lacks.
+        missing = (FileNotFoundError, KeyError) if "zip" in self.fs.protocol else (FileNotFoundError,)
+        with suppress(FileNotFoundError), self._request(), suppress(*missing):
+            return bytes(self.fs.cat_file(self.full(path)))
+        return None
 
     def open(self, found: FileInfo) -> RangeFile:
         """Open a listed file, to read parts of it."""
