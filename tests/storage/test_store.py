@@ -175,12 +175,12 @@ def test_closing_the_store_closes_its_writers(location):
         assert types(store.read("s").events) == []
 
 
-def test_without_a_lock_the_second_writer_is_fenced_off(s3_url):
+def test_without_a_lock_the_writer_that_writes_later_is_fenced_off(s3_url):
     with turnlog.open(s3_url) as store, store.create("s") as first, store.resume("s") as second:
+        second.extend([note("second")])
         for _ in range(2):
             with pytest.raises(turnlog.WriteConflictError):
                 first.extend([note("first")])
-        second.extend([note("second")])
         assert [event.data for event in store.read("s").events] == [{}, "second"]
 
 
