@@ -9,12 +9,13 @@ from typing import Any
 from turnlog.conversation import Message, TranscriptMessage
 from turnlog.conversation.mappings import mapping_among
 from turnlog.conversation.transcript import newest_in_transcript
-from turnlog.core.follow.cache import StateCache
+from turnlog.core.follow.cache import StateCache, read_through
 from turnlog.core.follow.cursor import events_backwards
 from turnlog.core.follow.ranges import parse_known_row
 from turnlog.core.follow.state import LogState
 from turnlog.format.current import Range, may_be_message, message_for_model
 from turnlog.format.errors import REFUSALS, SessionNotFoundError, WriteConflictError, error_context
+from turnlog.format.header import CURRENT_VERSION
 from turnlog.format.jsontext import quote
 from turnlog.format.shapes import objects_in
 from turnlog.session import Session
@@ -67,7 +68,12 @@ def _page(
                 return found
     entry = cache.sessions.entry(session_id)
     with error_context(session_id, entry.live.location):
-        if state := cache.at_end_if_cheap(entry):
+        state = cache.at_end_if_cheap(entry)
+        if state is None and last is not None and entry.inspection.version == CURRENT_VERSION:
+            # It has no checkpoint, as when the harness wrote it. The next page then needs no full read.
+            state = cache.keep(read_through(cache.sessions, entry))
+            state = state if state.is_appendable else None
+        if state:
             try:
                 return select(from_end(state), last, before)
             except (WriteConflictError, *REFUSALS) as error:
