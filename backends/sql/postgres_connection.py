@@ -18,11 +18,13 @@ DIALECT = PGDialect_psycopg(paramstyle="pyformat")  # type: ignore[no-untyped-ca
 
 # A pooler answers the login itself, so the process id that it gives then is not the server's. Behind one, nothing may
 # be set on the session, which other clients share. The keepalives make the server free a vanished machine's locks.
+# Until a large table has statistics, the server takes a lookup for a costly query, and spends 25 ms on compiling it.
 _CONFIGURE_IF_DIRECT = """
     SELECT CASE WHEN pg_backend_pid() = %(pid)s::bigint THEN concat(
         set_config('tcp_keepalives_idle', '30', false),
         set_config('tcp_keepalives_interval', '10', false),
         set_config('default_transaction_isolation', 'read committed', false),
+        set_config('jit', 'off', false),
         CASE WHEN current_setting('idle_session_timeout', true) IS NOT NULL
              THEN set_config('idle_session_timeout', '0', false) END,
         pg_advisory_lock(%(lock)s::bigint)

@@ -295,6 +295,14 @@ def test_an_idle_writer_outlasts_the_servers_idle_timeout(backend, url):
     assert body(backend, "s") == rows(0, 1)
 
 
+def test_no_statement_is_compiled_however_costly_the_planner_takes_it_to_be(backend, url):
+    run_sql(url, f"ALTER DATABASE {url.rpartition('/')[2]} SET jit_above_cost = 0")
+    create(backend, "s")
+    with backend._database.borrowed() as connection:
+        plan = connection.rows("EXPLAIN SELECT count(*) FROM turnlog_sessions")
+    assert plan and not any(line.startswith("JIT") for (line,) in plan)
+
+
 @pytest.mark.slow
 def test_a_thousand_writers_and_their_readers_need_at_most_twelve_connections(backend, url):
     create(backend, "large", *bulky_blocks(2))
