@@ -10,7 +10,7 @@ import msgspec
 import zstandard
 
 from turnlog.backends.records import ForkPoint
-from turnlog.backends.zstd.codec import compress, decompressor
+from turnlog.backends.zstd.codec import compress, decompressors
 from turnlog.format.errors import UnsupportedFormatError, WriteConflictError
 from turnlog.format.limits import MIB
 
@@ -197,7 +197,8 @@ def decompress(frame: bytes, limit: int) -> bytes:
         parameters = zstandard.get_frame_parameters(frame)
         if not parameters.has_checksum or not 0 < parameters.content_size <= limit:
             raise ValueError("its frame header is wrong")
-        return decompressor().decompress(frame, allow_extra_data=False)
+        with decompressors.borrowed() as decompressor:
+            return decompressor.decompress(frame, allow_extra_data=False)
     except zstandard.ZstdError as error:
         raise ValueError(str(error)) from error
 

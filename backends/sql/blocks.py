@@ -1,18 +1,17 @@
 """A log's rows as stored blocks, and the positions between them."""
 
 import re
-import threading
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple, Self
 
 import zstandard
 
 from turnlog.backends.reader import regroup
 from turnlog.backends.sql.dictionary import DICTIONARY
-from turnlog.backends.zstd.codec import compress
+from turnlog.backends.zstd.codec import Pool, compress, new_decompressor
 from turnlog.format.errors import CorruptLogError
-from turnlog.format.limits import MAX_ZSTD_WINDOW_BYTES
 
 # Part of the schema: readers refuse a larger block, and so need no more memory whatever the database holds.
 MAX_BLOCK_BYTES = 1 << 20
@@ -22,17 +21,10 @@ _NEW_BLOCK_BYTES = 256 << 10
 _SMALL_BLOCK_BYTES = 4096
 _REVISION = re.compile(r"([0-7][0-9a-f]{15})-([0-9]{1,18})-([0-9a-f]{8})")
 
-
-class _WithDictionary(threading.local):
-    """One of each for a thread. A frame that was made without the dictionary reads the same with it."""
-
-    def __init__(self) -> None:
-        dictionary = zstandard.ZstdCompressionDict(DICTIONARY, zstandard.DICT_TYPE_RAWCONTENT)
-        self.compressor = zstandard.ZstdCompressor(dict_data=dictionary)
-        self.decompressor = zstandard.ZstdDecompressor(dictionary, max_window_size=MAX_ZSTD_WINDOW_BYTES)
-
-
-_zstd = _WithDictionary()
+# A frame that was made without the dictionary reads the same with it.
+_dictionary = partial(zstandard.ZstdCompressionDict, DICTIONARY, zstandard.DICT_TYPE_RAWCONTENT)
+_small_compressors = Pool(lambda: zstandard.ZstdCompressor(dict_data=_dictionary()))
+_decompressors = Pool(lambda: new_decompressor(_dictionary()))
 
 
 class Position(NamedTuple):
@@ -69,7 +61,7 @@ class Block(NamedTuple):
 def pack(position: Position, rows: Iterable[bytes]) -> Iterator[Block]:
     """The blocks that continue a log from `position`. A long row spans several."""
     for plain in regroup(rows, _NEW_BLOCK_BYTES):
-        frame = _zstd.compressor.compress(plain) if len(plain) < _SMALL_BLOCK_BYTES else compress(plain)
+        frame = compress(plain, _small_compressors) if len(plain) < _SMALL_BLOCK_BYTES else compress(plain)
         data = frame if len(frame) < len(plain) or plain.startswith(zstandard.FRAME_HEADER) else plain
         position = Position(position.log_id, position.plain_size + len(plain), zlib.crc32(data, position.checksum))
         yield Block(position, data)
@@ -80,17 +72,18 @@ def unpack(start: Position, end: Position, stored: Sequence[bytes]) -> bytes:
     if zlib.crc32(b"".join(stored), start.checksum) != end.checksum:
         raise damaged(start, "a block is missing or fails its checksum")
     room = end.plain_size - start.plain_size
-    pieces, decompressor = [], _zstd.decompressor
-    for data in stored:
-        if data.startswith(zstandard.FRAME_HEADER):
-            try:
-                if not 0 < zstandard.frame_content_size(data) <= room:
-                    raise damaged(start, "a block is larger than its place in the log")
-                data = decompressor.decompress(data)
-            except zstandard.ZstdError as error:
-                raise damaged(start, "a block cannot be decompressed") from error
-        room -= len(data)
-        pieces.append(data)
+    pieces = []
+    try:
+        with _decompressors.borrowed() as decompressor:
+            for data in stored:
+                if data.startswith(zstandard.FRAME_HEADER):
+                    if not 0 < zstandard.frame_content_size(data) <= room:
+                        raise damaged(start, "a block is larger than its place in the log")
+                    data = decompressor.decompress(data)
+                room -= len(data)
+                pieces.append(data)
+    except zstandard.ZstdError as error:
+        raise damaged(start, "a block cannot be decompressed") from error
     if room:
         raise damaged(start, "the blocks do not have the recorded length")
     return b"".join(pieces)

@@ -8,11 +8,12 @@ import io
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 
 import zstandard
 
 from turnlog.backends.reader import BLOCK_BYTES, CompressedBlock, slices, take_header_line
-from turnlog.backends.zstd.codec import compress, decompressor, new_decompressor
+from turnlog.backends.zstd.codec import compress, decompressors, new_decompressor
 from turnlog.backends.zstd.readahead import MAGIC, SKIPPABLE, SeekableFile, read_ahead
 from turnlog.format.errors import REPAIR_HINT, CorruptLogError, UnsupportedFormatError
 from turnlog.format.limits import MAX_ROW_BYTES, MAX_ZSTD_WINDOW_BYTES, MIB
@@ -42,26 +43,24 @@ def compress_log(header_line: bytes, blocks: Iterable[bytes]) -> Iterator[bytes]
 
 def short_first_frame(start: bytes) -> bytes | None:
     """The text of the first frame, if it is sound and ends within the first `SLICE_BYTES` of `start`."""
-    decoder = decompressor().decompressobj(write_size=4096)
-    try:
+    with suppress(zstandard.ZstdError), decompressors.borrowed() as decompressor:
+        decoder = decompressor.decompressobj(write_size=4096)
         text = decoder.decompress(start[:SLICE_BYTES])
-    except zstandard.ZstdError:
-        return None
-    return text if decoder.eof else None
+        return text if decoder.eof else None
+    return None
 
 
 def text_of_frame(frame: bytes, limit: int) -> bytes | None:
     """The text of `frame`, if that is exactly one sound frame with at most `limit` bytes of text."""
-    decoder = decompressor().decompressobj(write_size=64 * 1024)
     text = bytearray()
-    try:
+    with suppress(zstandard.ZstdError), decompressors.borrowed() as decompressor:
+        decoder = decompressor.decompressobj(write_size=64 * 1024)
         for offset in range(0, len(frame), SLICE_BYTES):
             text += decoder.decompress(frame[offset : offset + SLICE_BYTES])  # It raises after the frame's end.
             if len(text) > limit:
                 return None
-    except zstandard.ZstdError:
-        return None
-    return bytes(text) if decoder.eof and not decoder.unused_data else None
+        return bytes(text) if decoder.eof and not decoder.unused_data else None
+    return None
 
 
 def read_header_line(file: SeekableFile, size: int) -> tuple[bytes, bool]:

@@ -16,6 +16,7 @@ from tests.support.sql import files_in, in_child, run_sql, save_checkpoint
 from turnlog.backends.registry import open_backend
 from turnlog.backends.sql import blocks, sqlite_erase
 from turnlog.backends.testing.logs import append, body, claimed, commit, create, delete, ids, replace, rows
+from turnlog.backends.zstd.codec import Pool
 from turnlog.format.errors import BackendError
 
 
@@ -27,7 +28,7 @@ def url(tmp_path):
 @pytest.fixture(autouse=True)
 def small_blocks_are_plain(monkeypatch):
     """So that even a part of a stray copy can be seen."""
-    monkeypatch.setattr(blocks._zstd, "compressor", SimpleNamespace(compress=lambda plain: plain))
+    monkeypatch.setattr(blocks, "_small_compressors", Pool(lambda: SimpleNamespace(compress=lambda plain: plain)))
 
 
 def is_in_files(folder, text):
