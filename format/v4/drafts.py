@@ -16,6 +16,8 @@ from turnlog.format.v4.event_types import SURFACE
 Draft = Event | Mapping[str, Any]
 
 _MAPPINGS = (dict, Mapping)  # The first is the quicker to recognise.
+_SEQUENCES = (list, tuple)
+_ALWAYS_PLAIN = frozenset({str, bool, type(None)})
 _TOO_LONG = f"it is longer than the limit of {MAX_ROW_BYTES // MIB} MiB"
 _TOO_DEEP = f"it is nested deeper than the limit of {MAX_NESTING} levels"
 
@@ -49,8 +51,25 @@ def is_plain_json(data: Any) -> bool:
 
 def _plain(value: Any, depth: int) -> Any:
     """A copy in JSON's own types. Encoders would silently turn NaN into null, and keys or dates into strings."""
-    if value is None or value is True or value is False:
+    kind = type(value)
+    if kind in _ALWAYS_PLAIN or (kind is int and abs(value) <= MAX_SAFE_INTEGER):
         return value
+    if kind is not list and isinstance(value, _MAPPINGS):
+        require(depth <= MAX_NESTING, _TOO_DEEP)
+        members = {}
+        for key, each in value.items():
+            if type(key) is not str:
+                require(isinstance(key, str), "it has a key that is not a string")
+                key = str.__str__(key)
+            members[key] = each if type(each) is str else _plain(each, depth + 1)
+        return members
+    if isinstance(value, _SEQUENCES):
+        require(depth <= MAX_NESTING, _TOO_DEEP)
+        return [_plain(each, depth + 1) for each in value]
+    return _plain_scalar(value)
+
+
+def _plain_scalar(value: Any) -> str | int | float:
     if isinstance(value, str):
         return str.__str__(value)
     if isinstance(value, int):
@@ -59,14 +78,4 @@ def _plain(value: Any, depth: int) -> Any:
     if isinstance(value, float):
         require(math.isfinite(value), "it holds NaN or an infinity, which JSON cannot")
         return float(value) + 0.0  # Makes -0.0 plain zero, as JavaScript writes it.
-    require(depth <= MAX_NESTING, _TOO_DEEP)
-    if isinstance(value, _MAPPINGS):
-        members = {}
-        for key, each in value.items():
-            if not isinstance(key, str):
-                raise Violation("it has a key that is not a string")
-            members[str.__str__(key)] = each if type(each) is str else _plain(each, depth + 1)
-        return members
-    if isinstance(value, list | tuple):
-        return [_plain(each, depth + 1) for each in value]
     raise Violation(f"it holds a {type(value).__name__}, which JSON cannot")
