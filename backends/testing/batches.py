@@ -110,6 +110,17 @@ class MonitorConformance(Subject):
                 (append if change == "append" else replace)(writer, "s", rows(2, 3))
             _wait_for(monitor, watched, {"s"})
 
+    def test_a_monitor_goes_on_with_the_log_that_has_replaced_an_old_one(self, backend: Backend) -> None:
+        watched = frozenset(["s"])
+        create(backend, "s", rows(0, 2), header=header_line("s", version=0))
+        with closing(present(present(backend.index).monitor())) as monitor:
+            _wait_until_quiet(monitor, watched)
+            replace(backend, "s", rows(0, 2))
+            _wait_for(monitor, watched, watched)
+            _wait_until_quiet(monitor, watched)
+            append(backend, "s", rows(2, 3))
+            _wait_for(monitor, watched, watched)
+
     def test_a_monitor_reports_a_new_id_even_if_its_session_has_gone(self, backend: Backend) -> None:
         create(backend, "s")
         with closing(present(present(backend.index).monitor())) as monitor:
