@@ -77,6 +77,10 @@ class Refusal(Exception):
     """The web server has answered with an error."""
 
 
+class FailedStart(Exception):
+    """The web server has ended without serving. The message is all that it printed."""
+
+
 class Browser:
     """Talks to the harness's web server, which has printed this address. Opening it signs the browser in."""
 
@@ -152,8 +156,7 @@ def web_server(home, model=None, rows=()):
         streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         with subprocess.Popen(command, env=env, cwd=scratch, text=True, **streams) as server:
             try:
-                addresses = (re.search(r"http://127\.0\.0\.1:\S+", line) for line in server.stdout)
-                yield Browser(next(filter(None, addresses))[0], server)
+                yield Browser(_address(server), server)
                 server.terminate()
                 server.wait(PATIENCE)
             finally:
@@ -180,6 +183,15 @@ def wait_until(condition):
         assert time.monotonic() < deadline
         time.sleep(0.02)
     return result
+
+
+def _address(server):
+    said = ""
+    for line in server.stdout:
+        if found := re.search(r"http://127\.0\.0\.1:\S+", line):
+            return found[0]
+        said += line
+    raise FailedStart(said)
 
 
 def _children(pid):

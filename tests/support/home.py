@@ -8,7 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from benchmarks import harness
+from tests.support.attachments import png
 from tests.support.connected import web_server
+from tests.support.logs import files
 from tests.support.scripted_model import ScriptedModel
 
 SUBAGENT_PLUGINS = [
@@ -45,6 +47,16 @@ def prompt_with(image):
     """A prompt for the SDK with a PNG image in it."""
     block = {"type": "image", "data": base64.b64encode(image).decode(), "mimeType": "image/png"}
     return [{"type": "text", "text": "What is in this picture?"}, block]
+
+
+def picture(shade):
+    """A block of a prompt for the web server, with `png(shade)` in it."""
+    return {"type": "image", "mediaType": "image/png", "data": base64.b64encode(png(shade)).decode()}
+
+
+def holders(home, content):
+    """The home's files that have these bytes."""
+    return [path for path, stored in files(home).items() if content in stored]
 
 
 def images_in(request):

@@ -1,6 +1,5 @@
 """Two web servers that run side by side, each in its own home, on one store. The tests share them."""
 
-import base64
 import json
 import socket
 from contextlib import ExitStack
@@ -13,8 +12,8 @@ from tests.cli.running import run
 from tests.support.attachments import png
 from tests.support.connected import Refusal, is_locked, running, wait_until, web_server
 from tests.support.harness import needs_harness
-from tests.support.home import images_in
-from tests.support.logs import files, plant_old, types
+from tests.support.home import holders, images_in, picture
+from tests.support.logs import plant_old, types
 from tests.support.scripted_model import Reply, ScriptedModel
 from turnlog.adapters import deepseek
 from turnlog.conversation.mappings import registered_mappings
@@ -41,14 +40,6 @@ def sent(both):
 
 def wait_for_idle(both, *ids):
     wait_until(lambda: not any(is_locked(both.store, each) for each in ids))
-
-
-def picture(shade):
-    return {"type": "image", "mediaType": "image/png", "data": base64.b64encode(png(shade)).decode()}
-
-
-def holders(home, content):
-    return [path for path, stored in files(home).items() if content in stored]
 
 
 def test_an_idle_session_goes_to_the_other_machine_and_back(both, tmp_path):
