@@ -35,7 +35,8 @@ logger = logging.getLogger(__name__)
 class _Cleaned(Redaction, frozen=True):
     """A session whose logs are clean. Sessions share attachments, so the old ones are destroyed after the last."""
 
-    old_files: tuple[AttachmentRef, ...] = ()
+    old_files: tuple[AttachmentRef, ...] = ()  # Those with a text in their content.
+    has_renamed_files: bool = False
     holds: tuple[Hold, ...] = ()
 
 
@@ -67,11 +68,13 @@ def redact(
             report = job.run(task, None, [late])
         cleaned = [outcome for outcome in report if isinstance(outcome, _Cleaned)]
         old_files = OldFiles(job.sessions.backend, [hold for outcome in cleaned for hold in outcome.holds])
-        obstacle = wanted.cleaned(old_files.finish() or "another session has it too. Redact that one as well")
+        obstacle = old_files.finish()
         store._cache.images.clear()
         for outcome in cleaned:
-            if any(is_stored(job.sessions.backend, ref) for ref in outcome.old_files):
-                reason = f"it is redacted, but an attached file with the text is kept: {obstacle}"
+            keeps_names = outcome.has_renamed_files and obstacle
+            if keeps_names or any(is_stored(job.sessions.backend, ref) for ref in outcome.old_files):
+                why = wanted.cleaned(obstacle or "another session has it too. Redact that one as well")
+                reason = f"it is redacted, but an attached file with the text is kept: {why}"
                 job.record(replace(outcome, status="incomplete", reason=reason))
         unscoped(store._backend).purge(job.ids, wanted.texts)  # It removes nothing that any owner can read.
 
@@ -108,8 +111,15 @@ def _redact(sessions: SessionReader, session_id: str, *, texts: Texts, dry_run: 
         return Outcome(session_id, "refused", texts.cleaned(what))
     except TurnlogError as error:
         return replace(failure(session_id, error), reason=texts.cleaned(error.reason))
-    status, old_files = "redacted" if found.places else "unchanged", (*found.files.replaced, *found.unused.with_text)
-    return _Cleaned(session_id, status, places=found.places, old_files=old_files, holds=cleanup.holds)
+    files = found.files
+    return _Cleaned(
+        session_id,
+        "redacted" if found.places else "unchanged",
+        places=found.places,
+        old_files=(*(ref for ref in files.replaced if ref.digest in files.clean), *found.unused.with_text),
+        has_renamed_files=any(ref.digest not in files.clean for ref in files.replaced),
+        holds=cleanup.holds,
+    )
 
 
 def rewrite_events(store: Store, session_id: str, new_data: NewData, *, at: int | None = None) -> int:

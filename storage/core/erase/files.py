@@ -1,6 +1,7 @@
 """Taking texts out of a session's attached files."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 
@@ -93,8 +94,8 @@ class OldFiles(Cleanup):
         """Before the change. The harness takes no holds, and with them a later run can finish one that is killed."""
         refs = set(references_of(self._backend, entry, [entry.live, *entry.backups]))
         if refs and isinstance(attachments := self._backend.attachments, WritableAttachments):
-            held = {hold.digest for hold in attachments.holds(entry.id)}
-            attachments.hold(entry.id, [ref for ref in refs if ref.digest not in held])
+            lacking = _by_digest(refs) - _by_digest(attachments.holds(entry.id))
+            attachments.hold(entry.id, [ref for ref in refs if ref.digest in lacking])
 
     def include_unsent(self, session_id: str, digests: Collection[str]) -> None:
         """Leave to `finish` these contents, which were attached to the session and put in no message."""
@@ -107,5 +108,15 @@ class OldFiles(Cleanup):
         attachments = self._backend.attachments
         if isinstance(attachments, WritableAttachments) and (holds := attachments.holds(session_id)):
             entry = self._backend.stat(session_id)
-            needed = {ref.digest for ref in references_of(self._backend, entry, [entry.live, *entry.backups])}
-            self._holds += [hold for hold in holds if hold.digest not in needed]
+            refs = set(references_of(self._backend, entry, [entry.live, *entry.backups]))
+            # A hold also keeps a file's name, and does not tell which. So if a file has too many, all are renewed.
+            surplus = _by_digest(holds) - _by_digest(refs)
+            renewed = {ref.digest for ref in refs if ref.file_name and ref.digest in surplus}
+            if renewed:
+                attachments.hold(session_id, [ref for ref in refs if ref.digest in renewed])
+            kept = {ref.digest for ref in refs} - renewed
+            self._holds += [hold for hold in holds if hold.digest not in kept]
+
+
+def _by_digest(items: Iterable[AttachmentRef | Hold]) -> Counter[str]:
+    return Counter(each.digest for each in items)

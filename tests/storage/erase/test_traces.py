@@ -52,6 +52,20 @@ def test_a_file_that_is_in_no_message_is_found_and_destroyed(is_traceless, any_s
         any_store.read_attachment(secret)
 
 
+def test_the_name_of_a_file_leaves_none_also_in_a_mirror(is_traceless, any_store, tmp_path_factory):
+    with any_store.create("s") as writer, writer.turn() as current:
+        current.user([writer.attach(b"harmless", name=name) for name in (f"{SECRET}.txt", "other.txt")])
+    any_store.fork("s", child_id="fork")
+    home = tmp_path_factory.mktemp("mirror")
+    with turnlog.open(home / "sessions") as mirror:
+        assert turnlog.copy(any_store, mirror).ok
+        assert turnlog.redact(any_store, [SECRET]).totals == {"redacted": 2} and is_traceless(any_store)
+        assert turnlog.copy(any_store, mirror).ok
+        assert {path.name for path in home.rglob("*.txt")} == {"[redacted].txt", "other.txt"}
+        for each in (any_store, mirror):
+            assert list(map(each.read_attachment, each.messages("s")[-1]["content"])) == [b"harmless"] * 2
+
+
 def test_a_project_that_its_sessions_have_left_is_reached(store):
     chat(store, says="hi", cwd=f"/home/{SECRET}")
     chat(store, "other", "hi")
