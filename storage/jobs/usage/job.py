@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from turnlog.backends import Entry
 from turnlog.core.read import SessionReader
 from turnlog.filter import Filter
-from turnlog.format.errors import ConfigError, SessionNotFoundError
+from turnlog.format.errors import REFUSALS, ConfigError, SessionNotFoundError
 from turnlog.jobs.runner import Job
 from turnlog.jobs.usage.answers import COUNTS, GivenAnswer, answers_of
 from turnlog.jobs.usage.prices import load_prices
@@ -104,17 +104,22 @@ def _count(sessions: SessionReader, session_id: str, chosen: frozenset[str] | No
     with sessions.open(session_id) as log:
         answers = answers_of(log)
     parent = log.restoration.header.parent_session
-    if chosen is not None and parent is not None and parent not in chosen and _exists(sessions, parent):
-        answers = [answer for answer in answers if not answer.is_inherited]  # They are the parent's.
+    inherited = {answer.identity for answer in answers if answer.is_inherited}
+    if inherited and chosen is not None and parent is not None and parent not in chosen:
+        theirs = _still_in(sessions, parent, inherited)
+        answers = [answer for answer in answers if not (answer.is_inherited and answer.identity in theirs)]
     return _Counted(session_id, "counted", answers=answers)
 
 
-def _exists(sessions: SessionReader, session_id: str) -> bool:
+def _still_in(sessions: SessionReader, parent: str, inherited: set[object]) -> set[object]:
+    """The inherited answers that count for the parent. It may lack some, as after a rollback or `copy --keep-both`."""
     try:
-        sessions.backend.stat(session_id)
+        with sessions.open(parent) as log:
+            return inherited & {answer.identity for answer in answers_of(log)}
     except SessionNotFoundError:
-        return False
-    return True
+        return set()
+    except REFUSALS:
+        return inherited
 
 
 def _each_once(sessions: list[tuple[Entry, Sequence[GivenAnswer]]]) -> Iterator[tuple[Entry, GivenAnswer]]:

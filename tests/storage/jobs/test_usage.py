@@ -59,6 +59,17 @@ def test_what_is_inherited_counts_where_it_was_given_or_else_in_the_oldest_fork(
     assert inputs(store) == {"older": 11, "fork": 100}
 
 
+def test_a_named_fork_counts_the_answers_that_its_parent_lacks(store, tmp_path):
+    answer(store, "s", tokens(1))
+    with turnlog.open(tmp_path / "laptop.db") as laptop:
+        turnlog.copy(store, laptop)
+        answer(store, "s", tokens(10))
+        answer(laptop, "s", tokens(100))
+        turnlog.copy(laptop, store, keep_both=True)
+    [side] = {info.id for info in store.list()} - {"s"}
+    assert inputs(store) == inputs(store, ["s"]) | inputs(store, [side]) == {"s": 11, side: 100}
+
+
 def test_an_attempt_counts_if_it_has_a_usage(store):
     with store.create("s") as writer:
         with writer.turn(model="m") as turn:
