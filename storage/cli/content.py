@@ -57,8 +57,8 @@ def _block(block: Any, writing: Writing) -> Iterator[str]:
             )
         case {"type": "tool-call", "id": call_id, "name": name, "arguments": arguments}:
             yield from _call(call_id, name, arguments, writing)
-        case {"type": "image", "attachment": attachment}:
-            yield f"[image] {details(attachment)}"
+        case {"type": "image" | "file" as kind, "attachment": attachment}:
+            yield f"[{kind}] {details(attachment)}"
         case {"type": "image", "url": str(url)}:
             yield f"[image] {url.partition(',')[0] if url.startswith('data:') else url}"
         case {"type": "opaque", "value": value}:

@@ -127,6 +127,13 @@ def test_show_tells_the_sessions_of_both_adapters(tmp_path):
 
 
 @pytest.mark.slow
+def test_show_names_an_attached_file(tmp_path):
+    with turnlog.open(tmp_path / "s.db") as store, store.create("s") as writer, writer.turn() as turn:
+        turn.user([writer.attach(b"milk", name="notes.txt")])
+    [line] = [line for line in run("show", tmp_path / "s.db", "s").stdout.splitlines() if "notes.txt" in line]
+    assert line.startswith("    [file] ") and line.endswith("bytes=4, name=notes.txt")
+
+
 def test_show_assumes_no_shape_of_an_unchecked_payload(tmp_path):
     odd = [None, 7, "text", [], [[1]], {}, {"type": []}, {"type": "text", "text": 8}, {"role": {}, "content": 9}]
     odd += [{"type": "tool_use", "id": [], "name": {}, "input": None}, {"type": "tool_result", "tool_use_id": []}]
