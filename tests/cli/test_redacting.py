@@ -2,6 +2,7 @@
 
 import os
 import pty
+import signal
 
 import pytest
 
@@ -46,6 +47,19 @@ def test_the_prompt_does_not_show_the_text(tmp_path):
         os.close(screen)
         os.close(terminal)
         assert is_gone(store) and SECRET.encode() not in shown and b"1 in the log" in shown
+
+
+@pytest.mark.parametrize(("keys", "status"), [(b"\x04", 1), (None, 130)])
+def test_the_prompt_can_be_left_by_ctrl_d_or_ctrl_c(folder, keys, status):
+    screen, terminal = pty.openpty()
+    with started("redact", folder, stdin=terminal) as process:
+        shown = b""
+        while b"(hidden)" not in shown:
+            shown += os.read(process.stderr.fileno(), 4096)
+        os.write(screen, keys) if keys else process.send_signal(signal.SIGINT)
+        assert process.wait(PATIENCE) == status and b"Traceback" not in process.stderr.read()
+    os.close(screen)
+    os.close(terminal)
 
 
 @pytest.mark.parametrize("content", ["\ufeff{}\r\n\r\n  hunter2 \r\n", "{}\rhunter2"])

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from getpass import getpass
 from typing import IO
 
 import click
@@ -72,7 +73,11 @@ def _read_texts(file: IO[bytes] | None) -> list[str]:
             raise click.UsageError(
                 "there is no terminal to ask for the text. Give --texts FILE, or - for standard input."
             )
-        return [click.prompt("Text to redact (hidden)", hide_input=True, err=True).strip()]
+        try:
+            return [getpass("One line of text to redact (hidden): ", sys.stderr).strip()]
+        except (EOFError, UnicodeDecodeError):
+            output.say("")
+            raise click.ClickException("no text could be read, so nothing was redacted") from None
     try:
         content = file.read().decode("utf-8-sig")
     except UnicodeDecodeError:
