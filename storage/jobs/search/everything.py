@@ -20,12 +20,19 @@ _SHORTEST_IN_BINARY = 4  # Anything shorter is there by chance.
 
 
 class Searcher:
-    """Looks for a pattern in every spelling. `may_hold` rules rows out by their bytes."""
+    """Looks for a pattern in every spelling. `may_hold` rules rows out by their bytes.
+
+    `line_ends` is how many of them a match runs over.
+    """
 
     def __init__(
-        self, pattern: re.Pattern[str], lines_in: Callable[[str], list[str]], may_hold: Callable[[bytes], bool]
+        self,
+        pattern: re.Pattern[str],
+        lines_in: Callable[[str], list[str]],
+        may_hold: Callable[[bytes], bool],
+        line_ends: int,
     ):
-        self._pattern, self._lines_in, self._may_hold = pattern, lines_in, may_hold
+        self._pattern, self._lines_in, self._may_hold, self._line_ends = pattern, lines_in, may_hold, line_ends
 
     def rows(self, blocks: Iterable[bytes]) -> Iterator[tuple[int | None, str]]:
         """The matching lines in rows of any version, each once for a row, with the row's seq if it has one."""
@@ -55,7 +62,7 @@ class Searcher:
             place = "attached image" if ref.file_name is None else f"attached file {ref.file_name}".strip()
             with suppress(AttachmentNotFoundError):
                 file = FileText(read_checked(backend, ref))
-                for text in _whole_lines(file):
+                for text in _whole_lines(file, self._line_ends):
                     lines = self._lines_in_binary(text) if file.is_binary else self._lines(text)
                     yield from (Match(None, line, None, place) for line in lines)
 
@@ -72,12 +79,13 @@ class Searcher:
         return self._lines("\n".join(parts)) if self._pattern.search(text) or "\\" in text else []
 
 
-def _whole_lines(parts: Iterable[str]) -> Iterator[str]:
+def _whole_lines(parts: Iterable[str], overlap: int) -> Iterator[str]:
+    """Stretches of whole lines. Each begins with the last `overlap` lines of the one before."""
     held: list[str] = []
     for part in parts:
         lines, separator, rest = part.rpartition("\n")
         if separator:
-            yield "".join([*held, lines])
-            held = []
+            yield (text := "".join([*held, lines]))
+            held = [f"{line}\n" for line in text.rsplit("\n", overlap)[-overlap:]] if overlap else []
         held.append(rest)
     yield "".join(held)

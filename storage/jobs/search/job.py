@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from concurrent.futures import Executor
 
 _SPECIAL = re.compile(r"[.^$*+?{}\[\]\\|()]")
+_LINE_END = re.compile(r"\r?\n|\r\Z")  # A shell takes only the LF off the end of a file's line.
 
 
 def search(
@@ -56,18 +57,20 @@ class _Query:
         except (re.error, RecursionError, OverflowError) as error:
             raise ConfigError(f"{pattern!r} is not a regular expression: {error}") from None
         self._fixed = pattern if fixed or not _SPECIAL.search(pattern) else None
+        self._has_line_end = bool(_LINE_END.search(self._fixed or ""))
         self.prefilter = None if self._fixed is None else Prefilter(pattern, ignore_case)
         # Base64 has too many spellings of a text whose case is not known.
         self._any_spelling = None if self._fixed is None or ignore_case else SpellingsPrefilter([pattern])
 
     def lines_in(self, text: str) -> list[str]:
-        text = text.replace("\r\n", "\n")
-        if self._fixed and "\n" in self._fixed and (found := self._regex.search(text)):
-            return [found[0].replace("\n", " ")]
-        return list(filter(self._regex.search, text.split("\n")))
+        plain = text.replace("\r\n", "\n")
+        if self._has_line_end and (found := self._regex.search(text) or self._regex.search(plain)):
+            return [_LINE_END.sub(" ", found[0])]
+        return list(filter(self._regex.search, plain.split("\n")))
 
     def searcher(self) -> Searcher:
-        return Searcher(self._regex, self.lines_in, self._any_spelling or (lambda _: True))
+        line_ends = (self._fixed or "").count("\n")
+        return Searcher(self._regex, self.lines_in, self._any_spelling or (lambda _: True), line_ends)
 
 
 def _search(sessions: SessionReader, session_id: str, *, query: _Query, backups: bool, most: int | None) -> Found:

@@ -7,6 +7,7 @@ import pytest
 
 import turnlog
 from tests.support.logs import plant, rows, statuses, turn, turns
+from turnlog.backends.attachments import CHUNK_BYTES
 from turnlog.core.erase.prefilter import Prefilter
 
 
@@ -22,6 +23,17 @@ def test_matches_have_the_seqs_that_reading_gives(any_store, version):
     assert [(match.seq, match.line) for match in found.matches] == list(
         zip(seqs, ["two 汤 1", "two 汤 2"], strict=True)
     )
+
+
+@pytest.mark.parametrize("text", ["BEGIN\nkey\nEND", "BEGIN\r\nkey\r\nEND", "key\r\n", "key\n", "key\r"])
+@pytest.mark.parametrize("before", [0, CHUNK_BYTES - 8])
+def test_a_text_with_line_ends_is_found_once_in_a_message_and_in_a_file(store, text, before):
+    whole = text + "\n" * text.endswith("\r")
+    with store.create("s") as writer, writer.turn() as current:
+        current.user([whole, writer.attach(b"." * before + whole.encode(), name="key.pem")])
+    [found] = turnlog.search(store, text, fixed=True, backups=True)
+    assert [match.place for match in found.matches] == [None, "attached file key.pem"]
+    assert [line.split() for line in lines(store, text, fixed=True)] == [text.split()]
 
 
 def test_the_prefilter_never_hides_a_match_however_json_escaped_it():
