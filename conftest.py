@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 import turnlog
 
@@ -12,6 +13,8 @@ pytest_plugins = ["tests.support.postgres", "tests.support.s3"]
 # Property tests give the same verdict on every run, however slow the machine.
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
+# Otherwise Hypothesis also draws the constants of whichever of our modules the tests before it happen to have imported.
+providers.is_local_module_file = lambda path: False
 
 LOCAL = {"jsonl": "jsonl://{}/sessions", "zstd": "zstd://{}/sessions", "sqlite": "sqlite:///{}/sessions.db"}
 SERVERS = {"postgres": "postgres_url", "s3": "s3_url"}

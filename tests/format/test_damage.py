@@ -51,7 +51,7 @@ def use_fully(root):
                 assert (whole["seq"], whole["type"], whole["data"]) == (seq, event.type, event.data)
             try:
                 assert session.messages() == session.messages()
-            except turnlog.CorruptLogError:
+            except REFUSALS:
                 assert validation == "transformed"
 
 
