@@ -70,8 +70,8 @@ def to_answer(content: Any, tool_calls: Iterable[Any] | None = None, usage: Any 
 
 def _from_api(response: dict[str, Any], is_from_client: bool) -> Answer:
     match response:
-        case {"choices": [{"message": dict(message)} as choice]}:
-            answer = _from_chat_message(message, is_from_server=True)
+        case {"choices": [dict(choice)]} if isinstance(choice.get("message"), dict) or _is_withheld(choice):
+            answer = _from_chat_message(choice.get("message") or {}, is_from_server=True)
             rest = other_members(response, "choices", "object")
             if others := other_members(choice, "message", "index", "finish_reason"):
                 rest["choices"] = [others]
@@ -89,8 +89,8 @@ def _from_api(response: dict[str, Any], is_from_client: bool) -> Answer:
             answer = Answer(_from_messages_content([as_dict(block) for block in content]))
             rest = other_members(response, "type", "role", "content", "stop_reason")
             _note_response(answer, ANTHROPIC, response.get("stop_reason"), rest)
-        case {"output": list(items)}:
-            answer = Answer(from_output(objects_in([as_dict(item) for item in items])))
+        case {"output": list(items)} | {"object": "response", "output": None as items}:
+            answer = Answer(from_output(objects_in([as_dict(item) for item in items or ()])))
             reason = member(response, "incomplete_details", "reason") or response.get("status")
             _note_response(answer, RESPONSES, reason, other_members(response, "object", "output", *_FROM_THE_REQUEST))
         case {"type": "message", "role": "assistant", "content": list(content)}:
@@ -110,6 +110,15 @@ def _from_api(response: dict[str, Any], is_from_client: bool) -> Answer:
             # Other servers that speak these protocols leave counts out. That must not cost the caller the answer.
             logger.warning("an answer is stored without its usage: %s", error.finding)
     return answer
+
+
+def _is_withheld(choice: dict[str, Any]) -> bool:
+    """Whether the choice has only a reason for stopping, as after a content filter."""
+    return (
+        is_text(choice.get("finish_reason"))
+        and not any(choice.get(key) for key in ("message", "text"))
+        and "delta" not in choice
+    )
 
 
 def _from_stored(content: list[Any], source: dict[str, Any]) -> Answer:

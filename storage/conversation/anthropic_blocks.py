@@ -1,10 +1,11 @@
 """The content blocks of Anthropic's Messages API as turnlog's blocks. Claude Code's transcripts hold them too."""
 
+from collections.abc import Callable
 from typing import Any, cast
 
 from turnlog.conversation import build
 from turnlog.conversation.native import ANTHROPIC, other_members, with_native
-from turnlog.conversation.types import Block
+from turnlog.conversation.types import Block, Message
 
 
 def from_anthropic(block: Any) -> Block | None:
@@ -37,10 +38,27 @@ def from_answer_block(part: dict[str, Any]) -> Block:
         case {"type": "tool-call"} if part["name"]:
             rest = other_members(part, "type", "id", "name", "input")
         case {"type": "reasoning"} if part["type"] == "thinking":
-            rest = other_members(part, "type", "thinking", "signature")
+            # Reasoning that came without a signature keeps its whole form, unlike one that has lost it.
+            rest = other_members(part, "type", "thinking", "signature") if "signature" in block else other_members(part)
         case _:
             return kept_whole(part)
     return with_native(block, ANTHROPIC, rest)
+
+
+def split_results(
+    item_id: str, parts: list[Any], to_blocks: Callable[[Any], list[Block]]
+) -> tuple[list[Message], list[Any]]:
+    """A message for each result among a user message's parts, which is where this API has them, and the other parts."""
+    messages: list[Message] = []
+    others = []
+    for index, part in enumerate(parts):
+        match part:
+            case {"type": "tool_result", "tool_use_id": str(call_id)}:
+                result, is_error = to_blocks(part.get("content")), part.get("is_error") is True
+                messages.append(build.tool_message(f"{item_id}.{index}", result, call_id, is_error))
+            case _:
+                others.append(part)
+    return messages, others
 
 
 def is_server_block(block_type: str) -> bool:

@@ -39,6 +39,7 @@ _TYPES_BY_ROLE = {
     "assistant": ("text", "reasoning", "tool-call", *_ANTHROPIC_ONLY),
 }
 _ATTACH_HINT = "Store an image or a file with writer.attach, and pass the block that it returns"
+_RESULT_HINT = "Record each result by itself, with turn.tool_result(its tool_use_id, its content)"
 
 
 def to_blocks(content: Any, role: str) -> list[Block]:
@@ -127,6 +128,7 @@ def _to_block(part: Any, index: int, role: str) -> Block:
         return kept_whole(part)
     hint = _ATTACH_HINT if role != "assistant" and ("image" in kind or "file" in kind) else None
     if kind not in _TYPES_BY_ROLE[role]:
+        hint = _RESULT_HINT if kind == "tool_result" else hint
         allowed = ", ".join(each for each in _TYPES_BY_ROLE[role] if each not in _ANTHROPIC_ONLY)
         raise InvalidEventError(
             f"block {index} has the type {quote(kind)}, but {role} messages take {allowed}", hint=hint

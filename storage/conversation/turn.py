@@ -76,8 +76,9 @@ class Turn:
         """Record input for the model."""
 
         def compose(batch: Batch) -> None:
+            blocks = to_blocks(content, "user")
             self._enter_request(batch)
-            batch.add("user/message", build.user_message(build.new_id(), to_blocks(content, "user")))
+            batch.add("user/message", build.user_message(build.new_id(), blocks))
 
         self._write(compose)
 

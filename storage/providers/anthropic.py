@@ -64,6 +64,8 @@ def to_anthropic(
     request: list[_Json] = []
     for entry in entries:
         blocks = _without_declined(_blocks(entry.parts))
+        if family.vendor == "claude" or not family.names:  # Other vendors may sign nothing, and still want it back.
+            blocks = [block for block in blocks if block["type"] != "thinking" or block.get("signature")]
         if entry.role == "system" and not (family.later_system == "system" and request):
             system += [block for block in blocks if block.get("type") == "text"]
         else:
@@ -251,6 +253,8 @@ def _other(part: Other) -> _Json | None:
     match part.block:
         case {"type": "reasoning", "text": str(text), "signature": str(signature)} if signature:
             return {"type": "thinking", "thinking": well_formed(text), "signature": signature, **part.native}
+        case {"type": "reasoning"} if part.native.get("type") == "thinking":
+            return part.native
         case {"anthropic": {"type": kind} as value} | {"format": "anthropic", "value": {"type": kind} as value}:
             if kind != "tool_use":  # One that is kept whole was not to be run, and has no result.
                 # `model_dump()` gives the client's name for the member `from`.

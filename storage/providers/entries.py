@@ -6,15 +6,17 @@ A log allows more than an API does: a result may come late or never, ids may rep
 
 import hashlib
 import json
+import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import takewhile
 from typing import Any, Literal
 
 import msgspec
 
 from turnlog.conversation.build import UNKNOWN
 from turnlog.conversation.images import data_url
-from turnlog.conversation.native import ANTHROPIC, INTEGER, OPENAI, native_of
+from turnlog.conversation.native import ANTHROPIC, INTEGER, OPENAI, RESPONSES, native_of
 from turnlog.conversation.signatures import unsigned
 from turnlog.format import jsontext
 from turnlog.format.errors import ConfigError, InvalidEventError
@@ -30,6 +32,10 @@ IMAGE_LEFT_OUT = "[An image is left out here.]"
 NO_RESULT = "No result was recorded for this call."
 RESULT_WITHOUT_CALL = "[The result of an earlier tool call:]"
 
+_API_TYPES = (
+    *("tool_use", "tool_result", "thinking", "redacted_thinking"),
+    *("image_url", "input_text", "input_image", "input_file", "input_audio", "output_text"),
+)
 _DIGITS = re.compile("-?[0-9]{1,4000}")
 _OUR_CALL_ID = "[A-Za-z0-9]{9}"
 _NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
@@ -108,6 +114,18 @@ def arrange(
     return arranger.finish()
 
 
+def add_missing_user(request: list[Any], family: Family) -> None:
+    """Begin a Chat Completions or Responses request with a note from the user, if the model needs one."""
+    opening = list(takewhile(lambda item: item.get("role") != "user", request))
+    answers = [index for index, item in enumerate(opening) if item.get("role") != "system"]
+    if answers and (
+        family.alternates
+        or (family.needs_user == "anywhere" and len(opening) == len(request))
+        or (family.needs_user == "before a call" and any("tool_calls" in it or "call_id" in it for it in opening))
+    ):
+        request.insert(answers[0], {"role": "user", "content": EARLIER_LEFT_OUT})
+
+
 def well_formed(text: str) -> str:
     """The text with U+FFFD for each half of a surrogate pair, which UTF-8 cannot hold. A cut stream can leave one."""
     if not text.isascii():
@@ -126,6 +144,8 @@ def well_formed_copy(value: Any) -> Any:
         return {well_formed_copy(key): well_formed_copy(each) for key, each in value.items()}
     if isinstance(value, list):
         return list(map(well_formed_copy, value))
+    if isinstance(value, float) and not math.isfinite(value):  # As from 1e999. The clients refuse to encode it.
+        return None
     return well_formed(value) if isinstance(value, str) else value
 
 
@@ -167,12 +187,18 @@ def _require_message(message: Any) -> None:
     """A caller may add a message of their own. One in an API's shape must not be left out, or sent in another role."""
     if isinstance(message, (dict, Mapping)) and isinstance(message.get("content"), list):
         role = message.get("role")
-        if role in ("assistant", "user", "system", "developer") or (role == "tool" and "toolCallId" in message):
+        has_role = role in ("assistant", "user", "system", "developer") or (role == "tool" and "toolCallId" in message)
+        if has_role and ("source" in message or not _has_parts_of_an_api(message)):
             return
     raise InvalidEventError(
         f"{jsontext.quote(message)} does not have the shape of a session's message",
         hint="Pass what store.messages gives, and add messages in an API's own shape to the result",
     )
+
+
+def _has_parts_of_an_api(message: Mapping[str, Any]) -> bool:
+    blocks = objects_in(message["content"])
+    return bool(message.get("tool_calls")) or any(it.get("type") in _API_TYPES or "source" in it for it in blocks)
 
 
 class _Arranger:
@@ -191,7 +217,7 @@ class _Arranger:
         self._has_begun = False  # Whether a message other than a system message has come.
         self._awaited: dict[str, tuple[Entry, list[Call]]] = {}  # By the calls' id in the log.
         self._unanswered: dict[str, tuple[Entry, Call]] = {}  # By the call's id in the request.
-        self._used_ids: set[str] = set()
+        self._places: dict[str, int] = {}  # Of all calls, by their id in the request.
 
     def add(self, message: Mapping[str, Any]) -> None:
         role, blocks = message["role"], objects_in(message["content"])
@@ -210,6 +236,11 @@ class _Arranger:
     def finish(self) -> list[Entry]:
         for entry, call in self._unanswered.values():
             entry.results.append(Result(call, [Text(NO_RESULT)], is_error=True))
+        # Gemini and many chat templates pair results with calls by position. Claude goes by id, and signs the order.
+        if self._api != ANTHROPIC and self._family.vendor != "claude":
+            for entry in self._entries:
+                if len(entry.results) > 1:
+                    entry.results.sort(key=lambda result: self._places[result.call.id])
         return self._entries
 
     def _add_answer(self, message: Mapping[str, Any], blocks: list[dict[str, Any]]) -> None:
@@ -235,10 +266,14 @@ class _Arranger:
                 entry.parts += self._parts([block], images=False)
 
     def _must_stay_apart(self, answer: Mapping[str, Any]) -> bool:
-        """Whether joining this answer to the last would move its signed reasoning before text that it covers."""
-        follows_call = any(isinstance(part, Call) for part in self._entries[-1].parts)
-        is_response = member(answer, "source", "api") == self._api == OPENAI
-        return is_response and self._family.signs_history and not follows_call
+        """Whether joining this answer to the last would put reasoning in a place that its API refuses."""
+        parts = self._entries[-1].parts
+        if any(isinstance(part, Call) for part in parts):
+            return False
+        if self._api == RESPONSES:  # Reasoning that was cut off would stand before another answer's item.
+            return any(isinstance(part, Other) for part in parts[-1:])
+        # Signed reasoning would move before text that it covers.
+        return member(answer, "source", "api") == self._api == OPENAI and self._family.signs_history
 
     def _native(self, block: Mapping[str, Any]) -> dict[str, Any]:
         return dict(well_formed_copy(native_of(block, self._api)))
@@ -249,11 +284,11 @@ class _Arranger:
         call_id = well_formed(stored_id)
         name = _NOT_IN_A_NAME.sub("_", str(block.get("name") or UNKNOWN))[:_LONGEST_NAME]
         # The new id depends only on what came before, so a provider's cache of the earlier requests stays valid.
-        number = count = len(self._used_ids)
-        while call_id in self._used_ids or not (entry.is_own or self._call_id.fullmatch(call_id)):
+        number = count = len(self._places)
+        while call_id in self._places or not (entry.is_own or self._call_id.fullmatch(call_id)):
             digest = hashlib.sha256(f"{count} {call_id!a}".encode()).hexdigest()
             call_id, number = self._new_call_id.format(hash=digest, name=name, number=number), number + 1
-        self._used_ids.add(call_id)
+        self._places[call_id] = count
         call = Call(call_id, name, _object_text(block.get("arguments", "")), native)
         entry.parts.append(call)
         self._unanswered[call_id] = entry, call

@@ -14,7 +14,9 @@ class Family(NamedTuple):
     new_call_id: str = "call_{hash:.24}"
     # How a system message after the first is sent. None is as is usual for the API.
     later_system: Literal["system", "user"] | None = None
-    user_first: bool = False  # No answer may come before the user's first message.
+    # Where a message of the user's is needed. Gemini answers 400 to a call that follows neither that nor a result, and
+    # Qwen's chat template raises "No user query found in messages".
+    needs_user: Literal["anywhere", "before a call"] | None = None
     alternates: bool = False  # The user speaks first, and only an answer follows a user's message or a tool's.
     signs_history: bool = False  # The signature of its reasoning also covers all the messages before.
     reasoning_member: str | None = None  # An answer with calls must have this member.
@@ -29,13 +31,13 @@ FAMILIES = (
     Family("claude", r"claude-([a-z]+-)?[34]\b", PLAIN_ID),
     Family("claude", r"claude-(fable|\w+-(5[-.][5-9]|[6-9])\b)", PLAIN_ID, later_system="system", signs_history=True),
     Family("claude", "claude", PLAIN_ID, signs_history=True),
-    Family("qwen", "qwen|qwq", later_system="user", user_first=True),
+    Family("qwen", "qwen|qwq", later_system="user", needs_user="anywhere"),
     Family("deepseek", "^(deepseek/)?deepseek(?!.*(distill|[/:]))", reasoning_member="reasoning_content"),
     Family("deepseek", "deepseek"),
     Family("kimi", "^(moonshot/)?kimi", *_KIMI_IDS, reasoning_member="reasoning_content"),
     Family("kimi", "kimi", *_KIMI_IDS),
     Family("mistral", "[a-z][sx]tral", "[A-Za-z0-9]{9}", "{hash:.9}", later_system="user", alternates=True),
-    Family("gemini", "gemini", user_first=True, stand_in_signature="skip_thought_signature_validator"),
+    Family("gemini", "gemini", needs_user="before a call", stand_in_signature="skip_thought_signature_validator"),
     Family("gemma", "gemma", later_system="user", alternates=True),
     Family("gpt-oss", "gpt-oss"),
     Family("gpt", r"gpt|codex|(^|/)o\d"),

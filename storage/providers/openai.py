@@ -9,7 +9,6 @@ from turnlog.conversation.native import OPENAI
 from turnlog.conversation.signatures import count_outdated
 from turnlog.format.shapes import member
 from turnlog.providers.entries import (
-    EARLIER_LEFT_OUT,
     FAILED,
     Call,
     Entry,
@@ -19,6 +18,7 @@ from turnlog.providers.entries import (
     ReadAttachment,
     Result,
     Text,
+    add_missing_user,
     arrange,
     family_for,
     joined,
@@ -63,9 +63,7 @@ def to_openai(
             request += _results(entry.results)
         elif content := _content(entry.parts, with_marks=family.vendor == "claude"):
             request.append({"role": entry.role, "content": content})
-    first = next((index for index, message in enumerate(request) if message["role"] != "system"), None)
-    if (family.user_first or family.alternates) and first is not None and request[first]["role"] == "assistant":
-        request.insert(first, {"role": "user", "content": EARLIER_LEFT_OUT})
+    add_missing_user(request, family)
     return _in_strict_order(request, family) if family.later_system == "user" else request
 
 

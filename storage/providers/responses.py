@@ -16,6 +16,7 @@ from turnlog.providers.entries import (
     ReadAttachment,
     Result,
     Text,
+    add_missing_user,
     arrange,
     family_for,
     joined,
@@ -33,12 +34,14 @@ def to_responses(
 ) -> list[Any]:
     """The `input` of a Responses request. Each answer of that API goes back as it came. See `to_openai`."""
     messages = list(messages)
+    family = family_for(messages, model)
     request: list[Any] = []
-    for entry in arrange(messages, RESPONSES, family_for(messages, model), read_attachment, lambda _: images):
+    for entry in arrange(messages, RESPONSES, family, read_attachment, lambda _: images):
         if entry.role == "assistant":
             request += _answer(entry)
         elif content := _content(entry.parts, "\n\n"):
             request.append({"role": entry.role, "content": content})
+    add_missing_user(request, family)
     return request
 
 
@@ -46,7 +49,7 @@ def _answer(entry: Entry) -> list[dict[str, Any]]:
     outputs = {result.call.id: _output(result) for result in entry.results}
     items: list[dict[str, Any]] = []
     texts: list[Part] = []  # Those in a row that came from elsewhere.
-    lacks_reasoning = False
+    is_changed = False  # Whether it lacks reasoning, or an item that the API gave.
     for part in [*entry.parts, None]:
         if isinstance(part, Text) and not part.native:
             texts.append(part)
@@ -56,6 +59,7 @@ def _answer(entry: Entry) -> list[dict[str, Any]]:
         texts = []
         if isinstance(part, Call):
             items.append(_call(part, outputs[part.id]["type"].removesuffix("_output")))
+            is_changed |= items[-1].get("id") != part.native.get("id")
         elif isinstance(part, Text | Other) and part.native:
             if part.native.keys() != {"content"}:
                 items.append(part.native)
@@ -66,10 +70,11 @@ def _answer(entry: Entry) -> list[dict[str, Any]]:
         elif isinstance(part, Other) and _is_compaction(value := part.block.get("value")):
             items.append(well_formed_copy(value))
         elif isinstance(part, Other):
-            lacks_reasoning |= part.block["type"] == "reasoning"
+            is_changed |= part.block["type"] == "reasoning"
     while items and items[-1].get("type") == "reasoning":
         items.pop()  # The API refuses reasoning without the item that followed it, as after a cut-off.
-    if lacks_reasoning:  # It also refuses an item without the reasoning before it, which it finds by the item's id.
+    if is_changed:  # It finds by their ids which reasoning and items belong together, and takes none without the other.
+        items = [item for item in items if item.get("type") != "reasoning"]
         for item in items:
             if item.get("type") in ("message", "function_call", "custom_tool_call"):
                 item.pop("id", None)

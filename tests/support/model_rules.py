@@ -110,8 +110,10 @@ def _check_chat_calls(message, model):
 def _check_chat_template(roles, vendor):
     if vendor in ("qwen", "mistral", "gemma"):
         require("system" not in roles[1:], "a system message must be at the beginning")
-    if vendor in ("qwen", "gemini"):
-        require(next((role for role in roles if role != "system"), "user") == "user", "the user must speak first")
+    if vendor == "qwen":
+        require("user" in roles, "no user query found in messages")
+    if vendor == "gemini" and "tool" in roles:
+        require("user" in roles[: roles.index("tool")], "a call must come after a user's turn or a result")
     if vendor in ("mistral", "gemma"):
         order = "".join(role[0] for role in roles)
         require(re.fullmatch("s?u(at+|au)*a?", order.replace("tu", "?")), "roles must alternate")

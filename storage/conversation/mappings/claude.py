@@ -13,7 +13,7 @@ from itertools import dropwhile, islice
 from typing import Any
 
 from turnlog.conversation import build
-from turnlog.conversation.anthropic_blocks import from_answer_block, from_anthropic
+from turnlog.conversation.anthropic_blocks import from_answer_block, from_anthropic, split_results
 from turnlog.conversation.items import Edit, Item, ItemAnswer, ItemMapping, objects_of, unpack
 from turnlog.conversation.native import ANTHROPIC
 from turnlog.conversation.types import Block, Message
@@ -136,15 +136,7 @@ class ClaudeEntries(ItemMapping):
             blocks = [_answer_block(part) for part in _parts(content)]
             return [build.assistant_message(item.id, blocks, ANTHROPIC, model if is_text(model) else build.UNKNOWN)]
 
-        messages: list[Message] = []
-        others = []
-        for index, part in enumerate(_parts(content)):
-            match part:
-                case {"type": "tool_result", "tool_use_id": str(call_id)}:
-                    result, is_error = _blocks(part.get("content")), part.get("is_error") is True
-                    messages.append(build.tool_message(f"{item.id}.{index}", result, call_id, is_error))
-                case _:
-                    others.append(part)
+        messages, others = split_results(item.id, _parts(content), _blocks)
         if others:
             kind = "compact-checkpoint" if entry.get("isCompactSummary") else "meta" if entry.get("isMeta") else "user"
             messages.append(build.user_message(item.id, _blocks(others), kind))

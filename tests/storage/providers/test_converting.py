@@ -63,8 +63,8 @@ def test_a_history_for_openai():
         {"role": "system", "content": "Be brief."},
         {"role": "user", "content": [text("Look."), OPENAI_IMAGE]},
         {"role": "assistant", "content": "Both.", "tool_calls": [function("a", '{"n": 1}'), function("b")]},
-        {"role": "tool", "tool_call_id": "b", "content": "The tool call failed.\nNo file"},
         {"role": "tool", "tool_call_id": "a", "content": "Here:\n[An image, which is in the next user message.]"},
+        {"role": "tool", "tool_call_id": "b", "content": "The tool call failed.\nNo file"},
         {"role": "user", "content": [text("[From the result of a:]"), OPENAI_IMAGE]},
         {"role": "system", "content": "Hurry."},
         {"role": "assistant", "content": "Done."},
@@ -205,7 +205,18 @@ def test_every_session_of_the_corpus_that_opens_passes_both_apis_rules(corpus, g
 @pytest.mark.parametrize("convert", [to_openai, to_anthropic])
 @pytest.mark.parametrize(
     "foreign",
-    [{"role": "user", "content": "Hi"}, message("usr", "Hi"), message("tool", "Hi") | {"tool_call_id": "a"}, "Hi"],
+    [
+        {"role": "user", "content": "Hi"},
+        message("usr", "Hi"),
+        message("tool", "Hi") | {"tool_call_id": "a"},
+        "Hi",
+        message("user", *({"type": "tool_result", "tool_use_id": each, "content": "Done."} for each in "ab")),
+        message("assistant", use("a")),
+        message("assistant", "Hi") | {"tool_calls": [function("a")]},
+        message("user", OPENAI_IMAGE),
+        message("user", ANTHROPIC_IMAGE),
+        message("user", {"type": "input_text", "text": "Hi"}),
+    ],
 )
 def test_a_message_of_another_shape_is_refused_and_not_left_out(convert, foreign):
     with pytest.raises(turnlog.InvalidEventError, match="shape of a session's message"):

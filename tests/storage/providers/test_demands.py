@@ -4,7 +4,9 @@ import json
 
 import pytest
 
+import turnlog
 from tests.storage.providers.test_converting import IMAGE, call, message, read, result, text
+from tests.support.model_rules import check_responses
 from turnlog.providers import to_anthropic, to_openai, to_responses
 
 THINKING = {"type": "thinking", "thinking": "Hm.", "signature": "SIGNED"}
@@ -180,3 +182,95 @@ def test_changed_sections_and_developer_messages_reach_the_model_in_order(conver
     assert [each["role"] for each in (request["messages"] if convert is to_anthropic else request)] == roles
     places = [json.dumps(request).index(words) for words in ("Be formal.", "is void.", "Be casual.", "Hurry.")]
     assert places == sorted(places)
+
+
+@pytest.mark.parametrize("convert", [to_openai, to_responses])
+@pytest.mark.parametrize(
+    ("history", "needing"),
+    [
+        ([message("assistant", "Welcome."), message("user", "Hi.")], ["gemma-3"]),
+        ([message("assistant", call("a")), result("a", "Done."), message("user", "Hi.")], ["gemini-3", "gemma-3"]),
+        ([message("assistant", call("a")), result("a", "Done.")], ["gemini-3", "gemma-3", "qwen3.5"]),
+        ([message("user", "Hi."), message("assistant", call("a")), result("a", "Done.")], []),
+    ],
+)
+def test_a_note_stands_for_the_user_only_where_the_model_needs_one(convert, history, needing):
+    note = {"role": "user", "content": "[Earlier messages are left out.]"}
+    models, said = ("gemini-3", "gemma-3", "gpt-5", "qwen3.5"), [message("system", "Be brief."), *history]
+    assert [model for model in models if convert(said, model=model)[1] == note] == needing
+
+
+@pytest.mark.parametrize(("convert", "key"), [(to_openai, "tool_call_id"), (to_responses, "call_id")])
+@pytest.mark.parametrize(("model", "order"), [("qwen3", "abc"), ("gemini-3", "abc"), (None, "abc"), ("claude", "cba")])
+def test_results_come_in_the_order_of_their_calls_unless_the_model_has_signed_another(convert, key, model, order):
+    said = [message("user", "Go."), message("assistant", *map(call, "abc")), result("c", "C"), result("b", "B")]
+    assert "".join(each[key] for each in convert(said, model=model)[-3:]) == order
+
+
+def test_a_message_of_results_is_refused_with_the_way_to_record_them(folder):
+    uses = [{"type": "tool_use", "id": each, "name": "f", "input": {}} for each in "ab"]
+    with folder.create("s") as writer, writer.turn() as turn:
+        ids = turn.assistant(from_messages_api(*uses))
+        with pytest.raises(turnlog.InvalidEventError, match=r"block 0 has the type 'tool_result'.*turn\.tool_result"):
+            turn.user([{"type": "tool_result", "tool_use_id": each, "content": "Done."} for each in ids])
+        assert [each["id"] for each in turn.pending_calls()] == ids
+
+
+@pytest.mark.parametrize("signature", [{}, {"signature": ""}])
+@pytest.mark.parametrize(("model", "is_sent"), [("deepseek-v4", True), ("claude-opus-4-5", False), ("alias", False)])
+def test_thinking_that_came_without_a_signature_goes_back_to_a_vendor_that_needs_none(after, signature, model, is_sent):
+    thinking = {"type": "thinking", "thinking": "Hm.", **signature}
+    messages = after(from_messages_api(thinking, text("Yes."), model=model))
+    assert to_anthropic(messages)["messages"][1]["content"] == [thinking] * is_sent + [text("Yes.")]
+    assert json.dumps(messages).count("Hm.") == 1
+
+
+@pytest.mark.parametrize(
+    ("answer", "reason"),
+    [
+        ({"choices": [{"index": 0, "finish_reason": "content_filter"}]}, "content_filter"),
+        ({"choices": [{"message": None, "finish_reason": "length"}]}, "length"),
+        ({"object": "response", "status": "failed", "output": None}, "failed"),
+    ],
+)
+def test_a_response_without_content_is_stored_with_its_reason(folder, answer, reason):
+    with folder.create("s") as writer, writer.turn() as turn:
+        assert turn.assistant(answer) == []
+    [stored] = [event.data["message"] for event in folder.events("s") if event.type == "assistant/message"]
+    assert (stored["content"], stored["source"]["stopReason"]) == ([], reason)
+
+
+def test_a_number_that_no_client_can_encode_is_sent_as_null():
+    request = to_anthropic([message("assistant", call("a", arguments='{"n": [1e999, 1.5]}'))])
+    assert request["messages"][1]["content"][0]["input"] == {"n": [None, 1.5]}
+
+
+def reasoning_item(number):
+    summary = [{"type": "summary_text", "text": f"Thought {number}."}]
+    return {"type": "reasoning", "id": f"rs_{number}", "summary": summary, "encrypted_content": "SIGNED"}
+
+
+def message_item(number):
+    content = [{"type": "output_text", "text": "Yes."}]
+    return {"type": "message", "id": f"msg_{number}", "role": "assistant", "content": content}
+
+
+@pytest.mark.parametrize(
+    ("outputs", "secret", "ids"),
+    [
+        ([[reasoning_item(1), {"type": "computer_call", "id": "cu_1", "call_id": "c", "action": {}}]], None, []),
+        ([[reasoning_item(1)], [reasoning_item(2), message_item(2)]], None, ["rs_2", "msg_2"]),
+        ([[reasoning_item(1), message_item(1), reasoning_item(2), message_item(2)]], "Thought 2", []),
+    ],
+    ids=["a call without its screenshot", "asked again after a cut-off", "one of two redacted"],
+)
+def test_reasoning_is_never_sent_without_the_item_that_followed_it(folder, outputs, secret, ids):
+    with folder.create("s") as writer, writer.turn() as turn:
+        turn.user("Go.")
+        for output in outputs:
+            turn.assistant({"model": "gpt-5", "output": output})
+    if secret:
+        turnlog.redact(folder, [secret])
+    request = to_responses(folder.messages("s"))
+    check_responses(request)
+    assert [item["id"] for item in request if "id" in item] == ids
