@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from turnlog.conversation import build
-from turnlog.conversation.anthropic_blocks import from_anthropic
+from turnlog.conversation.anthropic_blocks import from_anthropic, split_results
 from turnlog.conversation.items import Edit, Item, ItemAnswer, ItemMapping
 from turnlog.conversation.mappings.langgraph import channel, transcript
 from turnlog.conversation.mappings.langgraph.forms import Form, plain_value, role_of
@@ -72,15 +72,18 @@ class LangGraphMessages(ItemMapping):
 
     def to_messages(self, item: Item) -> list[Message]:
         fields = item.value
-        content = _blocks(fields.get("content"))
+        results, others = split_results(item.id, _parts(fields.get("content")), _blocks)
+        content = _blocks(others)
+        if results and not content:
+            return results
         match role_of(fields):
             case "user":
                 kind = "compact-checkpoint" if channel.is_summary(fields) else channel.program_of(fields) or "user"
-                return [build.user_message(item.id, content, kind)]
+                return [*results, build.user_message(item.id, content, kind)]
             case "system":
                 return [build.system_message(item.id, content)]
             case "tool" if is_text(call_id := fields.get("tool_call_id")):
-                return [build.tool_message(item.id, content, call_id, fields.get("status") == "error")]
+                return [*results, build.tool_message(item.id, content, call_id, fields.get("status") == "error")]
             case "assistant":
                 return [_answer(item.id, fields, content)]
         return []
@@ -101,8 +104,10 @@ def _load(form: Form) -> Any:
 
 
 def _answer(message_id: str, fields: dict[str, Any], content: list[Block]) -> Message:
+    # LangChain sets a call apart if its arguments are no JSON. It still has a result, which says so.
+    given = objects_in(fields.get("tool_calls")) + objects_in(fields.get("invalid_tool_calls"))
+    calls = {call["id"]: call for call in given if is_text(call.get("id"))}
     # Some models' content has the calls too.
-    calls = {call["id"]: call for call in objects_in(fields.get("tool_calls")) if is_text(call.get("id"))}
     content = [block for block in content if block["type"] != "tool-call" or block["id"] not in calls]
     for call_id, call in calls.items():
         function = call.get("function", call)
@@ -123,9 +128,12 @@ def _text_or_none(value: Any) -> str | None:
     return value if is_text(value) else None
 
 
+def _parts(content: Any) -> list[Any]:
+    return content if type(content) is list else [content] if content else []
+
+
 def _blocks(content: Any) -> list[Block]:
-    parts = content if type(content) is list else [content] if content else []
-    return [_block(part) for part in parts if is_plain_json(part)]
+    return [_block(part) for part in _parts(content) if is_plain_json(part)]
 
 
 def _block(part: Any) -> Block:
@@ -138,4 +146,6 @@ def _block(part: Any) -> Block:
             return build.tool_call_block(call_id, name, arguments)
         case {"type": "image", "url": str(url)} | {"type": "image_url", "image_url": {"url": str(url)} | str(url)}:
             return {"type": "image", "url": url}
+        case {"type": "image", "mime_type": str(kind)} if is_text(data := part.get("base64") or part.get("data")):
+            return {"type": "image", "url": f"data:{kind};base64,{data}"}
     return from_anthropic(part) or build.opaque_block("LangChain", part)

@@ -12,8 +12,8 @@ from tests.support.graphs import CHANNELS, chat, question, texts, thread
 from tests.support.secrets import MARKER, SECRET, holders, is_gone
 
 # isort: split
-from langchain_core.messages import AIMessage, RemoveMessage, ToolMessage
-from langgraph.graph import START, StateGraph
+from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage, ToolMessage
+from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.graph.message import add_messages
 
 import turnlog
@@ -202,3 +202,40 @@ def test_its_title_never_quotes_a_message_that_was_removed(folder, channel):
         graph.invoke(question(turn), thread())
     graph.update_state(thread(), {"messages": [RemoveMessage(id="q0")]}, "model")
     assert folder.summary(SESSION).title == "Question 1"
+
+
+def request_of(store, *messages):
+    builder = StateGraph(MessagesState).add_node("idle", lambda state: {}).add_edge(START, "idle")
+    builder.compile(checkpointer=TurnlogSaver(store)).invoke({"messages": [*messages]}, thread())
+    return to_openai(store.messages(SESSION))
+
+
+RESULTS = [{"type": "tool_result", "tool_use_id": each, "content": each, "is_error": each == "b"} for each in "ab"]
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        [HumanMessage([*RESULTS, "Go on."])],
+        [HumanMessage(RESULTS), "Go on."],
+        [*(ToolMessage([each], tool_call_id=each["tool_use_id"]) for each in RESULTS), "Go on."],
+    ],
+)
+def test_results_in_anthropics_form_answer_their_calls(folder, rest):
+    asked = AIMessage("", tool_calls=[{"id": each, "name": "f", "args": {}} for each in "ab"])
+    assert request_of(folder, asked, *rest)[1:] == [
+        {"role": "tool", "tool_call_id": "a", "content": "a"},
+        {"role": "tool", "tool_call_id": "b", "content": "The tool call failed.\nb"},
+        {"role": "user", "content": "Go on."},
+    ]
+    messages = folder.messages(SESSION)
+    assert folder.messages(SESSION, before=messages[2]["id"]) == messages[:2]
+
+
+def test_an_inline_image_and_a_call_with_broken_arguments_are_in_its_messages(folder):
+    image = HumanMessage([{"type": "image", "base64": "UE5H", "mime_type": "image/png"}])
+    asked = AIMessage("", invalid_tool_calls=[{"id": "a", "name": "f", "args": "{", "error": None}])
+    shown, answer, result = request_of(folder, image, asked, ToolMessage("No JSON", tool_call_id="a"))
+    assert shown["content"] == [{"type": "image_url", "image_url": {"url": "data:image/png;base64,UE5H"}}]
+    assert answer["tool_calls"][0]["function"] == {"name": "f", "arguments": '{"arguments": "{"}'}
+    assert result["tool_call_id"] == "a"
