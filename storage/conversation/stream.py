@@ -18,7 +18,7 @@ from turnlog.conversation.usage import to_usage
 from turnlog.format.errors import InvalidEventError, TurnlogError
 from turnlog.format.jsontext import quote
 from turnlog.format.rows import Row
-from turnlog.format.shapes import member
+from turnlog.format.shapes import is_text, member, objects_in
 
 
 @dataclass
@@ -155,7 +155,18 @@ def _gathered(response: Any) -> Answer:
     for call in answer.calls:
         if (form := member(call, "native", OPENAI)) and form.pop("index", None) is not None and not form:
             del call["native"]
+    # It also joins all the strings of such pieces, even the names that a server repeats in each.
+    for holder in (*answer.blocks, answer.source):
+        for value in (member(holder, "native", OPENAI) or {}).values():
+            for part in objects_in(value):
+                if "index" in part and _once(part.get("format")) != part.get("format"):
+                    part |= {key: _once(part[key]) for key in ("format", "id") if key in part}
     return answer
+
+
+def _once(name: Any) -> Any:
+    """The shortest text of which this one is a repetition."""
+    return name[: (name * 2).index(name, 1)] if is_text(name) else name
 
 
 def attempt_records(answer: Answer) -> list[Row]:

@@ -6,6 +6,7 @@ import pytest
 
 import turnlog
 from turnlog import aio
+from turnlog.providers import to_openai
 
 
 def of_type(store, kind):
@@ -76,3 +77,15 @@ def test_a_cancelled_stream_is_an_attempt(store):
     assert [it["stream"][0]["texts"] for it in of_type(store, "assistant/attempt")] == [["Hal"]]
     assert [message["content"][0]["text"] for message in store.read("s").messages()] == ["Whole"]
     assert of_type(store, "turn/end")[0]["reason"]["kind"] == "aborted"
+
+
+@pytest.mark.parametrize("shown", [{}, {"reasoning": "Hm.Hm."}])
+def test_names_that_the_client_has_joined_from_every_piece_go_back_once(folder, shown):
+    detail = {"type": "reasoning.text", "index": 0, "id": "r1", "format": "acme-v1", "text": "Hm.Hm."}
+    whole = {"type": "reasoning.encrypted", "index": 1, "id": "11", "format": "acme-v1", "data": "AAAA"}
+    details = [detail | {"id": "r1" * 2, "format": "acme-v1" * 3}, whole]
+    message = {"role": "assistant", "content": "Yes.", "reasoning_details": details, **shown}
+    with folder.create("s") as writer, writer.turn() as turn:
+        with turn.stream() as stream:
+            stream.finish({"model": "acme", "choices": [{"message": message}]})
+        assert to_openai(turn.messages())[0]["reasoning_details"] == [detail, whole]
