@@ -99,7 +99,10 @@ class Agent:
         if len(messages) > COMPACT_ABOVE:
             request = [*await self.for_model(messages), {"role": "user", "content": "Summarise our conversation."}]
             response = await self.client.chat.completions.create(model=self.model, messages=request)
-            await writer.compact(f"So far: {response.choices[0].message.content}", keep_last=KEEP_LAST)
+            answer = response.choices[0]
+            # Without a whole summary the model would lose the conversation, so the next turn tries again.
+            if answer.finish_reason == "stop" and (summary := (answer.message.content or "").strip()):
+                await writer.compact(f"So far: {summary}", keep_last=KEEP_LAST)
 
     async def for_model(self, messages):
         """In a thread, because images are read from the store."""
@@ -224,7 +227,7 @@ def create_app(store, client, model):
         return [for_display(message) for message in await mine.transcript(session_id, last=last, before=before)]
 
     @app.post("/chats/{chat}/turns")
-    async def turn(mine: Mine, session_id: SessionId, text: Annotated[str, Body(embed=True, min_length=1)]):
+    async def turn(mine: Mine, session_id: SessionId, text: Annotated[str, Body(embed=True, pattern=r"\S")]):
         writer = await mine.create(session_id, exist_ok=True)
         if writer.paused:
             await writer.close()

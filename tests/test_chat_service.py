@@ -15,7 +15,7 @@ import pytest
 
 import turnlog
 from tests.cli.running import eventually
-from tests.support.model_apis import ModelApis
+from tests.support.model_apis import ModelApis, Stopped
 from tests.support.scripted_model import Reply
 from turnlog.aio import AsyncStore
 
@@ -105,7 +105,7 @@ def test_a_turn_waits_for_an_approval_and_another_instance_finishes_it(start, ap
     assert other.post("/chats/trip/turns", json={"text": "Hello?"}).status_code == 409
     assert post(other, "trip/approval", approve=approve) == [{"text": "Done."}]
     assert other.post("/chats/trip/approval", json={"approve": True}).status_code == 409
-    weather, mistaken, booking = (it["content"] for it in model.requests[-1]["messages"] if it["role"] == "tool")
+    booking, weather, mistaken = (it["content"] for it in model.requests[-1]["messages"] if it["role"] == "tool")
     assert weather == "It rains in Oslo." and "other arguments" in mistaken and result in booking
 
 
@@ -118,6 +118,20 @@ def test_a_long_chat_is_compacted(start):
     assert texts(api.get("/chats/long/messages", params={"last": 100})) == [
         text for number in range(21) for text in (f"Question {number}", "Yes.")
     ]
+
+
+def test_a_chat_is_not_compacted_without_a_whole_summary(start):
+    failures = [Stopped("No.", reason="refusal"), "Yes.", Stopped("Twenty ques"), "Yes."]
+    model, api, _ = start([*["Yes."] * 20, *failures])
+    for number in range(22):
+        post(api, "long/turns", text=f"Question {number}")
+    sent = [message["content"] for message in model.requests[-1]["messages"]]
+    assert sent[1::2] == [f"Question {number}" for number in range(22)]
+
+
+def test_blank_text_is_refused_since_no_model_is_sent_it(start):
+    model, api, _ = start([])
+    assert (api.post("/chats/one/turns", json={"text": " \n"}).status_code, model.requests) == (422, [])
 
 
 def test_the_tail_shows_what_another_instance_writes_but_no_prompt(start):
