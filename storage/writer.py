@@ -55,7 +55,7 @@ class Writer:
 
         More are kept if a tool call would otherwise be parted from its result. False if nothing was left to replace.
         """
-        return bool(self.extend_with(lambda log: compaction_rows(log, summary, keep_last)))
+        return bool(self._extend_with(lambda log: compaction_rows(log, summary, keep_last)))
 
     def append(
         self,
@@ -77,12 +77,12 @@ class Writer:
             draft["surfaceOp"] = surface_op
         if source_event_seqs is not None:
             draft["sourceEventSeqs"] = source_event_seqs and list(source_event_seqs)
-        return self.extend_with(lambda log: [draft])[0]
+        return self._extend_with(lambda log: [draft])[0]
 
     def extend(self, events: Iterable[Draft]) -> list[Event]:
         """Add one batch, durably. If any of its events is invalid, none is written and the writer can go on."""
         drafts = list(events)
-        return self.extend_with(lambda log: drafts)
+        return self._extend_with(lambda log: drafts)
 
     def attach(self, content: attachments.Source, *, name: str | None = None, as_file: bool = False) -> dict[str, Any]:
         """Store an image or a file, and return the content block to put in a message. See `Store.attach`."""
@@ -90,7 +90,7 @@ class Writer:
         with error_context(self.id, self._log.backend.location):
             return attachments.attach(self._log.backend, self.id, content, name, as_file)
 
-    def extend_with(self, compose: Callable[[Validator], Sequence[Draft]], *, hold: bool = False) -> list[Event]:
+    def _extend_with(self, compose: Callable[[Validator], Sequence[Draft]], *, hold: bool = False) -> list[Event]:
         """For `Turn`: add the batch that `compose` makes from the state of the log, with no other write in between.
 
         With `hold`, the batch is stored together with the next one.
@@ -107,12 +107,12 @@ class Writer:
 
         return log.run(write)
 
-    def system_prompt(self, seq: int) -> Any:
+    def _system_prompt(self, seq: int) -> Any:
         """For `Turn`: the content of the system message at that seq."""
         self._note_prompt(self._log.held)
         return self._log.state.system_message(seq)["content"]
 
-    def messages_to_send(self, last: int | None) -> list[Any]:
+    def _messages_to_send(self, last: int | None) -> list[Any]:
         """For `Turn`: the system prompt and the last messages. They are the writer's own, and must not be changed."""
         log = self._log
 

@@ -25,11 +25,11 @@ from turnlog.format.shapes import is_text, objects_in
 class TurnWriter(Protocol):
     """What a turn needs of a `Writer`."""
 
-    def extend_with(self, compose: Callable[[Validator], Sequence[Draft]], *, hold: bool = False) -> list[Event]: ...
+    def _extend_with(self, compose: Callable[[Validator], Sequence[Draft]], *, hold: bool = False) -> list[Event]: ...
 
-    def system_prompt(self, seq: int) -> Any: ...
+    def _system_prompt(self, seq: int) -> Any: ...
 
-    def messages_to_send(self, last: int | None) -> list[Any]: ...
+    def _messages_to_send(self, last: int | None) -> list[Any]: ...
 
 
 class Pause(NamedTuple):
@@ -103,7 +103,7 @@ class Turn:
 
     def messages(self, last: int | None = None) -> list[Message]:
         """What to send the model now: the system prompt, and the conversation or only its `last` messages."""
-        self._sent = self._writer.messages_to_send(last)
+        self._sent = self._writer._messages_to_send(last)
         messages: list[Message] = msgspec.to_builtins(self._sent)  # A quick deep copy, which shares the strings.
         if last is not None and len(messages) > last:
             # An answer that was stored without a checksum is taken to be signed for the whole conversation.
@@ -173,7 +173,7 @@ class Turn:
         self._write(look)
         # The validator knows no more of a call. What else the API gave, such as a toolset's name, is in the answer.
         if calls and self._last_answer is None and self._was_paused:
-            blocks = [block for it in self._writer.messages_to_send(1) for block in objects_in(it["content"])]
+            blocks = [block for it in self._writer._messages_to_send(1) for block in objects_in(it["content"])]
         else:
             blocks = [dict(call) for call in self._last_answer.calls] if self._last_answer else []
         natives = {block["id"]: block["native"] for block in blocks if "id" in block and "native" in block}
@@ -198,7 +198,7 @@ class Turn:
             return rows
 
         try:
-            self._writer.extend_with(compose, hold=not self._was_paused)
+            self._writer._extend_with(compose, hold=not self._was_paused)
         except BaseException as error:
             if is_composed:
                 self.__exit__(type(error), error, None)  # A Ctrl-C may have come just after the write.
@@ -215,7 +215,7 @@ class Turn:
         if self.number is None:
             return
         try:
-            self._writer.extend_with(compose)
+            self._writer._extend_with(compose)
         except TurnlogError as failure:
             if error is None:
                 raise
@@ -256,7 +256,7 @@ class Turn:
             return batch.rows
 
         with self._mutex:
-            self._writer.extend_with(rows)
+            self._writer._extend_with(rows)
             if batch.has_answer:
                 self._step_with_answer = batch.step
             if batch.has_result:
@@ -276,7 +276,7 @@ class Turn:
                 hint="Go on without a system prompt, or start a new session",
             )
         changes = batch.surface.prompt_changes()
-        if head is None or changes or self._writer.system_prompt(head) != blocks:
+        if head is None or changes or self._writer._system_prompt(head) != blocks:
             batch.enter_step(fresh=batch.step == self._step_with_answer and not batch.pending)
             batch.place_head(blocks, changes)
 
@@ -291,7 +291,7 @@ class Turn:
             return
         message = _message_of(message_id, answer, provider, model)
         if is_signed(message):
-            sent = self._writer.messages_to_send(None) if self._sent is None else self._sent
+            sent = self._writer._messages_to_send(None) if self._sent is None else self._sent
             message["source"]["checksum"] = checksum([*sent, message])
 
         def compose(batch: Batch) -> None:

@@ -64,7 +64,7 @@ def test_importing_turnlog_leaves_asyncio_out():
             aio.AsyncStore,
             {"cursor", "require_open", "create_raw", "open_raw", "read_raw", "fetch_attachments"},
         ),
-        (turnlog.Writer, aio.AsyncWriter, {"extend_with", "system_prompt", "messages_to_send"}),
+        (turnlog.Writer, aio.AsyncWriter, set()),
         (turnlog.Turn, aio.AsyncTurn, set()),
     ],
 )
