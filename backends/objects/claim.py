@@ -46,6 +46,10 @@ _BACKOFF_SECONDS = 0.01
 _WORTH_PRUNING = 8  # A writer that closes leaves fewer outdated records and marks than this to the next one.
 
 
+class _StagedLogGoneError(WriteConflictError):
+    """The bucket has been restored, unless a writer that was quicker has collected the log."""
+
+
 class _Update(NamedTuple):
     """What a write makes of the journal's head."""
 
@@ -113,8 +117,8 @@ class ObjectClaim(LabelledClaim):
         def committed(head: Head) -> _Update:
             state = self._changed(head.state, change)
             stored = self._stored_data()
-            if (state.segment_names() & self._unpublished) - stored:  # The bucket may have been restored.
-                raise WriteConflictError("the staged log is no longer in the store", hint="Try again")
+            if (state.segment_names() & self._unpublished) - stored:
+                raise _StagedLogGoneError("the staged log is no longer in the store", hint="Try again")
             orphans = stored - self._unpublished - head.state.segment_names()
             if orphans - {layout.CHECKPOINT}:
                 state = replace(state, gc_token=layout.fresh_name())
@@ -226,7 +230,7 @@ class ObjectClaim(LabelledClaim):
             before = self._head
             try:
                 state, orphans = update_of(before)
-            except MissingSegmentError:
+            except (MissingSegmentError, _StagedLogGoneError):
                 self._head = self._journal.head(known=before)
                 if self._head.number == before.number:
                     raise

@@ -159,6 +159,29 @@ def test_a_rival_at_any_request_leaves_what_the_two_would_leave_in_turn(kind, ri
     assert number >= 4
 
 
+def test_a_creator_that_loses_at_any_request_is_told_that_the_id_is_taken():
+    for number in count():
+        server = MemoryS3()
+        backend, other = server.open(), server.open()
+        prepare(backend, "create")
+        winners = []
+
+        def interrupt(send, other=other, winners=winners):
+            with suppress(SessionExistsError):
+                logs.create(other, "s", rows(0, 2, "rival"))
+                winners.append(rows(0, 2, "rival"))
+            return send()
+
+        with claim_for(backend, "create") as claim, suppress(SessionExistsError):
+            reached = at_request(backend, number, interrupt)
+            WRITES["create"](claim, None)
+            winners.append(ROW)
+        assert winners == [body(other, "s")]
+        if not reached:
+            break
+    assert number >= 4
+
+
 @pytest.fixture
 def fresh_stores(request):
     """Gives two backends on a new store at each call."""
