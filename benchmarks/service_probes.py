@@ -70,9 +70,9 @@ def request_in_new_store(clock: Clock, url: str, turns: int | None) -> Facts:
     return _time(clock, request, ids)
 
 
-def request_in_open_store(clock: Clock, url: str) -> Facts:
+def request_in_open_store(clock: Clock, url: str, turns: int | None = None) -> Facts:
     with turnlog.open(url) as store:
-        return _time(clock, lambda session_id: _request(store, session_id), _sessions(store, None))
+        return _time(clock, lambda session_id: _request(store, session_id), _sessions(store, turns))
 
 
 def count_s3_requests(clock: Clock, endpoint: str, source: str, turns: int) -> Facts:

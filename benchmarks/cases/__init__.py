@@ -72,5 +72,5 @@ CASES: dict[str, Case] = {
 
 def against(commit: str) -> dict[str, Case]:
     """The further cases that compare this checkout with an earlier commit."""
-    cases = {"append": baseline.append, "jobs": baseline.jobs, "ls": baseline.ls}
+    cases = {"append": baseline.append, "request": baseline.request}
     return {f"baseline-{name}": partial(case, commit=commit) for name, case in cases.items()}

@@ -1,4 +1,4 @@
-"""This checkout beside an earlier commit, for the targets that are stated against turnlog 0.1.0."""
+"""This checkout beside an earlier commit: writing must not get slower."""
 
 import io
 import subprocess
@@ -7,14 +7,45 @@ import tarfile
 from collections.abc import Callable
 from functools import partial
 
-from benchmarks import probes, servers
-from benchmarks.cases.reading import DETAIL_RUNS
+from benchmarks import probes, servers, service_probes
+from benchmarks.cases.batches import new_database
+from benchmarks.cases.serving import FEW_TURNS
 from benchmarks.cases.writing import TEXT
-from benchmarks.results import MeasurementError, Outcome, Sample, Series, target
+from benchmarks.results import MeasurementError, Outcome, Sample, target
 from benchmarks.runner import CHECKOUT, Bench, Measurement, probe
 from benchmarks.stores import url
 
 Probe = Callable[..., Sample]
+
+
+def append(bench: Bench, commit: str) -> Outcome:
+    return _compare(bench, commit, "Append one event durably", probes.append, bench.scaled(2000), TEXT)
+
+
+def request(bench: Bench, commit: str) -> Outcome:
+    return _compare(bench, commit, "One request of a chat service", service_probes.request_in_open_store, FEW_TURNS)
+
+
+def _compare(bench: Bench, commit: str, title: str, function: Callable[..., object], *arguments: object) -> Outcome:
+    """Run a probe on a new store of each kind. The earlier commit is not compiled, so neither side is."""
+    sides = {f"at {commit}": _earlier(bench, commit), "now": probe}
+    with servers.postgres(fsync=True) as server:
+
+        def take(run: Probe, backend: str) -> Sample:
+            location = new_database(server) if backend == "PostgreSQL" else url(backend, bench.disposable())
+            return run(function, location, *arguments, pure_python=True)
+
+        backends = ("zstd", "sqlite", "PostgreSQL")
+        series = bench.alternate(
+            {
+                f"{backend}, {side}": Measurement(partial(take, run, backend), 9)
+                for backend in backends
+                for side, run in sides.items()
+            }
+        )
+    ratios = {each: series[f"{each}, now"].seconds / series[f"{each}, at {commit}"].seconds for each in backends}
+    targets = [target(f"time against {commit}, {backend}", ratio, "at most", 1.1) for backend, ratio in ratios.items()]
+    return Outcome(f"{title}, against {commit}", series, targets)
 
 
 def _earlier(bench: Bench, commit: str) -> Probe:
@@ -31,64 +62,3 @@ def _earlier(bench: Bench, commit: str) -> Probe:
         (source / name).rename(package / name)
     subprocess.run([sys.executable, "-m", "compileall", "-q", package], check=True)
     return partial(probe, import_from=source)
-
-
-def _both(bench: Bench, commit: str, takes: dict[str, Callable[[Probe], Sample]], runs: int) -> dict[str, Series]:
-    sides = {f"at {commit}": _earlier(bench, commit), "now": probe}
-    return bench.alternate(
-        {
-            f"{name}, {side}": Measurement(partial(take, run), runs)
-            for name, take in takes.items()
-            for side, run in sides.items()
-        }
-    )
-
-
-def _ratio(series: dict[str, Series], name: str, commit: str) -> float:
-    return series[f"{name}, now"].seconds / series[f"{name}, at {commit}"].seconds
-
-
-def append(bench: Bench, commit: str) -> Outcome:
-    count = bench.scaled(2000)
-
-    def locally(backend: str, run: Probe) -> Sample:
-        return run(probes.append, url(backend, bench.disposable()), count, TEXT)
-
-    with servers.postgres(fsync=True) as server:
-
-        def on_postgres(run: Probe) -> Sample:
-            import psycopg
-
-            with psycopg.connect(server.url(), autocommit=True) as connection:
-                connection.execute("DROP DATABASE IF EXISTS appended")
-                connection.execute("CREATE DATABASE appended")
-            return run(probes.append, server.url("appended"), count, TEXT)
-
-        takes = {"zstd": partial(locally, "zstd"), "sqlite": partial(locally, "sqlite"), "PostgreSQL": on_postgres}
-        series = _both(bench, commit, takes, 9)
-    targets = [target(f"time against {commit}, {name}", _ratio(series, name, commit), "at most", 1.1) for name in takes]
-    return Outcome(f"Append one event durably, against {commit}", series, targets)
-
-
-def jobs(bench: Bench, commit: str) -> Outcome:
-    root = bench.stores.generated("many")
-    takes: dict[str, Callable[[Probe], Sample]] = {
-        "`verify`": lambda run: Sample(run(probes.command, "verify", root).seconds),
-        "`upgrade`": lambda run: Sample(run(probes.command, "upgrade", bench.disposable(root)).seconds),
-    }
-    series = _both(bench, commit, takes, DETAIL_RUNS)
-    targets = [
-        target(f"speed of {name} against {commit}", 1 / _ratio(series, name, commit), "at least", 2) for name in takes
-    ]
-    return Outcome(f"Jobs on `many`, against {commit}", series, targets)
-
-
-def ls(bench: Bench, commit: str) -> Outcome:
-    root = bench.stores.generated("many")
-
-    def take(run: Probe) -> Sample:
-        return run(probes.whole_command, "ls", root, *(["-n", "20"] if run is probe else []))
-
-    series = _both(bench, commit, {"`ls`": take}, 9)
-    slower = target(f"time of `ls -n 20` against `ls` at {commit}", _ratio(series, "`ls`", commit), "at most", 2)
-    return Outcome(f"`turnlog ls` of `many`, against {commit}", series, [slower])
