@@ -9,6 +9,7 @@ import msgspec
 from turnlog.backends import Header
 from turnlog.core.follow.cache import StateCache
 from turnlog.core.follow.ranges import parse_known_row
+from turnlog.core.follow.snapshot import Snapshot
 from turnlog.core.follow.state import LogState
 from turnlog.format.errors import error_context
 from turnlog.format.event import Event
@@ -37,7 +38,8 @@ class Cursor:
                 # Every row is wanted from seq 0, so a checkpoint would save nothing.
                 known = cache.at_end_if_cheap(entry) if start > 0 else None
         self._cache = cache
-        self._state = known or LogState(cache.sessions, entry.inspection.require())
+        self._known: LogState | Snapshot = known or LogState(cache.sessions, entry.inspection.require())
+        self._open_reads = 0
         self._location = entry.live.location
         self.next_seq = self._state.next_seq if start is None else max(start, 0)  # Of the next event that `read` gives.
 
@@ -65,9 +67,13 @@ class Cursor:
         Raises `WriteConflictError` if the log has been replaced, as by an upgrade, a repair or a rollback.
         """
         with error_context(self._state.id, self._location):
-            for event in self._state.events(self.next_seq):
-                self.next_seq = event.seq + 1
-                yield event
+            self._open_reads += 1
+            try:
+                for event in self._state.events(self.next_seq):
+                    self.next_seq = event.seq + 1
+                    yield event
+            finally:
+                self._open_reads -= 1
             if self._state.last_snapshot is None:
                 self._cache.keep(self._state)  # So that an append which follows need not read the log again.
             elif self._state.is_appendable:
@@ -93,6 +99,22 @@ class Cursor:
 
     def __repr__(self) -> str:
         return f"Cursor(id={self._state.id!r}, next_seq={self.next_seq})"
+
+    @property
+    def _state(self) -> LogState:
+        if isinstance(self._known, Snapshot):
+            self._known = LogState.restore(self._cache.sessions, self._known)
+        return self._known
+
+    def _give_up_state(self, snapshot: Snapshot) -> LogState | None:
+        """Hand the state to an append, unless a read is using it. If that fails, this snapshot of it is restored."""
+        if self._open_reads:
+            return None
+        state, self._known = self._state, snapshot
+        return state
+
+    def _move_to(self, state: LogState) -> None:
+        self._known, self.next_seq = state, state.next_seq
 
 
 def events_backwards(state: LogState, end: int) -> Iterator[Event]:

@@ -57,15 +57,15 @@ class Appender:
         if not isinstance(at, Cursor) or at.header.id != session_id:
             # Reported as a conflict, it would have the caller try again for ever.
             raise ValueError(f"at is a number of events or a cursor of this session, not {at!r}")
-        stored, state = self._append_at(session_id, list(events), at.next_seq, at._state)
-        at._state, at.next_seq = state, state.next_seq
+        stored, state = self._append_at(session_id, list(events), at.next_seq, at)
+        at._move_to(state)
         return stored
 
     def _append_at(
-        self, session_id: str, drafts: list[Draft], at: int, seen: LogState | None
+        self, session_id: str, drafts: list[Draft], at: int, cursor: Cursor | None
     ) -> tuple[list[Event], LogState]:
-        """Returns the events, and the state after them. `seen` is a cursor's state, which is not changed."""
-        cache = self._cache
+        """Returns the events, and the state after them."""
+        cache, seen = self._cache, cursor._state if cursor else None
         backend = cache.sessions.backend
         with self._mutex:
             turnstile = self._turnstiles.setdefault(session_id, _Turnstile())
@@ -77,7 +77,7 @@ class Appender:
                 direct = backend.access.direct
                 claim = direct.unlocked(session_id, {}) if direct else backend.claim(session_id)
                 with claim, suppress(WriteConflictError, SessionNotFoundError):
-                    writer = LogWriter(cache, claim, self._state_at(session_id, known))
+                    writer = LogWriter(cache, claim, self._state_at(session_id, known, cursor))
                     lines = writer.encode(drafts)
                     # Only the lock keeps a job from freeing an attachment between its hold and the rows that need it.
                     if not direct or not any(find_references(b"".join(lines))):
@@ -86,8 +86,10 @@ class Appender:
                 writer = LogWriter(cache, claim, self._look_up(claim, session_id, drafts, at, seen, mark))
                 return _append(writer, writer.encode(drafts))
 
-    def _state_at(self, session_id: str, snapshot: Snapshot) -> LogState:
-        sessions, spare = self._cache.sessions, self._spare_states.pop(session_id, None)
+    def _state_at(self, session_id: str, snapshot: Snapshot, cursor: Cursor | None) -> LogState:
+        """A state that the append may spoil. Restoring one costs a sixth of an append, so a spare one comes first."""
+        sessions = self._cache.sessions
+        spare = cursor._give_up_state(snapshot) if cursor else self._spare_states.pop(session_id, None)
         if spare and spare.last_snapshot is snapshot and spare.sessions is sessions:
             return spare
         return LogState.restore(sessions, snapshot)

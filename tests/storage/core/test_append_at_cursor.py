@@ -40,3 +40,29 @@ def test_a_cursor_of_another_session_is_refused(any_store):
         any_store.create(session_id).close()
     with pytest.raises(ValueError, match="cursor of this session"):
         any_store.append("a", NOTE, at=any_store.cursor("b"))
+
+
+def test_a_cursor_goes_on_from_where_it_was_after_an_append_has_failed(any_store):
+    any_store.create("s").close()
+    cursor, start = any_store.cursor("s"), {"type": "turn/start", "data": {"turn": 1}}
+    any_store.append("s", NOTE, at=cursor)
+    with pytest.raises(turnlog.InvalidEventError):
+        any_store.append("s", [start, start], at=cursor)
+    any_store.append("s", NOTE, at=cursor)
+    any_store.append("s", NOTE, at=2)
+    with pytest.raises(turnlog.WriteConflictError):
+        any_store.append("s", [start], at=cursor)
+    assert [event.seq for event in cursor.read()] == [2]
+    assert any_store.append("s", [start], at=cursor)[0].seq == 3
+
+
+def test_an_append_within_a_read_leaves_the_cursor_after_it(any_store):
+    any_store.create("s").close()
+    any_store.append("s", NOTE, at=0)
+    any_store.append("s", NOTE, at=1)
+    cursor = any_store.cursor("s", 1)
+    for _ in cursor.read():
+        any_store.append("s", NOTE, at=cursor)
+    assert list(cursor.read()) == []
+    assert any_store.append("s", NOTE, at=cursor)[0].seq == 3
+    assert [event.seq for event in any_store.events("s")] == [0, 1, 2, 3]
