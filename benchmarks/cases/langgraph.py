@@ -57,9 +57,9 @@ def speed(bench: Bench) -> Outcome:
     with _databases(bench, fsync=True) as new:
         places = {(backend, saver): new(backend, saver) for backend, peer in PEERS.items() for saver in (peer, OURS)}
 
-        def measure(what: str, function: Callable[..., object], *arguments: int, runs: int = 1) -> None:
+        def measure(what: str, function: Callable[..., object], *arguments: int) -> None:
             takes = {
-                f"{backend}, `{saver}`, {what}": Measurement(partial(probe, function, *place, *arguments), runs)
+                f"{backend}, `{saver}`, {what}": Measurement(partial(probe, function, *place, *arguments), 3)
                 for (backend, saver), place in places.items()
             }
             require_agreement(measured := bench.alternate(takes))
@@ -73,7 +73,7 @@ def speed(bench: Bench) -> Outcome:
                 probe(probes.replay, filled, place.location)
             else:
                 probe(probes.seed, *place, turns)
-        measure(load, probes.first_load, runs=3)
+        measure(load, probes.first_load)
         measure(later, probes.later_turn, bench.scaled(9))
 
     targets = []

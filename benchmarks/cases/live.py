@@ -46,7 +46,7 @@ def load(bench: Bench) -> Outcome:
         places = {"SQLite": None, "PostgreSQL at 1 ms": 1, "PostgreSQL at 10 ms": 10}
         series = bench.alternate(
             {
-                f"{place}, {interface}": Measurement(partial(take, delay, interface), 2)
+                f"{place}, {interface}": Measurement(partial(take, delay, interface))
                 for place, delay in places.items()
                 for interface in (PEER, ADAPTER, NATIVE)
             }
