@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from turnlog.backends.contract import Backend
-from turnlog.backends.folder import open_folder
+from turnlog.backends.folder.backend import open_folder
 from turnlog.backends.folder.layout import is_project
 from turnlog.backends.sources.export import layout as export_layout
 from turnlog.backends.sources.export.backend import ExportBackend

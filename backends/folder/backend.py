@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from typing import Any
 
 from turnlog.backends import osfiles
 from turnlog.backends.contract import Backend, Checkpoints, Claim, Index, Labels, Monitor, SessionsFolder
@@ -24,11 +25,24 @@ from turnlog.backends.reader import LogReader
 from turnlog.backends.records import ActivityQuery, Entry
 from turnlog.format.errors import (
     BackendError,
+    ConfigError,
     SessionNotFoundError,
 )
 from turnlog.format.header import Header
 
 logger = logging.getLogger(__name__)
+
+_COMPRESSED = {"jsonl": False, "zstd": True, "file": None}
+
+
+def open_folder(url: str, options: Mapping[str, Any]) -> Backend:
+    """Open a `file://`, `jsonl://` or `zstd://` URL. The option `home` names the harness's home that it belongs to."""
+    scheme, _, path = url.partition("://")
+    if unknown := [name for name, value in options.items() if name != "home" or not isinstance(value, str)]:
+        names = ", ".join(map(repr, unknown))
+        raise ConfigError(f"a sessions folder takes no options but a path as 'home', so not {names}", location=path)
+    root = SessionsRoot(path, _COMPRESSED[scheme], options.get("home"))
+    return FolderBackend(root, SubagentIndex(root))
 
 
 class FolderBackend(Backend):
