@@ -37,7 +37,7 @@ class Lookup:
             places, unreadable_projects = self.all_places()
             entries = [*self.entries_at(places), *unreadable_projects]
             if not entries:
-                self.root.require_store()
+                self.root.require_empty_store()
             return flag_minority_encoding(entries, self.root.compressed)
 
     def with_prefix(self, id_prefix: str) -> Sequence[Entry]:

@@ -1,6 +1,7 @@
 """The sessions folder as a whole: its projects, where an id is, its encoding, and whether it is a store at all."""
 
 import copy
+import glob
 import logging
 import os
 import stat
@@ -285,6 +286,17 @@ class SessionsRoot:
         self._refuse_lookalike()
         if self.exists() and not self.is_store():
             raise ConfigError("it holds other files, but no sessions", hint="Check the path", location=self.location)
+
+    def require_empty_store(self) -> None:
+        """Refuse to call another program's transcripts an empty store. pi names its folders like our projects."""
+        self.require_store()
+        for project in filter(layout.is_project, self.projects()):
+            if name := next(glob.iglob("*.jsonl", root_dir=os.path.join(self.path, project)), None):
+                raise ConfigError(
+                    f"it holds no sessions, only other files such as {os.path.join(project, name)!r}",
+                    hint="turnlog does not read other programs' transcripts. For a single log, give its path",
+                    location=self.location,
+                )
 
     def _refuse_lookalike(self) -> None:
         """Refuse a path that is a level or two off. The hint names another path only if that is a sessions folder."""

@@ -56,3 +56,19 @@ def test_every_verb_says_what_the_file_is(tmp_path, command):
     said = run(*command.format("pi.jsonl").split(), status=2, cwd=tmp_path).stderr
     assert "not a session header" in said
     assert "from a backup" not in said
+
+
+@pytest.mark.parametrize("command", ["ls pi", "ls pi -n 3", "verify pi", "copy pi out.db", "grep tea pi", "usage pi"])
+def test_a_folder_of_foreign_files_is_not_an_empty_store(tmp_path, command):
+    (project := tmp_path / "pi/--work--").mkdir(parents=True)
+    (project / "1_s.jsonl").write_text(json.dumps(FOREIGN["pi"]) + "\n")
+    said = run(*command.split(), status=2, cwd=tmp_path).stderr
+    assert "1_s.jsonl" in said
+    assert "other programs' transcripts" in said
+
+
+def test_other_files_beside_the_projects_leave_a_store_empty(tmp_path):
+    (tmp_path / "--work--").mkdir()
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/train.jsonl").write_text("{}\n")
+    assert run("verify", str(tmp_path)).stdout == "no sessions\n"
