@@ -9,8 +9,16 @@ from turnlog.conversation import build
 from turnlog.conversation.anthropic_blocks import from_answer_block, kept_whole
 from turnlog.conversation.chat_blocks import from_chat_message
 from turnlog.conversation.content import as_dict, is_client_object, to_blocks, to_calls
-from turnlog.conversation.native import ANTHROPIC, OPENAI, RESPONSES, other_members, storable, with_native
-from turnlog.conversation.response_blocks import from_output
+from turnlog.conversation.native import (
+    ANTHROPIC,
+    COMPACTED_HISTORY,
+    OPENAI,
+    RESPONSES,
+    other_members,
+    storable,
+    with_native,
+)
+from turnlog.conversation.response_blocks import from_compacted_history, from_output, is_compaction
 from turnlog.conversation.types import Block, ToolCallBlock, Usage
 from turnlog.conversation.usage import to_usage
 from turnlog.format.errors import InvalidEventError
@@ -90,7 +98,8 @@ def _from_api(response: dict[str, Any], is_from_client: bool) -> Answer:
             rest = other_members(response, "type", "role", "content", "stop_reason")
             _note_response(answer, ANTHROPIC, response.get("stop_reason"), rest)
         case {"output": list(items)} | {"object": "response", "output": None as items}:
-            answer = Answer(from_output(objects_in([as_dict(item) for item in items or ()])))
+            convert = from_compacted_history if response.get("object") == COMPACTED_HISTORY else from_output
+            answer = Answer(convert(objects_in([as_dict(item) for item in items or ()])))
             reason = member(response, "incomplete_details", "reason") or response.get("status")
             _note_response(answer, RESPONSES, reason, other_members(response, "object", "output", *_FROM_THE_REQUEST))
         case {"type": "message", "role": "assistant", "content": list(content)}:
@@ -172,7 +181,7 @@ def _is_output_item(part: Any) -> bool:
             return True
         case {"type": str(kind), "id": str()} if kind.endswith("_call") and kind != "tool_call":
             return True
-    return _has_output_parts(part)
+    return is_compaction(part) or _has_output_parts(part)
 
 
 def _has_output_parts(item: Any) -> bool:

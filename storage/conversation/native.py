@@ -13,6 +13,8 @@ from turnlog.format.limits import MAX_SAFE_INTEGER
 from turnlog.format.shapes import member, objects_in
 
 OPENAI, ANTHROPIC, RESPONSES = "openai", "anthropic", "responses"
+# The `object` of what `responses.compact` gives, and the `type` of the native form that keeps its `output`.
+COMPACTED_HISTORY = "response.compaction"
 
 _Holder = TypeVar("_Holder", bound=Mapping[str, Any])
 INTEGER = "$integer"
@@ -20,8 +22,10 @@ _TEXT = "$text"
 _SHORTEST_PART = 24  # A shorter string that is no whole paragraph may be in the text by chance.
 # Each of these spells out the text again, in a form that no server takes back. The clients add all but the first.
 _COPIES_OF_TEXT = ("logprobs", "output_text", "parsed", "parsed_arguments", "parsed_output")
+# `model_dump()` gives these members under the names that they have in Python.
+_API_NAMES = {"async_": "async", "from_": "from"}
 # The official clients' `model_dump()` gives each of these as None where it is absent, and servers refuse that null.
-NULL_IF_ABSENT = frozenset(
+_NULL_IF_ABSENT = frozenset(
     """acknowledged_safety_checks action actions annotations approval_request_id async audio background cache_control
     call_id caller citations compression content created_by encrypted_content end_seconds environment error execution
     file_id frames function_call id max_output_length modalities name namespace output output_format phase quality
@@ -34,9 +38,9 @@ def other_members(value: Mapping[str, Any], *known: str) -> dict[str, Any]:
     """All members but the known ones, the copies of the text, and the nulls that a client fills in."""
     return {
         key: each
-        for key, each in value.items()
-        if key not in known
-        and (each is not None or key not in NULL_IF_ABSENT)
+        for name, each in value.items()
+        if (key := _API_NAMES.get(name, name)) not in known
+        and (each is not None or key not in _NULL_IF_ABSENT)
         and (key not in _COPIES_OF_TEXT or each == [])
     }
 

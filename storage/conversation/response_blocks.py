@@ -3,15 +3,31 @@
 from typing import Any
 
 from turnlog.conversation import build
-from turnlog.conversation.native import RESPONSES, other_members, reasoning_block, with_native
+from turnlog.conversation.native import COMPACTED_HISTORY, RESPONSES, other_members, reasoning_block, with_native
 from turnlog.conversation.types import Block
-from turnlog.format.shapes import is_text, objects_in
+from turnlog.format.shapes import is_text, member, objects_in
 
 
 def from_output(items: list[dict[str, Any]]) -> list[Block]:
     """The blocks of one answer. A call whose output is among the items was run by the server, and is kept whole."""
+    if any(map(is_compaction, items)) and any(item.get("role") == "user" for item in items):
+        return from_compacted_history(items)
     answered = {str(item.get("call_id")) for item in items if str(item.get("type")).endswith("_output")}
     return [block for item in items for block in from_item(item, was_run=str(item.get("call_id")) in answered)]
+
+
+def from_compacted_history(items: list[dict[str, Any]]) -> list[Block]:
+    """One block for the output of `responses.compact`. Its messages and calls repeat the past, and say nothing new."""
+    output = [other_members(item) for item in items]
+    for item in output:
+        if parts := objects_in(item.get("content")):
+            item["content"] = [other_members(part) for part in parts]
+    return [with_native(reasoning_block([]), RESPONSES, {"type": COMPACTED_HISTORY, "output": output})]
+
+
+def is_compaction(item: Any) -> bool:
+    """Whether this is the encrypted summary of the Responses API. Claude's block of that type has `content`."""
+    return member(item, "type") == "compaction" and "encrypted_content" in item and "content" not in item
 
 
 def from_item(item: dict[str, Any], *, was_run: bool = False) -> list[Block]:
@@ -19,6 +35,8 @@ def from_item(item: dict[str, Any], *, was_run: bool = False) -> list[Block]:
     block: Block = reasoning_block([])
     known: tuple[str, ...] = ()
     match item:
+        case {"role": str(role)} if role != "assistant":
+            pass  # Its text is not the model's.
         case {"type": "message", "content": [_, *_] as parts} if parts == objects_in(parts):
             # Each part is a block, and those after the first hold nothing of the item but that part.
             forms = [other_members(item, "content"), *[{}] * (len(parts) - 1)]

@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from turnlog.conversation.native import ANTHROPIC, OPENAI, RESPONSES, refers_to_part
+from turnlog.conversation.native import ANTHROPIC, COMPACTED_HISTORY, OPENAI, RESPONSES, refers_to_part
 from turnlog.format.shapes import member, objects_in
 
 REDACTED = "[redacted]"
@@ -101,7 +101,7 @@ def _unsigned(holder: Mapping[str, Any]) -> dict[str, Any]:
         del kept[ANTHROPIC]
     if isinstance(native := kept.pop("native", None), dict):
         native = dict(native)
-        if member(native, RESPONSES, "type") == "reasoning":
+        if member(native, RESPONSES, "type") in ("reasoning", COMPACTED_HISTORY):
             del native[RESPONSES]
         if isinstance(members := native.pop(OPENAI, None), dict):
             plain = {key: it for key, it in members.items() if not (_has_signature(it) or refers_to_part(it))}

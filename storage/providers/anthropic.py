@@ -257,9 +257,7 @@ def _other(part: Other) -> _Json | None:
             return part.native
         case {"anthropic": {"type": kind} as value} | {"format": "anthropic", "value": {"type": kind} as value}:
             if kind != "tool_use":  # One that is kept whole was not to be run, and has no result.
-                # `model_dump()` gives the client's name for the member `from`.
-                members = well_formed_copy(other_members(value))
-                return {"from" if key == "from_" else key: each for key, each in members.items()}
+                return dict(well_formed_copy(other_members(value)))
     return None
 
 

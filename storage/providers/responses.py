@@ -4,8 +4,9 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from turnlog.conversation.native import RESPONSES
-from turnlog.format.shapes import member
+from turnlog.conversation.native import COMPACTED_HISTORY, RESPONSES
+from turnlog.conversation.response_blocks import is_compaction
+from turnlog.format.shapes import member, objects_in
 from turnlog.providers.entries import (
     FAILED,
     Call,
@@ -20,9 +21,11 @@ from turnlog.providers.entries import (
     arrange,
     family_for,
     joined,
+    model_of,
     texts_in,
     well_formed_copy,
 )
+from turnlog.providers.families import Family, family_of
 
 
 def to_responses(
@@ -36,13 +39,32 @@ def to_responses(
     messages = list(messages)
     family = family_for(messages, model)
     request: list[Any] = []
-    for entry in arrange(messages, RESPONSES, family, read_attachment, lambda _: images):
+    for entry in arrange(_from_last_compaction(messages, family), RESPONSES, family, read_attachment, lambda _: images):
         if entry.role == "assistant":
             request += _answer(entry)
         elif content := _content(entry.parts, "\n\n"):
             request.append({"role": entry.role, "content": content})
     add_missing_user(request, family)
     return request
+
+
+def _from_last_compaction(messages: list[Mapping[str, Any]], family: Family) -> list[Mapping[str, Any]]:
+    """What `responses.compact` gave stands for all before it but the instructions, if this vendor can read it."""
+    kept: list[Mapping[str, Any]] = []
+    for position, message in enumerate(messages):
+        if not _is_compacted_history(message):
+            kept.append(message)
+            continue
+        # Such a response names no model, so it is taken for that of the answer before it.
+        model = next(filter(None, map(model_of, messages[position::-1])), None)
+        if model is None or family_of(model).vendor == family.vendor:
+            kept = [*(each for each in kept if each["role"] in ("system", "developer")), message]
+    return kept
+
+
+def _is_compacted_history(message: Mapping[str, Any]) -> bool:
+    blocks = message["content"]
+    return len(blocks) == 1 and member(blocks[0], "native", RESPONSES, "type") == COMPACTED_HISTORY
 
 
 def _answer(entry: Entry) -> list[dict[str, Any]]:
@@ -60,6 +82,9 @@ def _answer(entry: Entry) -> list[dict[str, Any]]:
         if isinstance(part, Call):
             items.append(_call(part, outputs[part.id]["type"].removesuffix("_output")))
             is_changed |= items[-1].get("id") != part.native.get("id")
+        elif isinstance(part, Other) and part.native.get("type") == COMPACTED_HISTORY:
+            # The instructions that are in force now have been sent already.
+            items += (item for item in objects_in(part.native.get("output")) if item.get("role") != "system")
         elif isinstance(part, Text | Other) and part.native:
             if part.native.keys() != {"content"}:
                 items.append(part.native)
@@ -67,8 +92,8 @@ def _answer(entry: Entry) -> list[dict[str, Any]]:
                 items[-1]["content"] += part.native["content"]
             elif isinstance(part, Text):
                 texts.append(part)
-        elif isinstance(part, Other) and _is_compaction(value := part.block.get("value")):
-            items.append(well_formed_copy(value))
+        elif isinstance(part, Other) and is_compaction(value := part.block.get("value")):
+            items.append(well_formed_copy(value))  # In an Agents SDK session, nothing else is left of what it replaced.
         elif isinstance(part, Other):
             is_changed |= part.block["type"] == "reasoning"
     while items and items[-1].get("type") == "reasoning":
@@ -79,11 +104,6 @@ def _answer(entry: Entry) -> list[dict[str, Any]]:
             if item.get("type") in ("message", "function_call", "custom_tool_call"):
                 item.pop("id", None)
     return [*items, *outputs.values()]
-
-
-def _is_compaction(item: Any) -> bool:
-    """In a session of the OpenAI Agents SDK, such an item is all that is left of the earlier conversation."""
-    return member(item, "type") == "compaction" and "encrypted_content" in item
 
 
 def _call(call: Call, kind: str) -> dict[str, Any]:

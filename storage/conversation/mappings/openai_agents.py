@@ -4,7 +4,7 @@ from typing import Any
 
 from turnlog.conversation import build
 from turnlog.conversation.items import Edit, Item, ItemAnswer, ItemMapping, objects_of, unpack
-from turnlog.conversation.native import reasoning_block
+from turnlog.conversation.native import RESPONSES, reasoning_block, with_native
 from turnlog.conversation.types import Block, Message
 from turnlog.conversation.usage import usage_if_any
 from turnlog.format.errors import CorruptLogError
@@ -70,11 +70,11 @@ class OpenAIItems(ItemMapping):
     def _answer(self, value: dict[str, Any]) -> list[Block]:
         match value:
             case {"role": "assistant", "content": content}:
-                return self._blocks(content)
+                return [_with_phase(block, value.get("phase")) for block in self._blocks(content)]
             case {"type": "function_call", "call_id": str(call_id), "name": str(name), "arguments": arguments}:
-                return [build.tool_call_block(call_id, name, arguments)]
+                return [_with_namespace(build.tool_call_block(call_id, name, arguments), value)]
             case {"type": "custom_tool_call", "call_id": str(call_id), "name": str(name), "input": text}:
-                return [build.tool_call_block(call_id, name, {"input": text})]
+                return [_with_namespace(build.tool_call_block(call_id, name, {"input": text}), value)]
             case {"type": str(kind), "call_id": str(call_id)} if kind in _BUILT_IN_CALLS:
                 arguments = {key: value[key] for key in ("action", "actions", "operation") if value.get(key)}
                 return [build.tool_call_block(call_id, _BUILT_IN_CALLS[kind], arguments)]
@@ -102,6 +102,19 @@ class OpenAIItems(ItemMapping):
                 name = next(filter(is_text, map(part.get, ("filename", "file_url", "file_id"))), kind)
                 return [build.text_block(f"[Attached file: {name}]"), build.opaque_block(self.name, part)]
         return [build.opaque_block(self.name, part)]
+
+
+def _with_phase(block: Block, phase: Any) -> Block:
+    """Without the phase, a model takes its commentary for a final answer."""
+    if block["type"] != "text" or not is_text(phase):
+        return block
+    return with_native(block, RESPONSES, {"role": "assistant", "content": block["text"], "phase": phase})
+
+
+def _with_namespace(call: Block, item: dict[str, Any]) -> Block:
+    """The Responses API finds a call's tool by its kind, its namespace and its name."""
+    form = {key: item[key] for key in ("type", "namespace") if is_text(item.get(key))}
+    return call if form == {"type": "function_call"} else with_native(call, RESPONSES, form)
 
 
 def _failure_of(command: dict[str, Any]) -> str | None:

@@ -6,7 +6,7 @@ import pytest
 
 import turnlog
 from turnlog.conversation import ClaudeEntries, OpenAIItems
-from turnlog.conversation.native import NULL_IF_ABSENT
+from turnlog.conversation.native import other_members
 from turnlog.providers import to_anthropic, to_openai, to_responses
 
 CALL = {"id": "c", "type": "function", "function": {"name": "f", "arguments": "{}"}}
@@ -97,12 +97,20 @@ def test_every_null_that_the_installed_clients_fill_in_is_known():
 
     def optional_members(kind):
         fields = getattr(kind, "model_fields", {}).items()
-        own = {field.alias or name for name, field in fields if not field.is_required()}
+        own = {key for name, field in fields if not field.is_required() for key in (name, field.alias or name)}
         return own.union(*map(optional_members, get_args(kind)))
 
     kinds = ChatCompletionMessage, openai.ResponseOutputItem, openai.ResponseOutputText, anthropic.BetaContentBlock
     required_in_requests = {"code", "outputs", "result"}
-    assert set().union(*map(optional_members, kinds)) - NULL_IF_ABSENT == {"logprobs", *required_in_requests}
+    nulls = dict.fromkeys(set().union(*map(optional_members, kinds)))
+    assert other_members(nulls).keys() == required_in_requests
+
+
+@pytest.mark.parametrize("members", [{}, {"async": True}])
+def test_a_dumped_call_goes_back_with_the_apis_names(members):
+    call = {"type": "function_call", "id": "fc", "call_id": "c", "name": "f", "arguments": "{}", **members}
+    parsed = pytest.importorskip("openai.types.responses").Response.construct(model="gpt-5", output=[call])
+    assert sent_back(parsed.model_dump(), to_responses)[0] == call
 
 
 def test_kimi_gets_an_id_in_its_own_form_for_a_call_without_one():
@@ -127,6 +135,27 @@ def test_what_the_agents_sdk_has_compacted_goes_back_to_the_responses_api():
     items = [{"type": "compaction", "id": "c", "encrypted_content": "e"}, {"role": "user", "content": "Well?"}]
     messages = messages_of(OpenAIItems.ITEMS, {"items": items})
     assert (to_responses(messages), to_openai(messages)) == (items, items[1:])
+
+
+def test_the_agents_sdks_phases_namespaces_and_custom_calls_go_back_to_the_responses_api():
+    said = {"role": "assistant", "content": "I will look.", "phase": "commentary"}
+    calls = [
+        {"type": "function_call", "call_id": "a", "namespace": "crm", "name": "find", "arguments": "{}"},
+        {"type": "custom_tool_call", "call_id": "b", "name": "run", "input": "ls"},
+    ]
+    outputs = [{"type": f"{call['type']}_output", "call_id": call["call_id"], "output": "Done"} for call in calls]
+    stored = said | {"type": "message", "id": "m", "content": [{"type": "output_text", "text": said["content"]}]}
+    messages = messages_of(OpenAIItems.ITEMS, {"items": [stored, *(call | {"id": "i"} for call in calls), *outputs]})
+    assert to_responses(messages) == [said, *calls, *outputs]
+    [answer, *_] = to_openai(messages)
+    assert answer.keys() == {"role", "content", "tool_calls"}
+    assert [call.keys() for call in answer["tool_calls"]] == [{"id", "type", "function"}] * 2
+
+
+def test_a_message_in_a_response_that_is_not_the_models_is_not_its_text():
+    item = {"type": "message", "role": "developer", "content": [{"type": "input_text", "text": "Be brief."}]}
+    assert sent_back({"output": [item, message(type="message")]}) == [message()]
+    assert sent_back({"output": [item]}, to_responses) == [item]
 
 
 def test_an_image_of_a_type_that_claude_refuses_is_a_note():
