@@ -20,12 +20,12 @@ def document(title: str, messages: Iterable[Any], *, brief: bool = False) -> Ite
     writing = Writing(brief)
     yield f"# {_inline(title)}"
     for message in messages:
-        yield from ("", f"## {_heading(message, writing)}")
-        for block in message["content"]:
-            if lines := _block(block, writing, is_output=message["role"] == "tool"):
-                yield from ("", *lines)
+        parts = [_block(block, writing, is_output=message["role"] == "tool") for block in message["content"]]
         if message.get("incomplete"):
-            yield from ("", "*The answer is incomplete.*")
+            parts.append(["*The answer is incomplete.*"])
+        if any(parts) or message["role"] != "assistant":  # An answer may have only what its API alone can read.
+            yield from ("", f"## {_heading(message, writing)}")
+            yield from (line for part in parts if part for line in ("", *part))
 
 
 def _heading(message: Any, writing: Writing) -> str:

@@ -44,6 +44,15 @@ def bare(text):
     return re.sub(r"\s|`", "", text.replace("\r\n", "\n").replace("\r", "\\r").replace("\x1b", "\\x1b"))
 
 
+def test_an_answer_with_nothing_to_show_has_no_heading():
+    hidden = message("assistant", {"type": "reasoning", "text": ""})
+    assert list(document("Tea", [hidden])) == ["# Tea"]
+    assert list(document("Tea", [hidden | {"incomplete": True}]))[2::2] == [
+        "## Assistant (m)",
+        "*The answer is incomplete.*",
+    ]
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_text_from_a_log_stays_text(seed):
     chance = random.Random(seed)
