@@ -26,6 +26,7 @@ RULES = (
     replacements.find_hidden,
     # Single rows.
     messages.unknown_types,
+    messages.gathered_results,
     messages.result_wrappers,
     messages.content_blocks,
     messages.private_blocks,

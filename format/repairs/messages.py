@@ -45,6 +45,35 @@ def unknown_types(log: Log) -> None:
             item.is_declined = visible is not None
 
 
+def gathered_results(log: Log) -> None:
+    """Give each result a row of its own, where a row has several, as a message of Anthropic's API does."""
+    # Nothing tells which of its results a shortened version stands for.
+    shortened = {original for item in log.of_kind("tool/result") for original in (item, *item.hides) if item.hides}
+    further: dict[Item, list[Item]] = {}
+    for item in log.of_kind("tool/result"):
+        blocks = member(item.data, "message", "content")
+        if item in shortened or type(blocks) is not list or len(blocks) < 2:
+            continue
+        if all(member(block, "type") == "tool_result" and is_text(block.get("tool_use_id")) for block in blocks):
+            first, *others = (_message_for(item.message, block) for block in blocks)
+            item.data["message"] = first
+            numbers = {key: item.data[key] for key in ("turn", "step") if key in item.data}
+            for index, message in enumerate(others, 1):
+                message["id"] = log.new_id("message", item, index)
+                added = log.new_item("tool/result", numbers | {"message": message}, item, surfaceOp="append")
+                further.setdefault(item, []).append(added)
+            log.report("foreign-result", item, f"a row has {len(blocks)} results", "give each a row of its own")
+    log.items = [each for item in log.items for each in (item, *further.get(item, ()))]
+    for item in log.items if further else ():
+        item.hides = [each for hidden in item.hides for each in (hidden, *further.get(hidden, ()))]
+
+
+def _message_for(gathered: dict[str, Any], block: dict[str, Any]) -> dict[str, Any]:
+    shared = {key: value for key, value in gathered.items() if key not in _ANTHROPIC_KEYS.values()}
+    source = shared["source"] if type(shared.get("source")) is dict else {}
+    return shared | {"source": source | {"callId": block["tool_use_id"]}, "content": [block]}
+
+
 def result_wrappers(log: Log) -> None:
     """Give each result that is wrapped in a block the shape of v3, respelling Anthropic's `tool_result` block."""
     for item in log.of_kind("tool/result"):

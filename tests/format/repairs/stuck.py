@@ -230,6 +230,30 @@ def anthropic_results(log):
     return [*TURN, ""]
 
 
+def gather_results(log, results):
+    """Put the results in the first one's row, as Anthropic's API has them in one message."""
+    bodies = map(log.body, results)
+    blocks = [{"type": "tool_result", "tool_use_id": it["toolCallId"], "content": it["content"]} for it in bodies]
+    results[0].message["content"] = blocks
+    log.events = [event for event in log.events if event not in results[1:]]
+    log.surface = [event for event in log.surface if event not in results[1:]]
+
+
+@kind("foreign-result")
+def anthropic_results_in_one_row(log):
+    gather_results(log, log.tool_turn("c", "d", "e")[2])
+    log.exchange("q2", "a2")
+    return [*TURN, "r1.2", "q2", "a2"]
+
+
+@kind("foreign-result")
+def anthropic_results_in_one_row_that_a_summary_hides(log):
+    gather_results(log, log.tool_turn("c", "d")[2])
+    log.exchange("q2", "a2")
+    log.compact(log.surface[:3], "summary")
+    return ["summary", "q2", "a2"]
+
+
 @kind("retired-shape", since=4)
 def rows_of_v3_under_a_v4_header(log):
     log.version = 3
