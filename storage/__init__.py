@@ -28,14 +28,6 @@ from turnlog.format.errors import (
 from turnlog.format.event import Event
 from turnlog.format.header import Header
 from turnlog.format.repairs.fault import Fault
-from turnlog.jobs.copy.job import copy, follow
-from turnlog.jobs.delete import delete, free_backups
-from turnlog.jobs.redact import redact, rewrite_events
-from turnlog.jobs.repair import repair
-from turnlog.jobs.rewrite import move, upgrade
-from turnlog.jobs.search.job import search
-from turnlog.jobs.usage.job import UsageTable, usage
-from turnlog.jobs.verify import Verdict, verify
 from turnlog.report import Deletion, Found, Match, Outcome, Progress, Redaction, Report
 from turnlog.session import Backup, Session, SessionInfo, Summary, TornTail
 from turnlog.store import Store, open
@@ -43,13 +35,34 @@ from turnlog.writer import Writer
 
 if TYPE_CHECKING:
     from turnlog import providers
+    from turnlog.jobs.public import (
+        UsageTable,
+        Verdict,
+        copy,
+        delete,
+        follow,
+        free_backups,
+        move,
+        redact,
+        repair,
+        rewrite_events,
+        search,
+        upgrade,
+        usage,
+        verify,
+    )
 else:
 
     def __getattr__(name: str) -> object:
-        """`turnlog.providers` is imported at its first use, which most programs never make."""
+        """The jobs and `turnlog.providers` are imported at their first use, which many programs never make."""
+        if name not in __all__:
+            raise AttributeError(f"module 'turnlog' has no attribute {name!r}")
         if name == "providers":
             return import_module("turnlog.providers")
-        raise AttributeError(f"module 'turnlog' has no attribute {name!r}")
+        return getattr(import_module("turnlog.jobs.public"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
 
 
 __version__ = "0.3.0"  # pyproject.toml reads it from here.
