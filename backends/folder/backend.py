@@ -188,13 +188,13 @@ class _Folder(SessionsFolder):
             merge_copies(self._root, kept, others)
 
     def stray_logs(self) -> Sequence[str]:
-        strays = []
+        root = self._root
         with self._lookup.errors(None, "list the projects"):
-            for project in self._root.projects():
-                # The listing reports a project that cannot be read.
-                with suppress(OSError), os.scandir(os.path.join(self._root.location, project)) as found:
-                    strays += [it.path for it in found if it.name.endswith((".jsonl", ".jsonl.zstd")) and it.is_file()]
-        return sorted(strays)
+            return sorted(
+                os.path.join(root.location, project, name)
+                for project in root.projects()
+                for name in root.stray_logs_in(project)
+            )
 
     def is_claimed(self, session_id: str) -> bool:
         with self._lookup.errors(session_id, "look at the session's lock"):

@@ -1,7 +1,6 @@
 """The sessions folder as a whole: its projects, where an id is, its encoding, and whether it is a store at all."""
 
 import copy
-import glob
 import logging
 import os
 import stat
@@ -91,6 +90,13 @@ class SessionsRoot:
             if obstacle := self._obstacle(project, error):
                 raise obstacle from error
             return []
+
+    def stray_logs_in(self, project: str) -> list[str]:
+        """The names of the logs in a project that are in no session's folder."""
+        # The listing reports a project that cannot be read.
+        with suppress(OSError), os.scandir(os.path.join(self.path, project)) as found:
+            return [item.name for item in found if item.name.endswith((".jsonl", ".jsonl.zstd")) and item.is_file()]
+        return []
 
     def search(self, session_id: str) -> Search:
         """Find the folders that are named for an id."""
@@ -291,7 +297,8 @@ class SessionsRoot:
         """Refuse to call another program's transcripts an empty store. pi names its folders like our projects."""
         self.require_store()
         for project in filter(layout.is_project, self.projects()):
-            if name := next(glob.iglob("*.jsonl", root_dir=os.path.join(self.path, project)), None):
+            strays = (name for name in self.stray_logs_in(project) if not name.startswith("."))
+            if name := next((name for name in strays if name.endswith(".jsonl")), None):
                 raise ConfigError(
                     f"it holds no sessions, only other files such as {os.path.join(project, name)!r}",
                     hint="turnlog does not read other programs' transcripts. For a single log, give its path",
