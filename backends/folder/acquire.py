@@ -8,9 +8,12 @@ from contextlib import ExitStack, suppress
 from turnlog.backends import osfiles
 from turnlog.backends.folder import layout
 from turnlog.backends.folder.claim import FolderClaim, id_taken
+from turnlog.backends.folder.idlock import lock_id, remove_stale_id_lock
 from turnlog.backends.folder.layout import Place
-from turnlog.backends.folder.root import SEARCHES, SessionsRoot
+from turnlog.backends.folder.root import SessionsRoot
+from turnlog.backends.folder.search import holders, not_found, search_for
 from turnlog.backends.folder.session_dir import SessionDir
+from turnlog.backends.folder.snapshot import SEARCHES
 from turnlog.format.errors import InvalidEventError, SessionLockedError
 from turnlog.format.header import Header
 
@@ -20,12 +23,12 @@ logger = logging.getLogger(__name__)
 def claim_existing(root: SessionsRoot, session_id: str) -> FolderClaim:
     """Lock the folder of an existing session, and settle any commit that a crash has interrupted."""
     for _ in range(SEARCHES):
-        search = root.search(session_id)
+        search = search_for(root, session_id)
         with suppress(FileNotFoundError):  # It has just moved.
-            if claim := _try_claim(root, session_id, root.holders(search)):
+            if claim := _try_claim(root, session_id, holders(root, search)):
                 return claim
     _remove_temporaries(root, session_id, search.places)
-    raise root.not_found(search)
+    raise not_found(root, search)
 
 
 def claim_new(root: SessionsRoot, session_id: str, header: Header) -> FolderClaim:
@@ -35,7 +38,7 @@ def claim_new(root: SessionsRoot, session_id: str, header: Header) -> FolderClai
     osfiles.make_root(root.path)
     _require_free(root, session_id)
     with ExitStack() as on_error:
-        id_lock = root.lock_id(session_id)
+        id_lock = lock_id(root, session_id)
         on_error.callback(osfiles.remove_and_release, id_lock)
         # Only now can no rival be creating or moving it.
         _remove_leftovers(root, _require_free(root, session_id))
@@ -75,7 +78,7 @@ def _try_claim(root: SessionsRoot, session_id: str, places: list[Place]) -> Fold
             if not snapshot.holds_session or folder.place[1] not in layout.folder_names(session_id):
                 return None
             folder.release_ids()
-        root.remove_stale_id_lock(session_id)
+        remove_stale_id_lock(root, session_id)
         on_error.pop_all()
     return FolderClaim(root, session_id, folders, snapshot)
 
@@ -93,8 +96,8 @@ def _require_valid_id(session_id: str) -> None:
 
 def _require_free(root: SessionsRoot, session_id: str) -> list[Place]:
     """Raise unless no project has a session of this id. Returns the folders that are named for it all the same."""
-    search = root.search(session_id)
-    if root.holders(search):
+    search = search_for(root, session_id)
+    if holders(root, search):
         raise id_taken()
     if search.case_twin:
         raise InvalidEventError(
@@ -123,7 +126,7 @@ def _remove_temporaries(root: SessionsRoot, session_id: str, places: list[Place]
     try:
         names = [name for place in places for name in os.listdir(root.path_of(place))]
         if layout.LABELS_LOCK_FILE in names or any(map(layout.is_temporary, names)):
-            id_lock = root.lock_id(session_id)
+            id_lock = lock_id(root, session_id)
             try:
                 _remove_leftovers(root, places)
             finally:

@@ -19,6 +19,7 @@ from turnlog.backends.folder.lookup import Lookup, is_file_of, log_of
 from turnlog.backends.folder.merging import merge_copies
 from turnlog.backends.folder.monitor import FolderMonitor
 from turnlog.backends.folder.root import SessionsRoot
+from turnlog.backends.folder.search import search_for
 from turnlog.backends.folder.snapshot import MAX_ATTEMPTS
 from turnlog.backends.folder.subagents import SubagentIndex
 from turnlog.backends.reader import LogReader
@@ -180,7 +181,7 @@ class _Folder(SessionsFolder):
 
     def copies(self, session_id: str) -> Sequence[Entry]:
         with self._lookup.errors(session_id, "look for its copies"):
-            entries = (look_at(self._root, place) for place in self._root.search(session_id).places)
+            entries = (look_at(self._root, place) for place in search_for(self._root, session_id).places)
             return [entry for entry in entries if entry and has_log(entry)]
 
     def merge_copies(self, kept: Entry, others: Sequence[Entry]) -> None:
@@ -198,7 +199,7 @@ class _Folder(SessionsFolder):
 
     def is_claimed(self, session_id: str) -> bool:
         with self._lookup.errors(session_id, "look at the session's lock"):
-            folders = map(self._root.path_of, self._root.search(session_id).places)
+            folders = map(self._root.path_of, search_for(self._root, session_id).places)
             return any(osfiles.is_locked(os.path.join(folder, layout.LOCK_FILE)) for folder in folders)
 
     def cut_tail(self, claim: Claim, at: str) -> str:

@@ -18,6 +18,7 @@ from turnlog.backends.folder.layout import Generation
 from turnlog.backends.folder.logfile import CHANGED, LogFile, Revision
 from turnlog.backends.folder.planner import RenamePlanner
 from turnlog.backends.folder.root import SessionsRoot
+from turnlog.backends.folder.search import holders, search_for
 from turnlog.backends.folder.session_dir import SessionDir, is_disk_full
 from turnlog.backends.folder.snapshot import DiskSnapshot
 from turnlog.backends.folder.subagents import announce_new_subagent
@@ -217,7 +218,7 @@ class FolderClaim(Claim):
         """Raise unless the live log is the one that the change expects."""
         if change.expected is None:
             # A harness that creates this id in another project does not know our lock on the id.
-            if snapshot.holds_session or self._root.holders(self._root.search(self._session_id)):
+            if snapshot.holds_session or holders(self._root, search_for(self._root, self._session_id)):
                 raise id_taken()
             if change.live is None:
                 raise WriteConflictError("a new session needs a log")

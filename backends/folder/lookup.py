@@ -12,8 +12,9 @@ from turnlog.backends.folder.entries import Found, choose, entry_without_log, fl
 from turnlog.backends.folder.labelfile import may_have
 from turnlog.backends.folder.layout import Place
 from turnlog.backends.folder.logfile import CHANGED, LogFile, Revision
-from turnlog.backends.folder.root import SEARCHES, SessionsRoot
-from turnlog.backends.folder.snapshot import MAX_ATTEMPTS
+from turnlog.backends.folder.root import SessionsRoot
+from turnlog.backends.folder.search import not_found, search_for
+from turnlog.backends.folder.snapshot import MAX_ATTEMPTS, SEARCHES
 from turnlog.backends.folder.stamps import UNKNOWN, FolderStamp, stamp_of
 from turnlog.backends.reader import LogReader
 from turnlog.backends.records import Entry, StoredLog
@@ -103,7 +104,7 @@ class Lookup:
     def find(self, session_id: str) -> Found:
         misses = 0
         for _ in range(MAX_ATTEMPTS):
-            search = self.root.search(session_id)
+            search = search_for(self.root, session_id)
             try:
                 candidates = [Found(entry, place) for place in search.places if (entry := look_at(self.root, place))]
             except FileNotFoundError:  # It has just moved.
@@ -113,7 +114,7 @@ class Lookup:
             misses += 1
             if misses == SEARCHES:
                 break
-        raise self.root.not_found(search)
+        raise not_found(self.root, search)
 
     def _unreadable_folder(self, name: str) -> Entry | None:
         """The entry that a listing gives under a path instead of an id: `PROJECT` or `PROJECT/FOLDER`."""

@@ -1,41 +1,19 @@
-"""The sessions folder as a whole: its projects, where an id is, its encoding, and whether it is a store at all."""
+"""The sessions folder as a whole: its projects, its encoding, and whether it is a store at all."""
 
 import copy
-import logging
 import os
 import stat
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from typing import NamedTuple, Self
+from typing import Self
 
 from turnlog.backends import osfiles
 from turnlog.backends.folder import layout
 from turnlog.backends.folder.home import home_of
+from turnlog.backends.folder.job_cache import JobCache
 from turnlog.backends.folder.layout import Generation, Place
-from turnlog.backends.folder.snapshot import MAX_ATTEMPTS, DiskSnapshot
-from turnlog.format.errors import BackendError, ConfigError, SessionLockedError, SessionNotFoundError
-
-logger = logging.getLogger(__name__)
-
-# A search misses a session that moves, meanwhile, from a project not yet searched to one that has been. So it is
-# repeated this often before a session counts as missing.
-SEARCHES = 3
-# The work that a job may spend on each lookup of an id that it has not listed, in folders looked at.
-_JOB_SEARCH_BUDGET = 32
-
-
-class Search(NamedTuple):
-    """The result of looking for an id in every project."""
-
-    places: list[Place]  # The folders named for the id, with or without a session in them, and broken links.
-    obstacle: BackendError | None = None  # Why some project could not be searched.
-    case_twin: str | None = None  # A session whose id differs only in case, on a file system that ignores case.
-
-    def require_complete(self) -> None:
-        """Raise unless every project was searched. Only then can the id be called free or missing."""
-        if self.obstacle:
-            finding = f"a project folder that may hold it cannot be searched: {self.obstacle.finding}"
-            raise BackendError(finding, hint=self.obstacle.hint)
+from turnlog.backends.folder.snapshot import DiskSnapshot
+from turnlog.format.errors import BackendError, ConfigError
 
 
 class SessionsRoot:
@@ -46,7 +24,7 @@ class SessionsRoot:
         self.path = osfiles.unrestricted_path(path)
         self.home = osfiles.unrestricted_path(os.path.abspath(home)) if home else home_of(self.path)
         self.compressed = compressed
-        self._job: _JobCache | None = None
+        self.job: JobCache | None = None
         self._encoding: bool | None = None  # That of the folder's logs, once it has any.
         # Once these are true, they are not checked again.
         self._has_logs = False
@@ -55,8 +33,13 @@ class SessionsRoot:
     def for_job(self, listed_logs: Mapping[str, str]) -> Self:
         """The same folder, for a job whose listing found the live log of each of these ids at that path."""
         view = copy.copy(self)
-        view._job = _JobCache(view, listed_logs)
+        view.job = JobCache(listed_logs, view.projects, view.folders_in)
         return view
+
+    def record_location(self, session_id: str, place: Place) -> None:
+        """Tell a job's cache where a commit has left a session."""
+        if self.job:
+            self.job.record(session_id, place)
 
     def path_of(self, place: Place) -> str:
         """The path of a session folder."""
@@ -66,7 +49,7 @@ class SessionsRoot:
         """List a session folder."""
         return DiskSnapshot(self.path, place, self.compressed)
 
-    # Finding sessions
+    # The projects
 
     def projects(self) -> list[str]:
         """The names of the folders in the root. A broken link counts if it is named like a project."""
@@ -87,7 +70,7 @@ class SessionsRoot:
             with os.scandir(path) as found:
                 return [item.name for item in found if _may_be_folder(item, is_project)]
         except OSError as error:
-            if obstacle := self._obstacle(project, error):
+            if obstacle := self.obstacle(project, error):
                 raise obstacle from error
             return []
 
@@ -98,97 +81,7 @@ class SessionsRoot:
             return [item.name for item in found if item.name.endswith((".jsonl", ".jsonl.zstd")) and item.is_file()]
         return []
 
-    def search(self, session_id: str) -> Search:
-        """Find the folders that are named for an id."""
-        names = layout.folder_names(session_id)
-        if self._job and (known := self._job.search(session_id, names)):
-            return known
-        found: dict[tuple[int, int], Place] = {}
-        obstacle = None
-        for project in self.projects():
-            for name in names:
-                try:
-                    identity = self._identity((project, name))
-                except OSError as error:
-                    obstacle = obstacle or self._obstacle(project, error)
-                    continue
-                # One folder may be met twice, through a symbolic link or because it is being moved.
-                if identity and (identity not in found or self._has_no_link((project, name))):
-                    found[identity] = (project, name)
-        twins = {place: twin for place in found.values() if (twin := self._case_twin(place))}
-        return Search(
-            [place for place in found.values() if place not in twins], obstacle, min(twins.values(), default=None)
-        )
-
-    def holders(self, search: Search) -> list[Place]:
-        """The folders in which a search found a live log. If there are none, those with other files of the session."""
-        snapshots = [snapshot for place in search.places if (snapshot := self._session_at(place))]
-        with_log = [snapshot for snapshot in snapshots if snapshot.live]
-        return [snapshot.place for snapshot in with_log or snapshots]
-
-    def has_log(self, place: Place) -> bool:
-        """Whether a folder has a live log."""
-        snapshot = self._session_at(place)
-        return snapshot is not None and snapshot.live is not None
-
-    def record_location(self, session_id: str, place: Place) -> None:
-        """Tell a job's cache where a commit has left a session."""
-        if self._job:
-            self._job.record(session_id, place)
-
-    def not_found(self, search: Search) -> SessionNotFoundError:
-        """The error for a search that found no session. Raises a better one if the search proves nothing."""
-        search.require_complete()
-        self.require_store()
-        return SessionNotFoundError("there is no such session")
-
-    def _session_at(self, place: Place) -> DiskSnapshot | None:
-        try:
-            for _ in range(MAX_ATTEMPTS):
-                snapshot = self.snapshot(place)
-                # A listing that is made during a commit may miss the log.
-                if snapshot.live or snapshot.is_current():
-                    return snapshot if snapshot.holds_session else None
-        except OSError as error:
-            if is_broken_link(path := self.path_of(place)):
-                raise unreachable(path, error) from error
-            if not isinstance(error, FileNotFoundError):
-                raise
-        return None
-
-    def _identity(self, place: Place) -> tuple[int, int] | None:
-        """The device and inode of a session folder, or of a broken link in its place. None for anything else."""
-        path = f"{self.path}{os.sep}{place[0]}{os.sep}{place[1]}"
-        try:
-            status = os.lstat(path)
-        except UnicodeEncodeError:
-            return None
-        if is_link := stat.S_ISLNK(status.st_mode):
-            with suppress(OSError):
-                status, is_link = os.stat(path), False
-        if stat.S_ISDIR(status.st_mode) or (is_link and layout.is_project(place[0])):
-            return status.st_dev, status.st_ino
-        return None
-
-    def _case_twin(self, place: Place) -> str | None:
-        """The id of the session that is really at this place, if its folder is spelled in another case.
-
-        On Windows and macOS, the path for the id `Chat` leads to the folder of the session `chat`.
-        """
-        project, name = place
-        if not osfiles.ignores_case(self.path_of(place)):
-            return None
-        with suppress(OSError):  # The caller meets the same error, and reports it.
-            snapshot = self.snapshot(place)
-            header = snapshot.header_of(snapshot.live.name) if snapshot.live else None
-            if not snapshot.holds_session or (header and layout.escape_id(header.id) == name):
-                return None  # So the usual case needs no listing of the project.
-            names = self.folders_in(project)
-            if name not in names:
-                return next((layout.unescape_id(other) for other in names if other.lower() == name.lower()), None)
-        return None
-
-    def _obstacle(self, project: str, error: OSError) -> BackendError | None:
+    def obstacle(self, project: str, error: OSError) -> BackendError | None:
         """The error to report if this failure inside a project may hide sessions."""
         if error.errno in osfiles.OUT_OF_RESOURCES:
             raise error
@@ -198,26 +91,6 @@ class SessionsRoot:
         if error.errno in osfiles.NO_SUCH_PATH and not is_broken_link(path):
             return None
         return unreachable(path, error)
-
-    def _has_no_link(self, place: Place) -> bool:
-        return not (os.path.islink(self.path_of(place)) or os.path.islink(os.path.join(self.path, place[0])))
-
-    # The lock on an id
-
-    def lock_id(self, session_id: str) -> osfiles.Lock:
-        """Take the lock that is needed to give an id a folder. The harness's lock covers only one project."""
-        return osfiles.Lock(self._id_lock_path(session_id))
-
-    def remove_stale_id_lock(self, session_id: str) -> None:
-        """Remove the lock file that a killed creation or move has left."""
-        if os.path.lexists(path := self._id_lock_path(session_id)):
-            try:
-                osfiles.remove_and_release(self.lock_id(session_id))
-            except (SessionLockedError, OSError) as error:
-                logger.debug("leaving %r: %s", path, error)
-
-    def _id_lock_path(self, session_id: str) -> str:
-        return f"{self.path}{os.sep}.turnlog-{osfiles.digest(session_id)[:32]}.lock"
 
     # The encoding
 
@@ -329,52 +202,6 @@ class SessionsRoot:
                 "give its zip, or a folder that has only its main log, `subagents`, `media` and `files`"
             )
         raise ConfigError(finding, hint=hint, location=self.location)
-
-
-class _JobCache:
-    """Spares a job the search of every project for each of its sessions, which would take quadratic time.
-
-    A session that the job has listed or written is looked for in that place first. An id that the job has not met is
-    looked up in a set of all folder names. That set is read anew as often as `_JOB_SEARCH_BUDGET` allows. A store with
-    few projects needs no such set, and is simply searched.
-    """
-
-    def __init__(self, root: SessionsRoot, listed_logs: Mapping[str, str]) -> None:
-        self._root = root
-        self._listed_logs = listed_logs
-        self._written: dict[str, Place] = {}
-        self._names: set[str] | None = None  # In lower case, since the file system may ignore case.
-        self._lookups_left = 0
-
-    def search(self, session_id: str, names: list[str]) -> Search | None:
-        """The result of the search for an id with these folder names, or None if the projects must be searched."""
-        if place := self._last_place(session_id):
-            with suppress(OSError, BackendError):  # The search meets the same error, and reports it.
-                if place[1] in names and self._root.has_log(place):
-                    return Search([place])
-            return None
-        if self._lookups_left <= 0:
-            self._read_names()
-        self._lookups_left -= 1
-        is_unknown = self._names is not None and self._names.isdisjoint(map(str.lower, names))
-        return Search([]) if is_unknown else None
-
-    def record(self, session_id: str, place: Place) -> None:
-        self._written[session_id] = place
-
-    def _last_place(self, session_id: str) -> Place | None:
-        if session_id in self._written or session_id not in self._listed_logs:
-            return self._written.get(session_id)
-        folder = os.path.dirname(self._listed_logs[session_id])
-        return os.path.basename(os.path.dirname(folder)), os.path.basename(folder)
-
-    def _read_names(self) -> None:
-        projects = self._root.projects()
-        self._names = None
-        if len(projects) > _JOB_SEARCH_BUDGET:
-            with suppress(BackendError):  # Likewise.
-                self._names = {name.lower() for project in projects for name in self._root.folders_in(project)}
-        self._lookups_left = max(SEARCHES, (len(projects) + len(self._names or ())) // _JOB_SEARCH_BUDGET)
 
 
 def is_broken_link(path: str) -> bool:

@@ -12,9 +12,11 @@ import msgspec
 from turnlog.backends import osfiles
 from turnlog.backends.folder import layout
 from turnlog.backends.folder.commitfile import Rename, RenameJournal
+from turnlog.backends.folder.idlock import lock_id
 from turnlog.backends.folder.labelfile import labels_lock, tidy_up_labels
 from turnlog.backends.folder.layout import Place
 from turnlog.backends.folder.root import SessionsRoot
+from turnlog.backends.folder.search import has_log_at, search_for
 from turnlog.backends.folder.snapshot import DiskSnapshot
 from turnlog.format.errors import BackendError, SessionExistsError, SessionNotFoundError, TurnlogError
 from turnlog.format.header import Header
@@ -167,10 +169,10 @@ class SessionDir:
         The folder moves after the commit's switch, when it is too late to give up. So all checks are made here.
         """
         if header.id not in self._id_locks:
-            self._id_locks[header.id] = self.root.lock_id(header.id)
-        search = self.root.search(header.id)
+            self._id_locks[header.id] = lock_id(self.root, header.id)
+        search = search_for(self.root, header.id)
         for place in search.places:
-            if not self.is_at(place) and self.root.has_log(place):
+            if not self.is_at(place) and has_log_at(self.root, place):
                 raise SessionExistsError(
                     f"it belongs under the id {header.id!r}, which the session in {self.root.path_of(place)} has",
                     hint="Compare the two, and move one out of the sessions folder",

@@ -23,6 +23,9 @@ logger = logging.getLogger(__name__)
 
 # Readers take no lock, so they look again when a commit has got in between. This limits how often.
 MAX_ATTEMPTS = 100
+# A search misses a session that moves, meanwhile, from a project not yet searched to one that has been. So it is
+# repeated this often before a session counts as missing.
+SEARCHES = 3
 DAMAGED = b"unreadable"  # Stands for the content of a metadata file that cannot be read.
 
 

@@ -18,7 +18,8 @@ from typing import NamedTuple
 from turnlog.backends import osfiles
 from turnlog.backends.folder.entries import look_at
 from turnlog.backends.folder.layout import Place
-from turnlog.backends.folder.root import SEARCHES, SessionsRoot
+from turnlog.backends.folder.root import SessionsRoot
+from turnlog.backends.folder.snapshot import SEARCHES
 from turnlog.backends.folder.stamps import UNKNOWN, FolderStamp, stamp_of
 
 logger = logging.getLogger(__name__)
