@@ -84,7 +84,7 @@ class SqlBackend(Backend):
     def purge(self, session_ids: Sequence[str], texts: Sequence[str]) -> None:
         with error_context(None, self.location):
             with SqlClaim.take(self._database, os.urandom(8).hex(), True) as claim:
-                claim.remove_abandoned_logs()
+                claim.staging.remove_abandoned()
             self._database.purge()
 
     def close(self) -> None:

@@ -4,7 +4,6 @@ Every write first compares the log with what the writer last saw, so it is safe 
 """
 
 import logging
-import os
 import secrets
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -13,10 +12,11 @@ from typing import Any, Self
 
 from turnlog.backends.contract import LabelledClaim
 from turnlog.backends.reader import LogReader
-from turnlog.backends.records import Change, StoredLog, resolve, tail_name
+from turnlog.backends.records import Change, StoredLog
 from turnlog.backends.sql import statements
 from turnlog.backends.sql.attachments import MARK_INDEXED
 from turnlog.backends.sql.blocks import Block, Position, pack
+from turnlog.backends.sql.commit import destroy_logs, store_tails, switch_logs
 from turnlog.backends.sql.database import (
     Connection,
     Database,
@@ -28,6 +28,7 @@ from turnlog.backends.sql.database import (
 from turnlog.backends.sql.labels import change_labels, label_row
 from turnlog.backends.sql.reader import LogRow, labels_from, open_log
 from turnlog.backends.sql.schema import optional_text, to_key, to_sort_id, to_text
+from turnlog.backends.sql.staging import Staging
 from turnlog.format.errors import (
     BackendError,
     SessionExistsError,
@@ -44,9 +45,6 @@ logger = logging.getLogger(__name__)
 
 # Staging gathers this much, compressed, before it takes the database's write lock to store it.
 _STAGING_BATCH_BYTES = 4 * MIB
-# A stager whose name begins like this has no lock to show that it is alive. It counts as dead after a day's silence.
-_UNLOCKED_STAGER = "unlocked-"
-_ABANDONED_AFTER_SECONDS = 24 * 3600
 
 
 class _ClaimContext(error_context):
@@ -66,9 +64,7 @@ class SqlClaim(LabelledClaim):
         """It has no lock yet. Each append requires the session to have these labels."""
         self._database, self._session_id, self._locks = database, session_id, locks
         self._key, self._sort_id = to_key(session_id), to_sort_id(session_id)
-        self._stager: str | None = None  # Marks what this claim stages, and names a lock that shows it to be alive.
-        self._staged: set[int] = set()
-        self._process = os.getpid()
+        self.staging = Staging(database, locks)
         self._context = _ClaimContext(session_id, database.location)
         self._last_seen: Position | None = None  # The end of the live log.
         self._appended: tuple[str, Position | None] = ("", None)  # The last append's revision, also as parsed.
@@ -149,10 +145,10 @@ class SqlClaim(LabelledClaim):
 
     def stage(self, header_line: bytes, blocks: Iterable[bytes]) -> StoredLog:
         with self._operation():
-            self._prepare_to_stage()
+            self.staging.prepare()
         inspection = inspect_header(header_line)
         position = Position.start(secrets.randbits(63), header_line)
-        self._staged.add(position.log_id)
+        self.staging.log_ids.add(position.log_id)
         stored_size = len(header_line)
         for number, batch in enumerate(_batches(pack(position, blocks))):
             with self._operation(), self._locks.writing(durable=False) as connection:
@@ -183,14 +179,11 @@ class SqlClaim(LabelledClaim):
         with self._operation(), self._database.room_to_delete() if change.drop or change.drop_tails else nullcontext():
             with self._locks.writing() as connection:
                 self._store_metadata(connection, change)  # First, since it locks the session's row.
-                kept, destroyed = self._switch_logs(connection, change)
-                self._store_tails(connection, change)
+                kept, destroyed = switch_logs(connection, self._key, change)
+                store_tails(connection, self._key, change)
                 has_removed_label = bool(change.labels) and change_labels(connection, self._session_id, change.labels)
             self._last_seen = Position.parse(change.live.revision if change.live else change.expected or "")
-            self._staged -= kept
-            if self._stager and not self._staged:  # A server has room for only so many locks.
-                self._locks.release(_staging_lock(self._stager))
-                self._stager = None
+            self.staging.note_committed(kept)
             if destroyed or change.drop_tails or has_removed_label:
                 self._database.erase_deleted()
 
@@ -202,21 +195,18 @@ class SqlClaim(LabelledClaim):
                 live_ends = [Position(*log[:3]) for log in logs if log[3] == "live"]
                 if not self._locks.are_exclusive and live_ends not in ([], [self._last_seen]):
                     raise _changed()  # The caller decided to delete without knowing what another writer has added.
-                _destroy(connection, [log[0] for log in logs])
+                destroy_logs(connection, [log[0] for log in logs])
                 connection.destroy_tails(self._key)
                 connection.execute(statements.DELETE_LABELS, key=self._key)
                 connection.execute(MARK_INDEXED, key=self._key)
                 connection.execute(statements.DELETE_SESSION, key=self._key)
-            self._staged.clear()
+            self.staging.log_ids.clear()
             self._database.erase_deleted()
 
     def release(self) -> None:
         self._context.refusal = "the writer is closed"
         try:
-            # In a forked child, what is staged belongs to the parent, which may yet commit it.
-            if self._staged and self._stager and os.getpid() == self._process:
-                self._staged.clear()
-                self._destroy_staged(self._stager)
+            self.staging.discard()
         except TurnlogError as error:
             logger.warning(
                 "a staged log of session %r is left for a later writer to remove: %s", self._session_id, error
@@ -232,42 +222,6 @@ class SqlClaim(LabelledClaim):
                 self._context.refusal, hint="Open the session again", session_id=self._session_id, location=location
             )
         return self._context
-
-    def remove_abandoned_logs(self) -> None:
-        """Remove the logs that were staged, for any session, by claims that have died."""
-        with self._database.borrowed() as connection:
-            staged = connection.rows(statements.STAGED_LOGS)
-        last_writes = dict(sorted((stager, modified) for stager, modified in staged))
-        for stager, last_write in last_writes.items():
-            if self._has_died(stager, last_write):
-                logger.info("removing the staged logs of a writer that has gone from %s", self._database.location)
-                self._destroy_staged(stager)
-
-    def _prepare_to_stage(self) -> None:
-        """Take the lock that protects our staged logs."""
-        if self._stager is not None:
-            return
-        self.remove_abandoned_logs()
-        stager = ("" if self._locks.are_exclusive else _UNLOCKED_STAGER) + secrets.token_hex(8)
-        if not self._locks.try_acquire(_staging_lock(stager)):
-            raise SessionLockedError("the lock for staging a log is taken", hint="Try again")
-        self._stager = stager
-
-    def _has_died(self, stager: str, last_write: float) -> bool:
-        if stager.startswith(_UNLOCKED_STAGER):
-            return time.time() - last_write > _ABANDONED_AFTER_SECONDS
-        return not self._locks.is_held(_staging_lock(stager))
-
-    def _destroy_staged(self, stager: str) -> None:
-        # Looked up again in the transaction, since their claim may have committed them just before it let go.
-        with self._locks.writing(durable=False) as connection:
-            log_ids = [log_id for (log_id,) in connection.rows(statements.STAGED_BY, owner=stager)]
-            _destroy(connection, log_ids)
-        if log_ids:
-            try:
-                self._database.erase_deleted()
-            except BackendError as error:  # Nobody asked for this delete, and the next one erases these too.
-                logger.warning("a staged log is not yet erased: %s", error)
 
     def _session_row(self, parent: str | None, seed_length: int | None, notes: bytes) -> dict[str, Any]:
         return {
@@ -285,7 +239,7 @@ class SqlClaim(LabelledClaim):
             "session_key": self._key,
             "state": "staged",
             "backup_order": None,
-            "staged_by": self._stager,
+            "staged_by": self.staging.stager,
             "plain_size": 0,
             "stored_size": len(header_line),
             "checksum": start.checksum,
@@ -340,38 +294,6 @@ class SqlClaim(LabelledClaim):
         except DuplicateKeyError:
             raise _id_taken() from None
 
-    def _switch_logs(self, connection: Connection, change: Change) -> tuple[set[int], list[int]]:
-        """Give each log its new state. Returns the ids of those that were kept and of those that were destroyed."""
-        rows = connection.rows(statements.LOCK_LOGS, key=self._key)
-        old_live, old_backups, staged = (
-            [Position(*row[:3]) for row in rows if row[3] == state] for state in ("live", "backup", "staged")
-        )
-        live, backups = resolve(change, next(iter(old_live), None), old_backups, staged)
-        for displaced in set(old_live) - {live}:
-            connection.execute(statements.FORGET_LAST_ACTIVE, log=displaced.log_id)
-            connection.execute(statements.DELETE_CHECKPOINT, log=displaced.log_id)
-        destroyed = [log.log_id for log in {*old_live, *old_backups} - {live, *backups}]
-        _destroy(connection, destroyed)
-        last_place = max((row[4] for row in rows), default=0)
-        for place, log in enumerate((log for log in backups if log not in old_backups), last_place + 1):
-            connection.execute(statements.SET_STATE, log=log.log_id, new_state="backup", place=place)
-        if change.live:
-            connection.execute(statements.SET_STATE, log=live.log_id, new_state="live", place=None)
-        return {log.log_id for log in (live, *backups)}, destroyed
-
-    def _store_tails(self, connection: Connection, change: Change) -> None:
-        if not (change.tails or change.drop_tails):
-            return
-        tails = {tail_name(tail): tail for tail in change.tails}
-        saved = {name for (name,) in connection.rows(statements.TAIL_NAMES, key=self._key)}
-        if saved.intersection(change.drop_tails):  # A session's tails are erased together, so the others are put back.
-            for name in saved.difference(change.drop_tails):
-                tails[name] = connection.rows(statements.TAIL, key=self._key, tail=name)[0][0]
-            connection.destroy_tails(self._key)
-            saved.clear()
-        for name in tails.keys() - saved:
-            connection.execute(statements.ADD_TAIL, session_key=self._key, name=name, data=tails[name])
-
 
 def _header_row(start: Position, header_line: bytes, inspection: Inspection) -> dict[str, Any]:
     header = inspection.header
@@ -389,17 +311,6 @@ def _header_row(start: Position, header_line: bytes, inspection: Inspection) -> 
         "subagent_of_key": None if parent is None else to_key(parent),
         "line": header_line,
     }
-
-
-def _destroy(connection: Connection, log_ids: Iterable[int]) -> None:
-    for log_id in log_ids:
-        connection.destroy_blocks(log_id)
-        for statement in (statements.DELETE_CHECKPOINT, statements.DELETE_HEADER, statements.DELETE_LOG):
-            connection.execute(statement, log=log_id)
-
-
-def _staging_lock(stager: str) -> str:
-    return f"staging {stager}"
 
 
 def _changed() -> WriteConflictError:
