@@ -1,8 +1,11 @@
 """What `responses.compact` gives replaces the history for its own API, and is nobody's words anywhere else."""
 
+import asyncio
+
 import pytest
 
 import turnlog
+import turnlog.aio
 from turnlog.providers import to_anthropic, to_openai, to_responses
 
 QUESTION = {"type": "message", "role": "user", "content": [{"type": "input_text", "text": "Is sk-4f9X a key?"}]}
@@ -69,6 +72,24 @@ def test_a_summary_of_a_redacted_text_is_no_longer_sent(store):
     assert turnlog.redact(store, ["sk-4f9X"]).ok
     question = {"role": "user", "content": "Is [redacted] a key?"}
     assert to_responses(store.messages("s")) == [PROMPT, question, EARLIER[2], NEXT]
+
+
+def test_it_holds_in_a_scoped_store_after_a_reopen_and_in_a_copy(any_location, tmp_path):
+    owner, expected = {"user": "7"}, [PROMPT, *HISTORY, NEXT]
+    with turnlog.open(any_location) as store:
+        write(store.scoped(owner), compacted())
+
+    async def reopened():
+        async with await turnlog.aio.open(any_location) as store:
+            return await store.scoped(owner).messages("s")
+
+    assert to_responses(asyncio.run(reopened())) == expected
+    with turnlog.open(any_location) as store, turnlog.open(tmp_path / "copy.db") as copy:
+        with store.resume("s") as writer, writer.turn() as turn:
+            assert to_responses(turn.messages(last=3)) == expected
+        assert turnlog.copy(store.scoped(owner), copy).ok
+        assert store.delete("s") == ["s"]
+        assert to_responses(copy.scoped(owner).messages("s")) == expected
 
 
 def test_the_stored_form_never_changes():
