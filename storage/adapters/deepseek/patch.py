@@ -56,6 +56,8 @@ def rows(python: str) -> list[dict[str, Any]]:
         *({"id": stock, "disabled": True} for stock in (*STOCK_PROVIDERS, "session-checkpoint-policy")),
         # Without this, the harness would run and store nothing if our plugin failed to start.
         {"id": "agent-loop", "inject": ["turnlog"]},
+        # Without this, the SDK's server could refuse a prompt for want of an agent before it said why the start failed.
+        {"id": "sdk-app-startup", "inject": ["turnlog"]},
         {"insert": [plugin, flushing]},
     ]
 

@@ -45,7 +45,7 @@ export async function apply(ctx, config) {
       name: 'turnlog-services',
       apply(inner) {
         inner.provide('sessionPersistence', provider)
-        // The patch file makes the agent loop wait for this one, so the harness cannot start without us.
+        // The patch file makes the agent loop and the SDK wait for this one, so the harness cannot start without us.
         inner.provide('turnlog', {})
       },
     })

@@ -65,16 +65,15 @@ def error_of(result):
 
 
 def failed_start(home, profile="sdk-minimal", rows=()):
-    """What the SDK's user is told. The runtime may still answer the greeting, but never a prompt."""
+    """What the SDK's user is told. The runtime must not even answer the greeting."""
     from deepseek_harness.errors import TransportClosedError
 
     with (
         ScriptedModel() as model,
         pytest.raises(TransportClosedError, match="startup failed") as failure,
-        harness.sdk(home, model.url, profile=profile, rows=rows) as client,
+        harness.sdk(home, model.url, profile=profile, rows=rows),
     ):
-        client.run("Hello.")
-    assert not model.requests
+        pytest.fail("the harness has started")
     return str(failure.value)
 
 
@@ -98,10 +97,10 @@ def test_the_harness_says_to_connect_again_if_turnlog_has_moved(home, connected,
     assert "old/plugin.mjs. Run `turnlog connect`" in failed_start(home)
 
 
-def test_the_harness_does_not_start_if_its_own_provider_is_switched_on_again(home, connected):
-    assert '"sessionPersistence" has been registered' in failed_start(
-        home, rows=[{"id": "sessions", "disabled": False}]
-    )
+@pytest.mark.parametrize(("profile", "provider"), [("sdk-minimal", "sessions"), ("sdk", "session-persistence-jsonl")])
+def test_the_harness_does_not_start_if_its_own_provider_is_switched_on_again(home, connected, profile, provider):
+    rows = [{"id": provider, "disabled": False}]
+    assert '"sessionPersistence" has been registered' in failed_start(home, profile, rows)
 
 
 def test_a_second_harness_is_refused_until_the_first_is_killed(home, connected, tmp_path, in_tool_call):
