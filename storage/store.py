@@ -31,7 +31,6 @@ from turnlog.core.read import SessionReader
 from turnlog.core.repair import Repair, Request
 from turnlog.core.scope.attachments import KnownDigests
 from turnlog.core.scope.backend import ScopedBackend
-from turnlog.core.subagents import descendants
 from turnlog.core.view import unscoped
 from turnlog.core.write import delete, fork, move, opening, rewrite
 from turnlog.core.write.appender import Appender
@@ -338,37 +337,22 @@ class Store:
         Returns False if they were all there already.
         """
         self.require_open()
-        cwd = move.project_path(cwd)
-        self._sessions.entry(self._id(session_id))
-        family = [session_id, *descendants(self._backend, session_id)]
-        moved = [each for each, has_moved in move.move(self._sessions, family, lambda _: cwd) if has_moved]
-        for each in moved:
-            for note in move.directory_notes(self._sessions, each, lambda _: cwd):
-                logger.warning("session %r: %s", each, note)
-        return bool(moved)
+        project = move.project_path(cwd)
+        return move.move_with_subagents(self._sessions, self._id(session_id), project)
 
     def delete(self, session_id: str) -> _List[str]:
         """Destroy a session, its backups, subagents and unshared attachments, but not its forks. Returns the ids."""
         self.require_open()
-        cleanup = attachments.Cleanup(self._backend)
-        subagents = descendants(self._backend, self._id(session_id))
-        try:
-            notes = dict(delete.delete(self._backend, session_id, subagents, cleanup))
-        finally:
-            if obstacle := cleanup.finish():
-                logger.warning("the attachments of %r are kept: %s", session_id, obstacle)
-            self._cache.images.clear()
-        for note in filter(None, notes.values()):
-            logger.warning("%s", note)
+        deleted = delete.delete_with_subagents(self._cache, self._id(session_id))
         homes = Homes(self._backend, self.settings)
         if obstacle := homes.clear_caches():
             logger.warning("the harness's home keeps the attachments of %r: %s", session_id, obstacle)
         for settings in homes.copies:
             with Store(settings) as copy:
-                for each in notes:
+                for each in deleted:
                     with suppress(SessionNotFoundError):
                         copy.delete(each)
-        return _List(reversed(notes))
+        return deleted[::-1]
 
     def attach(
         self, session_id: str, content: attachments.Source, *, name: str | None = None, as_file: bool = False

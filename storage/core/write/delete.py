@@ -1,11 +1,35 @@
 """Deleting a session with its subagents."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
 from turnlog.backends import Backend
+from turnlog.core import subagents
 from turnlog.core.attachments import Cleanup
+from turnlog.core.follow.cache import StateCache
 from turnlog.format.errors import SessionNotFoundError, WriteConflictError
+
+logger = logging.getLogger(__name__)
+
+
+def delete_with_subagents(cache: StateCache, session_id: str) -> list[str]:
+    """Delete one session's family and its unshared attachments, for a caller that gets no report, so notes are logged.
+
+    Returns the ids, the deepest first.
+    """
+    backend = cache.sessions.backend
+    cleanup = Cleanup(backend)
+    descendants = subagents.descendants(backend, session_id)
+    try:
+        notes = dict(delete(backend, session_id, descendants, cleanup))
+    finally:
+        if obstacle := cleanup.finish():
+            logger.warning("the attachments of %r are kept: %s", session_id, obstacle)
+        cache.images.clear()
+    for note in filter(None, notes.values()):
+        logger.warning("%s", note)
+    return list(notes)
 
 
 def delete(

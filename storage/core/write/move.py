@@ -1,5 +1,6 @@
 """Moving a session and its subagents to another project."""
 
+import logging
 import ntpath
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -8,10 +9,13 @@ from pathlib import PurePath, PurePosixPath, PureWindowsPath
 
 from turnlog.core.fingerprints import WholeRows
 from turnlog.core.read import SessionReader
+from turnlog.core.subagents import descendants
 from turnlog.core.write.rewrite import rewrite
 from turnlog.format import jsontext, shapes
 from turnlog.format.errors import ConfigError
 from turnlog.format.header import Header, inspect_header
+
+logger = logging.getLogger(__name__)
 
 # Gives a session's new project for its present one.
 Destination = Callable[[str | None], str | None]
@@ -28,6 +32,17 @@ def project_path(cwd: str | os.PathLike[str]) -> str:
         return cwd.rstrip("/") or "/"
     drive, path = ntpath.splitdrive(cwd)
     return drive + (path.rstrip("/\\") or path[:1])
+
+
+def move_with_subagents(sessions: SessionReader, session_id: str, project: str) -> bool:
+    """Move one session's family for a caller that gets no report, so notes are logged. False if none had to move."""
+    sessions.entry(session_id)
+    family = [session_id, *descendants(sessions.backend, session_id)]
+    moved = [each for each, has_moved in move(sessions, family, lambda _: project) if has_moved]
+    for each in moved:
+        for note in directory_notes(sessions, each, lambda _: project):
+            logger.warning("session %r: %s", each, note)
+    return bool(moved)
 
 
 def move(
