@@ -170,8 +170,8 @@ class SessionsRoot:
         """Refuse to call another program's transcripts an empty store. pi names its folders like our projects."""
         self.require_store()
         for project in filter(layout.is_project, self.projects()):
-            strays = (name for name in self.stray_logs_in(project) if not name.startswith("."))
-            if name := next((name for name in strays if name.endswith(".jsonl")), None):
+            strays = self.stray_logs_in(project)
+            if name := next((name for name in strays if name.endswith(".jsonl") and not name.startswith(".")), None):
                 raise ConfigError(
                     f"it holds no sessions, only other files such as {os.path.join(project, name)!r}",
                     hint="turnlog does not read other programs' transcripts. For a single log, give its path",
